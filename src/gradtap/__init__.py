@@ -1,0 +1,18 @@
+"""Read, measure, edit and verify the true gradient, on the training engine that you already use."""
+
+from gradtap.attachment import attach
+from gradtap.errors import GradtapError, GradtapWarning, PhaseError, RankMismatchError, UnsupportedError
+from gradtap.gradients import Gradients
+from gradtap.ops.save import load
+
+__all__ = [
+    "Gradients",
+    "GradtapError",
+    "GradtapWarning",
+    "PhaseError",
+    "RankMismatchError",
+    "UnsupportedError",
+    "attach",
+    "load",
+]
+__version__ = "0.1.0"

@@ -1,0 +1,106 @@
+"""`attach`: from the user's objects to a tap."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradtap.core.call import Call
+from gradtap.core.catalog import Pattern
+from gradtap.core.ranks import Ranks
+from gradtap.core.survey import survey
+from gradtap.engines.base import Engine
+from gradtap.engines.detect import detect
+from gradtap.errors import BadValueError
+from gradtap.gradients import Gradients
+from gradtap.ops import arguments
+from gradtap.tap import Binding, Tap
+
+# By the ids of model and optimizer. The engine's hooks keep a tap alive, and the tap keeps those ids taken.
+_taps: weakref.WeakValueDictionary[tuple[int, int], Tap] = weakref.WeakValueDictionary()
+
+# How many attachments each process group has had. Attaching is collective, so all its ranks count alike.
+_attachments: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+
+
+def attach(
+    model: Any,
+    optimizer: Any = None,
+    *,
+    scaler: torch.amp.GradScaler | None = None,
+    keep: bool | str | Iterable[Pattern] = False,
+    timeout: float = 120.0,
+    group: dist.ProcessGroup | None = None,
+) -> Gradients:
+    """Attach to the engine that trains `model`. All ranks must call it, best before the first backward.
+
+    Attaching again adds no hooks: it returns a view of the same attachment, sets `timeout`, and adds to `keep`.
+
+    Args:
+        model: A DeepSpeed engine; a model as the training loop uses it; a pipeline schedule or a list of this rank's
+            chunks; or a Transformers or Lightning trainer, before `train()` or `fit()`.
+        optimizer: The optimizer that the loop steps. DeepSpeed engines and trainers know theirs.
+        scaler: The torch `GradScaler`, if the loop uses one.
+        keep: True, or patterns as for `select`: gradients that stay readable from the step until the next backward.
+            They cost a copy of this rank's share.
+        timeout: Seconds that a call waits for the other ranks before it raises `RankMismatchError`.
+        group: The ranks that train this model, where those are not all.
+    """
+    if not (timeout := arguments.number(timeout, "timeout")) > 0:
+        raise BadValueError(f"timeout must be a positive number of seconds, not {timeout}.")
+    patterns, fresh = keep_patterns(keep), Tap(timeout)
+    fresh.keep(patterns)
+    tap = connect(fresh, model, optimizer, scaler=scaler, group=group)
+    tap.keep(patterns)
+    tap.timeout = timeout
+    return Gradients(tap)
+
+
+def keep_patterns(keep: object) -> list[object]:
+    if keep is None or isinstance(keep, bool):
+        return ["*"] if keep else []
+    several = isinstance(keep, Iterable) and not isinstance(keep, str | torch.Tensor | torch.nn.Module)
+    return list(keep) if several else [keep]  # type: ignore[call-overload]
+
+
+def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: dist.ProcessGroup | None = None) -> Tap:
+    """Bind `tap` to the engine, and return it; or return the tap that is bound to that engine already. Collective."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise BadValueError("group= must be a process group that this rank is in. Ranks outside it do not attach.")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise BadValueError(f"scaler= must be a torch GradScaler, not {type(scaler).__name__}.")
+    if group is None and dist.is_available() and dist.is_initialized():
+        group = dist.group.WORLD
+
+    with Call(Ranks(group, torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
+        engine = detect(model, optimizer)
+        existing = _taps.get(_key(engine))
+        if existing is not None and existing.is_bound and _key(existing.binding.engine) == _key(engine):
+            engine = existing.binding.engine
+        else:
+            existing = None
+        if scaler is not None and scaler.is_enabled() and not engine.takes_scaler:
+            raise BadValueError(f"{engine.name} scales the loss itself. Attach without scaler=.")
+        described = () if engine.staged else [(slot.names, slot.placement.shape) for slot in engine.slots]
+        call.require_same((existing is None, described))
+    if existing is None:
+        ranks = Ranks(group, engine.device)
+        catalog = survey(ranks, engine.slots, staged=engine.staged, engine=f"{engine.name} (version {engine.version})")
+        if ranks.has_peers:  # a rank that owns no optimizer state cannot know
+            engine.steps = int(ranks.max(torch.tensor([engine.steps])))
+        number = 1
+        if group is not None:
+            number = _attachments[group] = _attachments.get(group, 0) + 1
+        tap.bind(Binding(engine, ranks, catalog, f"attachment {number}"))
+        _taps[_key(engine)] = tap
+    if scaler is not None:
+        engine.use_scaler(scaler)
+    return existing or tap
+
+
+def _key(engine: Engine) -> tuple[int, int]:
+    return id(engine.model), id(engine.optimizer)

@@ -1,0 +1,172 @@
+"""Ranks agree on a call through the c10d store, before any collective can pair with one of the engine's.
+
+A round has three keys. Each rank appends its ballot to `ballots` and increments `count`. The last to arrive sets
+`verdict`, which the others wait for. A rank that runs out of time sets the verdict to "aborted" instead;
+`compare_set` decides which of the two came first. Every rank passes through every round and steps over the aborted
+ones, so a lone call leaves no rank out of step. The last to arrive in a round knows that all have left the one before,
+and deletes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import json
+import operator
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from gradtap.errors import GradtapWarning, RankMismatchError
+
+WARN_AFTER = 5.0
+"""Seconds until a waiting rank says whom it is waiting for."""
+
+_ABORTED = b"aborted"
+_MEND = "gradtap's calls are collective: make the call on every rank, and put only the logging under `if rank == 0`."
+
+
+class Ballot(NamedTuple):
+    """What one rank is about to do."""
+
+    request: str
+    """The call and its arguments, in words."""
+    moment: str
+    """The attachment, the step and the backward count, in words."""
+    detail: str = ""
+    """A digest of whatever else must be the same on all ranks."""
+    error: Sequence[str] = ()
+    """The class name and message of what went wrong on this rank."""
+    masks: Sequence[str] = ()
+    """Hexadecimal bit masks, to be joined over the ranks with OR."""
+
+
+class Verdict(NamedTuple):
+    """The outcome of a round, which is the same on all ranks."""
+
+    masks: Sequence[str] = ()
+    mismatch: str = ""
+    error: Sequence[str] = ()
+    same_moment: bool = True
+
+
+class Channel:
+    """One rank's end of the agreement among `ranks`, which are global ranks."""
+
+    def __init__(self, store: dist.Store, rank: int, ranks: Sequence[int]) -> None:
+        self._rank, self._ranks = rank, ranks
+        # A store can outlive its process group, with the last round still in it.
+        epoch = store.add(f"gradtap/epoch/{rank}", 1)
+        self._store = dist.PrefixStore(f"gradtap/{epoch}", store)
+        self._round = 0
+
+    def agree(self, ballot: Ballot, timeout: float) -> Verdict:
+        """Wait for all ranks' ballots. Raises `RankMismatchError` if some do not come within `timeout` seconds."""
+        line = f"{self._rank} {json.dumps(ballot)}\n"
+        try:
+            while True:
+                self._round += 1
+                verdict = self._vote(line) or self._await(ballot, timeout)
+                if verdict != _ABORTED:
+                    return Verdict(*json.loads(verdict))
+        except RuntimeError as error:
+            raise RankMismatchError(
+                f"{ballot.request} cannot reach the other ranks: the process that hosts the c10d store has probably "
+                f"exited ({str(error).splitlines()[0]})."
+            ) from error
+
+    def _vote(self, line: str) -> bytes | None:
+        """Cast the ballot. The last rank to do so gets the verdict at once."""
+        self._store.append(self._key("ballots"), line)
+        if self._store.add(self._key("count"), 1) < len(self._ranks):
+            return None
+        verdict = self._settle(json.dumps(judge(self._ballots())))
+        for name in ("ballots", "count", "verdict"):
+            self._store.delete_key(f"{self._round - 1}/{name}")
+        return verdict
+
+    def _await(self, ballot: Ballot, timeout: float) -> bytes:
+        deadline, key = time.monotonic() + timeout, self._key("verdict")
+        with contextlib.suppress(RuntimeError):  # a time-out; a lost store raises again below
+            self._store.wait([key], timedelta(seconds=max(min(WARN_AFTER, timeout), 0.001)))
+            return self._store.get(key)
+        waiting = f"{ballot.request} on rank {self._rank} ({ballot.moment})"
+        try:
+            if timeout > WARN_AFTER and (missing := self._missing()):
+                message = f"{waiting} has waited {WARN_AFTER:g} s for {missing}, and gives up after {timeout:g} s."
+                warnings.warn(f"{message} {_MEND}", GradtapWarning, stacklevel=2)
+            # Polling leaves room for signals, which a blocking wait would hold back.
+            while time.monotonic() < deadline and not self._store.check([key]):
+                time.sleep(0.02)
+        finally:
+            missing = self._missing()
+            verdict = self._settle(_ABORTED.decode())
+        if verdict == _ABORTED and time.monotonic() >= deadline:
+            raise RankMismatchError(
+                f"{waiting} was not joined by {missing or 'the other ranks'} within {timeout:g} s. {_MEND} "
+                "If they were only slow, attach with a longer timeout=."
+            )
+        return verdict
+
+    def _key(self, name: str) -> str:
+        return f"{self._round}/{name}"
+
+    def _settle(self, verdict: str) -> bytes:
+        return self._store.compare_set(self._key("verdict"), "", verdict)
+
+    def _ballots(self) -> list[tuple[Ballot, list[int]]]:
+        """The distinct ballots so far, each with the ranks that cast it."""
+        voters = defaultdict(list)
+        for line in self._store.get(self._key("ballots")).decode().splitlines():
+            rank, body = line.split(" ", 1)
+            voters[body].append(int(rank))
+        return [(Ballot(*json.loads(body)), ranks) for body, ranks in voters.items()]
+
+    def _missing(self) -> str:
+        missing = set(self._ranks).difference(*(ranks for _, ranks in self._ballots()))
+        return name_ranks(missing) if missing else ""
+
+
+def judge(ballots: Sequence[tuple[Ballot, list[int]]]) -> Verdict:
+    """Different requests come first, since an error on some ranks usually follows from them."""
+    if len(asked := _regroup(ballots, "{0.request} ({0.moment})")) > 1:
+        told = "; ".join(f"{name_ranks(ranks)}: {request}" for request, ranks in asked[:4])
+        failures = "".join(f"\nOn {name_ranks(ranks)}: {ballot.error[1]}" for ballot, ranks in ballots if ballot.error)
+        return Verdict(
+            mismatch=f"the ranks made different calls. {told}. All ranks must make the same calls, with the same "
+            f"arguments, at the same point of the step.{failures[:2000]}",
+            same_moment=len({ballot.moment for ballot, _ in ballots}) == 1,
+        )
+    for ballot, _ in ballots:
+        if ballot.error:
+            failed = [rank for other, ranks in ballots if other.error == ballot.error for rank in ranks]
+            return Verdict(error=(ballot.error[0], f"on {name_ranks(failed)}: {ballot.error[1]}"))
+    if len(camps := _regroup(ballots, "{0.detail}")) > 1:
+        return Verdict(
+            mismatch=f"{ballots[0][0].request} was given different parameters or values on "
+            f"{' and on '.join(name_ranks(ranks) for _, ranks in camps[:4])}. All ranks must pass the same ones: "
+            "broadcast what was computed from local data or drawn at random."
+        )
+    columns = zip(*(ballot.masks for ballot, _ in ballots), strict=True)
+    return Verdict([hex(functools.reduce(operator.or_, (int(mask, 16) for mask in column))) for column in columns])
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 7`."""
+    ordered = sorted(ranks)
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ordered), lambda at: at[1] - at[0])]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {', '.join(parts[:12])}{', ...' if len(parts) > 12 else ''}"
+
+
+def _regroup(ballots: Sequence[tuple[Ballot, list[int]]], template: str) -> list[tuple[str, list[int]]]:
+    groups = defaultdict(list)
+    for ballot, ranks in ballots:
+        groups[template.format(ballot)] += ranks
+    return sorted(groups.items(), key=lambda group: min(group[1]))

@@ -1,0 +1,25 @@
+"""DeepSpeed. The engine object is the same in all modes; its optimizer decides where the gradients lie."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradtap.core.names import derives_from
+from gradtap.engines.deepspeed.engine import DeepSpeed
+from gradtap.engines.deepspeed.replicated import Bf16Optimizer, Zero0
+from gradtap.engines.deepspeed.zero3 import Zero3
+from gradtap.engines.deepspeed.zero12 import Zero12, Zero12Offload
+from gradtap.errors import BadValueError
+
+
+def adapt(model: Any, optimizer: Any) -> DeepSpeed | None:
+    if not derives_from(model, "DeepSpeedEngine"):
+        return None
+    inner = model.optimizer
+    if inner is None or derives_from(inner, "DummyOptim", "DeepSpeedZeRoOffload"):
+        raise BadValueError("this DeepSpeed engine has no optimizer, so it trains nothing. Attach to the one that does.")
+    if derives_from(inner, "DeepSpeedZeroOptimizer_Stage3"):
+        return Zero3(model)
+    if derives_from(inner, "DeepSpeedZeroOptimizer"):
+        return Zero12Offload(model) if inner.cpu_offload else Zero12(model)
+    return Bf16Optimizer(model) if derives_from(inner, "BF16_Optimizer") else Zero0(model)

@@ -1,0 +1,107 @@
+"""DeepSpeed's modes in which every rank holds the whole gradient: ZeRO-0 and `BF16_Optimizer`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradtap.core.phase import Phase
+from gradtap.core.pieces import Piece, Pieces
+from gradtap.core.placement import Placement
+from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+
+
+class _Replicated(DeepSpeed):
+    """The gradient is this rank's own until the boundary, where it is averaged in place."""
+
+    def place(self, slot: DeepSpeedSlot) -> Placement:
+        return slot.everywhere()
+
+    def pieces(self, slot: DeepSpeedSlot, tensor: torch.Tensor | None, scale: float) -> Pieces:
+        if tensor is None:
+            return ()
+        if self.synced:
+            return (Piece(tensor.view(slot.placement.region), slot.placement, scale),)
+        return (self.local_piece(slot, tensor, scale),)
+
+    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+        has_masters = self.optimizer is not self.ds.basic_optimizer
+        return [(Piece(slot.parameter.data, slot.placement),) if slot.at and has_masters else () for slot in slots]
+
+
+class Zero0(_Replicated):
+    """Gradients are in `.grad`. In 16 bits the optimizer has master weights: flat if it is fused, else one for one."""
+
+    def refuse_unknown_settings(self) -> None:
+        super().refuse_unknown_settings()
+        if self.ds.zero_optimization_stage() != 0:
+            raise self.unsupported(f"the optimizer {type(self.optimizer).__name__}")
+        if any(getattr(module, "sparse", False) is True for module in self.ds.module.modules()):
+            raise self.unsupported("a sparse embedding", "Build it with sparse=False.")
+
+    def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
+        return getattr(self.optimizer, "fp16_groups", None) or [g["params"] for g in self.optimizer.param_groups]
+
+    def proven_phase(self) -> Phase:
+        return Phase.GRADIENT if any(slot.at and slot.parameter.grad is not None for slot in self.slots) else Phase.IDLE
+
+    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+        scale = self.loss_scale()
+        return [self.pieces(slot, slot.parameter.grad, scale) for slot in slots]
+
+    def open_gradients(self, slots: Sequence[Any]) -> None:
+        for slot in slots:
+            if slot.parameter.grad is None:
+                slot.parameter.grad = torch.zeros_like(slot.parameter)
+
+    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+        return [Piece(self._master(slot).data, slot.placement) for slot in slots]
+
+    def drop_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def _master(self, slot: DeepSpeedSlot) -> torch.Tensor:
+        optimizer, parameter = self.optimizer, slot.parameter
+        if slot.at is None or optimizer is self.ds.basic_optimizer:
+            return parameter
+        group, position = slot.at
+        if hasattr(optimizer, "fp32_groups"):
+            return torch.as_tensor(optimizer.fp32_groups[group][position])
+        start = parameter.storage_offset() - optimizer.fp16_groups_flat[group].storage_offset()
+        return torch.as_tensor(optimizer.fp32_groups_flat[group].data[start : start + parameter.numel()]).view_as(parameter)
+
+
+class Bf16Optimizer(_Replicated):
+    """Whole fp32 accumulators take the place of `.grad`, and only the master weights are sharded."""
+
+    name = "DeepSpeed BF16_Optimizer"
+    optimizer_class = "BF16_Optimizer"
+
+    def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
+        self.require_attributes(self.optimizer, "fp32_groups_gradients", "fp32_groups_has_gradients")
+        return list(self.optimizer.bf16_groups)
+
+    def proven_phase(self) -> Phase:
+        return Phase.GRADIENT if any(map(any, self.optimizer.fp32_groups_has_gradients)) else Phase.IDLE
+
+    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+        buffers = self.optimizer.fp32_groups_gradients
+        return [self.pieces(slot, slot.at and buffers[slot.at[0]][slot.at[1]], 1.0) for slot in slots]
+
+    def open_gradients(self, slots: Sequence[Any]) -> None:
+        for slot in slots:  # the engine's norm and clipping pass over those without this flag
+            self.optimizer.fp32_groups_has_gradients[slot.at[0]][slot.at[1]] = True
+
+    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+        return [self._master(slot) if slot.at else Piece(slot.parameter.data, slot.placement) for slot in slots]
+
+    def drop_gradients(self) -> None:
+        self.optimizer.clear_hp_grads()
+
+    def _master(self, slot: Any) -> Piece:
+        flat, master = self.optimizer.bf16_groups_flat[slot.at[0]], self.optimizer.fp32_groups_flat_partition[slot.at[0]]
+        offset, group = slot.parameter.storage_offset() - flat.storage_offset(), slot.data_group
+        placement = slot.share.placement.sharded(group.size(), group.rank(), chunk=master.numel(), offset=offset)
+        return Piece(placement.in_buffer(master.data), placement)

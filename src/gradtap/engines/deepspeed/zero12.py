@@ -1,0 +1,239 @@
+"""ZeRO-1 and 2: each parameter group is flattened, and cut into one equal range for each rank."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradtap.core import measure
+from gradtap.core.phase import Phase
+from gradtap.core.pieces import Piece, Pieces
+from gradtap.core.placement import Placement
+from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+
+# Releases with this method record what each buffer holds between micro-batches.
+_RECORDS_WINDOW = "_publish_unpublished_offload_grads"
+
+
+class Zero12(DeepSpeed):
+    """A gradient is the reduced range, plus under ZeRO-1 a whole local sum that the next boundary will reduce."""
+
+    optimizer_class = "DeepSpeedZeroOptimizer"
+
+    def __init__(self, engine: Any) -> None:
+        self._has_reduced = False
+        super().__init__(engine)
+
+    def refuse_unknown_settings(self) -> None:
+        super().refuse_unknown_settings()
+        optimizer = self.optimizer
+        self.require_attributes(optimizer, "averaged_gradients", "params_in_partition", "use_grad_accum_attribute")
+        if optimizer.use_grad_accum_attribute and optimizer.gradient_accumulation_dtype != torch.float32:
+            raise self.unsupported("a 16-bit grad_accum_dtype other than the model's", "Set it to fp32, or leave it out.")
+
+    def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
+        return list(self.optimizer.bit16_groups)
+
+    def place(self, slot: DeepSpeedSlot) -> Placement:
+        if slot.at is None:
+            return slot.everywhere()
+        # The parameter is a view of the flat buffer. Its `_hp_mapping` is wrong under round_robin_gradients.
+        flat, group = self.optimizer.bit16_groups_flat[slot.at[0]], slot.data_group
+        offset = slot.parameter.storage_offset() - flat.storage_offset()
+        return slot.share.placement.sharded(group.size(), group.rank(), chunk=len(flat) // group.size(), offset=offset)
+
+    def proven_phase(self) -> Phase:
+        optimizer = self.optimizer
+        buffers = [*optimizer.averaged_gradients.values(), *getattr(optimizer, "all_grad_tensors", {}).values()]
+        local = any(slot.at and slot.parameter.grad is not None for slot in self.slots)
+        # Each backward that reduces counts `micro_step_id` up from -1, also on a rank that owns nothing.
+        begun = any(buffer is not None for buffer in buffers) or optimizer.micro_step_id >= 0
+        if begun and optimizer.use_grad_accum_attribute:
+            return Phase.UNPROVEN  # nothing shows whether the local sums have been reduced
+        self._has_reduced = begun and not local
+        self.synced = self._has_reduced and self.ds.gradient_accumulation_steps() == 1
+        return Phase.GRADIENT if begun or local else Phase.IDLE
+
+    def require_gradient(self) -> None:
+        super().require_gradient()
+        if self.optimizer.partition_gradients:
+            self.require_boundary(_RECORDS_WINDOW)
+
+    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+        scale, trained = self.loss_scale(), [slot for slot in slots if slot.at]
+        reduced = dict(zip(trained, self._reduced_ranges(trained), strict=True)) if self._holds_ranges() else {}
+        local = not self.optimizer.partition_gradients and not self.synced
+        result: list[Pieces] = []
+        for slot in slots:
+            pieces = [Piece(reduced[slot], slot.placement, scale)] if slot in reduced else []
+            if local and slot.at and (own := self._local_sum(slot)) is not None:
+                pieces.append(self.local_piece(slot, own, scale))
+            result.append(pieces)
+        return result
+
+    def open_gradients(self, slots: Sequence[Any]) -> None:
+        optimizer = self.optimizer
+        if self._holds_ranges():
+            self._open_ranges(slots)
+            return
+        for slot in slots:
+            if self._local_sum(slot) is not None:
+                continue
+            if optimizer.use_grad_accum_attribute:
+                slot.parameter.grad_accum = torch.zeros_like(slot.parameter, dtype=torch.float32)
+            else:
+                slot.parameter.grad = torch.zeros_like(slot.parameter)
+
+    def require_editable(self, slots: Sequence[Any]) -> None:
+        super().require_editable(slots)
+        if not self._holds_ranges() and self.optimizer.overlap_comm:
+            # The boundary then reduces only what its own backward reaches, and would drop a write to anything else.
+            for slot in slots:
+                if slot not in self.arrivals and slot in self.withheld:
+                    raise self.unsupported(
+                        f"with overlap_comm, writing to {slot.names[0]!r} before the last backward",
+                        "Set overlap_comm to false, or write after the last backward.",
+                    )
+
+    def gradients_written(self, slots: Sequence[Any]) -> None:
+        if self.synced and self.optimizer.use_grad_accum_attribute:
+            for slot in slots:  # reduced already, but the engine would add them to a further backward once more
+                slot.parameter.grad_accum = None
+
+    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+        masters = [master.data for master in self.optimizer.single_partition_of_fp32_groups]
+        return [
+            Piece(slot.placement.in_buffer(masters[slot.at[0]]) if slot.at else slot.parameter.data, slot.placement)
+            for slot in slots
+        ]
+
+    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+        return [(Piece(slot.parameter.data, slot.share.placement),) if slot.at else () for slot in slots]
+
+    def drop_gradients(self) -> None:
+        optimizer = self.optimizer
+        optimizer.micro_step_id = -1
+        optimizer.zero_grad(set_to_none=True)
+        for buffers in (optimizer.averaged_gradients, getattr(optimizer, "all_grad_tensors", {})):
+            buffers.update(dict.fromkeys(buffers))
+
+    def note_step(self) -> None:
+        super().note_step()
+        self._has_reduced = False
+
+    def _reduced(self) -> None:
+        super()._reduced()
+        self._has_reduced |= self.synced
+
+    def _holds_ranges(self) -> bool:
+        """Whether anything has been reduced since the last step. All ranks answer alike."""
+        return bool(self.optimizer.partition_gradients or self._has_reduced or self.synced)
+
+    def _local_sum(self, slot: DeepSpeedSlot) -> torch.Tensor | None:
+        parameter: Any = slot.parameter
+        own: torch.Tensor | None = parameter.grad_accum if self.optimizer.use_grad_accum_attribute else parameter.grad
+        return own
+
+    def _is_compact(self, group: int) -> bool:
+        """Whether the group accumulates in one fp32 buffer, which is built when it is first needed."""
+        query = getattr(self.optimizer, "_use_compact_grad_partition_buffer", None)
+        return bool(query and query(group))
+
+    def _reduced_ranges(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+        fragments = {group: self._fragments(group) for group in {slot.at[0] for slot in slots}}
+        ranges = []
+        for slot in slots:
+            placement = slot.placement
+            fragment = fragments[slot.at[0]].get(placement.buffer_start) if placement.numel else None
+            if fragment is None:
+                ranges.append(torch.zeros((), device=self.device).expand(placement.numel))
+            else:
+                ranges.append(fragment if fragment.dim() == 1 else fragment.view(-1))
+        return ranges
+
+    def _fragments(self, group: int) -> dict[int, torch.Tensor]:
+        """What this rank has of each parameter's reduced gradient, by where it begins in the rank's range."""
+        optimizer = self.optimizer
+        if (fragments := optimizer.averaged_gradients.get(group)) is not None:
+            starts = itertools.accumulate((fragment.numel() for fragment in fragments), initial=0)
+            return dict(zip(starts, fragments, strict=False))
+        # Between micro-batches they are whole tensors, of which only this rank's range is valid.
+        wholes = getattr(optimizer, "all_grad_tensors", {}).get(group) or ()
+        by_parameter = {id(p): whole for p, whole in zip(optimizer.params_in_partition[group], wholes, strict=False)}
+        return {
+            slot.placement.buffer_start: slot.placement.in_region(by_parameter[id(slot.parameter)])
+            for slot in self.slots
+            if id(slot.parameter) in by_parameter and slot.placement.numel
+        }
+
+    def _open_ranges(self, slots: Sequence[Any]) -> None:
+        for group in {slot.at[0] for slot in slots}:
+            if self._is_compact(group):
+                self.optimizer._get_compact_grad_partition_buffer(group)
+
+
+class Zero12Offload(Zero12):
+    """The step consumes a buffer on the host, with norms and an overflow flag that were computed during backward.
+
+    Until the boundary has published a parameter there, its running sum is in a second host buffer, or with fp32
+    accumulation in one on the device.
+    """
+
+    def refuse_unknown_settings(self) -> None:
+        super().refuse_unknown_settings()
+        self.require_attributes(self.optimizer, "norm_for_param_grads", "local_overflow", "reset_cpu_buffers")
+
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        self.optimizer.reset_cpu_buffers()
+        for record in ("accumulated", "partition_only", "unpublished"):
+            self._record(record).clear()
+
+    def gradients_written(self, slots: Sequence[Any]) -> None:
+        super().gradients_written(slots)
+        if not self._holds_ranges():
+            return
+        optimizer, owned = self.optimizer, [slot for slot in slots if slot.placement.numel]
+        ranges = self._reduced_ranges(owned)
+        norms = measure.squares(ranges, torch.device("cpu")).sqrt()
+        for slot, values, norm in zip(owned, ranges, norms, strict=True):
+            key = optimizer.get_param_id(slot.parameter)
+            optimizer.norm_for_param_grads[key] = norm
+            self._record("accumulated").add(key)
+            if self._on_device(slot.at[0]):
+                self._published(slot).copy_(values)
+            elif self._is_compact(slot.at[0]):
+                optimizer._host_owned_compact_partitions.add(slot.at[0])
+            elif key not in self._record("unpublished"):
+                self._record("partition_only").add(key)  # a further backward then adds to the published value
+        known = [norm.to("cpu", torch.float64) for norm in optimizer.norm_for_param_grads.values()]
+        optimizer.local_overflow = bool(known) and not bool(torch.stack(known).isfinite().all())
+
+    def _reduced_ranges(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+        optimizer, unpublished = self.optimizer, self._record("unpublished")
+        if hasattr(optimizer, "_wait_for_offload_copies"):
+            optimizer._wait_for_offload_copies()
+        elif self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize()
+        on_device = [slot for slot in slots if self._on_device(slot.at[0])]
+        ranges = dict(zip(on_device, super()._reduced_ranges(on_device), strict=True))
+        for slot in slots:
+            if slot not in ranges and unpublished and optimizer.get_param_id(slot.parameter) in unpublished:
+                ranges[slot] = optimizer._get_cpu_offload_accumulator_slice(slot.parameter)
+        return [ranges[slot] if slot in ranges else self._published(slot) for slot in slots]
+
+    def _open_ranges(self, slots: Sequence[Any]) -> None:
+        """The published buffer is always there, and holds zeros for what has had no gradient."""
+
+    def _published(self, slot: Any) -> torch.Tensor:
+        return torch.as_tensor(slot.placement.in_buffer(self.optimizer.single_partition_of_fp32_groups[slot.at[0]].grad))
+
+    def _on_device(self, group: int) -> bool:
+        return self._is_compact(group) and self.optimizer.averaged_gradients.get(group) is not None
+
+    def _record(self, name: str) -> set[int]:
+        """One of the optimizer's sets of parameter ids; a throwaway in releases that keep none."""
+        return getattr(self.optimizer, f"_offload_{name}_param_ids", set())

@@ -1,0 +1,142 @@
+"""ZeRO-3: each parameter is padded, and cut into one chunk for each rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradtap.core import measure
+from gradtap.core.phase import Phase
+from gradtap.core.pieces import Piece, Pieces
+from gradtap.core.placement import Placement
+from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+
+_PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
+
+# Releases with this method record which partitions have been written since the last step. The others are stale.
+_RECORDS_WINDOW = "_fill_missing_grad_partitions"
+
+
+class Zero3(DeepSpeed):
+    """Every backward reduces into one buffer. With offload, the boundary copies it to a second, for the step."""
+
+    optimizer_class = "DeepSpeedZeroOptimizer_Stage3"
+
+    def refuse_unknown_settings(self) -> None:
+        super().refuse_unknown_settings()
+        optimizer = self.optimizer
+        self.require_attributes(optimizer, _PARTITIONS, "grad_position", "sub_group_to_group_id", "swap_optimizer")
+        if optimizer.swap_optimizer or optimizer.params_in_nvme_and_cpu:
+            raise self.unsupported("offload to NVMe", 'Offload to "cpu".')
+        if optimizer.zero_quantized_nontrainable_weights:
+            raise self.unsupported("zero_quantized_nontrainable_weights")
+
+    def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
+        return list(self.optimizer.fp16_groups)
+
+    def group_index(self, list_index: int) -> int:
+        return int(self.optimizer.sub_group_to_group_id[list_index])
+
+    def place(self, slot: DeepSpeedSlot) -> Placement:
+        parameter: Any = slot.parameter
+        if not hasattr(parameter, "ds_tensor"):
+            return slot.everywhere()
+        group = parameter.ds_process_group or slot.data_group
+        return slot.share.placement.sharded(group.size(), group.rank(), chunk=parameter.ds_tensor.ds_numel)
+
+    def proven_phase(self) -> Phase:
+        optimizer = self.optimizer
+        if not hasattr(optimizer, _RECORDS_WINDOW):
+            return Phase.GRADIENT if optimizer.micro_step_id > 0 else Phase.IDLE
+        begun = optimizer._offload_boundary_param_ids or optimizer._epilogue_ran_this_backward
+        return Phase.GRADIENT if begun else Phase.IDLE
+
+    def require_gradient(self) -> None:
+        super().require_gradient()
+        if self.ds.gradient_accumulation_steps() > 1:
+            self.require_boundary(_RECORDS_WINDOW)
+
+    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+        scale = self.loss_scale()
+        written = getattr(self.optimizer, "_offload_boundary_param_ids", None)
+        result: list[Pieces] = []
+        for slot in slots:
+            if slot.at is None:
+                result.append(())
+            elif written is None or slot.parameter.ds_id in written:
+                result.append((Piece(self._partition(slot), slot.placement, scale),))
+            else:
+                zeros = torch.zeros((), device=self.device).expand(slot.placement.numel)
+                result.append((Piece(zeros, slot.placement, scale),))
+        return result
+
+    def open_gradients(self, slots: Sequence[Any]) -> None:
+        written = getattr(self.optimizer, "_offload_boundary_param_ids", None)
+        for slot in slots:
+            # The optimizer compares the record's length with the number of partitions that hold real elements.
+            if written is not None and slot.placement.numel and slot.parameter.ds_id not in written:
+                getattr(self.optimizer, _PARTITIONS)[slot.parameter.ds_id].zero_()
+                written.add(slot.parameter.ds_id)
+
+    def gradients_written(self, slots: Sequence[Any]) -> None:
+        optimizer = self.optimizer
+        if not optimizer.offload_optimizer:
+            return
+        # Before the boundary this is redundant, and harmless: the optimizer copies what it has not copied itself.
+        owned = [slot for slot in slots if slot.placement.numel]
+        partitions = [self._partition(slot) for slot in owned]
+        norms = measure.squares(partitions, self.device).sqrt()
+        for slot, partition, norm in zip(owned, partitions, norms, strict=True):
+            self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad).copy_(partition)
+            optimizer.norm_for_param_grads[optimizer.get_param_id(slot.parameter)] = norm
+
+    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+        masters = [master.data for master in self.optimizer.fp32_partitioned_groups_flat]
+        return [
+            Piece(self._in_flat(slot, masters[slot.at[0]]) if slot.at else self._working(slot), slot.placement)
+            for slot in slots
+        ]
+
+    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+        result: list[Pieces] = []
+        for slot in slots:
+            parameter, whole = slot.parameter, slot.share.placement
+            copies = [Piece(self._working(slot), slot.placement)] if slot.at else []
+            status = getattr(parameter, "ds_status", None)
+            if status is not None and status.name == "INFLIGHT":
+                raise self.unsupported(f"editing {slot.names[0]!r} while it is being prefetched", "Edit after backward.")
+            if status is not None and status.name == "AVAILABLE":  # small parameters stay gathered
+                copies.append(Piece(parameter.data, whole))
+            if (secondary := getattr(parameter, "ds_secondary_tensor", None)) is not None:  # hpZ
+                group = parameter.ds_zero_param_process_group
+                placement = whole.sharded(group.size(), group.rank(), chunk=secondary.numel())
+                copies.append(Piece(placement.in_buffer(secondary.data), placement))
+            result.append(copies)
+        return result
+
+    def drop_gradients(self) -> None:
+        optimizer = self.optimizer
+        optimizer.zero_grad(set_to_none=True)
+        if optimizer.offload_optimizer:
+            optimizer.reset_cpu_buffers()
+        else:
+            optimizer.averaged_gradients = {}
+
+    def _partition(self, slot: Any) -> torch.Tensor:
+        partition: torch.Tensor = getattr(self.optimizer, _PARTITIONS)[slot.parameter.ds_id]
+        numel = slot.placement.numel
+        if slot.parameter.ds_id in getattr(self.optimizer, "_offload_grad_set_param_ids", ()):
+            # `safe_set_full_grad` wrote to the step's buffer alone.
+            return self._in_flat(slot, self.optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad)
+        return partition if len(partition) == numel else partition[:numel]
+
+    def _in_flat(self, slot: Any, flat: torch.Tensor) -> torch.Tensor:
+        _, offset, _ = self.optimizer.grad_position[self.optimizer.get_param_id(slot.parameter)]
+        return flat[offset : offset + slot.placement.numel]
+
+    def _working(self, slot: Any) -> torch.Tensor:
+        parameter = slot.parameter
+        working: torch.Tensor = parameter.ds_tensor.data[: slot.placement.numel] if slot.placement.flat else parameter.data
+        return working

@@ -1,0 +1,96 @@
+"""A DTensor's placements, in gradtap's terms."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from gradtap.core.names import derives_from
+from gradtap.core.pieces import Piece
+from gradtap.core.placement import Placement, chunk_span, fused_spans
+from gradtap.errors import UnsupportedError
+
+
+class Layout(NamedTuple):
+    placement: Placement
+    addends: int = 1
+    divisor: float = 1
+    """What the sum of the addends is still to be divided by."""
+
+    def piece(self, tensor: Any, scale: float) -> Piece:
+        local = local_tensor(tensor)
+        if self.placement.flat:
+            local = local.view(-1)
+        elif local.shape != self.placement.region:
+            local = local.view(self.placement.region)  # an empty shard may have lost its other dimensions
+        return Piece(local, self.placement, scale * self.divisor, self.addends)
+
+
+def is_dtensor(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """The plain tensor inside a DTensor, or a plain tensor itself."""
+    local: Any = getattr(tensor, "_local_tensor", tensor)
+    if type(local) is not torch.Tensor and derives_from(local, "AsyncCollectiveTensor"):
+        local = local.wait()
+    plain: torch.Tensor = local.detach() if local.requires_grad else local
+    return plain
+
+
+def layout(tensor: Any, span: Any, flat_dim: int | None = None) -> Layout:
+    """`flat_dim` is the mesh dimension that FSDP shards over. `span` is the model's largest mesh."""
+    mesh, splits = tensor.device_mesh, tensor.placements
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise refusal("a parameter whose mesh does not include this rank")
+    placement, addends, divisor = Placement(tuple(tensor.shape)), 1, 1
+    # A strided shard stands for one that was applied after the shards to its right.
+    strided = [at for at, split in enumerate(splits) if hasattr(split, "split_factor")]
+    order = [at for at in range(len(splits)) if at not in strided] + strided[::-1]
+    cuts = [at for at in order if hasattr(splits[at], "dim")]
+    for at in order:
+        split, parts, index = splits[at], mesh.size(at), coordinate[at]
+        if at in cuts:
+            placement = _cut(placement, mesh, splits, at, as_flat=at == flat_dim == cuts[-1] and split.dim == 0)
+        elif split.is_replicate():
+            placement = placement.replicated(parts, index)
+        elif type(split).__name__ == "Partial" and split.reduce_op in ("sum", "avg"):
+            addends *= parts
+            divisor *= parts if split.reduce_op == "avg" else 1
+        else:
+            raise refusal(f"the placement {split!r}")
+    if placement.numel != tensor._local_tensor.numel():
+        raise refusal(f"the placements {splits} on a tensor of shape {placement.shape}")
+    return Layout(replicated_over(placement, mesh, span), addends, divisor)
+
+
+def replicated_over(placement: Placement, mesh: Any, span: Any) -> Placement:
+    """Note the replicas along those dimensions of `span` that `mesh` does not extend in."""
+    if mesh is not None and mesh.size() >= span.size():
+        return placement
+    ranks, coordinate = span.mesh, span.get_coordinate()
+    for dim, index in enumerate(coordinate):
+        line = ranks[(*coordinate[:dim], slice(None), *coordinate[dim + 1 :])]
+        if mesh is None or int(torch.isin(line, mesh.mesh).sum()) == 1:
+            placement = placement.replicated(len(line), index)
+    return placement
+
+
+def refusal(setting: str) -> UnsupportedError:
+    return UnsupportedError(f"DTensor (version {torch.__version__}): {setting} is not supported.")
+
+
+def _cut(placement: Placement, mesh: Any, splits: Any, at: int, *, as_flat: bool) -> Placement:
+    split, parts, index = splits[at], mesh.size(at), mesh.get_coordinate()[at]
+    dim = split.dim % len(placement.shape)
+    size = placement.region[dim]
+    later = [mesh.size(other) for other in range(at + 1, len(splits)) if getattr(splits[other], "dim", None) == dim]
+    count = max(getattr(split, "split_factor", 1) // math.prod(later), 1)
+    if as_flat and count == 1:
+        return placement.sharded(parts, index, chunk=-(-size // parts) * math.prod(placement.region[1:]))
+    sections = [stop - start for start, stop in (chunk_span(size, count, section) for section in range(count))]
+    return placement.sliced(dim, fused_spans(sections, parts, index))

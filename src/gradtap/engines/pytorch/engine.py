@@ -1,0 +1,208 @@
+"""The adapter for everything that steps with a torch optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.core.catalog import Slot, group_label
+from gradtap.core.names import derives_from, find_parameters
+from gradtap.core.phase import Phase
+from gradtap.core.pieces import Piece, Pieces, Reduction
+from gradtap.engines.base import Engine
+from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
+from gradtap.engines.pytorch.slots import Ddp, Part, TorchSlot, unwrapped_slot
+from gradtap.engines.pytorch.step import Stepping
+from gradtap.errors import BadValueError, PhaseError
+
+# Marks that other engines leave on a parameter of which this rank has only a share.
+_FOREIGN_MARKS = ("ds_id", "_st_info", "_is_sharded", "_fsdp_flattened", "main_grad", "dist_layout")
+
+
+class TorchEngine(Engine):
+    name = "PyTorch"
+    version = str(torch.__version__)
+    takes_scaler = True
+    slots: list[TorchSlot]
+
+    def __init__(self, chunks: Sequence[nn.Module], optimizer: Any) -> None:
+        super().__init__()
+        self.model, self.optimizer = chunks[0], optimizer
+        if optimizer is None:
+            raise BadValueError("gradtap needs the optimizer to know where a step begins: attach(model, optimizer).")
+        if not isinstance(optimizer, torch.optim.Optimizer) or not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            raise self.unsupported(
+                f"an optimizer of type {type(optimizer).__name__}",
+                "Pass the one torch optimizer that the loop steps, and the model as its engine returned it.",
+            )
+        self.parts = [self._part(chunk) for chunk in chunks]
+        self.name = " and ".join(dict.fromkeys(part.name for part in self.parts))
+        self.slots = [slot for part in self.parts for slot in part.slots]
+        if getattr(optimizer, "_overlap_with_ddp", False):
+            raise self.unsupported("ZeroRedundancyOptimizer with overlap_with_ddp=True, which steps during backward,")
+        if any(slot.parameter.is_complex() for slot in self.slots):
+            raise self.unsupported("a complex parameter")
+        self._follow_parameters()
+        if self.slots and not self._stepped:
+            raise BadValueError(
+                "the optimizer holds none of the model's parameters. Build it after the model is wrapped or sharded; "
+                "if an engine gave it master weights, pass what that engine returned."
+            )
+        self.device = self._find_device()
+        self.data_groups = max((slot.data_groups for slot in self.slots), key=_span, default=())
+        self.stepping = Stepping(self)
+        self.steps = self.stepping.recorded_steps()
+        if self.has_gradients():
+            self.phase = Phase.GRADIENT if self._gradients_are_fresh() else Phase.UNPROVEN
+
+    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+        scale = self.loss_scale()
+        if not self.stepping.is_unscaled():
+            return [slot.gradient(scale) for slot in slots]
+        if len(self.optimizer.param_groups) != self._group_count:
+            self._follow_parameters()
+        return [slot.gradient(1.0 if slot in self._stepped else scale) for slot in slots]
+
+    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+        return [slot.weight() for slot in slots]
+
+    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+        return [slot.working_copies() for slot in slots]
+
+    def loss_scale(self) -> float:
+        return self.stepping.loss_scale()
+
+    def has_gradients(self) -> bool:
+        return any(slot.gradient(1.0) for slot in self.slots if slot.parameter.requires_grad)
+
+    def require_gradient(self) -> None:
+        self.stepping.require_known_scale()
+        if self.arrivals and not self.withheld and not self.has_gradients():
+            raise PhaseError(
+                f"the gradient was cleared after backward ({self.name}, step {self.steps}). Do this before zero_grad()."
+            )
+        if self.stepping.beginning and (reason := next(filter(None, (part.unconsumed() for part in self.parts)), "")):
+            raise PhaseError(f"this step will miss some of the gradient ({self.name}, step {self.steps}): {reason}")
+
+    def require_editable(self, slots: Sequence[Any]) -> None:
+        for slot in slots:
+            if (gradient := slot.optimized.grad) is not None and gradient.is_sparse:
+                mend = "Leave it out with select(...), or build the embedding with sparse=False."
+                raise self.unsupported(f"editing the sparse gradient of {slot.names[0]!r}", mend)
+
+    def open_gradients(self, slots: Sequence[Any]) -> None:
+        for slot in slots:
+            slot.open()
+
+    def gradients_written(self, slots: Sequence[Slot]) -> None:
+        self.stepping.edited = True
+
+    def drop_gradients(self) -> None:
+        for slot in self.slots:
+            slot.drop()
+        self.optimizer.zero_grad(set_to_none=True)
+
+    def reduction(self, slot: Any) -> Reduction:
+        reduction: Reduction = slot.reduction(self.loss_scale())
+        return reduction
+
+    def autograd_shape(self, slot: Any) -> tuple[int, ...]:
+        return tuple(slot.autograd_shape())
+
+    def receivers(self, slot: Any) -> list[torch.Tensor]:
+        return list(slot.receivers())
+
+    def local_gradient(self, slot: Slot, value: Any) -> Any:
+        if not dtensor.is_dtensor(value):
+            return value
+        if any(split.is_partial() for split in value.placements):
+            raise BadValueError(f"the gradient for {slot.names[0]!r} is Partial. Redistribute it as the parameter is.")
+        return dtensor.local_tensor(value)
+
+    def watch_backward(self) -> None:
+        for part in self.parts:
+            part.watch(self)
+
+    def watch_step(self) -> None:
+        self.stepping.watch()
+
+    def use_scaler(self, scaler: Any) -> None:
+        self.stepping.use_scaler(scaler)
+
+    def note_backward(self) -> None:
+        if not self.stepping.reevaluating:
+            super().note_backward()
+
+    def note_arrival(self, slot: Slot) -> None:
+        super().note_arrival(slot)
+        for part in self.parts:
+            part.note_arrival(slot)
+
+    @property
+    def synced(self) -> bool:  # type: ignore[override]
+        return all(part.synced for part in self.parts)
+
+    def undelivered(self) -> list[Slot]:
+        # Without data parallelism, a gradient that late code put into `.grad` is stepped on as it is.
+        shared = any(group.size() > 1 for group in self.data_groups)
+        return [slot for slot in self.withheld if shared or slot.parameter.grad is None]
+
+    def parameters_changed(self) -> None:
+        if self.staged:
+            raise self.unsupported("freezing or unfreezing parameters of a pipeline", "Detach, and attach again.")
+        self._follow_parameters()
+
+    def _follow_parameters(self) -> None:
+        groups = self.optimizer.param_groups
+        labels = {id(p): group_label(index, group) for index, group in enumerate(groups) for p in group["params"]}
+        for slot in self.slots:
+            slot.group = labels.get(id(slot.optimized))
+        self._stepped = {slot for slot in self.slots if slot.group}
+        self._group_count = len(groups)
+        for part in self.parts:
+            part.parameters_changed(self)
+
+    def _part(self, chunk: nn.Module) -> Part:
+        modules = list(chunk.modules())
+        if any(derives_from(module, "FSDPModule") for module in modules):
+            return Fsdp2(chunk, self)
+        if any(getattr(module, "_is_fsdp_managed_module", False) for module in modules):
+            raise BadValueError("this module is part of a model under FSDP. Attach to the root, then use select(module).")
+        found = find_parameters(chunk)
+        for item in found:
+            if mark := next((mark for mark in _FOREIGN_MARKS if hasattr(item.parameter, mark)), None):
+                raise self.unsupported(
+                    f"a parameter that another engine manages ({item.names[0]!r} has .{mark})",
+                    "Pass the model and the optimizer as that engine returned them.",
+                )
+        span = largest_mesh(found)
+        if isinstance(chunk, nn.parallel.DistributedDataParallel):
+            if span is not None:
+                raise self.unsupported("DDP around tensor parallelism", "Use fully_shard for the data-parallel part.")
+            if getattr(chunk, "mixed_precision", None) is not None:
+                raise self.unsupported("DDP's mixed_precision argument", "Use torch.autocast.")
+            return Ddp(chunk, found)
+        part = Part([unwrapped_slot(item, span) for item in found])
+        part.name = "PyTorch" if span is None else "PyTorch tensor parallelism"
+        return part
+
+    def _find_device(self) -> torch.device:
+        for slot in self.slots:
+            if dtensor.is_dtensor(slot.parameter):  # its shard may be offloaded
+                return torch.empty(0, device=slot.parameter.device_mesh.device_type).device  # type: ignore[attr-defined]
+        return self.slots[0].parameter.device if self.slots else torch.device("cpu")
+
+    def _gradients_are_fresh(self) -> bool:
+        """Whether the optimizer has provably never stepped. Plain SGD keeps no state that would show it."""
+        optimizer = getattr(self.optimizer, "optim", self.optimizer)
+        stateless = isinstance(optimizer, torch.optim.SGD) and not all(g["momentum"] for g in optimizer.param_groups)
+        known = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.Adagrad)
+        return (known and not stateless and not optimizer.state) or any(part.unconsumed() for part in self.parts)
+
+
+def _span(groups: Sequence[Any]) -> int:
+    return sum(group.size() for group in groups)

@@ -1,0 +1,212 @@
+"""FSDP2 (`fully_shard`), with HSDP and tensor parallelism.
+
+A gradient is the sum of up to three things: the reduced shard in `.grad`; under HSDP, a shard that was
+reduce-scattered but not all-reduced; and an unsharded local sum, from micro-batches without gradient sync.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from gradtap.core.names import Found, derives_from, find_parameters
+from gradtap.core.pieces import Piece, Pieces, Reduction
+from gradtap.core.placement import Placement
+from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity, unwrapped_slot
+
+if TYPE_CHECKING:
+    from gradtap.engines.pytorch.engine import TorchEngine
+
+
+@dataclass(eq=False, repr=False)
+class Fsdp2Slot(DTensorSlot):
+    state: Any = field(kw_only=True)
+    """FSDP's record of the parameter."""
+    bundle: Any = field(kw_only=True)
+    """FSDP's record of the parameters that it communicates together."""
+
+    def __post_init__(self) -> None:
+        info = self.state.mesh_info
+        self._shard_dim, self._replicate_dim = info.shard_mesh_dim, info.replicate_mesh_dim
+        dims = [dim for dim in (self._replicate_dim, self._shard_dim) if dim is not None]
+        self.data_groups = tuple(info.mesh.get_group(dim) for dim in dims)
+        self._size = math.prod(group.size() for group in self.data_groups)
+        self.placement = self.weight().placement
+
+    @property
+    def optimized(self) -> torch.Tensor:
+        parameter: torch.Tensor = self.state.sharded_param
+        return parameter
+
+    @property
+    def unsharded(self) -> Any:
+        """What forward uses. It exists from the first forward on, mostly without storage."""
+        return getattr(self.state, "_unsharded_param", None)
+
+    def answers_to(self, tensor: torch.Tensor) -> bool:
+        return tensor is self.unsharded or super().answers_to(tensor)
+
+    def layout(self, tensor: Any) -> dtensor.Layout:
+        return dtensor.layout(tensor, self.span, self._shard_dim)
+
+    def gradient(self, scale: float) -> Pieces:
+        reduced = super().gradient(scale)
+        if not (local := self.local_sums()) and self.bundle._partial_reduce_output is None:
+            return reduced
+        pieces = [*reduced, *self._scattered(scale)]
+        for gradient in local:
+            placement, addends, divisor = self._unsharded_layout(gradient)
+            total = scale * divisor * self._divisor()
+            pieces.append(Piece(dtensor.local_tensor(gradient), placement, total, addends * self._size))
+        return pieces
+
+    def local_sums(self) -> list[torch.Tensor]:
+        if (unsharded := self.unsharded) is None:
+            return []
+        return [sum_ for sum_ in (self.state.unsharded_accumulated_grad, unsharded.grad) if sum_ is not None]
+
+    def drop(self) -> None:
+        super().drop()
+        self.state.unsharded_accumulated_grad = self.bundle._partial_reduce_output = None
+        if self.unsharded is not None:
+            self.unsharded.grad = None
+
+    def working_copies(self) -> Pieces:
+        """After a forward without backward, or with resharding off, the next forward reuses the gathered weights."""
+        state = self.state.sharded_state.name
+        if state == "UNSHARDED":
+            return [Piece(dtensor.local_tensor(self.unsharded).data, self._unsharded_layout(self.unsharded).placement)]
+        if state == "SHARDED_POST_FORWARD":
+            info, data = self.state.post_forward_mesh_info, self.state._sharded_post_forward_param_data
+            placement = Placement(self.placement.shape).sharded(
+                info.shard_mesh_size, info.shard_mesh_rank, chunk=data.numel()
+            )
+            return [Piece(placement.in_buffer(data), placement)]
+        return ()
+
+    def reduction(self, scale: float) -> Reduction:
+        if self.placement.flat is None and self.placement.shape != self.autograd_shape() != self.placement.region:
+            raise dtensor.refusal("delivering to a tensor-parallel parameter that FSDP2 shards along a later dimension")
+        return Reduction(self.data_groups, scale * self._divisor())
+
+    def autograd_shape(self) -> tuple[int, ...]:
+        return tuple(self.state._orig_size)
+
+    def receivers(self) -> list[torch.Tensor]:
+        return [self.optimized] if self.unsharded is None else [self.optimized, self.unsharded]
+
+    def _factor(self) -> float | None:
+        """The user's own divisor, under its present name or its former one."""
+        return getattr(self.bundle, "gradient_divide_factor", getattr(self.bundle, "reduce_scatter_divide_factor", None))
+
+    def _divisor(self) -> float:
+        return self._factor() or self._size
+
+    def _unsharded_layout(self, tensor: Any) -> dtensor.Layout:
+        """The layout over the tensor-parallel ranks alone."""
+        if dtensor.is_dtensor(tensor):
+            return dtensor.layout(tensor, tensor.device_mesh)
+        whole = Placement(self.placement.shape)
+        return dtensor.Layout(dtensor.replicated_over(whole, self.state.mesh_info.mesh, self.span))
+
+    def _scattered(self, scale: float) -> Pieces:
+        """This parameter's part of what HSDP holds back while `set_requires_all_reduce(False)` is in force."""
+        buffer = self.bundle._partial_reduce_output
+        if buffer is None:
+            return ()
+        trained = [state for state in self.bundle.fsdp_params if state.sharded_param.requires_grad]
+        sizes = [state.padded_sharded_param_size.numel() for state in trained]
+        summed = getattr(self.bundle, "force_sum_reduction_for_comms", False)
+        if sum(sizes) != buffer.numel() or buffer.dtype == torch.float16 or (self._factor() and not summed):
+            raise dtensor.refusal("reading before HSDP's all-reduce with unused parameters, fp16 or a divide factor")
+        position = next(at for at, state in enumerate(trained) if state is self.state)
+        local = buffer[sum(sizes[:position]) :][: self.placement.numel].view(self.placement.local_shape)
+        replicas = self.data_groups[0].size()
+        # The replicate dimension is the outermost, so dividing it out leaves the tensor-parallel replicas.
+        others = self.placement.replicas // replicas
+        placement = dataclasses.replace(self.placement, replica=self.placement.replica % others, replicas=others)
+        return [Piece(local, placement, scale * (self._divisor() if summed else replicas), replicas)]
+
+
+class Fsdp2(Part):
+    name = "FSDP2"
+
+    def __init__(self, model: nn.Module, engine: TorchEngine) -> None:
+        states = {module._get_fsdp_state() for module in model.modules() if derives_from(module, "FSDPModule")}  # type: ignore[operator]
+        bundles = [bundle for state in states for bundle in _bundles(state)]
+        owners = {id(state.sharded_param): (state, bundle) for bundle in bundles for state in bundle.fsdp_params}
+        found = _sharded_parameters(model, [state for state, _ in owners.values()])
+        span = largest_mesh(found)
+        slots: list[TorchSlot] = []
+        for item in found:
+            if id(item.parameter) in owners:
+                state, bundle = owners[id(item.parameter)]
+                if getattr(state.mesh_info, "is_spmd_mesh", False):
+                    raise engine.unsupported("fully_shard with dp_mesh_dims")
+                whole = Placement(tuple(item.parameter.shape))
+                slots.append(Fsdp2Slot(*identity(item), whole, span=span, state=state, bundle=bundle))
+            else:
+                slots.append(unwrapped_slot(item, span))
+        super().__init__(slots)
+        self._sharded = [slot for slot in slots if isinstance(slot, Fsdp2Slot)]
+        self._watched: set[Fsdp2Slot] = set()
+
+    def watch(self, engine: TorchEngine) -> None:
+        # A hook on the sharded parameter would make FSDP's copies to the host blocking, and miss unsynced backwards.
+        by_bundle: dict[int, list[Fsdp2Slot]] = {}
+        for slot in self.slots:
+            if isinstance(slot, Fsdp2Slot):
+                by_bundle.setdefault(id(slot.bundle), []).append(slot)
+            else:
+                engine.watch_parameter(slot, slot.parameter)
+        for slots in by_bundle.values():
+            engine.hooks.after(slots[0].bundle, "pre_backward", functools.partial(self._watch_unsharded, engine, slots))
+
+    def unconsumed(self) -> str:
+        if any(slot.local_sums() or slot.bundle._partial_reduce_output is not None for slot in self._sharded):
+            return "the last backward ran without gradient sync. Call set_requires_gradient_sync(True) before it."
+        return ""
+
+    def parameters_changed(self, engine: TorchEngine) -> None:
+        shared = any(group.size() > 1 for slot in self._sharded for group in slot.data_groups)
+        for slot in self.slots:
+            if shared and slot.parameter.requires_grad and not isinstance(slot, Fsdp2Slot):
+                raise engine.unsupported(
+                    f"training {slot.names[0]!r}, which FSDP2 does not manage and so never reduces,",
+                    "Freeze it, take it out of ignored_params, or apply fully_shard to the root module too.",
+                )
+
+    def _watch_unsharded(self, engine: TorchEngine, slots: Sequence[Fsdp2Slot]) -> None:
+        for slot in slots:
+            if slot not in self._watched and slot.unsharded is not None:
+                self._watched.add(slot)
+                engine.watch_parameter(slot, slot.unsharded)
+
+
+def largest_mesh(found: Sequence[Found]) -> Any:
+    meshes = {item.parameter.device_mesh for item in found if dtensor.is_dtensor(item.parameter)}  # type: ignore[attr-defined]
+    return max(meshes, key=lambda mesh: (mesh.size(), mesh.mesh_dim_names or ()), default=None)
+
+
+def _bundles(state: Any) -> list[Any]:
+    bundles = getattr(state, "_fsdp_param_groups", None)
+    return [bundle for bundle in ([state._fsdp_param_group] if bundles is None else bundles) if bundle]
+
+
+def _sharded_parameters(model: nn.Module, states: Sequence[Any]) -> list[Found]:
+    """As `find_parameters`, but seeing through the unsharded parameters that modules show after a forward."""
+    temporary = {
+        id(shown): state.sharded_param
+        for state in states
+        for shown in (getattr(state, "_unsharded_param", None), getattr(state, "_sharded_post_forward_param", None))
+        if shown is not None
+    }
+    return find_parameters(model, lambda module: {k: temporary.get(id(p), p) for k, p in module._parameters.items()})

@@ -1,0 +1,197 @@
+"""Parameters whose gradient is in `.grad`: plain ones, DTensors, and those under DDP."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradtap.core.catalog import Slot
+from gradtap.core.names import Found
+from gradtap.core.pieces import Piece, Pieces, Reduction
+from gradtap.core.placement import Placement
+from gradtap.engines.hooks import WeakHook
+from gradtap.engines.pytorch import dtensor
+
+if TYPE_CHECKING:
+    from gradtap.engines.pytorch.engine import TorchEngine
+
+
+@dataclass(eq=False, repr=False)
+class TorchSlot(Slot):
+    """A parameter that nothing reduces. The base of the other kinds."""
+
+    data_groups: tuple[dist.ProcessGroup, ...] = ()
+
+    @property
+    def optimized(self) -> torch.Tensor:
+        """The tensor that the optimizer holds."""
+        return self.parameter
+
+    def gradient(self, scale: float) -> Pieces:
+        gradient = self.parameter.grad
+        return () if gradient is None else (Piece(_dense(gradient), self.placement, scale),)
+
+    def open(self) -> None:
+        if self.optimized.grad is None:
+            self.optimized.grad = torch.zeros_like(self.optimized)
+
+    def drop(self) -> None:
+        self.optimized.grad = None
+
+    def weight(self) -> Piece:
+        return Piece(self.parameter.detach(), self.placement)
+
+    def working_copies(self) -> Pieces:
+        return ()
+
+    def reduction(self, scale: float) -> Reduction:
+        return Reduction((), scale)
+
+    def autograd_shape(self) -> tuple[int, ...]:
+        return self.placement.region
+
+    def receivers(self) -> list[torch.Tensor]:
+        return [self.parameter]
+
+
+@dataclass(eq=False, repr=False)
+class DTensorSlot(TorchSlot):
+    """A tensor-parallel parameter. Under sequence parallelism its gradient stays partial until the optimizer."""
+
+    span: Any = None
+    """The largest mesh of the model. Ranks of it that are outside the parameter's own mesh hold replicas."""
+    layouts: dict[Any, dtensor.Layout] = field(default_factory=dict)
+
+    def piece(self, tensor: Any, scale: float) -> Piece:
+        if not dtensor.is_dtensor(tensor):
+            raise dtensor.refusal(f"{self.names[0]!r} is a DTensor, and its gradient is a plain tensor")
+        if (layout := self.layouts.get(key := tensor._spec.placements)) is None:
+            layout = self.layouts[key] = self.layout(tensor)
+        return layout.piece(tensor, scale)
+
+    def layout(self, tensor: Any) -> dtensor.Layout:
+        return dtensor.layout(tensor, self.span)
+
+    def gradient(self, scale: float) -> Pieces:
+        gradient = self.optimized.grad
+        return () if gradient is None else (self.piece(gradient, scale),)
+
+    def weight(self) -> Piece:
+        return self.piece(self.optimized, 1.0)
+
+
+@dataclass(eq=False, repr=False)
+class DdpSlot(TorchSlot):
+    """Under DDP, `.grad` is the mean after a synchronised backward, and this rank's own sum after any other."""
+
+    ddp: Ddp = field(kw_only=True)
+
+    def gradient(self, scale: float) -> Pieces:
+        gradient, size = self.parameter.grad, self.ddp.size
+        if gradient is None:
+            return ()
+        if self.ddp.synced:
+            return (Piece(_dense(gradient), self.placement, scale),)
+        return (Piece(_dense(gradient), Placement(self.placement.shape), scale * size, addends=size),)
+
+    def reduction(self, scale: float) -> Reduction:
+        return Reduction(self.data_groups, scale * self.ddp.size)
+
+
+class Part:
+    """The slots of one module, with what must be watched for them."""
+
+    name = "PyTorch"
+
+    def __init__(self, slots: Sequence[TorchSlot]) -> None:
+        self.slots = slots
+
+    @property
+    def synced(self) -> bool:
+        return True
+
+    def watch(self, engine: TorchEngine) -> None:
+        for slot in self.slots:
+            engine.watch_parameter(slot, slot.parameter)
+
+    def note_arrival(self, slot: Slot) -> None:
+        """Autograd has accumulated into a slot, of this part or of another."""
+
+    def unconsumed(self) -> str:
+        """Why a step that began now would miss some of the gradient, or nothing."""
+        return ""
+
+    def parameters_changed(self, engine: TorchEngine) -> None:
+        """Raise if the wrapper does not follow a parameter that was unfrozen."""
+
+
+class Ddp(Part):
+    name = "DDP"
+
+    def __init__(self, wrapper: nn.parallel.DistributedDataParallel, found: Sequence[Found]) -> None:
+        self._wrapper, group = wrapper, wrapper.process_group
+        self.size = group.size()
+        slots = []
+        for item in found:
+            placement = Placement(tuple(item.parameter.shape)).replicated(self.size, group.rank())
+            slots.append(DdpSlot(*identity(item), placement, data_groups=(group,), ddp=self))
+        super().__init__(slots)
+        self._mine = set(slots)
+        ignored = wrapper.parameters_to_ignore
+        self._reduced = {slot for slot in slots if slot.parameter.requires_grad and ignored.isdisjoint(slot.names)}
+        # Unsynchronised is the safe guess: the mean of values that are equal already is the same value.
+        self._synced = self._armed = False
+        self._since_forward: set[Slot] = set()
+
+    @property
+    def synced(self) -> bool:
+        return self._synced or self.size == 1
+
+    def watch(self, engine: TorchEngine) -> None:
+        super().watch(engine)
+        engine.hooks.add(self._wrapper.register_forward_pre_hook(WeakHook(self._forward)))
+
+    def note_arrival(self, slot: Slot) -> None:
+        # A forward outside no_sync arms DDP for one backward. A second one through the same graph is not reduced.
+        if slot in self._mine:
+            if slot in self._since_forward:
+                self._armed = False
+            self._since_forward.add(slot)
+            self._synced = self._armed
+
+    def parameters_changed(self, engine: TorchEngine) -> None:
+        for slot in self.slots:
+            if slot.parameter.requires_grad and slot not in self._reduced and self.size > 1:
+                raise engine.unsupported(
+                    f"training {slot.names[0]!r}, which DDP ignores or found frozen and so never reduces,",
+                    "Freeze it, or wrap the model in DDP again.",
+                )
+
+    def _forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self._armed, self._since_forward = self._wrapper.require_backward_grad_sync, set()
+
+
+def identity(found: Found) -> tuple[Any, Any, Any]:
+    """The first three fields of a slot."""
+    return tuple(found.names), found.parameter, tuple(found.sites)
+
+
+def unwrapped_slot(found: Found, span: Any) -> TorchSlot:
+    """The slot of a parameter that no data-parallel wrapper manages. `span` is the model's largest mesh, if any."""
+    parameter = found.parameter
+    if dtensor.is_dtensor(parameter):
+        return DTensorSlot(*identity(found), dtensor.layout(parameter, span).placement, span=span)
+    placement = Placement(tuple(parameter.shape))
+    return TorchSlot(*identity(found), placement if span is None else dtensor.replicated_over(placement, None, span))
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.is_sparse:
+        return gradient.to_dense()
+    return gradient.detach() if gradient.requires_grad else gradient

@@ -1,0 +1,49 @@
+"""Catching what unmodified code assigns or adds to `weight.grad` after backward."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from gradtap.core.catalog import Slot
+from gradtap.engines.base import Engine
+
+
+@contextlib.contextmanager
+def receiving(engine: Engine, slots: Sequence[Slot]) -> Iterator[dict[Slot, torch.Tensor]]:
+    """Inside, the slots' parameters have no gradient and accept a full-shaped one. Afterwards the dict holds those."""
+    received: dict[Slot, torch.Tensor] = {}
+    saved = []
+    try:
+        for slot in slots:
+            for receiver in engine.receivers(slot):
+                shape = engine.autograd_shape(slot)
+                # ZeRO-3 leaves a parameter empty, and torch takes no gradient of another shape than the data's.
+                reshape = receiver.shape != shape and not hasattr(receiver, "device_mesh")
+                saved.append((slot, receiver, receiver.grad, receiver.data if reshape else None))
+                receiver.grad = None
+                if reshape:
+                    receiver.data = torch.zeros((), dtype=receiver.dtype, device=engine.device).expand(shape)
+        yield received
+        for slot, receiver, _, _ in saved:
+            if receiver.grad is not None:
+                late = engine.local_gradient(slot, receiver.grad)
+                received[slot] = received[slot] + late if slot in received else late
+    finally:
+        for _, receiver, gradient, data in saved:
+            receiver.grad = None
+            if data is not None:
+                receiver.data = data
+            restore_gradient(receiver, gradient)
+
+
+def restore_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    """Set `.grad`, even to a tensor that an engine has given another shape or dtype than the parameter's."""
+    if gradient is None or (gradient.shape == parameter.shape and gradient.dtype == parameter.dtype):
+        parameter.grad = gradient
+        return
+    data, gradient.data = gradient.data, parameter.data.new_zeros(()).expand(parameter.shape)
+    parameter.grad = gradient
+    gradient.data = data

@@ -1,0 +1,111 @@
+"""Writes. A reduced value is edited where it lies; any other is gathered, edited and written back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+
+from gradtap.core.blocks import in_step
+from gradtap.core.call import Access, Call
+from gradtap.core.catalog import Entry
+from gradtap.core.pieces import Piece, Pieces, Source
+from gradtap.ops.gather import Gather, whole_piece
+
+Change = Callable[[Entry, Piece], object]
+"""Edits a piece in place, minding its scale and placement."""
+
+
+class Edit:
+    """Applies a change to every entry of an access that has a value."""
+
+    def __init__(self, call: Call, access: Access) -> None:
+        self.access, self.gather = access, Gather(call, access)
+        copies = access.source.copies(access.entries)
+        self._spread = call.share(
+            any(copy.placement != pieces[0].placement for copy in some)
+            for pieces, some in zip(access.pieces, copies, strict=True)
+        )
+
+    def apply(self, change: Change, *, linear: bool) -> None:
+        """A `linear` change distributes over a sum, so it needs no reduction first."""
+        present, unreduced = self.access.present, self.access.unreduced
+        pending = [False] * len(present) if linear else unreduced
+        self.in_place([at for at, has in enumerate(present) if has and not pending[at]], change)
+        for bucket, wholes in self.gather.buckets([at for at, wait in enumerate(pending) if wait]):
+            values = {self.access.entries[at]: w for at, w in zip(bucket, wholes, strict=True) if w is not None}
+            for entry, whole in values.items():
+                change(entry, whole_piece(whole, self.access.ranks))
+            assign(self.access.source, values)
+
+    def in_place(self, positions: Sequence[int], change: Change) -> None:
+        """Change this rank's pieces of some entries, making them where there are none."""
+        access, spread = self.access, self._spread.resolve()
+        held = [access.entries[at] for at in positions if access.entries[at].slot]
+        for entry, pieces, copies in writing(access.source, held):
+            for piece in pieces:
+                change(entry, piece)
+            for copy in copies:
+                if copy.placement == pieces[0].placement:
+                    copy.tensor.copy_(pieces[0].tensor)
+        # A working copy that holds more than this rank's master needs the other ranks' new values too.
+        for bucket, wholes in self.gather.buckets([at for at in positions if spread[at]]):
+            entries = [access.entries[at] for at in bucket]
+            for copies, whole in zip(access.source.copies(entries), wholes, strict=True):
+                for copy in copies:
+                    assert whole is not None
+                    _store(copy, whole)
+
+
+def writing(source: Source, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Pieces, Pieces]]:
+    """Each entry with its writable pieces and their copies. The source is told before the first and after the last."""
+    if entries:
+        source.open(entries)
+        yield from zip(entries, source.pieces(entries), source.copies(entries), strict=True)
+        source.written(entries)
+
+
+def assign(source: Source, values: Mapping[Entry, torch.Tensor]) -> None:
+    """Replace values, given whole and alike on every rank. Nothing is communicated."""
+    for entry, pieces, copies in writing(source, [entry for entry in values if entry.slot]):
+        for piece in (*pieces[:1], *copies):
+            _store(piece, values[entry])
+        for piece in pieces[1:]:
+            piece.tensor.zero_()
+
+
+def _store(piece: Piece, whole: torch.Tensor) -> None:
+    factor = piece.scale / piece.addends
+    for pair in piece.placement.pairs(piece.tensor, whole):
+        for mine, value in (pair,) if factor == 1 else in_step(*pair):
+            mine.copy_(value if factor == 1 else widened(value) * factor)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """At least fp32, so that applying or removing a loss scale cannot overflow or underflow on the way."""
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def zero(entry: Entry, piece: Piece) -> None:
+    piece.tensor.zero_()
+
+
+def scale(factors: Mapping[Entry, float]) -> Change:
+    return lambda entry, piece: piece.tensor.mul_(factors[entry])
+
+
+def clip_value(limit: float) -> Change:
+    def change(entry: Entry, piece: Piece) -> None:
+        bound = min(limit * piece.scale, torch.finfo(piece.tensor.dtype).max)
+        piece.tensor.clamp_(-bound, bound)
+
+    return change
+
+
+def mask(masks: Mapping[Entry, torch.Tensor]) -> Change:
+    def change(entry: Entry, piece: Piece) -> None:
+        for pair in piece.placement.pairs(piece.tensor, masks[entry].expand(entry.shape)):
+            for mine, keep in in_step(*pair):
+                mine.masked_fill_(keep.logical_not().to(mine.device), 0)
+
+    return change

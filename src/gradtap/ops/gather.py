@@ -1,0 +1,197 @@
+"""Whole tensors from pieces, a bucket at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from gradtap.core.blocks import in_step
+from gradtap.core.call import Access, Call
+from gradtap.core.catalog import Entry
+from gradtap.core.pieces import Piece, Pieces, is_reduced
+from gradtap.core.placement import FlatSplit, Placement
+from gradtap.core.ranks import Ranks
+
+BUCKET_BYTES = 16 << 20
+
+# A bucket with at most this many owners is broadcast by them. That beats gloo's all-gather, and under ZeRO-1/2, where
+# a bucket lies on one rank or two, an all-gather would send mostly padding.
+MAX_BROADCASTS = {"cpu": 8, "accelerator": 2}
+
+T = TypeVar("T")
+
+
+def in_buckets(items: Sequence[T], entry_of: Callable[[T], Entry]) -> Iterator[list[T]]:
+    """Runs of items of one dtype and at most BUCKET_BYTES. A larger tensor is a bucket of its own."""
+    bucket: list[T] = []
+    filled = 0
+    for item in items:
+        entry = entry_of(item)
+        if bucket and (filled + entry.nbytes > BUCKET_BYTES or entry.dtype != entry_of(bucket[0]).dtype):
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(item)
+        filled += entry.nbytes
+    if bucket:
+        yield bucket
+
+
+class Gather:
+    """Assembles entries of an access, named by their positions in it."""
+
+    def __init__(self, call: Call, access: Access) -> None:
+        self.access, self._ranks = access, access.ranks
+        self._uneven = call.share(not _is_plain(pieces, self._ranks) for pieces in access.pieces)
+        self._sharded = call.share(bool(pieces and pieces[0].placement.flat) for pieces in access.pieces)
+        self._reserved: dict[int, torch.Tensor] = {}
+        self._staging: torch.Tensor | None = None
+
+    def reserve(self, device: torch.device, wanted: Callable[[Entry], bool] = lambda _: True) -> None:
+        """Allocate the results before the agreement, so that a rank without room fails together with the others."""
+        entries = self.access.entries
+        for at, entry in enumerate(entries):
+            if wanted(entry):
+                self._reserved[at] = torch.empty(entry.shape, dtype=entry.dtype, device=device)
+        if self._ranks.size > 1 and len(entries) > 1:
+            self._stage(min(sum(entry.nbytes for entry in entries), BUCKET_BYTES), torch.uint8)
+
+    def reserved(self) -> dict[Entry, torch.Tensor | None]:
+        """The entries that `reserve` was asked for. This rank still serves the others."""
+        result: dict[Entry, torch.Tensor | None] = {self.access.entries[at]: None for at in self._reserved}
+        for bucket, tensors in self.buckets(range(len(self.access.entries))):
+            for at, tensor in zip(bucket, tensors, strict=True):
+                if self.access.entries[at] in result:
+                    result[self.access.entries[at]] = tensor
+        return result
+
+    def buckets(self, positions: Sequence[int]) -> Iterator[tuple[list[int], list[torch.Tensor | None]]]:
+        """Each bucket's positions, and their values; None for an entry that has none."""
+        present, uneven, sharded = self.access.present, self._uneven.resolve(), self._sharded.resolve()
+        for bucket in in_buckets(positions, self.access.entries.__getitem__):
+            wholes = {at: self._result(at) for at in bucket if present[at]}
+            routes: dict[Callable[..., None], list[tuple[Entry, Pieces, torch.Tensor]]] = defaultdict(list)
+            for at, whole in wholes.items():
+                route = self._by_sum if uneven[at] else self._by_ranges if sharded[at] else self._by_copy
+                routes[route].append((self.access.entries[at], self.access.pieces[at], whole))
+            for send, items in routes.items():
+                send(items)
+            yield bucket, [wholes.get(at) for at in bucket]
+
+    def _result(self, at: int) -> torch.Tensor:
+        entry, result = self.access.entries[at], self._reserved.pop(at, None)
+        return torch.empty(entry.shape, dtype=entry.dtype, device=self._ranks.device) if result is None else result
+
+    def _stage(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        nbytes = numel * dtype.itemsize
+        if self._staging is None or len(self._staging) < nbytes:
+            self._staging = None  # free the old one first
+            self._staging = torch.empty(nbytes, dtype=torch.uint8, device=self._ranks.device)
+        return self._staging[:nbytes].view(dtype)
+
+    def _wire(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> tuple[torch.Tensor, bool]:
+        """A flat buffer for the items, and whether it is the result itself, as it can be for a single one."""
+        first = items[0][2]
+        if len(items) == 1 and first.device == self._ranks.device:
+            return first.view(-1), True
+        return self._stage(sum(entry.numel for entry, _, _ in items), first.dtype), False
+
+    def _by_copy(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> None:
+        """Every rank has the whole value already."""
+        for _, (piece,), whole in items:
+            _unscale_into(whole, piece)
+
+    def _by_sum(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> None:
+        """Any layout at all: each rank adds its pieces to zeros, and one all-reduce completes them."""
+        wire, in_place = self._wire(items)
+        wire.fill_(-0.0)  # unlike 0.0, it leaves the sign of a zero as it is
+        parts = wire.split([entry.numel for entry, _, _ in items])
+        for (entry, pieces, _), part in zip(items, parts, strict=True):
+            for piece in pieces:
+                if entry.speaks_for(piece.placement):
+                    for pair in piece.placement.pairs(piece.tensor, part.view(entry.shape)):
+                        for mine, total in in_step(*pair):
+                            total.add_(mine.to(total.device), alpha=1 / piece.scale)
+        self._ranks.sum(wire)
+        if not in_place:
+            for (entry, _, whole), part in zip(items, parts, strict=True):
+                whole.copy_(part.view(entry.shape))
+
+    def _by_ranges(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> None:
+        """Each rank has a flat range, and knows the others' from its own split."""
+        splits = [split for _, (piece,), _ in items if (split := piece.placement.flat)]
+        owners = [split.owners(entry.numel) for split, (entry, _, _) in zip(splits, items, strict=True)]
+        limit = MAX_BROADCASTS["cpu" if self._ranks.device.type == "cpu" else "accelerator"]
+        if all(len(some) <= limit for some in owners) and len(set().union(*owners)) <= limit:
+            self._by_broadcast(items, splits)
+            return
+        padded = sum(split.chunk for split in splits) * self._ranks.size
+        if all(split.offset == 0 for split in splits) and padded <= 2 * sum(entry.numel for entry, _, _ in items):
+            self._by_all_gather(items, splits)
+        else:
+            self._by_sum(items)
+
+    def _by_broadcast(self, items: list[tuple[Entry, Pieces, torch.Tensor]], splits: list[FlatSplit]) -> None:
+        targets: dict[int, list[torch.Tensor]] = defaultdict(list)
+        for (entry, (piece,), whole), split in zip(items, splits, strict=True):
+            flat = whole.view(-1)
+            for owner in split.owners(entry.numel):
+                start, stop = split.span(entry.numel, owner)
+                targets[owner].append(flat[start:stop])
+                if owner == self._ranks.rank:
+                    _unscale_into(targets[owner][-1], piece)
+        wire, in_place = self._wire(items)
+        sizes = {owner: [target.numel() for target in targets[owner]] for owner in sorted(targets)}
+        segments = dict(zip(sizes, wire.split([sum(some) for some in sizes.values()]), strict=True))
+        mine = self._ranks.rank
+        if not in_place and mine in segments:
+            torch._foreach_copy_(segments[mine].split(sizes[mine]), targets[mine])
+        self._ranks.broadcast_(list(segments.items()))
+        for owner in () if in_place else segments.keys() - {mine}:
+            torch._foreach_copy_(targets[owner], segments[owner].split(sizes[owner]))
+
+    def _by_all_gather(self, items: list[tuple[Entry, Pieces, torch.Tensor]], splits: list[FlatSplit]) -> None:
+        chunks = [split.chunk for split in splits]
+        rows = self._stage(sum(chunks) * self._ranks.size, items[0][2].dtype).view(self._ranks.size, -1)
+        columns = rows.split(chunks, dim=1)
+        for (_, (piece,), _), column in zip(items, columns, strict=True):
+            _unscale_into(column[self._ranks.rank, : piece.placement.numel], piece)
+        self._ranks.all_gather_(rows)
+        for (entry, _, whole), column, chunk in zip(items, columns, chunks, strict=True):
+            full, rest = divmod(entry.numel, max(chunk, 1))
+            whole.view(-1)[: full * chunk].view(full, chunk).copy_(column[:full])
+            if rest:
+                whole.view(-1)[full * chunk :].copy_(column[full, :rest])
+
+
+def whole_piece(tensor: torch.Tensor, ranks: Ranks) -> Piece:
+    """A gathered tensor as a piece, of which every rank has a replica."""
+    return Piece(tensor, Placement(tuple(tensor.shape), replica=ranks.rank, replicas=ranks.size))
+
+
+def reduced_pieces(gather: Gather) -> Iterator[list[tuple[int, Piece]]]:
+    """Batches of this rank's reduced pieces with their positions. What is still unreduced is gathered for it."""
+    access = gather.access
+    unreduced = access.unreduced
+    yield [(at, pieces[0]) for at, pieces in enumerate(access.pieces) if pieces and not unreduced[at]]
+    if any(unreduced):
+        for bucket, wholes in gather.buckets([at for at, pending in enumerate(unreduced) if pending]):
+            pairs = zip(bucket, wholes, strict=True)
+            yield [(at, whole_piece(whole, access.ranks)) for at, whole in pairs if whole is not None]
+
+
+def _is_plain(pieces: Pieces, ranks: Ranks) -> bool:
+    """Whether this rank has the whole value, or the flat range that its rank implies."""
+    if not pieces or not is_reduced(pieces) or (placement := pieces[0].placement).spans is not None:
+        return False
+    if placement.flat is None:
+        return placement.replicas == ranks.size
+    return placement.flat.parts == ranks.size and placement.flat.index == ranks.rank
+
+
+def _unscale_into(target: torch.Tensor, piece: Piece) -> None:
+    target.copy_(piece.tensor)
+    if piece.scale != 1:
+        target.div_(piece.scale)

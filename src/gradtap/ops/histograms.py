@@ -1,0 +1,63 @@
+"""Counts by sign and power of two."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from gradtap.core.blocks import blocks, scratch
+from gradtap.ops.gather import Gather
+from gradtap.ops.statistics import counted_pieces
+
+_LOWEST, _HIGHEST = -40, 16
+_BINS = _HIGHEST - _LOWEST + 2
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """`positive[i]` counts the values from `edges[i]` up to `edges[i + 1]`, and `negative[i]` their negatives."""
+
+    edges: ClassVar[tuple[float, ...]] = (0.0, *(2.0**power for power in range(_LOWEST, _HIGHEST + 1)), math.inf)
+    """The same for every parameter and step: 0, the powers of two from 2^-40 to 2^16, and infinity."""
+
+    negative: tuple[int, ...]
+    zeros: int
+    positive: tuple[int, ...]
+    nonfinite: int
+
+
+def histograms(gather: Gather) -> list[Histogram]:
+    """The histogram of each entry. One without a value counts as zeros."""
+    access = gather.access
+    counts = torch.zeros(len(access.entries), 2 * _BINS + 2, dtype=torch.int64, device=access.ranks.device)
+    for positions, pieces in counted_pieces(gather):
+        for at, piece in zip(positions, pieces, strict=True):
+            for block in blocks([piece.tensor]):
+                counts[at] += _count(block.rows(access.entries[at].dtype).view(-1), piece.scale).to(counts.device)
+    rows = zip(access.entries, access.ranks.sum(counts).tolist(), strict=True)
+    return [
+        Histogram(tuple(row[_BINS:-2]), entry.numel - sum(row[:-2]) - row[-1], tuple(row[:_BINS]), row[-1])
+        for entry, row in rows
+    ]
+
+
+def _count(values: torch.Tensor, scale: float) -> torch.Tensor:
+    """The positive bins, the negative bins, the zeros and the values that are not finite."""
+    numel, device = values.numel(), values.device
+    if scale != 1:
+        values = torch.div(values, scale, out=scratch(numel, values.dtype, device, 1))
+    integer, mantissa, bias = (torch.int32, 23, 127) if values.dtype == torch.float32 else (torch.int64, 52, 1023)
+    # The bin is the exponent field, which is far quicker to read than to search for.
+    bins = torch.bitwise_right_shift(values.view(integer), mantissa, out=scratch(numel, integer, device, 2))
+    bins.bitwise_and_(2 * bias + 1)
+    nonfinite = bins == 2 * bias + 1
+    bins.sub_(bias + _LOWEST - 1).clamp_(0, _BINS - 1).add_(values < 0, alpha=_BINS)
+    bins.masked_fill_(values == 0, 2 * _BINS).masked_fill_(nonfinite, 2 * _BINS + 1)
+    if values.is_cpu:
+        return torch.bincount(bins, minlength=2 * _BINS + 2)
+    # On an accelerator, bincount waits for the host to learn the largest bin.
+    ones = torch.ones((), dtype=torch.int64, device=device).expand(numel)
+    return ones.new_zeros(2 * _BINS + 2).index_add_(0, bins, ones)

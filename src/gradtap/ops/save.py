@@ -1,0 +1,135 @@
+"""Saved gradients: a safetensors file, with gradtap's own facts as JSON under the metadata key "gradtap"."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import struct
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from gradtap.core.catalog import Entry
+from gradtap.errors import BadValueError, GradtapError, UnknownNameError
+
+FORMAT_VERSION = 1
+
+
+class Writer:
+    """Streams tensors into a temporary file, which takes the place of `path` only once it is whole.
+
+    The safetensors library wants all tensors in memory at once, so the header is written here.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self._partial = self._path.parent / f".{self._path.name}.{uuid.uuid4().hex[:8]}.partial"
+        with self._explained():
+            if self._path.is_dir():
+                raise IsADirectoryError("it is a directory; give the name of a file")
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file: BinaryIO = self._partial.open("wb")
+
+    def begin(self, entries: Sequence[Entry], present: Sequence[bool], facts: Mapping[str, Any]) -> None:
+        names = [entry.name for entry in entries]
+        metadata = {"format_version": FORMAT_VERSION, **facts, "names": names}
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", "gradtap": json.dumps(metadata)}}
+        offset = 0
+        for entry in (entry for entry, has in zip(entries, present, strict=True) if has):
+            dtype = "F64" if entry.dtype == torch.float64 else "F32"
+            header[entry.name] = {"dtype": dtype, "shape": entry.shape, "data_offsets": [offset, offset + entry.nbytes]}
+            offset += entry.nbytes
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with self._explained():
+            self._file.write(struct.pack("<Q", len(text)) + text)
+
+    def append(self, tensor: torch.Tensor) -> None:
+        tensor = tensor.cpu().contiguous()
+        with self._explained():
+            self._file.write((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else b"")
+
+    def commit(self) -> None:
+        with self._explained():
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._file.close()
+            self._partial.replace(self._path)
+
+    def discard(self) -> None:
+        """Remove the temporary file, if it is still there."""
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self._partial.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            reason = error.strerror or error
+            raise GradtapError(f"cannot save to {self._path}: {reason}. Nothing there was replaced.") from error
+
+
+class Saved(Mapping[str, torch.Tensor | None]):
+    """A saved file as a mapping by name, in the model's order. Tensors are read when they are asked for.
+
+    A parameter that had no gradient maps to None, as it did in the run.
+    """
+
+    metadata: dict[str, Any]
+    """`format_version`, `kind`, `engine`, `engine_version`, `step`, `world_size`, `accumulation` and `loss_scale`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise BadValueError(f"{self.path} is not a file. Pass the path that was given to grads.save(...).")
+        try:
+            self._file = safe_open(self.path, framework="pt")
+        except (SafetensorError, OSError) as error:
+            raise BadValueError(
+                f"{self.path} is truncated, unreadable or not a safetensors file ({error}). "
+                "Write it again with grads.save(...)."
+            ) from error
+        try:
+            self.metadata = json.loads((self._file.metadata() or {})["gradtap"])
+            version = int(self.metadata["format_version"])
+            self._names = dict.fromkeys(self.metadata.pop("names") if version <= FORMAT_VERSION else ())
+        except (KeyError, TypeError, ValueError) as error:
+            raise BadValueError(f"{self.path} is a safetensors file, but not one from grads.save(...).") from error
+        if version > FORMAT_VERSION:
+            raise BadValueError(
+                f"{self.path} has format version {version}, and this gradtap reads up to {FORMAT_VERSION}. "
+                "Upgrade gradtap."
+            )
+        self._stored = set(self._file.keys())
+
+    def __getitem__(self, name: str) -> torch.Tensor | None:
+        if name not in self._names:
+            raise UnknownNameError(f"{self.path} has no parameter called {name!r}.")
+        # The library maps the file, so without a copy a write to the result would show in later reads.
+        return self._file.get_tensor(name).clone() if name in self._stored else None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        facts = self.metadata
+        return f"<Saved: {len(self)} {facts.get('kind')} of {facts.get('engine')}, step {facts.get('step')}>"
+
+
+def load(path: str | os.PathLike[str]) -> Saved:
+    """Open a file from `Gradients.save` as a lazy mapping. Needs no process group, and unpickles nothing."""
+    return Saved(path)

@@ -1,0 +1,169 @@
+"""Norms and statistics: every rank measures its own pieces, and only figures are exchanged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, fields
+
+import torch
+
+from gradtap.core import measure
+from gradtap.core.catalog import Entry
+from gradtap.core.measure import MAX, SQUARES, SUM
+from gradtap.core.names import layer_of, module_of
+from gradtap.core.pieces import Piece
+from gradtap.errors import BadValueError
+from gradtap.ops.gather import Gather, reduced_pieces
+
+By = str | int | Callable[[str], str] | None
+
+
+def counted_pieces(gather: Gather) -> Iterator[tuple[list[int], list[Piece]]]:
+    """Batches of reduced pieces with their positions. Over all ranks, each element is in exactly one."""
+    entries = gather.access.entries
+    for batch in reduced_pieces(gather):
+        mine = [(at, piece) for at, piece in batch if entries[at].speaks_for(piece.placement)]
+        if mine:
+            yield [at for at, _ in mine], [piece for _, piece in mine]
+
+
+def norms(gather: Gather, order: float) -> list[float]:
+    """The norm of each entry."""
+    ranks, count = gather.access.ranks, len(gather.access.entries)
+    if order == 2:
+        totals = _zeros(gather, count)
+        for at, pieces in counted_pieces(gather):
+            totals[at] = measure.squares(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device).square()
+        return ranks.sum(totals).sqrt().tolist()
+    found = _zeros(gather, 2, count)
+    for at, pieces in counted_pieces(gather):
+        found[:, at] = measure.peaks(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device)
+    peaks = [math.nan if nan else peak for peak, nan in ranks.max(found).T.tolist()]
+    if order == math.inf:
+        return peaks
+    # Powers are taken relative to the peak, or a high order would underflow even in fp64.
+    units = [peak if 0 < peak < math.inf else 1.0 for peak in peaks]
+    totals = _zeros(gather, count)
+    for at, pieces in counted_pieces(gather):
+        scaled = [units[position] * piece.scale for position, piece in zip(at, pieces, strict=True)]
+        totals[at] = measure.powers(_tensors(pieces), scaled, order, ranks.device)
+    return [unit * root for unit, root in zip(units, ranks.sum(totals).pow(1 / order).tolist(), strict=True)]
+
+
+def total_norm(values: Sequence[float], order: float) -> float:
+    """The norm of all entries together, from the norm of each."""
+    if any(map(math.isnan, values)):
+        return math.nan
+    peak = max(values, default=0.0)
+    if order == math.inf or peak in (0, math.inf):
+        return peak
+    return float(peak * math.fsum((value / peak) ** order for value in values) ** (1 / order))
+
+
+@dataclass(frozen=True, slots=True)
+class Stat:
+    """Figures of one parameter, or of several as one vector. As in torch, a NaN among the values spreads to them."""
+
+    numel: int
+    norm: float
+    mean: float
+    std: float
+    """With Bessel's correction, as `torch.std`; 0.0 for a single value."""
+    min: float
+    max: float
+    zeros: int
+    nonfinite: int
+    absent: int
+    """How many of the zeros stand for a gradient that the engine does not have."""
+
+
+class Stats(Mapping[str, Stat]):
+    """A `Stat` by name. Prints as a table."""
+
+    def __init__(self, rows: dict[str, Stat]) -> None:
+        self._rows = rows
+
+    def __getitem__(self, name: str) -> Stat:
+        return self._rows[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        table = [["name", *(field.name for field in fields(Stat))]]
+        for name, stat in self._rows.items():
+            table.append([str(name), *(f"{x:,}" if isinstance(x, int) else f"{x:.3e}" for x in astuple(stat))])
+        if not any(stat.absent for stat in self._rows.values()):
+            table = [row[:-1] for row in table]
+        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table)
+
+
+def labels(entries: Sequence[Entry], by: By) -> list[str]:
+    """The row of the table that each entry counts in."""
+    if by is None:
+        return [entry.name for entry in entries]
+    if by == "layer":
+        return [layer_of(entry.name) for entry in entries]
+    if by == "group":
+        return [entry.group or "not in the optimizer" for entry in entries]
+    if isinstance(by, int) and not isinstance(by, bool) and by > 0:
+        return [module_of(entry.name, by) for entry in entries]
+    if callable(by):
+        return [by(entry.name) for entry in entries]
+    raise BadValueError(f"by={by!r} is not known. Pass 'layer', 'group', a depth from 1, or a function of the name.")
+
+
+class Moments:
+    """The sums and extremes of each entry, from which tables with any grouping follow without more communication."""
+
+    def __init__(self, gather: Gather) -> None:
+        access = gather.access
+        ranks, table = access.ranks, _zeros(gather, 6, len(access.entries))
+        table[MAX:] = -math.inf
+        for at, pieces in counted_pieces(gather):
+            found, scales = measure.moments(_tensors(pieces), ranks.device), _scales(pieces, ranks.device)
+            found[SUM] /= scales
+            found[SQUARES] /= scales.square()
+            found[MAX:] /= scales
+            table[:, at] = found
+        columns = torch.cat([ranks.sum(table[:MAX]), ranks.max(table[MAX:])]).T.tolist()
+        self._rows = [
+            [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0.0, entry.numel, 0, 0.0, 0.0]
+            for entry, present, column in zip(access.entries, access.present, columns, strict=True)
+        ]
+
+    def grouped(self, names: Sequence[str]) -> Stats:
+        """A table in which entry `i` counts in the row `names[i]`."""
+        merged: dict[str, list[float]] = {}
+        for name, row in zip(names, self._rows, strict=True):
+            if before := merged.get(name):
+                row = [a + b for a, b in zip(before[:6], row, strict=False)] + list(map(max, before[6:], row[6:]))
+            merged[name] = row
+        return Stats({name: _stat(*row) for name, row in merged.items()})
+
+
+def _stat(
+    numel: float, absent: float, total: float, squares: float, zeros: float, bad: float, high: float, neg_low: float
+) -> Stat:
+    mean = total / max(numel, 1)
+    spread = squares - total * mean
+    std = 0.0 if spread < 0 else math.sqrt(spread / max(numel - 1, 1))
+    low, high = (math.nan, math.nan) if math.isnan(squares) else (0.0 - neg_low, high) if numel else (0.0, 0.0)
+    return Stat(int(numel), math.sqrt(squares), mean, std, low, high, int(zeros), int(bad), int(absent))
+
+
+def _zeros(gather: Gather, *shape: int) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.float64, device=gather.access.ranks.device)
+
+
+def _tensors(pieces: Sequence[Piece]) -> list[torch.Tensor]:
+    return [piece.tensor for piece in pieces]
+
+
+def _scales(pieces: Sequence[Piece], device: torch.device) -> torch.Tensor:
+    return torch.tensor([piece.scale for piece in pieces], dtype=torch.float64, device="cpu").to(device)

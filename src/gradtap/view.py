@@ -1,0 +1,85 @@
+"""What a `Gradients` object stands for: some parameters of one source."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from gradtap.core.call import Access, Call
+from gradtap.core.catalog import Entry
+from gradtap.core.pieces import Source
+from gradtap.errors import BadValueError, UnknownNameError
+from gradtap.ops.edit import Edit
+from gradtap.ops.gather import Gather
+from gradtap.ops.snapshot import Stored
+from gradtap.tap import Tap
+
+
+@dataclass(frozen=True)
+class View:
+    tap: Tap
+    of: Literal["gradients", "weights"] | Stored = "gradients"
+    selection: frozenset[str] | None = None
+    """Names, which stay valid when the catalog is made anew. None follows whatever is trainable."""
+
+    @property
+    def entries(self) -> list[Entry]:
+        trainable = self.tap.catalog.trainable
+        return trainable if self.selection is None else [entry for entry in trainable if entry.name in self.selection]
+
+    def narrowed(self, entries: Sequence[Entry]) -> View:
+        return dataclasses.replace(self, selection=frozenset(entry.name for entry in entries))
+
+    def source(self, entries: Sequence[Entry]) -> Source:
+        if isinstance(self.of, Stored):
+            return self.of
+        return self.tap.binding.weights if self.of == "weights" else self.tap.gradients(entries)
+
+    def find(self, key: object) -> Entry:
+        entry = self.tap.binding.catalog.find(key)
+        if self.selection is not None and entry.trainable and entry.name not in self.selection:
+            raise UnknownNameError(f"{entry.name!r} is not in this selection or snapshot. See its .names.")
+        return entry
+
+    def find_trainable(self, key: object) -> Entry:
+        if not (entry := self.find(key)).trainable:
+            raise BadValueError(f"{entry.name!r} is frozen (requires_grad=False), so it cannot be edited. Leave it out.")
+        return entry
+
+    def call(self, request: str) -> Call:
+        self.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen, before any is looked up
+        return self.tap.call(request if self.of == "gradients" else f"{self.noun}.{request}")
+
+    def read(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:
+        entries = self.entries if entries is None else entries
+        return call.read(self.source(entries), entries)
+
+    def read_for(self, other: View, call: Call, entries: Sequence[Entry]) -> Access:
+        """Read the entries of another view, as the second operand of a call on it."""
+        same_model = self.tap is other.tap or (
+            isinstance(self.of, Stored) and self.of.origin() is other.tap.binding.engine.model
+        )
+        if not same_model:
+            raise BadValueError(f"this {self.noun} is of another model. Both sides must come from the same one.")
+        for entry in entries:
+            if self.selection is not None and entry.name not in self.selection:
+                raise BadValueError(
+                    f"the other side does not have {entry.name!r}. Narrow this side with select(*other.names)."
+                )
+        return self.read(call, entries)
+
+    def write(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:
+        entries = self.entries if entries is None else entries
+        return call.write(self.tap.binding.gradients if self.of == "gradients" else self.source(entries), entries)
+
+    def gather(self, call: Call, entries: Sequence[Entry] | None = None) -> Gather:
+        return Gather(call, self.read(call, entries))
+
+    def edit(self, call: Call, entries: Sequence[Entry] | None = None) -> Edit:
+        return Edit(call, self.write(call, entries))
+
+    @property
+    def noun(self) -> str:
+        return "snapshot" if isinstance(self.of, Stored) else self.of

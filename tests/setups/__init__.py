@@ -1,0 +1,67 @@
+"""Every engine's fixtures. Adding an engine is adding a module with a list `SETUPS`, and naming it here."""
+
+import functools
+import importlib
+import inspect
+import os
+
+import pytest
+
+from tests.harness.ranks import run_on_ranks
+
+MODULES = {
+    "main": ["pytorch", "fsdp2", "deepspeed"],
+}
+
+# An engine that is not installed fails here.
+SETUPS = [
+    setup
+    for module in MODULES[os.environ.get("GRADTAP_TEST_ENV", "main")]
+    for setup in importlib.import_module(f"tests.setups.{module}").SETUPS
+]
+
+
+def named(name):
+    return next(setup for setup in SETUPS if setup.name == name)
+
+
+def conforms(*needs, depth=1, where=lambda setup: True):
+    """Decorates `test(setup, ...)`, so that it runs on the ranks of each set-up that is at least `depth` deep.
+
+    `needs` are what the test relies on. A set-up that `lacks` one is left out, and one with a fault in one must fail:
+
+    gradient        the engine's gradient is that of one process
+    accumulation    also over several micro-batches
+    clipping        the engine clips as one process does
+    between         the gradient can be used between micro-batches
+    outside         the gradient can be used outside `before_step`
+    second          a second backward may follow the last of a window
+    overflow        the engine skips a step on an inf, and recovers
+    checkpointing   the fixture's model follows `Recipe.checkpointing`
+    late            it follows `Recipe.late`, and the engine's backward survives that
+    reduced         every gradient is reduced after the last backward
+    local           `local()` works then
+    late-attach     the engine's state proves the phase to a new attachment
+    net             it is `tests.harness.model.Net`, with any sizes, on any number of ranks
+    """
+    cases = []
+    for setup in SETUPS:
+        lacks = set(setup.lacks)
+        lacks |= {"between", "second"} if setup.pipeline else set()
+        lacks |= {"outside"} if setup.opaque else set()
+        lacks |= {"overflow"} if setup.precision != "fp16" else set()
+        if setup.depth >= depth and lacks.isdisjoint(needs) and where(setup):
+            faults = [setup.faults[need] for need in needs if need in setup.faults]
+            marks = [pytest.mark.xfail(reason=fault, raises=AssertionError, strict=True) for fault in faults[:1]]
+            cases.append(pytest.param(setup, id=setup.name, marks=marks + [pytest.mark.quick] * (setup.depth == 2)))
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(setup, **kwargs):
+            run_on_ranks(lambda: test(setup, **kwargs), setup.ranks)
+
+        run.__signature__ = inspect.signature(test)
+        run.__test__ = bool(cases)  # an environment may have no set-up that a test applies to
+        return pytest.mark.parametrize("setup", cases)(run)
+
+    return decorate

@@ -1,0 +1,60 @@
+"""FSDP2 and HSDP."""
+
+import contextlib
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from tests.harness.job import LOSS_SCALE, Setup
+from tests.harness.model import make_model, make_optimizer
+from tests.harness.ranks import GPU, device
+from tests.setups.pytorch import DTYPES, TorchJob
+
+
+class Fsdp2(TorchJob):
+    def __init__(self, recipe, precision="fp32", sync="last", offload=False, replicas=1, reshard=True, reduce=None):
+        """`sync` is "always", "last", or "scatter": HSDP's all-reduce alone waits for the last micro-batch."""
+        super().__init__(recipe)
+        self.sync, size = sync, dist.get_world_size()
+        shape = {"shard": size} if replicas == 1 else {"replicate": replicas, "shard": size // replicas}
+        options = {
+            "mesh": init_device_mesh(device().type, tuple(shape.values()), mesh_dim_names=tuple(shape)),
+            "mp_policy": MixedPrecisionPolicy(param_dtype=DTYPES[precision], reduce_dtype=reduce),
+            "offload_policy": CPUOffloadPolicy(pin_memory=GPU) if offload else OffloadPolicy(),
+            "reshard_after_forward": reshard,
+        }
+        self.model = make_model(recipe)
+        for module in (*self.model.blocks, self.model):
+            fully_shard(module, **options)
+        self.optimizer = make_optimizer(self.model, recipe)
+        if precision == "fp16":
+            self.scaler = torch.amp.GradScaler(device().type, init_scale=LOSS_SCALE)
+
+    def syncing(self, last):
+        if self.sync == "last":
+            self.model.set_requires_gradient_sync(last)
+        elif self.sync == "scatter":
+            self.model.set_requires_all_reduce(last)
+        return contextlib.nullcontext()
+
+
+SETUPS = [
+    Setup("fsdp2", Fsdp2, "FSDP2", depth=2),
+    Setup("fsdp2-sync", partial(Fsdp2, sync="always", reshard=False), "FSDP2"),
+    Setup("fsdp2-offload", partial(Fsdp2, offload=True), "FSDP2", depth=0),
+    Setup("fsdp2-bf16", partial(Fsdp2, precision="bf16"), "FSDP2", "bf16", depth=0),
+    Setup("fsdp2-bf16-reduce-fp32", partial(Fsdp2, precision="bf16", reduce=torch.float32), "FSDP2", "bf16"),
+    Setup("fsdp2-fp16", partial(Fsdp2, precision="fp16", sync="always"), "FSDP2", "fp16"),
+    Setup("hsdp", partial(Fsdp2, replicas=2), "FSDP2", ranks=4),
+    Setup(
+        "hsdp-scatter",
+        partial(Fsdp2, replicas=2, sync="scatter"),
+        "FSDP2",
+        ranks=4,
+        depth=0,
+        recipe={"unused": False},
+    ),
+]
