@@ -58,6 +58,8 @@ class Tap:
         self.after_step: dict[Handle, Callable[[], object]] = {}
         self.hooks = Hooks()
         """Hooks on a trainer, which outlast any one engine."""
+        self.trainer_log: Callable[[dict[str, float], int], None] | None = None
+        """Under a trainer: writes figures to its own loggers. It is given `step` as it stands in `before_step`."""
         self.skip = False
         self.detached = False
         self._binding: Binding | None = None

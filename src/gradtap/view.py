@@ -45,7 +45,9 @@ class View:
 
     def find_trainable(self, key: object) -> Entry:
         if not (entry := self.find(key)).trainable:
-            raise BadValueError(f"{entry.name!r} is frozen (requires_grad=False), so it cannot be edited. Leave it out.")
+            raise BadValueError(
+                f"{entry.name!r} is frozen (requires_grad=False), so it cannot be edited. Leave it out."
+            )
         return entry
 
     def call(self, request: str) -> Call:

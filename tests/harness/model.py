@@ -84,7 +84,11 @@ class Net(nn.Module):
         if self.checkpointing and not x.requires_grad:
             x.requires_grad_()
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=self.checkpointing == "reentrant") if self.checkpointing else block(x)
+            x = (
+                checkpoint(block, x, use_reentrant=self.checkpointing == "reentrant")
+                if self.checkpointing
+                else block(x)
+            )
         return self.head(x) * self.gain
 
 

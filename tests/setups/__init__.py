@@ -10,13 +10,19 @@ import pytest
 from tests.harness.ranks import run_on_ranks
 
 MODULES = {
-    "main": ["pytorch", "fsdp2", "deepspeed"],
+    "main": ["pytorch", "fsdp1", "fsdp2", "pytorch_parallel", "deepspeed", "deepspeed_parallel"],
+    "colossalai": ["colossalai"],
+    "megatron": ["megatron"],
+    "old_deepspeed": ["deepspeed_old"],
 }
+
+# GRADTAP_TEST_SETUPS=fsdp1,fsdp2 narrows a run to some modules, which spares the import of the other engines.
+CHOSEN = os.environ.get("GRADTAP_TEST_SETUPS", "").split(",")
 
 # An engine that is not installed fails here.
 SETUPS = [
     setup
-    for module in MODULES[os.environ.get("GRADTAP_TEST_ENV", "main")]
+    for module in (CHOSEN if any(CHOSEN) else MODULES[os.environ.get("GRADTAP_TEST_ENV", "main")])
     for setup in importlib.import_module(f"tests.setups.{module}").SETUPS
 ]
 

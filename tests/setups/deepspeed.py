@@ -15,8 +15,9 @@ from tests.harness.model import make_model, make_optimizer
 from tests.harness.ranks import GPU
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
-with contextlib.suppress(ImportError):  # `initialize` would import it on every forked rank, at two seconds each
+with contextlib.suppress(ImportError):  # `initialize` would import these on every forked rank, at two seconds each
     importlib.import_module("deepspeed.module_inject.auto_ep_layer")
+    importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
 if not GPU:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled on first use
     get_accelerator().is_fp16_supported = lambda: True

@@ -169,5 +169,7 @@ class Catalog:
         return [entry for entry in among if entry in chosen]
 
     def _suggest(self, name: str) -> str:
-        close = [known for known in self._by_name if name in known][:3] or difflib.get_close_matches(name, self._by_name)
+        close = [known for known in self._by_name if name in known][:3] or difflib.get_close_matches(
+            name, self._by_name
+        )
         return f" Did you mean {', '.join(map(repr, close))}?" if close else " See grads.names."

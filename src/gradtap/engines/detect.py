@@ -17,6 +17,8 @@ from gradtap.errors import BadValueError, UnsupportedError
 # objects are not its engine's. PyTorch's comes last, and explains what it cannot take.
 ADAPTERS = {
     "deepspeed": "gradtap.engines.deepspeed",
+    "colossalai": "gradtap.engines.colossalai",
+    "megatron.core": "gradtap.engines.megatron",
     "torch": "gradtap.engines.pytorch",
 }
 

@@ -17,7 +17,9 @@ def adapt(model: Any, optimizer: Any) -> DeepSpeed | None:
         return None
     inner = model.optimizer
     if inner is None or derives_from(inner, "DummyOptim", "DeepSpeedZeRoOffload"):
-        raise BadValueError("this DeepSpeed engine has no optimizer, so it trains nothing. Attach to the one that does.")
+        raise BadValueError(
+            "this DeepSpeed engine has no optimizer, so it trains nothing. Attach to the one that does."
+        )
     if derives_from(inner, "DeepSpeedZeroOptimizer_Stage3"):
         return Zero3(model)
     if derives_from(inner, "DeepSpeedZeroOptimizer"):

@@ -114,7 +114,9 @@ class DeepSpeed(Engine):
         # Outside ZeRO the optimizer has had its scale under two other names.
         holder = getattr(optimizer, "loss_scale_config", optimizer)
         scale = float(getattr(optimizer, "loss_scale", None) or getattr(holder, "cur_scale", 1.0))
-        scaler = getattr(optimizer, "torch_autocast_gradscaler", None) or vars(self.ds).get("torch_autocast_z0_gradscaler")
+        scaler = getattr(optimizer, "torch_autocast_gradscaler", None) or vars(self.ds).get(
+            "torch_autocast_z0_gradscaler"
+        )
         return scale * float(scaler.get_scale()) if scaler else scale
 
     def local_piece(self, slot: DeepSpeedSlot, tensor: torch.Tensor, scale: float) -> Piece:

@@ -70,7 +70,9 @@ class Zero0(_Replicated):
         if hasattr(optimizer, "fp32_groups"):
             return torch.as_tensor(optimizer.fp32_groups[group][position])
         start = parameter.storage_offset() - optimizer.fp16_groups_flat[group].storage_offset()
-        return torch.as_tensor(optimizer.fp32_groups_flat[group].data[start : start + parameter.numel()]).view_as(parameter)
+        return torch.as_tensor(optimizer.fp32_groups_flat[group].data[start : start + parameter.numel()]).view_as(
+            parameter
+        )
 
 
 class Bf16Optimizer(_Replicated):
@@ -101,7 +103,10 @@ class Bf16Optimizer(_Replicated):
         self.optimizer.clear_hp_grads()
 
     def _master(self, slot: Any) -> Piece:
-        flat, master = self.optimizer.bf16_groups_flat[slot.at[0]], self.optimizer.fp32_groups_flat_partition[slot.at[0]]
+        flat, master = (
+            self.optimizer.bf16_groups_flat[slot.at[0]],
+            self.optimizer.fp32_groups_flat_partition[slot.at[0]],
+        )
         offset, group = slot.parameter.storage_offset() - flat.storage_offset(), slot.data_group
         placement = slot.share.placement.sharded(group.size(), group.rank(), chunk=master.numel(), offset=offset)
         return Piece(placement.in_buffer(master.data), placement)

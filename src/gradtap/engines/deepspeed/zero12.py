@@ -32,7 +32,9 @@ class Zero12(DeepSpeed):
         optimizer = self.optimizer
         self.require_attributes(optimizer, "averaged_gradients", "params_in_partition", "use_grad_accum_attribute")
         if optimizer.use_grad_accum_attribute and optimizer.gradient_accumulation_dtype != torch.float32:
-            raise self.unsupported("a 16-bit grad_accum_dtype other than the model's", "Set it to fp32, or leave it out.")
+            raise self.unsupported(
+                "a 16-bit grad_accum_dtype other than the model's", "Set it to fp32, or leave it out."
+            )
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
         return list(self.optimizer.bit16_groups)
@@ -229,7 +231,9 @@ class Zero12Offload(Zero12):
         """The published buffer is always there, and holds zeros for what has had no gradient."""
 
     def _published(self, slot: Any) -> torch.Tensor:
-        return torch.as_tensor(slot.placement.in_buffer(self.optimizer.single_partition_of_fp32_groups[slot.at[0]].grad))
+        return torch.as_tensor(
+            slot.placement.in_buffer(self.optimizer.single_partition_of_fp32_groups[slot.at[0]].grad)
+        )
 
     def _on_device(self, group: int) -> bool:
         return self._is_compact(group) and self.optimizer.averaged_gradients.get(group) is not None

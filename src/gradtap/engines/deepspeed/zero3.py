@@ -106,7 +106,9 @@ class Zero3(DeepSpeed):
             copies = [Piece(self._working(slot), slot.placement)] if slot.at else []
             status = getattr(parameter, "ds_status", None)
             if status is not None and status.name == "INFLIGHT":
-                raise self.unsupported(f"editing {slot.names[0]!r} while it is being prefetched", "Edit after backward.")
+                raise self.unsupported(
+                    f"editing {slot.names[0]!r} while it is being prefetched", "Edit after backward."
+                )
             if status is not None and status.name == "AVAILABLE":  # small parameters stay gathered
                 copies.append(Piece(parameter.data, whole))
             if (secondary := getattr(parameter, "ds_secondary_tensor", None)) is not None:  # hpZ
@@ -138,5 +140,7 @@ class Zero3(DeepSpeed):
 
     def _working(self, slot: Any) -> torch.Tensor:
         parameter = slot.parameter
-        working: torch.Tensor = parameter.ds_tensor.data[: slot.placement.numel] if slot.placement.flat else parameter.data
+        working: torch.Tensor = (
+            parameter.ds_tensor.data[: slot.placement.numel] if slot.placement.flat else parameter.data
+        )
         return working

@@ -171,7 +171,9 @@ class TorchEngine(Engine):
         if any(derives_from(module, "FSDPModule") for module in modules):
             return Fsdp2(chunk, self)
         if any(getattr(module, "_is_fsdp_managed_module", False) for module in modules):
-            raise BadValueError("this module is part of a model under FSDP. Attach to the root, then use select(module).")
+            raise BadValueError(
+                "this module is part of a model under FSDP. Attach to the root, then use select(module)."
+            )
         found = find_parameters(chunk)
         for item in found:
             if mark := next((mark for mark in _FOREIGN_MARKS if hasattr(item.parameter, mark)), None):

@@ -105,7 +105,9 @@ class Fsdp2Slot(DTensorSlot):
 
     def _factor(self) -> float | None:
         """The user's own divisor, under its present name or its former one."""
-        return getattr(self.bundle, "gradient_divide_factor", getattr(self.bundle, "reduce_scatter_divide_factor", None))
+        return getattr(
+            self.bundle, "gradient_divide_factor", getattr(self.bundle, "reduce_scatter_divide_factor", None)
+        )
 
     def _divisor(self) -> float:
         return self._factor() or self._size

@@ -104,7 +104,9 @@ class Stepping:
                 self._begin_or_skip()
             return loss
 
-        return (args, {**kwargs, "closure": evaluate}) if "closure" in kwargs else ((args[0], evaluate, *args[2:]), kwargs)
+        return (
+            (args, {**kwargs, "closure": evaluate}) if "closure" in kwargs else ((args[0], evaluate, *args[2:]), kwargs)
+        )
 
     def _begin_or_skip(self) -> None:
         if not self._begin():

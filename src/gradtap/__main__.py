@@ -1,0 +1,7 @@
+"""`python -m gradtap`."""
+
+import sys
+
+from gradtap.cli import main
+
+sys.exit(main())

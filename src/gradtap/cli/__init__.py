@@ -1,0 +1,46 @@
+"""The `gradtap` command. Each subcommand is a module with `add_arguments(parser)` and `main(arguments) -> int`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import gradtap
+from gradtap.errors import GradtapError
+
+COMMANDS = {
+    "run": "watch the gradients of a training command, without editing its script",
+    "report": "turn gradient logs into one HTML file",
+    "check": "train a few steps beside one process, and say what differs",
+    "diff": "compare two files of saved gradients",
+    "compare": "measure or estimate each engine's step time and memory",
+}
+
+BAD_INPUT = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="gradtap", description=gradtap.__doc__)
+    parser.add_argument("--version", action="version", version=f"gradtap {gradtap.__version__}")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if argv[:1] == [name]:  # only the chosen command's imports are paid for
+            module = importlib.import_module(f"gradtap.cli.{name}")
+            module.add_arguments(subparser)
+            subparser.set_defaults(main=module.main)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.main(arguments))
+    except GradtapError as error:
+        print(f"gradtap {arguments.subcommand}: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
