@@ -3,6 +3,7 @@
 from gradtap.attachment import attach
 from gradtap.errors import GradtapError, GradtapWarning, PhaseError, RankMismatchError, UnsupportedError
 from gradtap.gradients import Gradients
+from gradtap.monitor.watcher import watch
 from gradtap.ops.save import load
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "UnsupportedError",
     "attach",
     "load",
+    "watch",
 ]
 __version__ = "0.1.0"

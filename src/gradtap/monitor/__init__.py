@@ -1,0 +1,1 @@
+"""`watch` measures each step and writes the log; `findings` judges it, live and afterwards; `report` draws it."""

@@ -1,0 +1,130 @@
+"""Where `watch(to=...)` sends its figures. No client is imported until the first rank has something to send."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from gradtap.errors import BadValueError, GradtapError
+from gradtap.ops.histograms import Histogram
+from gradtap.tap import Tap
+
+PREFIX = "gradtap/"
+
+
+class Logger(Protocol):
+    name: str
+
+    def write(self, step: int, figures: dict[str, float], histograms: Mapping[str, Histogram]) -> None: ...
+
+
+def loggers_for(to: object, tap: Tap, directory: Path) -> list[Logger]:
+    """None is passed over, since scripts often make a writer on their first rank alone."""
+    targets = to if isinstance(to, Iterable) and not isinstance(to, str) else [to]
+    return [_logger(target, tap, directory) for target in targets if target is not None]
+
+
+def _logger(target: Any, tap: Tap, directory: Path) -> Logger:
+    if target == "trainer":
+        if tap.is_bound and tap.trainer_log is None:
+            raise BadValueError(
+                "to='trainer' needs gradtap.attach(trainer), and this attachment has no trainer. Pass 'tensorboard', "
+                "'wandb', a SummaryWriter or a wandb run."
+            )
+        return TrainerLoggers(tap)
+    if target in ("tensorboard", "wandb"):
+        if importlib.util.find_spec(target) is None:
+            raise GradtapError(f"to={target!r} needs a package that is not installed: pip install {target}")
+        return TensorBoard(None, directory) if target == "tensorboard" else WeightsAndBiases(None)
+    if hasattr(target, "add_scalar"):
+        return TensorBoard(target, directory)
+    if hasattr(target, "define_metric"):
+        return WeightsAndBiases(target)
+    shown = repr(target) if isinstance(target, str) else f"a {type(target).__name__}"
+    raise BadValueError(f"to= takes 'tensorboard', 'wandb', 'trainer', a SummaryWriter or a wandb run, not {shown}.")
+
+
+class TrainerLoggers:
+    name = "the trainer's loggers"
+
+    def __init__(self, tap: Tap) -> None:
+        self._tap = tap
+
+    def write(self, step: int, figures: dict[str, float], histograms: Mapping[str, Histogram]) -> None:
+        if self._tap.trainer_log is None:
+            raise GradtapError("this attachment has no trainer")
+        self._tap.trainer_log(dict(figures), step)  # trainers add to the dict that they are given
+
+
+class TensorBoard:
+    name = "TensorBoard"
+
+    def __init__(self, writer: Any, directory: Path) -> None:
+        self._writer, self._directory = writer, directory
+
+    def write(self, step: int, figures: dict[str, float], histograms: Mapping[str, Histogram]) -> None:
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # A resumed run hides the steps that it is about to repeat. The queue holds a whole step.
+            self._writer = SummaryWriter(str(self._directory), purge_step=step, max_queue=2 * len(figures) + 10)
+            weakref.finalize(self, _close_quietly, self._writer)
+        for tag, value in figures.items():
+            self._writer.add_scalar(tag, value, step)
+        for tag, histogram in histograms.items():
+            counts, edges = _bins(histogram)
+            middles = [(low + high) / 2 for low, high in itertools.pairwise(edges)]
+            total, squares = (sum(n * x**power for n, x in zip(counts, middles, strict=True)) for power in (1, 2))
+            self._writer.add_histogram_raw(
+                tag, edges[0], edges[-1], sum(counts), total, squares, edges[1:], counts, step
+            )
+        self._writer.flush()  # the last steps before a crash are the ones that people look for
+
+
+class WeightsAndBiases:
+    """A run has one step counter, which the script or its trainer may rely on, so the figures bring their own axis."""
+
+    name = "Weights & Biases"
+
+    def __init__(self, run: Any) -> None:
+        self._given = run
+        self._run: Any = None
+        self._open_row: int | None = None
+
+    def write(self, step: int, figures: dict[str, float], histograms: Mapping[str, Histogram]) -> None:
+        wandb = sys.modules.get("wandb")
+        run = self._given or getattr(wandb, "run", None)
+        if wandb is None or run is None:
+            raise GradtapError("there is no active run; call wandb.init(...) on the first rank")
+        if run is not self._run:
+            run.define_metric(f"{PREFIX}step", hidden=True)
+            run.define_metric(f"{PREFIX}*", step_metric=f"{PREFIX}step")
+            self._run, self._open_row = run, None
+        # The figures join the script's own row. Only if it has logged nothing since does the counter move for them.
+        if (row := run.step) == self._open_row:
+            run.log({}, commit=True)
+            row = run.step
+        drawn = {tag: wandb.Histogram(np_histogram=_bins(histogram)) for tag, histogram in histograms.items()}
+        run.log({**figures, **drawn, f"{PREFIX}step": step}, commit=False)
+        self._open_row = row
+
+
+def _bins(histogram: Histogram) -> tuple[list[int], list[float]]:
+    """Counts and their edges along the number line, without the empty ends. Zeros share a bin with the tiniest."""
+    upper = [*Histogram.edges[1:-1], 2 * Histogram.edges[-2]]
+    edges = [*(-edge for edge in reversed(upper)), *upper]
+    middle = histogram.negative[0] + histogram.zeros + histogram.positive[0]
+    counts = [*reversed(histogram.negative[1:]), middle, *histogram.positive[1:]]
+    filled = [at for at, count in enumerate(counts) if count] or [len(counts) // 2]
+    return counts[filled[0] : filled[-1] + 1], edges[filled[0] : filled[-1] + 2]
+
+
+def _close_quietly(writer: Any) -> None:
+    with contextlib.suppress(OSError):  # `watch` has warned of it already
+        writer.close()
