@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from gradtap.core.names import derives_from, find_parameters
 from gradtap.core.phase import Phase
 from gradtap.core.pieces import Piece, Pieces, Reduction
 from gradtap.engines.base import Engine
+from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
 from gradtap.engines.pytorch.slots import Ddp, Part, TorchSlot, unwrapped_slot
 from gradtap.engines.pytorch.step import Stepping
@@ -101,6 +104,14 @@ class TorchEngine(Engine):
     def gradients_written(self, slots: Sequence[Slot]) -> None:
         self.stepping.edited = True
 
+    @contextlib.contextmanager
+    def standing_in(self, parameters: Mapping[Slot, nn.Parameter]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for part in self.parts:
+                stack.enter_context(part.making_way(parameters))
+            with super().standing_in(parameters):
+                yield
+
     def drop_gradients(self) -> None:
         for slot in self.slots:
             slot.drop()
@@ -127,6 +138,11 @@ class TorchEngine(Engine):
         for part in self.parts:
             part.watch(self)
 
+    def watch_temporary(self, slot: Slot, tensor: torch.Tensor) -> None:
+        """Notice if autograd hands None to what stands for the slot in one forward. The hook goes with the tensor."""
+        self._watched[slot.names[0]] = slot
+        tensor.register_hook(WeakHook(self._offered, slot.names[0]))  # type: ignore[no-untyped-call]
+
     def watch_step(self) -> None:
         self.stepping.watch()
 
@@ -142,6 +158,11 @@ class TorchEngine(Engine):
         for part in self.parts:
             part.note_arrival(slot)
 
+    def note_step(self) -> None:
+        super().note_step()
+        for part in self.parts:
+            part.note_step()
+
     @property
     def synced(self) -> bool:  # type: ignore[override]
         return all(part.synced for part in self.parts)
@@ -149,7 +170,8 @@ class TorchEngine(Engine):
     def undelivered(self) -> list[Slot]:
         # Without data parallelism, a gradient that late code put into `.grad` is stepped on as it is.
         shared = any(group.size() > 1 for group in self.data_groups)
-        return [slot for slot in self.withheld if shared or slot.parameter.grad is None]
+        withheld: list[Any] = list(self.withheld)
+        return [slot for slot in withheld if shared or not slot.steps_on_assigned()]
 
     def parameters_changed(self) -> None:
         if self.staged:
@@ -170,6 +192,9 @@ class TorchEngine(Engine):
         modules = list(chunk.modules())
         if any(derives_from(module, "FSDPModule") for module in modules):
             return Fsdp2(chunk, self)
+        wrapped = any(derives_from(module, "FullyShardedDataParallel") for module in modules)
+        if wrapped and "_is_fsdp_managed_module" not in vars(chunk):
+            return Fsdp1(chunk, self)
         if any(getattr(module, "_is_fsdp_managed_module", False) for module in modules):
             raise BadValueError(
                 "this module is part of a model under FSDP. Attach to the root, then use select(module)."
@@ -193,6 +218,8 @@ class TorchEngine(Engine):
         return part
 
     def _find_device(self) -> torch.device:
+        if device := next((part.device for part in self.parts if part.device), None):
+            return device
         for slot in self.slots:
             if dtensor.is_dtensor(slot.parameter):  # its shard may be offloaded
                 return torch.empty(0, device=slot.parameter.device_mesh.device_type).device  # type: ignore[attr-defined]

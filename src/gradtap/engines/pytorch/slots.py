@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,10 @@ class TorchSlot(Slot):
     def receivers(self) -> list[torch.Tensor]:
         return [self.parameter]
 
+    def steps_on_assigned(self) -> bool:
+        """Whether a gradient that late code has put into `.grad` is there, where the optimizer finds it."""
+        return self.parameter.grad is not None
+
 
 @dataclass(eq=False, repr=False)
 class DTensorSlot(TorchSlot):
@@ -107,6 +112,8 @@ class Part:
     """The slots of one module, with what must be watched for them."""
 
     name = "PyTorch"
+    device: torch.device | None = None
+    """Where the module computes, if its parameters do not show that."""
 
     def __init__(self, slots: Sequence[TorchSlot]) -> None:
         self.slots = slots
@@ -121,6 +128,13 @@ class Part:
 
     def note_arrival(self, slot: Slot) -> None:
         """Autograd has accumulated into a slot, of this part or of another."""
+
+    def note_step(self) -> None:
+        """A step is over."""
+
+    def making_way(self, slots: Collection[Slot]) -> contextlib.AbstractContextManager[None]:
+        """Inside, nothing of the wrapper's hides parameters that stand in for these slots, or is listed with them."""
+        return contextlib.nullcontext()
 
     def unconsumed(self) -> str:
         """Why a step that began now would miss some of the gradient, or nothing."""

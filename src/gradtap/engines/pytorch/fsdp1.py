@@ -1,0 +1,326 @@
+"""FSDP1 (`FullyShardedDataParallel`).
+
+Each wrapper flattens its parameters into one, here called a *unit*, and each rank keeps an equal range of that. Forward
+sees *views* of the gathered unit, which are made anew each time. A gradient is the sum of up to two things: an
+unsharded local sum, from micro-batches under `no_sync`, and the reduced range.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils.weak import TensorWeakRef
+
+from gradtap.core.catalog import Slot
+from gradtap.core.names import derives_from, find_parameters
+from gradtap.core.pieces import Piece, Pieces, Reduction
+from gradtap.core.placement import Placement
+from gradtap.engines.hooks import WeakHook
+from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
+from gradtap.errors import PhaseError
+
+if TYPE_CHECKING:
+    from gradtap.engines.pytorch.engine import TorchEngine
+
+_FLAT_PARAM = "_flat_param"
+
+
+class Unit:
+    """One wrapper's flat parameter."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper, self.handle, self.flat = wrapper, wrapper._handle, wrapper._handle.flat_param
+        self.slots: list[Fsdp1Slot] = []
+        self.originals: list[nn.Parameter] | None = self.flat._params
+        """With `use_orig_params`, what the optimizer holds: views of this rank's range."""
+        self.sharded: bool = self.handle.uses_sharded_strategy
+        hybrid = "HYBRID" in wrapper.sharding_strategy.name
+        self.groups = (wrapper._inter_node_pg, wrapper.process_group) if hybrid else (wrapper.process_group,)
+        self.size = math.prod(group.size() for group in self.groups)
+        starts = itertools.accumulate(self.flat._numels_with_padding, initial=0)
+        self.offsets = [at for at, padding in zip(starts, self.flat._is_padding_mask, strict=False) if not padding]
+        self.synced = not self.flat._post_backward_called  # FSDP resets that after a synchronised backward alone
+        self.reached = self.flat.grad is not None
+        """Whether the unit got a gradient since the last step. A rank that owns none of it has no other sign."""
+
+    def placement(self, index: int) -> Placement:
+        *outer, inner = self.groups
+        placement = Placement(tuple(self.flat._shapes[index]))
+        if self.sharded:
+            chunk = self.flat._sharded_size.numel()
+            placement = placement.sharded(inner.size(), inner.rank(), chunk=chunk, offset=self.offsets[index])
+        return self.replicated(placement, outer if self.sharded else self.groups)
+
+    @staticmethod
+    def replicated(placement: Placement, groups: Collection[Any]) -> Placement:
+        for group in groups:
+            placement = placement.replicated(group.size(), group.rank())
+        return placement
+
+    def local_sum(self) -> torch.Tensor | None:
+        gradient: torch.Tensor | None = self.flat.grad
+        if gradient is None or self.size == 1 or (self.synced and gradient.shape == self.flat._sharded_size):
+            return None
+        if self.originals is not None and all(original.grad is None for original in self.originals):
+            return None  # zero_grad() has been called, and the next forward drops the buffer
+        return gradient
+
+    def allocate_gradient(self) -> torch.Tensor:
+        """The buffer of the reduced range, which the next backward adds to."""
+        if self.flat.grad is None or self.flat.grad.shape != self.flat._sharded_size:
+            host = getattr(self.flat, "_cpu_grad", None)
+            self.flat.grad = torch.zeros_like(self.flat) if host is None else host.zero_()
+        self.synced = True
+        buffer: torch.Tensor = self.flat.grad
+        return buffer
+
+    def drop(self) -> None:
+        self.flat.grad, self.reached = None, False
+        vars(self.flat).pop("_saved_grad_shard", None)
+
+    def require_resharded(self) -> None:
+        if self.wrapper.training_state.name == "SUMMON_FULL_PARAMS":
+            raise PhaseError(
+                "inside summon_full_params, FSDP works on copies of its shards. Do this after the block, or use "
+                "grads.materialize() in its place."
+            )
+
+
+@dataclass(eq=False, repr=False)
+class Fsdp1Slot(TorchSlot):
+    """Its `parameter` is the original one if FSDP keeps those, and otherwise the whole unit."""
+
+    unit: Unit = field(kw_only=True)
+    index: int = field(kw_only=True)
+    """Its position in the unit."""
+    views: list[TensorWeakRef] = field(default_factory=list)
+    """What the forwards since the last step have used. Code that computes a gradient late holds on to these."""
+
+    def answers_to(self, tensor: torch.Tensor) -> bool:
+        if tensor is self.unit.flat:
+            return False
+        return super().answers_to(tensor) or any(view is tensor for view in self._live_views())
+
+    def gradient(self, scale: float) -> Pieces:
+        unit = self.unit
+        unit.require_resharded()
+        if (local := unit.local_sum()) is None:
+            reduced = self._reduced()
+            return () if reduced is None else (Piece(reduced, self.placement, scale),)
+        # The local sum comes first, since it is the one piece that all ranks are sure to have.
+        pieces = [Piece(self._in_unit(local), Placement(self.placement.shape), scale * unit.size, unit.size)]
+        if (saved := getattr(unit.flat, "_saved_grad_shard", None)) is not None:
+            pieces.append(Piece(self._in_range(saved), self.placement, scale))
+        return pieces
+
+    def open(self) -> None:
+        unit = self.unit
+        if self.gradient(1.0):
+            return
+        unit.reached = True
+        gradient = self._in_range(unit.allocate_gradient()).zero_()
+        if unit.originals is not None and gradient.numel():
+            # It has to be a view of the buffer. Its dtype differs from the parameter's with keep_low_precision_grads.
+            self.parameter.grad = torch.empty_like(self.parameter)
+            self.parameter.grad.data = gradient
+            unit.flat._is_grad_none_mask[self.index] = False
+
+    def drop(self) -> None:
+        super().drop()
+        self.unit.drop()
+
+    def weight(self) -> Piece:
+        return Piece(self._ranges()[0], self.placement)
+
+    def working_copies(self) -> Pieces:
+        copies = [Piece(tensor, self.placement) for tensor in self._ranges()[1:]]
+        # Gathered weights that no backward has freed are used again by the next forward.
+        for name in ("_full_param_padded", "_full_prec_full_param_padded"):
+            gathered = getattr(self.unit.flat, name, None)
+            if gathered is not None and gathered.untyped_storage().nbytes():
+                copies.append(Piece(self._in_unit(gathered), Placement(self.placement.shape)))
+        return copies
+
+    def reduction(self, scale: float) -> Reduction:
+        return Reduction(self.data_groups, scale * self.unit.size)
+
+    def receivers(self) -> list[torch.Tensor]:
+        receivers = [] if self.unit.originals is None else [self.parameter]
+        for view in self._live_views():
+            # Otherwise torch warns of each look at `.grad`. It refuses for a view from before the last step.
+            with contextlib.suppress(RuntimeError):
+                view.retain_grad()
+                receivers.append(view)
+        return receivers
+
+    def steps_on_assigned(self) -> bool:
+        return False
+
+    def shown_view(self) -> torch.Tensor | None:
+        module, attribute = self.sites[0]
+        return vars(module).get(attribute) if vars(module).get(attribute) is not self.parameter else None
+
+    def _live_views(self) -> list[torch.Tensor]:
+        views = (*(reference() for reference in self.views), self.shown_view())
+        return list({id(view): view for view in views if view is not None}.values())
+
+    def _reduced(self) -> torch.Tensor | None:
+        gradient = self.parameter.grad
+        if self.unit.originals is None:
+            return None if gradient is None else self._in_range(gradient)
+        if self.placement.numel == 0:
+            return self.parameter.new_empty(self.placement.local_shape).detach() if self.unit.reached else None
+        return None if gradient is None else gradient.detach()
+
+    def _ranges(self) -> list[torch.Tensor]:
+        """The full-precision copies of this rank's range. Only pinning, or assigning to `.data`, makes a second one."""
+        unit = self.unit
+        unit.require_resharded()
+        tensors = [self._in_range(flat) for flat in (unit.flat, getattr(unit.flat, "_local_shard", unit.flat))]
+        if unit.originals is not None and self.placement.numel and not unit.handle._skipped_use_sharded_views:
+            tensors.insert(0, self.parameter.data)
+        return list({tensor.data_ptr(): tensor for tensor in tensors}.values())
+
+    def _in_unit(self, buffer: torch.Tensor) -> torch.Tensor:
+        start, shape = self.unit.offsets[self.index], self.placement.shape
+        return buffer.data[start : start + math.prod(shape)].view(shape)
+
+    def _in_range(self, buffer: torch.Tensor) -> torch.Tensor:
+        return self.placement.in_buffer(buffer.data) if self.unit.sharded else self._in_unit(buffer)
+
+
+class Fsdp1(Part):
+    name = "FSDP1"
+
+    def __init__(self, model: nn.Module, engine: TorchEngine) -> None:
+        wrappers: list[Any] = [module for module in model.modules() if derives_from(module, "FullyShardedDataParallel")]
+        self.device = wrappers[0].compute_device
+        self._units = [Unit(wrapper) for wrapper in wrappers if wrapper._handle]
+        owners: dict[int, tuple[Unit, int]] = {}
+        hidden: dict[nn.Module, dict[str, torch.Tensor]] = defaultdict(dict)
+        for unit in self._units:
+            _require_supported(unit, engine)
+            # Without the original parameters, empty tensors tell the unit's parameters apart.
+            markers = unit.originals or [torch.empty(0) for _ in unit.offsets]
+            for index, (marker, info) in enumerate(zip(markers, unit.flat._param_infos, strict=True)):
+                hidden[info.module][info.param_name] = marker
+                owners[id(marker)] = unit, index
+            for tie in unit.flat._shared_param_infos:
+                hidden[tie.module][tie.param_name] = hidden[tie.prim_module][tie.prim_param_name]
+
+        def parameters_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
+            return {name: p for name, p in module._parameters.items() if name != _FLAT_PARAM} | hidden[module]
+
+        slots: list[TorchSlot] = []
+        for item in find_parameters(model, parameters_of):
+            if id(item.parameter) not in owners:
+                groups = self._units[0].groups if self._units else (wrappers[0].process_group,)
+                placement = Unit.replicated(Placement(tuple(item.parameter.shape)), groups)
+                slots.append(TorchSlot(*identity(item), placement))
+                continue
+            unit, index = owners[id(item.parameter)]
+            if unit.originals is None:
+                item.parameter = unit.flat
+            slot = Fsdp1Slot(*identity(item), unit.placement(index), data_groups=unit.groups, unit=unit, index=index)
+            unit.slots.append(slot)
+            slots.append(slot)
+        super().__init__(slots)
+
+    @property
+    def synced(self) -> bool:
+        return all(unit.local_sum() is None for unit in self._units)
+
+    def watch(self, engine: TorchEngine) -> None:
+        self._engine = engine
+        for slot in self.slots:
+            if not isinstance(slot, Fsdp1Slot):
+                engine.watch_parameter(slot, slot.parameter)
+        watch_views = torch.compiler.disable(self._watch_views)
+        for position, unit in enumerate(self._units):
+            trainable = unit.flat.requires_grad
+            unit.flat.requires_grad = True  # torch hooks no frozen tensor, but this one may be unfrozen later
+            engine.hooks.add(unit.flat.register_post_accumulate_grad_hook(WeakHook(self._accumulated, position)))
+            unit.flat.requires_grad = trainable
+            engine.hooks.after(unit.handle, "_use_unsharded_views", functools.partial(watch_views, unit))
+
+    def note_step(self) -> None:
+        for unit in self._units:
+            unit.reached = False
+            for slot in unit.slots:
+                slot.views.clear()
+
+    def unconsumed(self) -> str:
+        if self.synced:
+            return ""
+        return (
+            "no backward outside no_sync() has reached some parameters since one inside did. Run the last one outside."
+        )
+
+    def parameters_changed(self, engine: TorchEngine) -> None:
+        for slot in self.slots:
+            if slot.parameter.requires_grad and slot.placement.replicas > 1 and not isinstance(slot, Fsdp1Slot):
+                raise engine.unsupported(
+                    f"training {slot.names[0]!r}, which FSDP does not manage and so never reduces,",
+                    "Freeze it, take it out of ignored_modules and ignored_states, or wrap the root module too.",
+                )
+
+    @contextlib.contextmanager
+    def making_way(self, slots: Collection[Slot]) -> Iterator[None]:
+        """A view would win over a parameter of the same name, and a unit would be listed beside its own parameters."""
+        chosen = [slot for unit in self._units for slot in unit.slots if slot in slots]
+        sites = [site for slot in chosen for site in slot.sites]
+        holders = {slot.unit.wrapper.module for slot in chosen}
+        tables = {module: dict(module._parameters) for module in holders | {site.module for site in sites}}
+        views = {site: vars(site.module).pop(site.attribute) for site in sites if site.attribute in vars(site.module)}
+        try:
+            for module in holders:
+                module._parameters.pop(_FLAT_PARAM, None)
+            yield
+        finally:
+            for module, table in tables.items():
+                module._parameters.clear()
+                module._parameters.update(table)
+            for site, view in views.items():
+                vars(site.module)[site.attribute] = view
+
+    def _accumulated(self, position: int, _: torch.Tensor) -> None:
+        unit = self._units[position]
+        unit.synced, unit.reached = unit.wrapper._sync_gradients, True
+        for slot in unit.slots:
+            if slot.parameter.requires_grad:
+                self._engine.note_arrival(slot)
+
+    def _watch_views(self, unit: Unit) -> None:
+        """Only a view can tell that its gradient was withheld: the unit gets zeros there."""
+        if unit.handle._training_state.name != "FORWARD" or not torch.is_grad_enabled():
+            return
+        for slot in unit.slots:
+            view = slot.shown_view() if slot.parameter.requires_grad else None
+            if view is not None and view.requires_grad:
+                slot.views = [*(old for old in slot.views if old() is not None), TensorWeakRef(view)]
+                self._engine.watch_temporary(slot, view)
+
+
+def _require_supported(unit: Unit, engine: TorchEngine) -> None:
+    flat = unit.flat
+    unit.require_resharded()
+    if any(extension is not None for extension in flat._param_extensions):
+        raise engine.unsupported("FSDP1 around tensor parallelism", "Use fully_shard for the data-parallel part.")
+    if any(hasattr(original, "_in_backward_optimizers") for original in unit.originals or ()):
+        raise engine.unsupported("FSDP1 with an optimizer that steps during backward")
+    # Newer releases flatten a parameter in the order of its memory; older ones, which keep no strides, row by row.
+    for name, shape, stride in zip(flat._fqns, flat._shapes, getattr(flat, "_strides", ()), strict=False):
+        if not torch.empty_strided(shape, stride, device="meta").is_contiguous():
+            raise engine.unsupported(
+                f"FSDP1 with a parameter that is not contiguous ({name!r}), as under channels_last,",
+                "Make the parameters contiguous before wrapping the model.",
+            )
