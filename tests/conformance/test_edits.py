@@ -102,8 +102,8 @@ EDITS = [replace, scale, mask, clip_value, clip_norm, zero, combine, materialize
 
 def checked(edit, run):
     def apply():
-        if edit is not replace:
-            run.match_absence()
+        run.match_absence()
+        run.follow_gradients()
         edit(run)
         run.check_gradients()
 
@@ -179,7 +179,7 @@ def test_two_losses(setup):
 @conforms("gradient", "overflow", depth=0)
 def test_overflow_check_sees_edits(setup):
     run = Run(setup, accumulation=1, keep=True)
-    grads, name, calls = run.grads, run.grads.names[-1], []
+    grads, name, calls = run.grads, run.grads.names[1], []
     grads.before_step(lambda g: calls.append(g.step))
     only_last = torch.arange(run.parameters[name].numel()).view(run.parameters[name].shape).flip(-1) == 0
 

@@ -89,7 +89,7 @@ class Net(nn.Module):
                 if self.checkpointing
                 else block(x)
             )
-        return self.head(x) * self.gain
+        return self.head(x) * (0.45 + self.gain / 10)
 
 
 def make_model(recipe):

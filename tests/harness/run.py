@@ -72,6 +72,14 @@ class Run:
         for name, parameter in self.parameters.items():
             parameter.data.copy_(self.weights[name])
 
+    def follow_gradients(self):
+        """Check the gradients, then give them to the reference, so that an edit starts from equal values."""
+        gathered = self.grads.gather(device="cpu")
+        assert_all_close(gathered, self.expected(), self.tolerance)
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None and gathered[name] is not None:
+                parameter.grad = gathered[name]
+
     def backward(self, micro, *, last=None):
         """One micro-batch on both sides."""
         self._reference_backward(micro)

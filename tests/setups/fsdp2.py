@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from tests.harness.job import LOSS_SCALE, Setup
-from tests.harness.model import make_model, make_optimizer
 from tests.harness.ranks import GPU, device
 from tests.setups.pytorch import DTYPES, TorchJob
 
@@ -26,10 +25,10 @@ class Fsdp2(TorchJob):
             "offload_policy": CPUOffloadPolicy(pin_memory=GPU) if offload else OffloadPolicy(),
             "reshard_after_forward": reshard,
         }
-        self.model = make_model(recipe)
-        for module in (*self.model.blocks, self.model):
+        self.model = self.make_model()
+        for module in (*getattr(self.model, "blocks", ()), self.model):
             fully_shard(module, **options)
-        self.optimizer = make_optimizer(self.model, recipe)
+        self.optimizer = self.make_optimizer(self.model)
         if precision == "fp16":
             self.scaler = torch.amp.GradScaler(device().type, init_scale=LOSS_SCALE)
 

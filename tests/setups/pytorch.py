@@ -24,6 +24,12 @@ class TorchJob(Job):
     def attach(self, **options):
         return super().attach(scaler=self.scaler, **options)
 
+    def make_model(self):
+        return make_model(self.recipe)
+
+    def make_optimizer(self, model):
+        return make_optimizer(model, self.recipe)
+
     def syncing(self, last):
         return contextlib.nullcontext()
 
@@ -56,8 +62,9 @@ class TorchJob(Job):
 class Plain(TorchJob):
     def __init__(self, recipe, precision="fp32", unscale_early=False, fused=None):
         super().__init__(recipe)
-        self.model = self.wrap(make_model(recipe).to(device()))
-        self.optimizer = self.make_optimizer(fused)
+        self.fused = fused
+        self.model = self.wrap(self.make_model().to(device()))
+        self.optimizer = self.make_optimizer(self.model)
         self.autocast, self.unscale_early = DTYPES[precision], unscale_early
         if precision == "fp16":
             self.scaler = torch.amp.GradScaler(device().type, init_scale=LOSS_SCALE, growth_interval=3)
@@ -65,8 +72,8 @@ class Plain(TorchJob):
     def wrap(self, model):
         return model
 
-    def make_optimizer(self, fused):
-        return make_optimizer(self.model, self.recipe, fused=fused)
+    def make_optimizer(self, model):
+        return make_optimizer(model, self.recipe, fused=self.fused)
 
 
 class Ddp(Plain):
@@ -79,10 +86,10 @@ class Ddp(Plain):
             model, find_unused_parameters=self.recipe.unused, gradient_as_bucket_view=self.views
         )
 
-    def make_optimizer(self, fused):
+    def make_optimizer(self, model):
         if self.zero:
-            return make_optimizer(self.model, self.recipe, ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW)
-        return super().make_optimizer(fused)
+            return make_optimizer(model, self.recipe, ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW)
+        return super().make_optimizer(model)
 
     def syncing(self, last):
         return self.model.no_sync() if self.no_sync and not last else contextlib.nullcontext()

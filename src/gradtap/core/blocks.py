@@ -18,9 +18,11 @@ ROW = 256
 """Elements in a row. Its fp32 norm is off by about 3e-7 at the worst, when all values are equal."""
 
 
-def block_size(device: torch.device) -> int:
-    """Elements in a block: on a CPU it should stay in the cache, and on a GPU it should be worth a launch."""
-    return 1 << 17 if device.type == "cpu" else 1 << 21
+HOST_BLOCK, DEVICE_BLOCK = 1 << 19, 1 << 21
+"""Elements in a block: on a CPU it should stay in the cache, and on a GPU it should be worth a launch."""
+
+_ALONE = 1 << 14
+"""From this size on, a tensor is worth a kernel of its own, and is not copied into a block with others."""
 
 
 class Block(NamedTuple):
@@ -30,51 +32,48 @@ class Block(NamedTuple):
     """One-dimensional, each a whole number of rows."""
     owners: list[int]
     """For each part, the position of the tensor that it is from."""
+    sizes: list[int]
     width: int
 
-    def rows(self, dtype: torch.dtype, bank: int = 0) -> torch.Tensor:
-        """The block as a matrix, not to be written to. It is valid until scratch space `bank` is used again."""
-        first = self.parts[0]
-        if len(self.parts) == 1 and first.dtype == dtype:
-            return first.view(-1, self.width)
-        numel = sum(part.numel() for part in self.parts)
+    def flat(self, dtype: torch.dtype) -> torch.Tensor:
+        """The block's values, not to be written to. They are valid until scratch bank 0 is used again."""
+        values = self.parts[0]
         if len(self.parts) > 1:
-            first = torch.cat(self.parts, out=scratch(numel, first.dtype, first.device, bank))
-        if first.dtype != dtype:
-            first = scratch(numel, dtype, first.device, bank).copy_(first)
-        return first.view(-1, self.width)
+            values = torch.cat(self.parts, out=scratch(sum(self.sizes), values.dtype, values.device, 0))
+        return values if values.dtype == dtype else scratch(len(values), dtype, values.device, 0).copy_(values)
 
 
-def blocks(tensors: Sequence[torch.Tensor], *, split: bool = True) -> Iterator[Block]:
-    """Every element once. Without `split`, a large tensor comes as one block, for kernels that need no scratch."""
-    pending: dict[tuple[int, torch.dtype, torch.device], Block] = {}
-    filled: dict[tuple[int, torch.dtype, torch.device], int] = {}
+def blocks(tensors: Sequence[torch.Tensor]) -> Iterator[Block]:
+    """Every element once."""
+    pending: dict[tuple[int, torch.dtype, int], Block] = {}
     for owner, tensor in enumerate(tensors):
         flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
-        numel, device = flat.numel(), flat.device
-        size, tail = block_size(device), numel % ROW
-        parts = [(flat[:-tail], ROW), (flat[-tail:], tail)] if tail and numel > ROW else [(flat, tail or ROW)]
-        for part, width in parts if numel else ():
-            count = part.numel()
-            if count >= size // 8:
-                step = size if split else size * ROW // 8
-                for chunk in part.split(step) if count > step else (part,):
-                    yield Block([chunk], [owner], width)
-                continue
+        numel, device = flat.numel(), flat.get_device()
+        size, tail = HOST_BLOCK if device < 0 else DEVICE_BLOCK, numel % ROW
+        if numel - tail >= _ALONE:
+            body = flat[:-tail] if tail else flat
+            for chunk in body.split(size) if numel > size else (body,):
+                yield Block([chunk], [owner], [chunk.numel()], ROW)
+            small = [(flat[-tail:], tail, tail)] if tail else []
+        elif tail and numel > ROW:
+            small = [(flat[:-tail], numel - tail, ROW), (flat[-tail:], tail, tail)]
+        else:
+            small = [(flat, numel, tail or ROW)] if numel else []
+        for part, count, width in small:
             key = width, part.dtype, device
-            if key in pending and filled[key] + count > size:
+            if (block := pending.get(key)) is None:
+                block = pending[key] = Block([], [], [], width)
+            block.parts.append(part)
+            block.owners.append(owner)
+            block.sizes.append(count)
+            if len(block.parts) % 8 == 0 and sum(block.sizes) + 8 * _ALONE > size:  # eight more might not fit
                 yield pending.pop(key)
-            if key not in pending:
-                pending[key], filled[key] = Block([], [], width), 0
-            pending[key].parts.append(part)
-            pending[key].owners.append(owner)
-            filled[key] += count
     yield from pending.values()
 
 
 def in_step(first: torch.Tensor, *others: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching views of tensors of one shape, small enough that a temporary copy of one does not matter."""
-    limit = max(block_size(first.device), 1 << 20)
+    limit = HOST_BLOCK if first.is_cpu else DEVICE_BLOCK
     if first.numel() <= limit:
         yield first, *others
         return
@@ -97,5 +96,5 @@ def scratch(numel: int, dtype: torch.dtype, device: torch.device, bank: int) -> 
         return torch.empty(numel, dtype=dtype, device=device)
     if (dtype, bank) not in _scratch.buffers:
         with torch.inference_mode(False):
-            _scratch.buffers[dtype, bank] = torch.empty(block_size(device), dtype=dtype, device=device)
+            _scratch.buffers[dtype, bank] = torch.empty(HOST_BLOCK, dtype=dtype, device=device)
     return _scratch.buffers[dtype, bank][:numel]

@@ -18,10 +18,10 @@ class Flags:
     """One truth value for each item of a sequence. After the agreement it says whether any rank had it true."""
 
     def __init__(self, values: Iterable[bool]) -> None:
-        digits = "".join(["1" if value else "0" for value in values])
-        self._length = len(digits)
+        listed = list(values)
+        self._length = len(listed)
         # All true is sent as -1, so a ballot's size does not usually grow with the model.
-        self.mask = int(digits, 2) if "0" in digits else -1
+        self.mask = -1 if all(listed) else int("".join("01"[value] for value in listed), 2) if any(listed) else 0
 
     def resolve(self) -> list[bool]:
         if self.mask in (0, -1):
@@ -99,7 +99,7 @@ class Access:
         self.pieces = source.pieces(entries)
         self._present = call.share(map(bool, self.pieces))
         absent_is_reduced = source.opens_reduced
-        self._unreduced = call.share(not (is_reduced(some) if some else absent_is_reduced) for some in self.pieces)
+        self._unreduced = call.share([not (is_reduced(some) if some else absent_is_reduced) for some in self.pieces])
 
     @property
     def present(self) -> list[bool]:

@@ -66,13 +66,11 @@ class Entry:
     slot: Slot | None = field(repr=False)
     name: str = field(init=False)
     numel: int = field(init=False)
+    nbytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.name, self.numel = self.names[0], math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        self.nbytes = self.numel * self.dtype.itemsize
 
     @property
     def held(self) -> Slot:
@@ -104,12 +102,13 @@ class Catalog:
         for slot in slots:
             self._by_name[slot.names[0]].slot = slot
         self.held = [entry for entry in self.entries if entry.slot is not None]
+        self._flags = [(entry.held.parameter, entry.trainable) for entry in self.held]
         self._by_identity = {id(entry.held.parameter): entry for entry in self.held}
         self.trainable = [entry for entry in self.entries if entry.trainable]
 
     def is_current(self) -> bool:
         """False if a parameter has been frozen or unfrozen since the catalog was made."""
-        return all(entry.held.parameter.requires_grad == entry.trainable for entry in self.held)
+        return not [None for parameter, trainable in self._flags if parameter.requires_grad != trainable]
 
     def get(self, key: object) -> Entry | None:
         if isinstance(key, str):

@@ -13,79 +13,74 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.linalg import vector_norm
 
-from gradtap.core.blocks import ROW, Block, blocks, in_step, scratch
+from gradtap.core.blocks import Block, blocks, in_step, scratch
 
 Tensors = Sequence[torch.Tensor]
 
-SUM, SQUARES, ZEROS, NONFINITE, MAX, NEGATED_MIN = range(6)
+SQUARES, SUM, ZEROS, NONFINITE, MAX, NEGATED_MIN = range(6)
 """The rows of what `moments` returns. Those before MAX add up, and the others combine by their maximum."""
 
 _TINY_SQUARE = 1e-30
 """Above this mean square, what fp32 lost to underflow (1e-38 a value) cannot matter."""
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}  # a word of 64 bits would hash its top ones badly
 
 
 def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
     """The sum of squares of each tensor."""
 
     def measure(some: Tensors, dtype: torch.dtype) -> torch.Tensor:
-        figures = _Figures(len(some), 1, 0, device, lambda columns, _: [columns[0].square_()])
-        for block in blocks(some, split=any(tensor.dtype != dtype for tensor in some)):
-            figures.add(block, vector_norm(block.rows(dtype), dim=1))
-        return figures.result()
+        totals = _Totals(len(some), ["squares"], device)
+        for block in blocks(some):
+            totals.add(block, vector_norm(block.flat(dtype).view(-1, block.width), dim=1))
+        return totals.result()
 
-    return _fast_or_exact(tensors, measure, squares_row=0)[0]
+    return _fast_or_exact(tensors, measure, lambda figures, _: figures[0])[0]
 
 
 def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
-    """A column for each tensor, with the rows SUM to NEGATED_MIN. A NaN shows in SQUARES, and not in the extremes."""
-
-    def combine(columns: list[torch.Tensor], width: torch.Tensor) -> list[torch.Tensor]:
-        mean, deviation, zeros, high, low, *nonfinite = columns
-        # Squares are taken about each row's mean, so that a small spread survives beside a large mean.
-        square = torch.where(deviation.isfinite(), mean.square() * width, 0) + deviation.square()
-        extremes = [torch.where(extreme.isnan(), -math.inf, extreme) for extreme in (high, -low)]
-        return [mean * width, square, zeros, *(nonfinite or [torch.zeros_like(zeros)]), *extremes]
+    """A column for each tensor, with the rows SQUARES to NEGATED_MIN. A NaN shows in the sums, not in the extremes."""
 
     def measure(some: Tensors, dtype: torch.dtype) -> torch.Tensor:
-        figures = _Figures(len(some), 4, 2, device, combine)
+        squared = _Totals(len(some), ["squares"], device)
+        others = _Totals(len(some), ["sum", "sum", "sum", "max", "negated min"], device)
         for block in blocks(some):
-            rows = block.rows(dtype)
-            spare = scratch(rows.numel(), dtype, rows.device, 1).view_as(rows)
-            mean = rows.mean(1, keepdim=True)
-            centre = mean.nan_to_num(0, 0, 0) if dtype == torch.float64 else mean
-            columns = [mean.view(-1), vector_norm(torch.sub(rows, centre, out=spare), dim=1)]
-            columns += [torch.eq(rows, 0, out=spare).sum(1), rows.amax(1), rows.amin(1)]
-            if dtype == torch.float64:  # the fast pass ends up here if it meets a value that is not finite
-                columns.append(torch.sub(rows, rows, out=spare).ne_(0).sum(1))
-            figures.add(block, *columns)
-        return figures.result()
+            values = block.flat(dtype)
+            spare = scratch(len(values), dtype, values.device, 1)
+            squared.add(block, vector_norm(values.view(-1, block.width), dim=1))
+            zeros = _sums(block, torch.eq(values, 0, out=spare))
+            # The fast pass need not count what is not finite: such a tensor is measured again.
+            bad = _sums(block, torch.sub(values, values, out=spare).ne_(0)) if dtype == torch.float64 else zeros * 0
+            others.add(block, _sums(block, values), zeros, bad, *_extremes(block, values))
+        figures = torch.cat([squared.result(), others.result()])
+        figures[MAX:].nan_to_num_(-math.inf, math.inf, -math.inf)
+        return figures
 
-    return _fast_or_exact(tensors, measure, squares_row=SQUARES)
+    def unless_off_centre(figures: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+        # Beside a large mean, the spread is a small difference of two sums, and needs their fp64 digits.
+        return figures[SQUARES].masked_fill(figures[SUM].square() > figures[SQUARES] * sizes / 4, math.nan)
+
+    return _fast_or_exact(tensors, measure, unless_off_centre)
 
 
 def peaks(tensors: Tensors, device: torch.device) -> torch.Tensor:
     """Two rows: the largest magnitude in each tensor, and 1 where it has a NaN."""
-
-    def combine(columns: list[torch.Tensor], _: torch.Tensor) -> list[torch.Tensor]:
-        peak = torch.maximum(columns[0], -columns[1])
-        return [peak.nan_to_num(0, math.inf), peak.isnan().double()]
-
-    figures = _Figures(len(tensors), 0, 2, device, combine)
+    totals = _Totals(len(tensors), ["max", "negated min"], device)
     for block in blocks(tensors):
-        rows = block.rows(block.parts[0].dtype)
-        figures.add(block, rows.amax(1), rows.amin(1))
-    return figures.result().clamp_(min=0)
+        totals.add(block, *_extremes(block, block.flat(block.parts[0].dtype)))
+    peak = totals.result().amax(0).clamp_(min=0)
+    return torch.stack([peak.nan_to_num(0, math.inf), peak.isnan()])
 
 
 def powers(tensors: Tensors, units: Sequence[float], order: float, device: torch.device) -> torch.Tensor:
     """The sum of `abs(x / unit) ** order` over each tensor."""
-    figures = _Figures(len(tensors), 1, 0, device)
+    totals = _Totals(len(tensors), ["sum"], device)
     for owner, (tensor, unit) in enumerate(zip(tensors, units, strict=True)):
         for block in blocks([tensor]):
-            rows = block.rows(torch.float64)
-            spare = scratch(rows.numel(), torch.float64, rows.device, 1).view_as(rows)
-            figures.add(block._replace(owners=[owner]), torch.div(rows, unit, out=spare).abs_().pow_(order).sum(1))
-    return figures.result()[0]
+            values = block.flat(torch.float64)
+            relative = torch.div(values, unit, out=scratch(len(values), torch.float64, values.device, 1))
+            totals.add(block._replace(owners=[owner]), _sums(block, relative.abs_().pow_(order)))
+    return totals.result()[0]
 
 
 def products(left: Tensors, right: Tensors, device: torch.device) -> torch.Tensor:
@@ -102,17 +97,14 @@ def fingerprints(tensors: Tensors) -> list[int]:
     """A 62-bit hash of each tensor's bits, which is the same on every device. This does synchronise."""
     hashes = []
     for tensor in tensors:
-        total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-        weights = _hash_weights(tensor.device)
-        bits = tensor.detach().reshape(-1)
-        bits = bits.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}[bits.element_size()])
-        for chunk in bits.split(len(weights)):
+        weights, bits = _hash_weights(tensor.device), tensor.reshape(-1).view(_BITS[tensor.element_size()])
+        total = None
+        for chunk in bits.split(len(weights)) if len(bits) > len(weights) else (bits,):
             wide = scratch(len(chunk), torch.int64, chunk.device, 0).copy_(chunk)
-            total = total * weights[0] + wide.mul_(weights[: len(chunk)]).sum()
-        hashes.append(total)
-    if not hashes:
-        return []
-    return (torch.stack([total.to(hashes[0].device) for total in hashes]) >> 2).tolist()
+            part = wide.mul_(weights[: len(chunk)]).sum()
+            total = part if total is None else total.mul_(weights[0]).add_(part)
+        hashes.append(torch.as_tensor(total, device=tensors[0].device))
+    return (torch.stack(hashes) >> 2).tolist() if hashes else []
 
 
 @functools.cache
@@ -121,50 +113,63 @@ def _hash_weights(device: torch.device) -> torch.Tensor:
     return (torch.randint(-(2**62), 2**62, (1 << 17,), generator=generator, device="cpu") | 1).to(device)
 
 
+def _sums(block: Block, values: torch.Tensor) -> torch.Tensor:
+    """One sum for a block from one tensor, else one for each row. Unlike its norm, torch's sum is pairwise."""
+    return values.sum(0, keepdim=True) if len(block.parts) == 1 else values.view(-1, block.width).sum(1)
+
+
+def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The maxima and the minima, in the form of `_sums`."""
+    if len(block.parts) == 1:
+        low, high = values.aminmax(keepdim=True)
+        return high, low
+    rows = values.view(-1, block.width)
+    return rows.amax(1), rows.amin(1)
+
+
 def _fast_or_exact(
-    tensors: Tensors, measure: Callable[[Tensors, torch.dtype], torch.Tensor], squares_row: int
+    tensors: Tensors,
+    measure: Callable[[Tensors, torch.dtype], torch.Tensor],
+    trusted_squares: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
+    """`trusted_squares(figures, sizes)` gives the sums of squares, with NaN for any other reason to measure again."""
     if not all(tensor.is_cpu and tensor.dtype != torch.float64 for tensor in tensors):
         return measure(tensors, torch.float64)
     figures = measure(tensors, torch.float32)
-    doubtful = [
-        index
-        for index, (total, tensor) in enumerate(zip(figures[squares_row].tolist(), tensors, strict=True))
-        if not _TINY_SQUARE * tensor.numel() <= total < math.inf and (total != 0 or tensor.count_nonzero())
-    ]
+    sizes = figures.new_tensor([tensor.numel() for tensor in tensors])
+    totals = trusted_squares(figures, sizes)
+    suspects = (~((totals >= _TINY_SQUARE * sizes) & (totals < math.inf))).nonzero().view(-1).tolist()
+    # A sum of zero is mostly just that, which is quicker to confirm than to measure again.
+    doubtful = [at for at in suspects if totals[at] != 0 or tensors[at].count_nonzero()]
     if doubtful:
-        figures[:, doubtful] = measure([tensors[index] for index in doubtful], torch.float64)
+        figures[:, doubtful] = measure([tensors[at] for at in doubtful], torch.float64)
     return figures
 
 
-class _Figures:
-    """Folds figures of rows into figures of tensors: `sums` that add up, then `maxima`.
+class _Totals:
+    """Folds figures of rows into fp64 figures of tensors, many blocks at a time.
 
-    `combine` makes these from the columns given to `add` and the rows' widths. It runs on many blocks at once.
+    `kinds` says how each column of `add` folds: "sum", "squares", "max" or "negated min".
     """
 
-    def __init__(
-        self,
-        count: int,
-        sums: int,
-        maxima: int,
-        device: torch.device,
-        combine: Callable[[list[torch.Tensor], torch.Tensor], list[torch.Tensor]] = lambda columns, _: columns,
-    ) -> None:
-        self._sums, self._combine = sums, combine
-        self._totals = torch.zeros(sums + maxima, count, dtype=torch.float64, device=device)
-        self._totals[sums:] = -math.inf
+    def __init__(self, count: int, kinds: Sequence[str], device: torch.device) -> None:
+        self._kinds = kinds
+        starts = [0.0 if kind in ("sum", "squares") else -math.inf for kind in kinds]
+        self._totals = torch.stack([torch.full((count,), at, dtype=torch.float64, device=device) for at in starts])
         self._columns: list[Sequence[torch.Tensor]] = []
-        self._runs: list[tuple[int, int, int]] = []
+        self._owners: list[int] = []
+        self._lengths: list[int] = []
         self._rows = 0
 
     def add(self, block: Block, *columns: torch.Tensor) -> None:
-        if self._columns and (self._rows > 128 * ROW or columns[0].device != self._columns[0][0].device):
+        first = columns[0]
+        if self._columns and (self._rows > 1 << 15 or first.get_device() != self._columns[0][0].get_device()):
             self._fold()
+        rows = first.numel()
         self._columns.append(columns)
-        width = block.width
-        self._runs += [(at, part.numel() // width, width) for at, part in zip(block.owners, block.parts, strict=True)]
-        self._rows += columns[0].numel()
+        self._owners += block.owners
+        self._lengths += [rows] if len(block.owners) == 1 else [size // block.width for size in block.sizes]
+        self._rows += rows
 
     def result(self) -> torch.Tensor:
         if self._columns:
@@ -173,11 +178,10 @@ class _Figures:
 
     def _fold(self) -> None:
         device = self._totals.device
-        owners, lengths, widths = torch.tensor(self._runs, device="cpu").T.contiguous().to(device, non_blocking=True)
-        columns = [torch.cat(column).to(device, torch.float64) for column in zip(*self._columns, strict=True)]
-        width = widths.repeat_interleave(lengths, output_size=self._rows)
-        for row, (total, values) in enumerate(zip(self._totals, self._combine(columns, width), strict=True)):
-            adds = row < self._sums
+        owners, lengths = torch.tensor([self._owners, self._lengths], device="cpu").to(device, non_blocking=True)
+        for kind, total, column in zip(self._kinds, self._totals, zip(*self._columns, strict=True), strict=True):
+            values, adds = torch.cat(column).to(device, torch.float64), kind in ("sum", "squares")
+            values = values.square_() if kind == "squares" else values.neg_() if kind == "negated min" else values
             runs = torch.segment_reduce(values, "sum" if adds else "max", lengths=lengths, unsafe=True)
             total.scatter_reduce_(0, owners, runs, "sum" if adds else "amax")
-        self._columns, self._runs, self._rows = [], [], 0
+        self._columns, self._owners, self._lengths, self._rows = [], [], [], 0

@@ -115,6 +115,27 @@ class Placement:
             return 0
         return self.flat.offset + self.start - self.flat.index * self.flat.chunk
 
+    @cached_property
+    def plain_role(self) -> tuple[int, int | None] | None:
+        """The number of ranks and this one's index if the parameter is only sharded; the number alone if only
+        replicated. A rank can then tell what the others hold."""
+        if self.spans is not None:
+            return None
+        return (self.flat.parts, self.flat.index) if self.flat else (self.replicas, None)
+
+    @cached_property
+    def owners(self) -> range:
+        """The ranges of the flat split that hold some of the region."""
+        assert self.flat is not None
+        return self.flat.owners(math.prod(self.region))
+
+    @cached_property
+    def shares(self) -> list[tuple[int, int]]:
+        """Each of `owners`, with the number of elements that it holds."""
+        assert self.flat is not None
+        spans = [(owner, self.flat.span(math.prod(self.region), owner)) for owner in self.owners]
+        return [(owner, stop - start) for owner, (start, stop) in spans]
+
     def in_buffer(self, buffer: torch.Tensor) -> torch.Tensor:
         """The local tensor, as a view of this rank's range of the flat buffer."""
         return buffer[self.buffer_start : self.buffer_start + self.numel]

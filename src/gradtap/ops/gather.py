@@ -11,7 +11,7 @@ import torch
 from gradtap.core.blocks import in_step
 from gradtap.core.call import Access, Call
 from gradtap.core.catalog import Entry
-from gradtap.core.pieces import Piece, Pieces, is_reduced
+from gradtap.core.pieces import Piece, Pieces
 from gradtap.core.placement import FlatSplit, Placement
 from gradtap.core.ranks import Ranks
 
@@ -22,6 +22,8 @@ BUCKET_BYTES = 16 << 20
 MAX_BROADCASTS = {"cpu": 8, "accelerator": 2}
 
 T = TypeVar("T")
+Item = tuple[Entry, Pieces, torch.Tensor]
+"""An entry, this rank's pieces of it, and the tensor to assemble it in."""
 
 
 def in_buckets(items: Sequence[T], entry_of: Callable[[T], Entry]) -> Iterator[list[T]]:
@@ -44,8 +46,10 @@ class Gather:
 
     def __init__(self, call: Call, access: Access) -> None:
         self.access, self._ranks = access, access.ranks
-        self._uneven = call.share(not _is_plain(pieces, self._ranks) for pieces in access.pieces)
-        self._sharded = call.share(bool(pieces and pieces[0].placement.flat) for pieces in access.pieces)
+        roles = [some[0].placement.plain_role if some else None for some in access.pieces]
+        sharded, replicated = (self._ranks.size, self._ranks.rank), (self._ranks.size, None)
+        self._not_sharded = call.share([role != sharded for role in roles])
+        self._not_replicated = call.share([role != replicated for role in roles])
         self._reserved: dict[int, torch.Tensor] = {}
         self._staging: torch.Tensor | None = None
 
@@ -69,12 +73,16 @@ class Gather:
 
     def buckets(self, positions: Sequence[int]) -> Iterator[tuple[list[int], list[torch.Tensor | None]]]:
         """Each bucket's positions, and their values; None for an entry that has none."""
-        present, uneven, sharded = self.access.present, self._uneven.resolve(), self._sharded.resolve()
+        present, unreduced = self.access.present, self.access.unreduced
+        not_sharded, not_replicated = self._not_sharded.resolve(), self._not_replicated.resolve()
         for bucket in in_buckets(positions, self.access.entries.__getitem__):
             wholes = {at: self._result(at) for at in bucket if present[at]}
-            routes: dict[Callable[..., None], list[tuple[Entry, Pieces, torch.Tensor]]] = defaultdict(list)
+            routes: dict[Callable[..., None], list[Item]] = defaultdict(list)
             for at, whole in wholes.items():
-                route = self._by_sum if uneven[at] else self._by_ranges if sharded[at] else self._by_copy
+                if unreduced[at] or (not_sharded[at] and not_replicated[at]):
+                    route = self._by_sum
+                else:
+                    route = self._by_copy if not_sharded[at] else self._by_ranges
                 routes[route].append((self.access.entries[at], self.access.pieces[at], whole))
             for send, items in routes.items():
                 send(items)
@@ -91,19 +99,19 @@ class Gather:
             self._staging = torch.empty(nbytes, dtype=torch.uint8, device=self._ranks.device)
         return self._staging[:nbytes].view(dtype)
 
-    def _wire(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> tuple[torch.Tensor, bool]:
+    def _wire(self, items: list[Item]) -> tuple[torch.Tensor, bool]:
         """A flat buffer for the items, and whether it is the result itself, as it can be for a single one."""
         first = items[0][2]
         if len(items) == 1 and first.device == self._ranks.device:
             return first.view(-1), True
         return self._stage(sum(entry.numel for entry, _, _ in items), first.dtype), False
 
-    def _by_copy(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> None:
+    def _by_copy(self, items: list[Item]) -> None:
         """Every rank has the whole value already."""
         for _, (piece,), whole in items:
             _unscale_into(whole, piece)
 
-    def _by_sum(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> None:
+    def _by_sum(self, items: list[Item]) -> None:
         """Any layout at all: each rank adds its pieces to zeros, and one all-reduce completes them."""
         wire, in_place = self._wire(items)
         wire.fill_(-0.0)  # unlike 0.0, it leaves the sign of a zero as it is
@@ -119,40 +127,40 @@ class Gather:
             for (entry, _, whole), part in zip(items, parts, strict=True):
                 whole.copy_(part.view(entry.shape))
 
-    def _by_ranges(self, items: list[tuple[Entry, Pieces, torch.Tensor]]) -> None:
+    def _by_ranges(self, items: list[Item]) -> None:
         """Each rank has a flat range, and knows the others' from its own split."""
-        splits = [split for _, (piece,), _ in items if (split := piece.placement.flat)]
-        owners = [split.owners(entry.numel) for split, (entry, _, _) in zip(splits, items, strict=True)]
+        placements = [pieces[0].placement for _, pieces, _ in items]
         limit = MAX_BROADCASTS["cpu" if self._ranks.device.type == "cpu" else "accelerator"]
+        owners = {placement.owners for placement in placements}
         if all(len(some) <= limit for some in owners) and len(set().union(*owners)) <= limit:
-            self._by_broadcast(items, splits)
+            self._by_broadcast(items)
             return
+        splits = [placement.flat for placement in placements if placement.flat]
         padded = sum(split.chunk for split in splits) * self._ranks.size
         if all(split.offset == 0 for split in splits) and padded <= 2 * sum(entry.numel for entry, _, _ in items):
             self._by_all_gather(items, splits)
         else:
             self._by_sum(items)
 
-    def _by_broadcast(self, items: list[tuple[Entry, Pieces, torch.Tensor]], splits: list[FlatSplit]) -> None:
-        targets: dict[int, list[torch.Tensor]] = defaultdict(list)
-        for (entry, (piece,), whole), split in zip(items, splits, strict=True):
-            flat = whole.view(-1)
-            for owner in split.owners(entry.numel):
-                start, stop = split.span(entry.numel, owner)
-                targets[owner].append(flat[start:stop])
-                if owner == self._ranks.rank:
-                    _unscale_into(targets[owner][-1], piece)
+    def _by_broadcast(self, items: list[Item]) -> None:
+        by_owner: dict[int, list[int]] = defaultdict(list)
+        for _, (piece,), _ in items:
+            for owner, size in piece.placement.shares:
+                by_owner[owner].append(size)
+        sizes = dict(sorted(by_owner.items()))
         wire, in_place = self._wire(items)
-        sizes = {owner: [target.numel() for target in targets[owner]] for owner in sorted(targets)}
         segments = dict(zip(sizes, wire.split([sum(some) for some in sizes.values()]), strict=True))
-        mine = self._ranks.rank
-        if not in_place and mine in segments:
-            torch._foreach_copy_(segments[mine].split(sizes[mine]), targets[mine])
+        if mine := [piece for _, (piece,), _ in items if piece.placement.numel]:
+            _pack(mine, segments[self._ranks.rank])
         self._ranks.broadcast_(list(segments.items()))
-        for owner in () if in_place else segments.keys() - {mine}:
-            torch._foreach_copy_(targets[owner], segments[owner].split(sizes[owner]))
+        if in_place:
+            return
+        parts = {owner: iter(segment.split(sizes[owner])) for owner, segment in segments.items()}
+        for _, (piece,), whole in items:
+            if some := [next(parts[owner]) for owner in piece.placement.owners]:
+                _concatenate(some, whole.view(-1))
 
-    def _by_all_gather(self, items: list[tuple[Entry, Pieces, torch.Tensor]], splits: list[FlatSplit]) -> None:
+    def _by_all_gather(self, items: list[Item], splits: list[FlatSplit]) -> None:
         chunks = [split.chunk for split in splits]
         rows = self._stage(sum(chunks) * self._ranks.size, items[0][2].dtype).view(self._ranks.size, -1)
         columns = rows.split(chunks, dim=1)
@@ -182,13 +190,23 @@ def reduced_pieces(gather: Gather) -> Iterator[list[tuple[int, Piece]]]:
             yield [(at, whole_piece(whole, access.ranks)) for at, whole in pairs if whole is not None]
 
 
-def _is_plain(pieces: Pieces, ranks: Ranks) -> bool:
-    """Whether this rank has the whole value, or the flat range that its rank implies."""
-    if not pieces or not is_reduced(pieces) or (placement := pieces[0].placement).spans is not None:
-        return False
-    if placement.flat is None:
-        return placement.replicas == ranks.size
-    return placement.flat.parts == ranks.size and placement.flat.index == ranks.rank
+def _pack(pieces: Sequence[Piece], target: torch.Tensor) -> None:
+    """Lay flat pieces end to end, without their scale."""
+    if len({(piece.scale, piece.tensor.dtype, piece.tensor.get_device()) for piece in pieces}) == 1:
+        _concatenate([piece.tensor for piece in pieces], target)
+        if pieces[0].scale != 1:
+            target.div_(pieces[0].scale)
+        return
+    for piece, part in zip(pieces, target.split([piece.placement.numel for piece in pieces]), strict=True):
+        _unscale_into(part, piece)
+
+
+def _concatenate(parts: list[torch.Tensor], target: torch.Tensor) -> None:
+    if parts[0].get_device() == target.get_device():
+        torch.cat(parts, out=target)
+        return
+    for part, place in zip(parts, target.split([len(part) for part in parts]), strict=True):
+        place.copy_(part)
 
 
 def _unscale_into(target: torch.Tensor, piece: Piece) -> None:

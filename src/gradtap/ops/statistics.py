@@ -23,7 +23,7 @@ def counted_pieces(gather: Gather) -> Iterator[tuple[list[int], list[Piece]]]:
     """Batches of reduced pieces with their positions. Over all ranks, each element is in exactly one."""
     entries = gather.access.entries
     for batch in reduced_pieces(gather):
-        mine = [(at, piece) for at, piece in batch if entries[at].speaks_for(piece.placement)]
+        mine = [(at, p) for at, p in batch if p.placement.replicas == 1 or entries[at].speaks_for(p.placement)]
         if mine:
             yield [at for at, _ in mine], [piece for _, piece in mine]
 
@@ -34,7 +34,7 @@ def norms(gather: Gather, order: float) -> list[float]:
     if order == 2:
         totals = _zeros(gather, count)
         for at, pieces in counted_pieces(gather):
-            totals[at] = measure.squares(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device).square()
+            totals[at] = measure.squares(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device) ** 2
         return ranks.sum(totals).sqrt().tolist()
     found = _zeros(gather, 2, count)
     for at, pieces in counted_pieces(gather):
@@ -148,7 +148,7 @@ class Moments:
 
 
 def _stat(
-    numel: float, absent: float, total: float, squares: float, zeros: float, bad: float, high: float, neg_low: float
+    numel: float, absent: float, squares: float, total: float, zeros: float, bad: float, high: float, neg_low: float
 ) -> Stat:
     mean = total / max(numel, 1)
     spread = squares - total * mean

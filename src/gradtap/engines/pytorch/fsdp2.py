@@ -58,20 +58,25 @@ class Fsdp2Slot(DTensorSlot):
         return dtensor.layout(tensor, self.span, self._shard_dim)
 
     def gradient(self, scale: float) -> Pieces:
-        reduced = super().gradient(scale)
+        gradient = self.state.sharded_param.grad
+        if gradient is None:
+            reduced: Pieces = ()
+        elif self.placement.flat and getattr(gradient, "_spec", None) is self.state._sharding_spec:
+            reduced = (Piece(gradient._local_tensor.view(-1), self.placement, scale),)  # FSDP's own: the usual case
+        else:
+            reduced = (self.piece(gradient, scale),)
         if not (local := self.local_sums()) and self.bundle._partial_reduce_output is None:
             return reduced
         pieces = [*reduced, *self._scattered(scale)]
-        for gradient in local:
-            placement, addends, divisor = self._unsharded_layout(gradient)
+        for unsharded in local:
+            placement, addends, divisor = self._unsharded_layout(unsharded)
             total = scale * divisor * self._divisor()
-            pieces.append(Piece(dtensor.local_tensor(gradient), placement, total, addends * self._size))
+            pieces.append(Piece(dtensor.local_tensor(unsharded), placement, total, addends * self._size))
         return pieces
 
     def local_sums(self) -> list[torch.Tensor]:
-        if (unsharded := self.unsharded) is None:
-            return []
-        return [sum_ for sum_ in (self.state.unsharded_accumulated_grad, unsharded.grad) if sum_ is not None]
+        wide, own = self.state.unsharded_accumulated_grad, getattr(self.unsharded, "grad", None)
+        return [] if wide is None and own is None else [sum_ for sum_ in (wide, own) if sum_ is not None]
 
     def drop(self) -> None:
         super().drop()
