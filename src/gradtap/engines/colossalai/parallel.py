@@ -1,0 +1,150 @@
+"""What a rank has of the unsplit model before ZeRO or Gemini cut it further: its stage, and its slices."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradtap.core.catalog import Slot
+from gradtap.core.names import Found, find_parameters, walk_modules
+from gradtap.core.pieces import Piece
+from gradtap.core.placement import Placement, Span, chunk_span
+from gradtap.engines.base import Engine
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The ranks that train together."""
+
+    data: tuple[dist.ProcessGroup, ...]
+    """The data-parallel groups, outermost first."""
+    tensor: dist.ProcessGroup | None = None
+
+    @property
+    def data_size(self) -> int:
+        return math.prod(group.size() for group in self.data)
+
+    @property
+    def data_rank(self) -> int:
+        rank = 0
+        for group in self.data:
+            rank = rank * group.size() + group.rank()
+        return rank
+
+
+@dataclass(eq=False, repr=False)
+class ColossalSlot(Slot):
+    region: Placement = field(kw_only=True)
+    """The tensor-parallel slice, without the vocabulary's padding, and the other slices and stages that equal it."""
+    summed: int = field(kw_only=True)
+    """How many of those each compute a part of its gradient: stages that share it, or parts of the sequence."""
+
+    def whole(self, mesh: Mesh) -> Placement:
+        """The placement of something that all data-parallel ranks hold whole."""
+        return self.region.replicated(mesh.data_size, mesh.data_rank)
+
+    def local_sum(self, gradient: torch.Tensor, mesh: Mesh, scale: float) -> Piece:
+        """What autograd has accumulated on this rank, and the engine has yet to reduce."""
+        placement = self.addend(self.region)
+        return Piece(
+            placement.in_region(gradient.data), placement, scale * mesh.data_size, self.summed * mesh.data_size
+        )
+
+    def addend(self, placement: Placement) -> Placement:
+        """`placement`, for a gradient that the `summed` ranks have not added up yet. They are its last replicas."""
+        replica, replicas = placement.replica // self.summed, placement.replicas // self.summed
+        return Placement(placement.shape, placement.spans, placement.flat, replica, replicas)
+
+
+def find_slots(engine: Engine, mesh: Mesh) -> list[ColossalSlot]:
+    """The slots, placed as if no data-parallel rank had less than the whole slice."""
+    model: Any = engine.model
+    paths = dict(_paths(model)) if engine.staged else {}
+    slots = []
+    for found in find_parameters(model):
+        parameter = found.parameter
+        if hasattr(parameter, "ep_group"):
+            raise engine.unsupported("expert parallelism")
+        region, summed, names = _slice(engine, found, mesh.tensor), 1, found.names
+        if mesh.tensor is not None and getattr(parameter, "partial_derived", False):
+            summed = mesh.tensor.size()
+        if stages := _sharing_stages(model, parameter):
+            names = list(dict.fromkeys([_tied_name(engine, found), *names]))
+            region = region.replicated(len(stages), stages.index(model.stage_manager.stage))
+            summed *= len(stages)
+        slot = ColossalSlot(tuple(names), parameter, tuple(found.sites), region, region=region, summed=summed)
+        slot.placement = slot.whole(mesh)
+        if engine.staged:
+            module, attribute = found.sites[0]
+            slot.order = (*paths[module], -1, list(module._parameters).index(attribute))
+        slots.append(slot)
+    return slots
+
+
+def _slice(engine: Engine, found: Found, group: dist.ProcessGroup | None) -> Placement:
+    parameter: Any = found.parameter
+    parts, index = (1, 0) if group is None else (group.size(), group.rank())
+    shape = list(parameter.shape)
+    cut: tuple[int, Sequence[Span]] | None = None
+    if hasattr(parameter, "dist_layout"):
+        full = parameter.dist_layout.global_shape
+        for dim in (dim for dim, size in enumerate(shape) if size != full[dim]):
+            if cut is not None or full[dim] != shape[dim] * parts:
+                raise engine.unsupported(
+                    f"{found.names[0]!r}, which is not split over the tensor-parallel ranks alone,"
+                )
+            cut = dim, [chunk_span(full[dim], parts, index)]
+    elif hasattr(parameter, "shard_fn") and parts > 1 and (cut := _fused_cut(parameter, parts)) is None:
+        raise engine.unsupported(f"{found.names[0]!r}, whose shard_fn does not split it along one dimension,")
+    if cut is not None:
+        shape[cut[0]] *= parts
+    if hasattr(parameter, "_padding_dim"):
+        if parameter._padding_dim != 0:
+            raise engine.unsupported(f"{found.names[0]!r}, which is padded by other than rows,")
+        shape[0] = parameter._origin_length
+    placement = Placement(tuple(shape))
+    return placement.replicated(parts, index) if cut is None else placement.sliced(*cut)
+
+
+def _fused_cut(parameter: Any, parts: int) -> tuple[int, list[Span]] | None:
+    """A fused weight has no layout, only the function that cut it. Cutting a row of indices shows what that keeps."""
+    for dim, size in enumerate(parameter.shape):
+        shape = [-1 if other == dim else 1 for other in range(parameter.dim())]
+        with contextlib.suppress(IndexError, RuntimeError):  # it cuts another dimension
+            kept = parameter.shard_fn(torch.arange(size * parts, device="cpu").view(shape)).flatten()
+            if len(kept) == size:
+                runs = kept.tensor_split((kept.diff() != 1).nonzero().flatten() + 1)
+                return dim, [(int(run[0]), int(run[-1]) + 1) for run in runs]
+    return None
+
+
+def _sharing_stages(model: Any, parameter: torch.Tensor) -> list[int]:
+    for shared in getattr(model, "shared_params", None) or ():
+        if len(shared) > 1 and shared.get(model.stage_manager.stage) is parameter:
+            return sorted(shared)
+    return []
+
+
+def _tied_name(engine: Engine, found: Found) -> str:
+    """The first name of a weight that stages share. Only for tied embeddings can each stage tell that on its own."""
+    prefixes = {module: prefix for prefix, module in reversed(list(walk_modules(engine.model)))}
+    owner: Any = next((module for module in engine.model.modules() if hasattr(module, "get_input_embeddings")), None)
+    ends = () if owner is None else (owner.get_input_embeddings(), owner.get_output_embeddings())
+    if not any(site.module in ends and site.attribute == "weight" for site in found.sites):
+        raise engine.unsupported(f"sharing {found.names[0]!r} between stages, where it is not a tied embedding,")
+    return prefixes[ends[0]] + "weight"
+
+
+def _paths(module: nn.Module, path: tuple[int, ...] = ()) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
+    """Each module's place in the tree. Every stage keeps the whole tree, and only drops the others' parameters."""
+    yield module, path
+    for position, child in enumerate(module._modules.values()):
+        if child is not None:
+            yield from _paths(child, (*path, position))
