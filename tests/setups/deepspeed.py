@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+from dataclasses import fields as fields_of
 from functools import partial
 
 import deepspeed
@@ -57,13 +58,25 @@ class DeepSpeed(Job):
                     mine.copy_(plain)
         optimizer = self.make_optimizer(model)
         self.model, self.optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        self._unfinished = self._was_last = False
+        self.data_rank, self.data_size = self.model.data_parallel_group.rank(), self.model.data_parallel_group.size()
+        self._unfinished = False
 
     def make_model(self):
         return make_model(self.recipe)
 
     def make_optimizer(self, model):
         return make_optimizer(model, self.recipe)
+
+    def reference_optimizer(self, model):
+        optimizer = super().reference_optimizer(model)
+        if type(self.optimizer).__name__ == "FP16_UnfusedOptimizer":
+            # It allocates Adam's state by stepping on zeros, which shifts the bias correction by one step.
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()
+            optimizer.zero_grad()
+        return optimizer
 
     def attach(self, **options):
         return gradtap.attach(self.model, **options)
@@ -80,10 +93,11 @@ class DeepSpeed(Job):
         self.model.step()
 
 
-def setup(name, stage, precision="fp32", *, depth=0, engine=None, faults=(), tolerance=None, **options):
-    job = partial(DeepSpeed, stage=stage, precision=precision, **options)
-    engine = engine or f"DeepSpeed ZeRO-{stage}"
-    return Setup(name, job, engine, tolerance or precision, depth=depth, faults=dict(faults))
+def setup(name, stage, precision="fp32", *, job=DeepSpeed, engine=None, tolerance=None, **options):
+    """`options` that are no fields of `Setup` go to the job."""
+    fields = {"depth": 0} | {field.name: options.pop(field.name) for field in fields_of(Setup) if field.name in options}
+    job = partial(job, stage=stage, precision=precision, **options)
+    return Setup(name, job, engine or f"DeepSpeed ZeRO-{stage}", tolerance or precision, **fields)
 
 
 def autocast(stage, dtype, **options):
@@ -93,6 +107,7 @@ def autocast(stage, dtype, **options):
 
 FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
 NO_LOSS_SCALE = {"gradient": "DeepSpeed ZeRO-0 in fp16: backward applies no loss scale, yet the step divides by it"}
+SCALED_NORM = {"clipping": "DeepSpeed ZeRO-2 and 3 with torch_autocast in fp16: the clipped norm holds the loss scale"}
 
 SETUPS = [
     setup("zero0", 0, depth=1),
@@ -120,6 +135,6 @@ SETUPS = [
     setup("zero3-offload-fp16", 3, "fp16", offload=True, depth=1),
     autocast(0, "fp16"),
     autocast(2, "bf16"),
-    autocast(2, "fp16"),
-    autocast(3, "fp16"),
+    autocast(2, "fp16", faults=SCALED_NORM),
+    autocast(3, "fp16", faults=SCALED_NORM),
 ]

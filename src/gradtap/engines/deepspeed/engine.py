@@ -16,7 +16,8 @@ from gradtap.core.phase import Phase
 from gradtap.core.pieces import Piece, Reduction
 from gradtap.core.placement import Placement
 from gradtap.engines.base import Engine
-from gradtap.engines.deepspeed.parallel import Share, find_shares
+from gradtap.engines.deepspeed.parallel import find_shares
+from gradtap.engines.deepspeed.share import Share
 from gradtap.errors import BadValueError, PhaseError
 
 
@@ -36,6 +37,9 @@ class DeepSpeedSlot(Slot):
 
 
 class DeepSpeed(Engine):
+    """The engine reduces in `allreduce_gradients`, and clips and steps in `_take_model_step`."""
+
+    name = ""
     slots: list[DeepSpeedSlot]
     optimizer_class: str | None = None
     """Subclasses of it, such as ZenFlow's and MiCS's, keep their gradients elsewhere."""
@@ -49,7 +53,7 @@ class DeepSpeed(Engine):
         self.device = torch.device(engine.device)
         self.require_attributes(engine, "_take_model_step", "allreduce_gradients", "global_steps")
         self.refuse_unknown_settings()
-        shares = find_shares(self)
+        shares = find_shares(self, engine)
         self.staged = any(share.order for share in shares)
         self.data_groups = (engine.data_parallel_group,)
         lists = self.optimized_parameters()
@@ -65,11 +69,10 @@ class DeepSpeed(Engine):
             self.slots.append(slot)
         self.synced = False
         """Whether the engine has reduced at an accumulation boundary since the last backward."""
-        self._in_step = False
+        self._in_step = self._took_step = False
+        self._leftovers: set[DeepSpeedSlot] = set()
         self._trainable = [slot for slot in self.slots if slot.parameter.requires_grad]
         self.phase = self.proven_phase()
-
-    name = ""
 
     # What each mode answers
 
@@ -88,6 +91,10 @@ class DeepSpeed(Engine):
     @abstractmethod
     def drop_gradients(self) -> None:
         """Clean up as the optimizer does after an overflow, without touching the loss scale."""
+
+    def stale_buffers(self, slot: DeepSpeedSlot) -> Sequence[torch.Tensor]:
+        """Where old releases leave a gradient after the step, and would step on it again if no backward replaced it."""
+        return ()
 
     def group_index(self, list_index: int) -> int:
         return list_index
@@ -129,7 +136,16 @@ class DeepSpeed(Engine):
         return int(self.data_groups[0].size()) if getattr(self.ds, "gradient_average", True) else 1
 
     def reduction(self, slot: Any) -> Reduction:
-        return Reduction(slot.share.reducing_groups(self), self.loss_scale() * self.divisor())
+        share = slot.share
+        if share.stages > 1 and self.synced:
+            raise self.unsupported(
+                f"delivering to {slot.names[0]!r} after its stages have summed their gradients",
+                "Deliver it from inside the schedule, before ReduceTiedGrads.",
+            )
+        if getattr(slot.parameter, "_ds_grad_allreduce_registered", False):
+            raise self.unsupported(f"delivering to {slot.names[0]!r}, which AutoTP sums in a hook of its own,")
+        # A delivery is spread over all addends of a piece, but only this stage's ranks are adding it.
+        return Reduction((share.data_group,), self.loss_scale() * self.divisor() / share.stages)
 
     def delivery_signature(self, slots: Sequence[Any]) -> object:
         return [slot.share.local_name for slot in slots]
@@ -153,6 +169,9 @@ class DeepSpeed(Engine):
                     "or leave it out with select(...)."
                 )
 
+    def gradients_written(self, slots: Sequence[Any]) -> None:
+        self._leftovers.update(slots)
+
     def parameters_changed(self) -> None:
         """A parameter that is frozen later merely gets no more gradients."""
         if self.staged or any(slot.parameter.requires_grad for slot in set(self.slots).difference(self._trainable)):
@@ -174,16 +193,22 @@ class DeepSpeed(Engine):
         for name in ("backward", "_backward_prologue"):
             if hasattr(type(self.ds), name):
                 self.hooks.before(self.ds, name, self._backward_begins)
-        self.hooks.after(self.ds, "allreduce_gradients", self._reduced)
         self.hooks.after(self.ds, "load_checkpoint", self._loaded)
+        self.watch_reduction()
+
+    def watch_reduction(self) -> None:
+        self.hooks.after(self.ds, "allreduce_gradients", self._reduced)
 
     def watch_step(self) -> None:
         self.hooks.wrap(self.ds, "_take_model_step", self._take_step)
-        self.hooks.wrap(self.ds, "step", self._step)
+        self.hooks.wrap(self.ds, "train_batch" if self.ds.pipeline_parallelism else "step", self._step)
 
     def note_step(self) -> None:
         super().note_step()
         self.synced = False
+        while self._leftovers:  # an edit of an unused parameter must count in one step alone
+            for buffer in self.stale_buffers(self._leftovers.pop()):
+                buffer.zero_()
 
     def _backward_begins(self) -> None:
         self.synced = False
@@ -198,7 +223,7 @@ class DeepSpeed(Engine):
             self.listener.backward_began()  # what was kept belongs to another history
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """`after_step` hooks wait until the engine has counted the micro-batch, in case one of them raises."""
+        """`after_step` hooks wait until the engine has finished its bookkeeping, in case one of them raises."""
         self._in_step = True
         try:
             result = step(*args, **kwargs)
@@ -209,23 +234,27 @@ class DeepSpeed(Engine):
             self.listener.end_step()
         return result
 
-    _took_step = False
-
     def _take_step(self, take_step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        engine = self.ds
         self.synced = True
         if self.phase is Phase.UNPROVEN:
             self.note_backward()
         if self.listener.begin_step():
             take_step(*args, **kwargs)
         else:
-            self.drop_gradients()
-            engine.zero_grad()
-            # The engine's bookkeeping for an overflow, after which its LR scheduler does not advance either.
-            engine._step_applied, engine.losses = False, None
-            engine.skipped_steps += 1
-            engine.global_steps += 1
-            engine.global_samples += engine.train_batch_size()
+            self._skip_step()
         self._took_step = self._in_step
-        if not self._in_step:  # a pipeline steps from inside its schedule
+        if not self._in_step:  # a schedule of the user's own
             self.listener.end_step()
+
+    def _skip_step(self) -> None:
+        """The engine's bookkeeping for an overflow, after which its LR scheduler does not advance either."""
+        engine = self.ds
+        self.drop_gradients()
+        engine.zero_grad()
+        engine._step_applied, engine.losses = False, None
+        engine.skipped_steps += 1
+        engine.global_steps += 1
+        micro_batches = accumulation = engine.gradient_accumulation_steps()
+        if vars(engine).get("_unmanaged_backward_count"):
+            micro_batches, engine._unmanaged_backward_count = engine._unmanaged_backward_count, 0
+        engine.global_samples += engine.train_batch_size() // accumulation * micro_batches

@@ -19,6 +19,13 @@ class _Replicated(DeepSpeed):
     def place(self, slot: DeepSpeedSlot) -> Placement:
         return slot.everywhere()
 
+    def phase_with(self, has_gradient: bool) -> Phase:
+        """Nothing shows whether the ranks have reduced. That is harmless only where reducing twice changes nothing."""
+        if not has_gradient:
+            return Phase.IDLE
+        is_mean = all(slot.data_group.size() == self.divisor() for slot in self.slots)
+        return Phase.GRADIENT if is_mean else Phase.UNPROVEN
+
     def pieces(self, slot: DeepSpeedSlot, tensor: torch.Tensor | None, scale: float) -> Pieces:
         if tensor is None:
             return ()
@@ -45,7 +52,7 @@ class Zero0(_Replicated):
         return getattr(self.optimizer, "fp16_groups", None) or [g["params"] for g in self.optimizer.param_groups]
 
     def proven_phase(self) -> Phase:
-        return Phase.GRADIENT if any(slot.at and slot.parameter.grad is not None for slot in self.slots) else Phase.IDLE
+        return self.phase_with(any(slot.at and slot.parameter.grad is not None for slot in self.slots))
 
     def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
         scale = self.loss_scale()
@@ -62,6 +69,11 @@ class Zero0(_Replicated):
     def drop_gradients(self) -> None:
         self.optimizer.zero_grad()
 
+    def parameters_changed(self) -> None:
+        """The engine looks at `requires_grad` anew in every reduction."""
+        if self.staged:
+            super().parameters_changed()
+
     def _master(self, slot: DeepSpeedSlot) -> torch.Tensor:
         optimizer, parameter = self.optimizer, slot.parameter
         if slot.at is None or optimizer is self.ds.basic_optimizer:
@@ -70,9 +82,8 @@ class Zero0(_Replicated):
         if hasattr(optimizer, "fp32_groups"):
             return torch.as_tensor(optimizer.fp32_groups[group][position])
         start = parameter.storage_offset() - optimizer.fp16_groups_flat[group].storage_offset()
-        return torch.as_tensor(optimizer.fp32_groups_flat[group].data[start : start + parameter.numel()]).view_as(
-            parameter
-        )
+        flat: torch.Tensor = optimizer.fp32_groups_flat[group].data
+        return flat[start : start + parameter.numel()].view_as(parameter)
 
 
 class Bf16Optimizer(_Replicated):
@@ -86,7 +97,7 @@ class Bf16Optimizer(_Replicated):
         return list(self.optimizer.bf16_groups)
 
     def proven_phase(self) -> Phase:
-        return Phase.GRADIENT if any(map(any, self.optimizer.fp32_groups_has_gradients)) else Phase.IDLE
+        return self.phase_with(any(map(any, self.optimizer.fp32_groups_has_gradients)))
 
     def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
         buffers = self.optimizer.fp32_groups_gradients
@@ -103,10 +114,8 @@ class Bf16Optimizer(_Replicated):
         self.optimizer.clear_hp_grads()
 
     def _master(self, slot: Any) -> Piece:
-        flat, master = (
-            self.optimizer.bf16_groups_flat[slot.at[0]],
-            self.optimizer.fp32_groups_flat_partition[slot.at[0]],
-        )
+        flat = self.optimizer.bf16_groups_flat[slot.at[0]]
+        master = self.optimizer.fp32_groups_flat_partition[slot.at[0]]
         offset, group = slot.parameter.storage_offset() - flat.storage_offset(), slot.data_group
         placement = slot.share.placement.sharded(group.size(), group.rank(), chunk=master.numel(), offset=offset)
         return Piece(placement.in_buffer(master.data), placement)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +25,16 @@ class Zero12(DeepSpeed):
 
     def __init__(self, engine: Any) -> None:
         self._has_reduced = False
+        self._awaiting: dict[int, Any] = {}
+        """By the parameter's id, the slots whose local sum was written and has not joined a reduction yet."""
         super().__init__(engine)
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
         optimizer = self.optimizer
         self.require_attributes(optimizer, "averaged_gradients", "params_in_partition", "use_grad_accum_attribute")
+        self.require_attributes(optimizer, "independent_gradient_partition_epilogue", "reduce_gradients")
+        self.require_attributes(optimizer, "reduce_independent_p_g_buckets_and_remove_grads")
         if optimizer.use_grad_accum_attribute and optimizer.gradient_accumulation_dtype != torch.float32:
             raise self.unsupported(
                 "a 16-bit grad_accum_dtype other than the model's", "Set it to fp32, or leave it out."
@@ -44,20 +48,30 @@ class Zero12(DeepSpeed):
             return slot.everywhere()
         # The parameter is a view of the flat buffer. Its `_hp_mapping` is wrong under round_robin_gradients.
         flat, group = self.optimizer.bit16_groups_flat[slot.at[0]], slot.data_group
+        if self.optimizer.real_dp_process_group[slot.at[0]].size() != group.size():
+            raise self.unsupported(
+                f"{slot.names[0]!r} in a parameter group that is sharded over other ranks than hold it",
+                "Build the groups with deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
+            )
         offset = slot.parameter.storage_offset() - flat.storage_offset()
         return slot.share.placement.sharded(group.size(), group.rank(), chunk=len(flat) // group.size(), offset=offset)
 
     def proven_phase(self) -> Phase:
         optimizer = self.optimizer
-        buffers = [*optimizer.averaged_gradients.values(), *getattr(optimizer, "all_grad_tensors", {}).values()]
-        local = any(slot.at and slot.parameter.grad is not None for slot in self.slots)
-        # Each backward that reduces counts `micro_step_id` up from -1, also on a rank that owns nothing.
-        begun = any(buffer is not None for buffer in buffers) or optimizer.micro_step_id >= 0
-        if begun and optimizer.use_grad_accum_attribute:
-            return Phase.UNPROVEN  # nothing shows whether the local sums have been reduced
-        self._has_reduced = begun and not local
-        self.synced = self._has_reduced and self.ds.gradient_accumulation_steps() == 1
-        return Phase.GRADIENT if begun or local else Phase.IDLE
+        local = any(slot.at and self._local_sum(slot) is not None for slot in self.slots)
+        if optimizer.micro_step_id < 0:  # it counts up from -1 on every rank, also on one that owns nothing
+            return Phase.GRADIENT if local else Phase.IDLE
+        if optimizer.partition_gradients:
+            boundary = optimizer.is_gradient_accumulation_boundary  # as it was in the last backward
+            self.synced = bool(boundary() if callable(boundary) else boundary)
+        elif hasattr(optimizer, "ready_for_gradients"):
+            # A backward raises this flag and counts, unless the flag is up already. A reduction lowers it.
+            self.synced = not optimizer.ready_for_gradients
+            self._has_reduced = self.synced or optimizer.micro_step_id > 0
+        else:
+            self.synced = not local
+            self._has_reduced = self.synced or any(optimizer.averaged_gradients.values())
+        return Phase.GRADIENT
 
     def require_gradient(self) -> None:
         super().require_gradient()
@@ -89,18 +103,10 @@ class Zero12(DeepSpeed):
             else:
                 slot.parameter.grad = torch.zeros_like(slot.parameter)
 
-    def require_editable(self, slots: Sequence[Any]) -> None:
-        super().require_editable(slots)
-        if not self._holds_ranges() and self.optimizer.overlap_comm:
-            # The boundary then reduces only what its own backward reaches, and would drop a write to anything else.
-            for slot in slots:
-                if slot not in self.arrivals and slot in self.withheld:
-                    raise self.unsupported(
-                        f"with overlap_comm, writing to {slot.names[0]!r} before the last backward",
-                        "Set overlap_comm to false, or write after the last backward.",
-                    )
-
     def gradients_written(self, slots: Sequence[Any]) -> None:
+        super().gradients_written(slots)
+        if self.optimizer.overlap_comm and not self._holds_ranges():
+            self._awaiting.update({id(slot.parameter): slot for slot in slots})
         if self.synced and self.optimizer.use_grad_accum_attribute:
             for slot in slots:  # reduced already, but the engine would add them to a further backward once more
                 slot.parameter.grad_accum = None
@@ -122,9 +128,27 @@ class Zero12(DeepSpeed):
         for buffers in (optimizer.averaged_gradients, getattr(optimizer, "all_grad_tensors", {})):
             buffers.update(dict.fromkeys(buffers))
 
+    def watch_reduction(self) -> None:
+        optimizer = self.optimizer
+        # `coalesce_grad_reduction` gets here without `allreduce_gradients`.
+        self.hooks.after(optimizer, "independent_gradient_partition_epilogue", self._reduced)
+        if optimizer.overlap_comm and not optimizer.partition_gradients:
+            self.hooks.wrap(optimizer, "reduce_independent_p_g_buckets_and_remove_grads", self._join_reduction)
+            self.hooks.before(optimizer, "reduce_gradients", self._reduce_awaiting)
+
     def note_step(self) -> None:
         super().note_step()
         self._has_reduced = False
+        self._awaiting.clear()
+
+    def _join_reduction(self, join: Callable[..., None], parameter: torch.Tensor, group: int) -> None:
+        self._awaiting.pop(id(parameter), None)
+        join(parameter, group)
+
+    def _reduce_awaiting(self) -> None:
+        """With overlap_comm, ZeRO-1 reduces only what the last backward reaches, and would lose other writes."""
+        for slot in sorted(self._awaiting.values(), key=lambda slot: slot.at):
+            self.optimizer.reduce_ready_partitions_and_remove_grads(slot.parameter, slot.at[0])
 
     def _reduced(self) -> None:
         super()._reduced()
@@ -211,8 +235,13 @@ class Zero12Offload(Zero12):
                 optimizer._host_owned_compact_partitions.add(slot.at[0])
             elif key not in self._record("unpublished"):
                 self._record("partition_only").add(key)  # a further backward then adds to the published value
-        known = [norm.to("cpu", torch.float64) for norm in optimizer.norm_for_param_grads.values()]
-        optimizer.local_overflow = bool(known) and not bool(torch.stack(known).isfinite().all())
+        # The engine's own norms lie on the device, and are fetched together.
+        known = optimizer.norm_for_param_grads.values()
+        by_device = [[norm for norm in known if norm.device == device] for device in {norm.device for norm in known}]
+        optimizer.local_overflow = not all(torch.stack(some).isfinite().all() for some in by_device)
+
+    def stale_buffers(self, slot: DeepSpeedSlot) -> Sequence[torch.Tensor]:
+        return () if hasattr(self.optimizer, _RECORDS_WINDOW) else (self._published(slot),)
 
     def _reduced_ranges(self, slots: Sequence[Any]) -> list[torch.Tensor]:
         optimizer, unpublished = self.optimizer, self._record("unpublished")

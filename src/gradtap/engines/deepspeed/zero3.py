@@ -28,6 +28,7 @@ class Zero3(DeepSpeed):
         super().refuse_unknown_settings()
         optimizer = self.optimizer
         self.require_attributes(optimizer, _PARTITIONS, "grad_position", "sub_group_to_group_id", "swap_optimizer")
+        self.require_attributes(optimizer, "independent_gradient_partition_epilogue")
         if optimizer.swap_optimizer or optimizer.params_in_nvme_and_cpu:
             raise self.unsupported("offload to NVMe", 'Offload to "cpu".')
         if optimizer.zero_quantized_nontrainable_weights:
@@ -50,7 +51,8 @@ class Zero3(DeepSpeed):
         optimizer = self.optimizer
         if not hasattr(optimizer, _RECORDS_WINDOW):
             return Phase.GRADIENT if optimizer.micro_step_id > 0 else Phase.IDLE
-        begun = optimizer._offload_boundary_param_ids or optimizer._epilogue_ran_this_backward
+        # The next forward turns the flag into a count.
+        begun = optimizer._epilogue_ran_this_backward or optimizer.micro_step_id > 0
         return Phase.GRADIENT if begun else Phase.IDLE
 
     def require_gradient(self) -> None:
@@ -81,6 +83,7 @@ class Zero3(DeepSpeed):
                 written.add(slot.parameter.ds_id)
 
     def gradients_written(self, slots: Sequence[Any]) -> None:
+        super().gradients_written(slots)
         optimizer = self.optimizer
         if not optimizer.offload_optimizer:
             return
@@ -91,6 +94,17 @@ class Zero3(DeepSpeed):
         for slot, partition, norm in zip(owned, partitions, norms, strict=True):
             self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad).copy_(partition)
             optimizer.norm_for_param_grads[optimizer.get_param_id(slot.parameter)] = norm
+
+    def stale_buffers(self, slot: Any) -> Sequence[torch.Tensor]:
+        optimizer = self.optimizer
+        if hasattr(optimizer, _RECORDS_WINDOW):
+            return ()
+        if not optimizer.offload_optimizer:
+            return (self._partition(slot),)
+        return self._partition(slot), self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad)
+
+    def watch_reduction(self) -> None:
+        self.hooks.after(self.optimizer, "independent_gradient_partition_epilogue", self._reduced)
 
     def weights(self, slots: Sequence[Any]) -> list[Piece]:
         masters = [master.data for master in self.optimizer.fp32_partitioned_groups_flat]

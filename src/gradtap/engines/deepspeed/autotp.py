@@ -1,0 +1,61 @@
+"""AutoTP's slices, as it records them on each parameter for its universal checkpoints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.distributed as dist
+
+from gradtap.core.names import derives_from
+from gradtap.core.placement import Placement
+from gradtap.engines.base import Engine
+from gradtap.engines.deepspeed.share import Share
+
+_RECORD = "ds_autotp_universal_checkpoint_meta"
+
+# The record is not enough: the layers for GPT-2's Conv1D inherit one that leaves out their transposition.
+_KNOWN_LAYERS = frozenset(
+    {
+        "LinearLayer",
+        "LinearAllreduce",
+        "SubParamLinearLayer",
+        "GateUpPack_LinearLayer",
+        "fused_LinearLayer",
+        "VocabParallelLinear",
+        "VocabParallelEmbedding",
+    }
+)
+
+
+def is_tensor_parallel(module: object) -> bool:
+    return derives_from(module, "TensorParallel_Layer", "TensorParallelConv2d")
+
+
+def place_slice(adapter: Engine, share: Share, group: dist.ProcessGroup) -> Placement:
+    """What this rank of the tensor-parallel `group` holds of the parameter."""
+    layers = {type(site.module).__name__ for site in share.sites if is_tensor_parallel(site.module)}
+    record: dict[str, Any] | None = getattr(share.parameter, _RECORD, None)
+    if layers and record is None:
+        raise adapter.unknown_release(f"a record of how AutoTP cut {share.local_name!r}")
+    if unknown := layers - _KNOWN_LAYERS:
+        raise adapter.unsupported(f"AutoTP's {min(unknown)}, which holds {share.local_name!r},")
+    if hasattr(share.parameter, "_ds_replicated_kv_reducer"):
+        raise adapter.unsupported(f"AutoTP with key and value heads that are replicated inside {share.local_name!r}")
+    if record is None or record["replicated"]:
+        return share.placement.replicated(group.size(), group.rank())
+
+    shape, dim = tuple(record["original_shape"]), record["partition_dim"]
+    # For each of the fused sections, such as Q, K and V, the width that each rank has of it.
+    sections = record.get("sub_param_shard_widths") or [record.get("partition_sizes")]
+    if layers and tuple(record["logical_shape"]) == shape and all(sections):
+        spans, offset = [], 0
+        for widths in sections:
+            start = offset + sum(widths[: group.rank()])
+            spans.append((start, start + widths[group.rank()]))
+            offset += sum(widths)
+        placement = Placement(shape).sliced(dim, spans)
+        if placement.region == share.placement.shape:
+            return placement
+    raise adapter.unsupported(
+        f"the way that AutoTP cut {share.local_name!r}", 'Give it the partition_type "skip" in partition_config.'
+    )
