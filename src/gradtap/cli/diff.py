@@ -1,0 +1,108 @@
+"""`gradtap diff A B`: how the gradients in one file differ from those in another."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from gradtap.cli import values
+from gradtap.cli.patterns import (
+    TOLERANCES,
+    Comparison,
+    Finding,
+    Pair,
+    Words,
+    causes_from,
+    jsonable,
+    listed,
+    plural,
+    printable,
+    table,
+)
+from gradtap.ops.save import Saved, load
+
+_COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a file from grads.save(...), taken as the reference")
+    parser.add_argument("b", metavar="B", help="the file to compare with it")
+    limit = parser.add_mutually_exclusive_group()
+    limit.add_argument("--precision", choices=TOLERANCES, default="fp32", help="the lower one of the two runs")
+    limit.add_argument("--tolerance", type=values.non_negative, help="the relative error to allow")
+    parser.add_argument("--top", type=values.positive_int, default=10, help="rows of the table (default: 10)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON, with all parameters")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    a, b = load(arguments.a), load(arguments.b)
+    tolerance = TOLERANCES[arguments.precision] if arguments.tolerance is None else arguments.tolerance
+    comparison, findings = _compare(a, b, tolerance)
+    ranked = comparison.ranked()
+    if arguments.json:
+        rows = [
+            {"name": pair.name, "error": comparison.error(pair), "norm_a": pair.reference_norm, "norm_b": pair.norm}
+            for pair in ranked
+        ]
+        result = {"format_version": 1, "ok": not findings, "a": a.metadata, "b": b.metadata, "tolerance": tolerance}
+        print(json.dumps(jsonable({**result, "findings": findings, "parameters": rows}), indent=2))
+        return int(bool(findings))
+
+    print(f"A: {_describe(a)}\nB: {_describe(b)}\n")
+    if not findings:
+        worst = comparison.worst()
+        print(f"OK: {plural(len(ranked), 'parameter')} agree, to {worst:.2g} at worst (tolerance {tolerance:g}).")
+        return 0
+    if wrong := [pair for pair in ranked if comparison.error(pair) > tolerance]:
+        cells = [
+            [printable(pair.name), *(f"{x:.3g}" for x in (comparison.error(pair), pair.reference_norm, pair.norm))]
+            for pair in wrong[: arguments.top]
+        ]
+        print(table([["parameter", "error", "norm in A", "norm in B"], *cells]))
+        print(f"{len(wrong)} of {len(ranked)} are beyond the tolerance of {tolerance:g}.\n")
+    for finding in findings:
+        print(f"FINDING: {finding.message}")
+    enough = next((name for name, limit in TOLERANCES.items() if tolerance < comparison.worst() <= limit), None)
+    if enough and {finding.kind for finding in findings} == {"differs"}:
+        print(f"Rounding in {enough} would explain that. If either run used it, pass --precision {enough}.")
+    return 1
+
+
+def _compare(a: Saved, b: Saved, tolerance: float) -> tuple[Comparison, list[Finding]]:
+    findings, pairs, shapes = [], [], {}
+    for label, names in (("B", [name for name in a if name not in b]), ("A", [name for name in b if name not in a])):
+        if names:
+            findings.append(Finding("missing", f"missing from {label}: {listed(names)}", names))
+    for name in (name for name in a if name in b):
+        reference, value = a[name], b[name]
+        if reference is not None and value is not None and reference.shape != value.shape:
+            shapes[name] = f"{name} ({list(reference.shape)} in A, {list(value.shape)} in B)"
+        else:
+            pairs.append(Pair.of(name, value, reference))
+    if shapes:
+        findings.append(Finding("shape", f"the shapes differ: {listed(list(shapes.values()))}", list(shapes)))
+    comparison = Comparison(pairs, tolerance)
+    words = Words("B", "A", "B is all zeros or has no gradient, unlike A")
+    return comparison, findings + comparison.findings(words, _causes(a.metadata, b.metadata))
+
+
+def _causes(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, float]]:
+    counts, ratios = {}, {}
+    for key, noun in _COUNTS.items():
+        of_a, of_b = a.get(key) or 1, b.get(key) or 1
+        if of_a == of_b:
+            counts[f"the {noun}"] = of_a
+        else:
+            counts |= {f"the {noun} of A": of_a, f"the {noun} of B": of_b}
+            ratios[f"the ratio of the {noun}s"] = of_b / of_a
+    single = causes_from(counts)
+    return [*single[:2], *causes_from(ratios), *single[2:]]
+
+
+def _describe(saved: Saved) -> str:
+    facts = saved.metadata
+    counts = ", ".join(f"{noun} {facts[key]:g}" for key, noun in _COUNTS.items() if key in facts)
+    source = f"{facts.get('engine')} {facts.get('engine_version')}"
+    return printable(f"{saved.path}: {facts.get('kind')} of {source}, step {facts.get('step')}, {counts}")

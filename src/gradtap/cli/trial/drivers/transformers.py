@@ -1,0 +1,117 @@
+"""The Transformers Trainer, over DDP or DeepSpeed. It gets the trial's batches, and is otherwise left to itself."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+from gradtap.attachment import attach
+from gradtap.cli.trial.drivers.base import PATIENCE, Course, Driver
+from gradtap.cli.trial.plan import Plan
+from gradtap.cli.trial.workload import Workload
+from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.gradients import Gradients
+
+
+class Transformers(Driver):
+    course: Course
+
+    def __init__(self, plan: Plan, workload: Workload) -> None:
+        super().__init__(plan, workload)
+        if plan.config:
+            from gradtap.cli.trial.drivers import deepspeed
+
+            self.clip, self._config = deepspeed.prepare(plan), deepspeed.with_optimizer
+
+    def start(self, model: nn.Module, adam: dict[str, Any]) -> None:
+        plan, first = self.plan, self.workload.batch(0, 0, 0)
+        if self.workload.own_loss or not isinstance(first, dict):
+            raise BadValueError("under --trainer, make_batch must return a dict, and the model must compute its loss.")
+        self._labels = _labels(first)
+        autocast = (plan.config or {}).get("torch_autocast", {}).get("enabled")
+        self._output = tempfile.TemporaryDirectory()
+        arguments = TrainingArguments(
+            self._output.name,
+            per_device_train_batch_size=plan.batch_size,
+            gradient_accumulation_steps=plan.accumulation,
+            max_steps=10**6,
+            max_grad_norm=self.clip,
+            learning_rate=adam["lr"],
+            lr_scheduler_type="constant",
+            adam_beta1=adam["betas"][0],
+            adam_beta2=adam["betas"][1],
+            adam_epsilon=adam["eps"],
+            weight_decay=adam["weight_decay"],
+            bf16=plan.precision == "bf16" and not autocast,
+            fp16=plan.precision == "fp16" and not autocast,
+            use_cpu=not self.on_gpu,
+            deepspeed=self._config(plan, adam) if plan.config else None,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        self.model = _Trainer(self, model, arguments)
+
+    def attach(self) -> Gradients:
+        return attach(self.model, timeout=PATIENCE)
+
+    def train(self, course: Course) -> None:
+        self.course = course
+        self.model.train()
+
+    def step(self, batches: Sequence[Any], gain: float) -> None:
+        raise UnsupportedError("a Trainer takes no single steps, so it cannot be timed here.")
+
+    def stream(self) -> Iterator[Any]:
+        for batch in itertools.chain.from_iterable(map(self.batches, range(self.course.most_attempts))):
+            if _labels(batch) != self._labels:
+                raise BadValueError(
+                    "under --trainer, every batch must have as many labels other than -100 as the first: Trainer may "
+                    "weigh micro-batches by that count, and the reference weighs them alike."
+                )
+            yield batch
+
+
+class _Batches(IterableDataset[Any]):
+    def __init__(self, driver: Transformers) -> None:
+        self._driver = driver
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._driver.stream()
+
+
+class _Stop(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, driver: Transformers) -> None:
+        self._driver = driver
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        driver = self._driver
+        if bool(driver.plan.config) != driver.model.is_deepspeed_enabled:
+            raise UnsupportedError(f"Trainer did not start {driver.plan.engine} here, but another engine.")
+
+    def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= self._driver.course.done
+
+
+class _Trainer(Trainer):  # type: ignore[misc]
+    def __init__(self, driver: Transformers, model: nn.Module, arguments: Any) -> None:
+        super().__init__(model, arguments, train_dataset=_Batches(driver), callbacks=[_Stop(driver)])
+        self._driver = driver
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """The batches are this rank's own already, so Accelerate must not deal them out."""
+        return DataLoader(self.train_dataset, batch_size=None)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        return super().compute_loss(*args, **kwargs) * self._driver.course.gain
+
+
+def _labels(batch: dict[str, Any]) -> int | None:
+    return int(batch["labels"].ne(-100).sum()) if "labels" in batch else None
