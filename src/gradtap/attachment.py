@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -19,9 +20,14 @@ from gradtap.errors import BadValueError
 from gradtap.gradients import Gradients
 from gradtap.ops import arguments
 from gradtap.tap import Binding, Tap
+from gradtap.trainers import Link, link_for
+from gradtap.trainers.wrappers import unwrap
 
 # By the ids of model and optimizer. The engine's hooks keep a tap alive, and the tap keeps those ids taken.
 _taps: weakref.WeakValueDictionary[tuple[int, int], Tap] = weakref.WeakValueDictionary()
+
+# By the id of the trainer, whose hooks keep the link alive.
+_links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
 
 # How many attachments each process group has had. Attaching is collective, so all its ranks count alike.
 _attachments: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
@@ -44,7 +50,7 @@ def attach(
         model: A DeepSpeed engine; a model as the training loop uses it; a pipeline schedule or a list of this rank's
             chunks; or a Transformers or Lightning trainer, before `train()` or `fit()`.
         optimizer: The optimizer that the loop steps. DeepSpeed engines and trainers know theirs.
-        scaler: The torch `GradScaler`, if the loop uses one.
+        scaler: The torch `GradScaler`, if the loop uses one. A trainer's, Accelerate's and Fabric's are found.
         keep: True, or patterns as for `select`: gradients that stay readable from the step until the next backward.
             They cost a copy of this rank's share.
         timeout: Seconds that a call waits for the other ranks before it raises `RankMismatchError`.
@@ -53,11 +59,56 @@ def attach(
     if not (timeout := arguments.number(timeout, "timeout")) > 0:
         raise BadValueError(f"timeout must be a positive number of seconds, not {timeout}.")
     patterns, fresh = keep_patterns(keep), Tap(timeout)
+    if link_for(model):
+        if optimizer is not None or scaler is not None:
+            raise BadValueError("a trainer knows its optimizer and its scaler. Call attach(trainer) without them.")
+        return _OfTrainer(follow(model, timeout, patterns, group).tap)
+    model, optimizer, own_scaler = unwrap(model, optimizer)
+    if own_scaler is not None and scaler is not None and scaler is not own_scaler:
+        raise BadValueError(
+            "this optimizer's wrapper scales the loss with a scaler of its own. Attach without scaler=."
+        )
     fresh.keep(patterns)
-    tap = connect(fresh, model, optimizer, scaler=scaler, group=group)
+    tap = connect(fresh, model, optimizer, scaler=own_scaler or scaler, group=group)
     tap.keep(patterns)
     tap.timeout = timeout
     return Gradients(tap)
+
+
+class _OfTrainer(Gradients):
+    """Can be narrowed before the trainer has an engine."""
+
+    def select(self, *patterns: Pattern) -> _OfTrainer:
+        return _OfTrainer(self._view.select(patterns))
+
+    def __contains__(self, key: object) -> bool:
+        return self._view.has(key)
+
+    @property
+    def weights(self) -> Gradients:
+        return _OfTrainer(super().weights._view)
+
+
+def follow(trainer: Any, timeout: float, keep: list[object], group: dist.ProcessGroup | None = None) -> Link:
+    """The link to a trainer, which is made once. Collective only if it is made while the trainer trains."""
+    link, kind = _links.get(id(trainer)), link_for(trainer)
+    assert kind is not None
+    if link is not None and not link.tap.detached:
+        link.tap.keep(keep)
+        link.tap.timeout = timeout
+        return link
+    tap = Tap(timeout)
+    link = kind(trainer, tap, functools.partial(connect, tap, group=group))
+    try:
+        link.install()
+        tap.keep(keep)
+        if link.is_training():
+            link.bind()
+    except BaseException:
+        tap.detach()
+        raise
+    _links[id(trainer)] = link
+    return link
 
 
 def keep_patterns(keep: object) -> list[object]:
@@ -78,7 +129,7 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
 
     with Call(Ranks(group, torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         engine = detect(model, optimizer)
-        existing = _taps.get(_key(engine))
+        existing = None if tap.trainer_steps else _taps.get(_key(engine))  # users hold a trainer's tap already
         if existing is not None and existing.is_bound and _key(existing.binding.engine) == _key(engine):
             engine = existing.binding.engine
         else:

@@ -8,11 +8,15 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from torch import nn
+
 from gradtap.core.agreement import WARN_AFTER, Ballot
 from gradtap.core.call import Call, describe_error
-from gradtap.core.catalog import Catalog, Entry
+from gradtap.core.catalog import Catalog, Entry, Slot
+from gradtap.core.names import find_parameters
 from gradtap.core.phase import Phase
 from gradtap.core.pieces import Source
+from gradtap.core.placement import Placement
 from gradtap.core.ranks import Ranks
 from gradtap.engines.base import Engine
 from gradtap.engines.hooks import Hooks
@@ -60,6 +64,10 @@ class Tap:
         """Hooks on a trainer, which outlast any one engine."""
         self.trainer_log: Callable[[dict[str, float], int], None] | None = None
         """Under a trainer: writes figures to its own loggers. It is given `step` as it stands in `before_step`."""
+        self.trainer_steps: Callable[[], int] | None = None
+        """Under a trainer: its own count of steps."""
+        self.trainer_model: Callable[[], nn.Module | None] = lambda: None
+        """Under a trainer: the model, if it has one yet."""
         self.skip = False
         self.detached = False
         self._binding: Binding | None = None
@@ -67,6 +75,7 @@ class Tap:
         self._kept: Stored | None = None
         self._kept_facts: dict[str, object] = {}
         self._last_step = 0
+        self._finished = 0  # a trainer counts a step only some time after it has ended
         self.began = False
         self._failure: Exception | None = None
         self._warned: set[str] = set()
@@ -83,13 +92,14 @@ class Tap:
         self._last_step = self.step
         if self._binding:
             self._binding.engine.hooks.remove()
-        self._binding, self._kept, self.began, self.skip = None, None, False, False
+        self._binding, self._kept, self.began, self.skip, self._finished = None, None, False, False, 0
 
     def detach(self) -> None:
         self.unbind()
         self.hooks.remove()
         self.before_step.clear()
         self.after_step.clear()
+        self.trainer_log, self.trainer_steps, self.trainer_model = None, None, lambda: None
         self.detached = True
 
     @property
@@ -108,7 +118,18 @@ class Tap:
         return self._binding
 
     @property
+    def knows_model(self) -> bool:
+        return self.is_bound or self.trainer_model() is not None
+
+    @property
     def catalog(self) -> Catalog:
+        """Until a trainer has built its engine, this is of the plain model, and good for names alone."""
+        self.require_attached()
+        if self._binding is None:
+            if (model := self.trainer_model()) is None:
+                raise PhaseError("the trainer gets its model only in fit(). Do this in grads.before_step(...).")
+            found = find_parameters(model)
+            return Catalog([Slot(tuple(f.names), f.parameter, tuple(f.sites), Placement(())) for f in found])
         binding = self.binding
         if not binding.catalog.is_current():
             binding.engine.parameters_changed()
@@ -117,6 +138,8 @@ class Tap:
 
     @property
     def step(self) -> int:
+        if self.trainer_steps:
+            return max(self.trainer_steps(), self._finished)
         return self._binding.engine.steps if self._binding else self._last_step
 
     def facts(self) -> dict[str, object]:
@@ -135,8 +158,10 @@ class Tap:
 
     def keep(self, patterns: Sequence[object]) -> None:
         """Add to what is kept after each step."""
-        if self._binding:
-            self._kept_entries(self.catalog, patterns)
+        if self.knows_model:
+            entries = self._kept_entries(self.catalog, patterns)
+            if not self._binding and any(not isinstance(pattern, str | nn.Module) for pattern in patterns):
+                patterns = [entry.name for entry in entries]  # sharding may yet replace the parameters
         self._keep += [pattern for pattern in patterns if not any(_same(pattern, old) for old in self._keep)]
 
     # Calls
@@ -170,6 +195,8 @@ class Tap:
     # The listener's side
 
     def backward_began(self) -> None:
+        if self.began:  # a trainer began a step and then left it out
+            self.skip = False
         self._kept, self.began = None, False
 
     def begin_step(self) -> bool:
@@ -189,6 +216,7 @@ class Tap:
         if not self.began:
             return
         self.began = self.skip = False
+        self._finished = self.step + 1
         self.binding.engine.note_step()
         self.binding.steps_seen += 1
         failure, self._failure = self._failure, None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from gradtap.core.call import Access, Call
-from gradtap.core.catalog import Entry
+from gradtap.core.catalog import Entry, Pattern
 from gradtap.core.pieces import Source
 from gradtap.errors import BadValueError, UnknownNameError
 from gradtap.ops.edit import Edit
@@ -21,16 +22,36 @@ from gradtap.tap import Tap
 class View:
     tap: Tap
     of: Literal["gradients", "weights"] | Stored = "gradients"
-    selection: frozenset[str] | None = None
-    """Names, which stay valid when the catalog is made anew. None follows whatever is trainable."""
+    chosen: frozenset[str] | Callable[[], frozenset[str]] | None = None
+    """The selection, or what works it out once a trainer has been given its model."""
+
+    @property
+    def selection(self) -> frozenset[str] | None:
+        """Names, which stay valid when the catalog is made anew. None follows whatever is trainable."""
+        return self.chosen() if callable(self.chosen) else self.chosen
 
     @property
     def entries(self) -> list[Entry]:
-        trainable = self.tap.catalog.trainable
-        return trainable if self.selection is None else [entry for entry in trainable if entry.name in self.selection]
+        return self._among(self.tap.catalog.trainable)
+
+    def _among(self, entries: list[Entry]) -> list[Entry]:
+        selection = self.selection
+        return entries if selection is None else [entry for entry in entries if entry.name in selection]
+
+    def has(self, key: object) -> bool:
+        catalog = self.tap.catalog
+        return catalog.get(key) in self._among(catalog.trainable)
+
+    def select(self, patterns: Sequence[Pattern]) -> View:
+        def match() -> frozenset[str]:
+            catalog = self.tap.catalog
+            return frozenset(entry.name for entry in catalog.select(patterns, self._among(catalog.trainable)))
+
+        self.tap.require_attached()
+        return dataclasses.replace(self, chosen=match() if self.tap.knows_model else functools.cache(match))
 
     def narrowed(self, entries: Sequence[Entry]) -> View:
-        return dataclasses.replace(self, selection=frozenset(entry.name for entry in entries))
+        return dataclasses.replace(self, chosen=frozenset(entry.name for entry in entries))
 
     def source(self, entries: Sequence[Entry]) -> Source:
         if isinstance(self.of, Stored):

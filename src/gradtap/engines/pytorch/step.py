@@ -69,7 +69,8 @@ class Stepping:
         counts = [each["step"] for each in (*state.values(), *self._optimizer.param_groups) if "step" in each]
         return max(map(int, counts), default=0)
 
-    def _begin(self) -> bool:
+    def begin(self) -> bool:
+        """Run the hooks, unless that has been done for this step. False if the step is to be skipped."""
         engine = self._engine
         if engine.phase is not Phase.GRADIENT and not engine.listener.began and engine.has_gradients():
             engine.note_backward()  # assigned by hand, they came through no backward, but this step consumes them
@@ -109,7 +110,7 @@ class Stepping:
         )
 
     def _begin_or_skip(self) -> None:
-        if not self._begin():
+        if not self.begin():
             self._engine.drop_gradients()
             # Fused optimizers from Apex and its relatives count steps by group, with or without gradients.
             self._counters = [_copy(group.get("step")) for group in self._optimizer.param_groups]
@@ -130,7 +131,7 @@ class Stepping:
         if optimizer is not self._optimizer:
             return step(optimizer, *args, **kwargs)
         result = None
-        if self._begin():
+        if self.begin():
             self._in_scaler = True
             try:
                 result = step(optimizer, *args, **kwargs)

@@ -1,0 +1,81 @@
+"""What it takes to follow any trainer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.core.phase import Phase
+from gradtap.engines.hooks import Hooks
+from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.tap import Tap
+from gradtap.trainers.wrappers import unwrap
+
+
+class Link(ABC):
+    """Binds a tap to each engine that a trainer builds.
+
+    It wraps methods of the trainer and its parts rather than add a callback: users' callbacks then find the tap bound
+    whatever their order, and nothing of gradtap's gets into a checkpoint.
+    """
+
+    def __init__(self, trainer: Any, tap: Tap, connect: Callable[..., object]) -> None:
+        """`connect(model, optimizer, scaler=...)` binds `tap`."""
+        self.trainer, self.tap, self._connect = trainer, tap, connect
+
+    # What each trainer answers
+
+    @abstractmethod
+    def model(self) -> nn.Module | None:
+        """What it is going to train, if it has been told."""
+
+    @abstractmethod
+    def steps(self) -> int:
+        """Its own count of steps, which its checkpoints restore."""
+
+    @abstractmethod
+    def log(self, figures: dict[str, float], step: int) -> None:
+        """Write to its loggers, beside the loss of the same step."""
+
+    @abstractmethod
+    def is_training(self) -> bool:
+        """Whether it has built its engine, and not finished."""
+
+    @abstractmethod
+    def engine(self) -> tuple[nn.Module, Any]:
+        """The wrapped model and the optimizer. Raises if it trains in a way that cannot be followed."""
+
+    @abstractmethod
+    def watch_start(self, hooks: Hooks) -> None:
+        """Have `bind` called whenever it has built an engine."""
+
+    @abstractmethod
+    def watch_clipping(self, hooks: Hooks) -> None:
+        """Have `begin_step` called between the last backward of a step and its clipping."""
+
+    # The same for all
+
+    def install(self) -> None:
+        tap = self.tap
+        tap.trainer_model, tap.trainer_steps, tap.trainer_log = self.model, self.steps, self.log
+        self.watch_start(tap.hooks)
+
+    def bind(self) -> None:
+        """Collective."""
+        self.tap.unbind()
+        model, optimizer, scaler = unwrap(*self.engine())
+        # The trainer runs backward itself, so a scaler that it does not have is some other model's.
+        self._connect(model, optimizer, scaler=scaler or torch.amp.GradScaler(enabled=False))
+        engine = self.tap.binding.engine
+        engine.steps = self.steps()
+        if isinstance(engine, TorchEngine):  # the others clip inside their own step
+            self.watch_clipping(engine.hooks)
+
+    def begin_step(self) -> None:
+        engine = self.tap.binding.engine if self.tap.is_bound else None
+        if isinstance(engine, TorchEngine) and engine.phase is Phase.GRADIENT:
+            engine.stepping.begin()
