@@ -14,7 +14,7 @@ Kind = Literal["nonfinite", "spike", "absent", "zero", "overflow"]
 
 WINDOW, ENOUGH = 50, 10
 """A norm is compared with the last WINDOW records, once ENOUGH of them have one."""
-TOTAL_SPIKE, ROW_SPIKE = 5.0, 10.0
+TOTAL_SPIKE, ROW_SPIKE = 5.0, 20.0
 """How many times its median a norm must be. One parameter is noisier than the total."""
 ABOVE_NOISE = 3.0
 """It must also be this many times the upper decile, or a run with heavy tails would be all spikes."""
@@ -36,8 +36,8 @@ class Finding:
     names: Sequence[str]
     """The parameters or rows, the most telling first."""
     detail: str = ""
-    size: float = 0.0
-    """For a spike, how many times the median."""
+    size: tuple[bool, float] = (False, 0.0)
+    """Ranks spikes: whether the total norm has it, and how many times the median it is."""
     recovered: set[str] = field(default_factory=set)
     """Those of `names` that have had a gradient since."""
 
@@ -46,7 +46,7 @@ class Finding:
         return f"step {self.first}" if self.first == self.last else f"steps {self.first} to {self.last}"
 
     def __str__(self) -> str:
-        count, names = _count(len(self.names), "parameter"), listed(self.names)
+        count, names = counted(len(self.names), "parameter"), listed(self.names)
         if self.kind == "spike":
             return f"Spike at {self.when}: {self.detail}"
         if self.kind == "overflow":
@@ -135,13 +135,13 @@ class Judge:
         self._totals.append(record.norm)
         self._recent.append(record)
         if total:
-            size, names = total, self._largest_rows(record)
-            detail = f"the total norm reached {record.norm:.3g}, {size:,.0f} times its recent median."
+            size, names = (True, total), self._largest_rows(record)
+            detail = f"the total norm reached {record.norm:.3g}, {total:,.0f} times its recent median."
             detail += f" Most of it is in {listed(names)}." if names else ""
         elif rows:
             names = sorted(rows, key=rows.__getitem__, reverse=True)
-            size = rows[names[0]]
-            detail = f"the norm of {names[0]} reached {size:,.0f} times its recent median, with no spike in the total."
+            size = False, rows[names[0]]
+            detail = f"the norm of {names[0]} reached {size[1]:,.0f} times its recent median; the total hides it."
             detail += f" Also high: {listed(names[1:])}." if names[1:] else ""
         else:
             self._spike = None
@@ -204,7 +204,7 @@ def listed(items: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 

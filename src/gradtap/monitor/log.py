@@ -91,9 +91,11 @@ def _read_header(file: BinaryIO, path: Path) -> dict[str, Any] | None:
     line = file.readline(_LONGEST_HEADER)
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise BadValueError(f"{path} is in UTF-16, and a gradient log is in UTF-8. Convert it, or move it away.")
-    header = _parse(line)
-    if header is None and not line.endswith(b"\n") and _HEADER_START.startswith(line[: len(_HEADER_START)]):
+    if not line.endswith(b"\n") and _HEADER_START.startswith(line[: len(_HEADER_START)]) and not _parse(line):
         return None
+    while line.removeprefix(codecs.BOM_UTF8).isspace():
+        line = file.readline(_LONGEST_HEADER)
+    header = _parse(line)
     if header is None or header.get("format") != FORMAT:
         raise BadValueError(
             f"{path} is not a gradient log: its first line is not the header that gradtap.watch writes."
@@ -205,10 +207,13 @@ def read_log(path: Path) -> Log:
 def _read_steps(file: BinaryIO, log: Log) -> None:
     by_step: dict[int, Record] = {}
     previous = None
-    for number, line in enumerate(file, start=2):
+    file.seek(0)
+    for number, line in enumerate(file, start=1):
         parsed = _parse(line)
-        if line.isspace() or (parsed and parsed.get("format") == FORMAT and parsed.get("version") == VERSION):
-            continue  # logs may have been joined with `cat`
+        if parsed and (parsed.get("format"), parsed.get("version")) == (FORMAT, VERSION):
+            continue  # there are several headers in logs that were joined with `cat`
+        if not parsed and line.removeprefix(codecs.BOM_UTF8).isspace():
+            continue
         try:
             record = _record(parsed or {}, previous)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
@@ -224,7 +229,7 @@ def _read_steps(file: BinaryIO, log: Log) -> None:
 
 def _record(line: dict[str, Any], previous: Record | None) -> Record:
     step, stats, scale = line["step"], line["stats"], float(line.get("loss_scale", 1))
-    if type(step) is not int or not 0 <= step < 2**53:
+    if type(step) is not int or not 0 <= step < 2**31:
         raise ValueError(step)
     names = tuple(stats)
     if previous and names == previous.names:

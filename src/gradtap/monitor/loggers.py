@@ -72,8 +72,8 @@ class TensorBoard:
         if self._writer is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            # A resumed run hides the steps that it is about to repeat. The queue holds a whole step.
-            self._writer = SummaryWriter(str(self._directory), purge_step=step, max_queue=2 * len(figures) + 10)
+            # No purge_step: it would also hide what other writers put into this directory.
+            self._writer = SummaryWriter(str(self._directory), max_queue=2 * len(figures) + 10)
             weakref.finalize(self, _close_quietly, self._writer)
         for tag, value in figures.items():
             self._writer.add_scalar(tag, value, step)

@@ -1,0 +1,1 @@
+"""One offline HTML page from gradient logs. Needs the `report` extra."""
