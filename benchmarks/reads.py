@@ -1,14 +1,7 @@
 """gradtap's calls beside each engine's own way.
 
-    torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.reads [--gpu] [ENGINE ...]
+torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.reads [--gpu] [ENGINE ...]
 """
-
-import argparse
-import os
-import sys
-
-if "--gpu" in sys.argv:
-    os.environ["GRADTAP_BENCHMARK_GPU"] = "1"
 
 import torch
 import torch.distributed as dist
@@ -82,19 +75,23 @@ def measure(engine, lora, repeats):
         target = f"{TARGETS[call][lora]}×" if call in TARGETS and engine in ("zero2", "zero3", "fsdp2") else ""
         above = f"{found['floor']:.1f} ({found[call] / found['floor']:.1f}×)" if call == "norms()" else ""
         ratio = f"{found[peer] / found[call]:.1f}×"
-        say(engine, "LoRA" if lora else "full", f"`{call}`", f"{found[call]:.1f}", f"`{peer}`", f"{found[peer]:.0f}", ratio, target, above)
+        say(
+            engine,
+            "LoRA" if lora else "full",
+            f"`{call}`",
+            f"{found[call]:.1f}",
+            f"`{peer}`",
+            f"{found[peer]:.0f}",
+            ratio,
+            target,
+            above,
+        )
     grads.detach()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engines", nargs="*", default=["zero2", "zero3", "fsdp2", "fsdp1"], help="or colossalai")
-    parser.add_argument("--gpu", action="store_true", help="one GPU a rank, with NCCL")
-    parser.add_argument("--repeats", type=int, default=9)
-    arguments = parser.parse_args()
-    start()
-    say("Engine", "Model", "Call", "ms", "Peer", "ms", "Speed-up", "Target", "Floor, ms")
-    say(*["---"] * 9)
+    arguments = start(__doc__, ["zero2", "zero3", "fsdp2", "fsdp1"])
+    say("Engine", "Model", "Call", "ms", "Peer", "ms", "Speed-up", "Target", "Floor, ms", header=True)
     for name in arguments.engines:
         for with_lora in (False, True):
             measure(name, with_lora, arguments.repeats)

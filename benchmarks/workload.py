@@ -1,8 +1,10 @@
 """The model and the engines that the benchmarks share."""
 
+import argparse
 import logging
 import os
 import statistics
+import sys
 import time
 from dataclasses import dataclass
 
@@ -11,18 +13,25 @@ import torch.distributed as dist
 
 import gradtap
 
-GPU = bool(os.environ.get("GRADTAP_BENCHMARK_GPU"))
+GPU = "--gpu" in sys.argv
 TOKENS = 256
 
 
-def start():
-    """Join the ranks that torchrun started."""
+def start(description, engines=(), repeats=9):
+    """Join the ranks that torchrun started, and return the command's arguments."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if engines:
+        parser.add_argument("engines", nargs="*", default=engines, help="zero2, zero3, fsdp2, fsdp1 or colossalai")
+        parser.add_argument("--gpu", action="store_true", help="one GPU a rank, with NCCL")
+        parser.add_argument("--repeats", type=int, default=repeats)
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     if GPU:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     else:
         os.environ["DS_ACCELERATOR"] = "cpu"
     dist.init_process_group("nccl" if GPU else "gloo")
+    return arguments
 
 
 def device():
@@ -142,7 +151,7 @@ def medians(calls, repeats):
     return {name: 1e3 * statistics.median(row[1:]) for name, row in zip(times, slowest.tolist(), strict=True)}
 
 
-def say(*cells):
+def say(*cells, header=False):
     """A row of a Markdown table, on rank 0."""
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        print("| " + " | ".join(map(str, cells)) + " |" + ("\n" + "|---" * len(cells) + "|") * header, flush=True)

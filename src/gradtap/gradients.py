@@ -72,10 +72,10 @@ class Gradients(Reading):
         """Replace one. All ranks must pass the same full tensor."""
         self.update({key: value})
 
-    def update(self, values: Mapping[Any, torch.Tensor]) -> None:
+    def update(self, mapping: Mapping[Any, torch.Tensor]) -> None:
         """Replace several, by name or parameter. All ranks must pass the same full tensors."""
         with self._view.call("update()") as call:
-            given = self._tensors(call, values, arguments.whole)
+            given = self._tensors(call, mapping, arguments.whole)
             access = self._view.write(call, list(given))
         edit.assign(access.source, given)
 
@@ -91,10 +91,10 @@ class Gradients(Reading):
         editing.apply(edit.scale(factors), linear=True)
         return self
 
-    def mask_(self, masks: Mapping[Any, torch.Tensor]) -> Gradients:
+    def mask_(self, mapping: Mapping[Any, torch.Tensor]) -> Gradients:
         """Keep where a mask is true and write zeros elsewhere, over a NaN too. Masks broadcast. All ranks must call."""
         with self._view.call("mask_()") as call:
-            given = self._tensors(call, masks, arguments.mask)
+            given = self._tensors(call, mapping, arguments.mask)
             editing = self._view.edit(call, list(given))
         editing.apply(edit.mask(given), linear=True)
         return self
@@ -196,13 +196,13 @@ class Gradients(Reading):
 
         return materialized(view.call, choose, stand_in, binding.engine.device)
 
-    def deliver(self, gradients: Mapping[Any, torch.Tensor]) -> None:
+    def deliver(self, mapping: Mapping[Any, torch.Tensor]) -> None:
         """Add weight gradients that were computed after backward, each as autograd would have given it to this rank.
 
         They are reduced as the engine would have. Call it between a backward and the step, as often as needed, on all
         ranks that reduce these parameters; pipeline stages call it on their own.
         """
-        late.deliver(self._view, gradients)
+        late.deliver(self._view, mapping)
 
     def delivering(self) -> AbstractContextManager[None]:
         """Inside, code may set or add to `weight.grad` as on a plain model. On leaving, that is given to `deliver`."""

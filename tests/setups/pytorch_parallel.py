@@ -1,1 +1,166 @@
-SETUPS = []
+"""PyTorch's tensor, sequence and pipeline parallelism, alone and on a mesh with FSDP2."""
+
+import contextlib
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import parallel as tp
+
+import gradtap
+from tests.harness.job import Setup
+from tests.harness.model import Block, loss_of, make_batch
+from tests.harness.ranks import device
+from tests.setups.pytorch import TorchJob
+
+
+class OnMesh(TorchJob):
+    def __init__(self, recipe, data_size):
+        super().__init__(recipe)
+        shape = (data_size, dist.get_world_size() // data_size)
+        self.mesh = init_device_mesh(device().type, shape, mesh_dim_names=("data", "model"))
+        self.data_rank, self.data_size = self.mesh.get_local_rank("data"), data_size
+
+    def clip(self):
+        """torch's own function takes neither a mix of meshes nor pipeline stages."""
+        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        wholes = [g.full_tensor() if isinstance(g, DTensor) else g for g in gradients]
+        factor = self.recipe.clip / (self.over_stages(sum(whole.square().sum() for whole in wholes)).sqrt() + 1e-6)
+        for gradient in gradients:
+            gradient.mul_(min(float(factor), 1.0))
+
+    def over_stages(self, total):
+        return total
+
+
+class TensorParallel(OnMesh):
+    """Only some layers are split, so the rest are plain tensors, or under FSDP2 on the data mesh alone."""
+
+    def __init__(self, recipe, data_size=1, sequence=False):
+        super().__init__(recipe, data_size)
+        self.model, mesh = self.make_model().to(device()), self.mesh["model"]
+        for block in self.model.blocks:
+            plan = {"up": tp.ColwiseParallel(), "lora_b": tp.ColwiseParallel(), "down": tp.RowwiseParallel()}
+            tp.parallelize_module(block, mesh, plan)
+            for style in self.around_norm() if sequence else ():
+                tp.parallelize_module(block.norm, mesh, style)
+        for module in (*self.model.blocks, self.model) if data_size > 1 else ():
+            fully_shard(module, mesh=self.mesh["data"])
+        self.optimizer = self.make_optimizer(self.model)
+
+    @staticmethod
+    def around_norm():
+        yield tp.PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1))
+        yield tp.SequenceParallel()
+        yield tp.PrepareModuleOutput(output_layouts=Shard(1), desired_output_layouts=Replicate())
+
+    def batch(self, key):
+        return make_batch(self.recipe, key, length=6)
+
+    def syncing(self, last):
+        if self.data_size > 1:
+            self.model.set_requires_gradient_sync(last)
+        return contextlib.nullcontext()
+
+
+class Stages(nn.Module):
+    """Four stages. A chunk is this model with the other stages' layers deleted, so it keeps their names."""
+
+    def __init__(self, recipe, keep=range(4)):
+        super().__init__()
+        torch.manual_seed(recipe.seed)
+        vocabulary, width, hidden = recipe.sizes
+        layers = [nn.Embedding(vocabulary, width), *(Block(width, hidden, recipe.late) for _ in range(2))]
+        layers.append(nn.Linear(width, vocabulary))
+        self.embed = layers[0] if 0 in keep else None
+        self.blocks = nn.ModuleDict({str(at): layers[at + 1] for at in range(2) if at + 1 in keep})
+        self.head = layers[3] if 3 in keep else None
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(name not in recipe.frozen)
+
+    def forward(self, x):
+        for layer in filter(None, (self.embed, *self.blocks.values(), self.head)):
+            x = layer(x)
+        return x
+
+
+class Pipeline(OnMesh):
+    def __init__(self, recipe, schedule, data_size=1, by_chunks=False):
+        super().__init__(recipe, data_size)
+        self.by_chunks, self.group = by_chunks, self.mesh.get_group("model")
+        rank, size = self.group.rank(), self.group.size()
+        single = issubclass(schedule, pipelining.schedules.PipelineScheduleSingle)
+        count = size if single else 2 * size
+        mine = [rank] if single else [rank, count - 1 - rank if "ZBV" in schedule.__name__ else rank + size]
+        layers = 4 // count
+        self.chunks = [Stages(recipe, range(at * layers, (at + 1) * layers)).to(device()) for at in mine]
+        for chunk in self.chunks if data_size > 1 else ():
+            fully_shard(chunk, mesh=self.mesh["data"])
+        stages = [
+            pipelining.PipelineStage(chunk, at, count, device(), group=self.group, **self.shapes(at, count))
+            for chunk, at in zip(self.chunks, mine, strict=True)
+        ]
+        self.first, self.last = 0 in mine, count - 1 in mine
+        self.model = schedule(stages[0] if single else stages, recipe.accumulation, loss_fn=loss_of)
+        self.optimizer = self.make_optimizer(self)
+
+    def shapes(self, index, count):
+        """Given shapes spare the schedule a trial forward and backward."""
+        vocabulary, width, _ = self.recipe.sizes
+        hidden = partial(torch.zeros, device=device(), requires_grad=True)
+        tokens = torch.zeros(2, 5, dtype=torch.long, device=device())
+        return {
+            "input_args": hidden(2, 5, width) if index else tokens,
+            "output_args": hidden(2, 5, vocabulary if index == count - 1 else width),
+        }
+
+    def attach(self, **options):
+        return gradtap.attach(self.chunks if self.by_chunks else self.model, self.optimizer, **options)
+
+    def named_parameters(self):
+        return [pair for chunk in self.chunks for pair in chunk.named_parameters()]
+
+    def reference_model(self):
+        return Stages(self.recipe)
+
+    def window(self, batches):
+        tokens, targets = (torch.cat(parts).to(device()) for parts in zip(*batches, strict=True))
+        losses = []
+        self.model.step(*[tokens] * self.first, **({"target": targets, "losses": losses} if self.last else {}))
+        return sum(losses) if losses else None
+
+    def over_stages(self, total):
+        dist.all_reduce(total, group=self.group)
+        return total
+
+
+def tensor_parallel(name, engine, ranks, lacks=(), **options):
+    # The vocabulary and the width stay odd; a split dimension must be even.
+    lacks = frozenset({"late", "net", *lacks})
+    return Setup(
+        name, partial(TensorParallel, **options), engine, ranks=ranks, lacks=lacks, recipe={"sizes": (11, 7, 14)}
+    )
+
+
+def pipeline(name, schedule, ranks, depth=0, lacks=(), **options):
+    engine = "PyTorch pipelining" + " with FSDP2" * ("data_size" in options)
+    lacks = frozenset({"checkpointing", "net", *lacks})
+    job = partial(Pipeline, schedule=schedule, **options)
+    return Setup(name, job, engine, ranks=ranks, depth=depth, pipeline=True, lacks=lacks, recipe={"accumulation": 4})
+
+
+SETUPS = [
+    tensor_parallel("tp", "PyTorch tensor parallelism", 2),
+    tensor_parallel("tp-sequence", "PyTorch tensor parallelism", 2, {"local", "reduced"}, sequence=True),
+    tensor_parallel("tp-sequence-fsdp2", "FSDP2", 4, data_size=2, sequence=True),
+    pipeline("pp-1f1b", pipelining.Schedule1F1B, 4, by_chunks=True),
+    pipeline("pp-1f1b-fsdp2", pipelining.Schedule1F1B, 4, depth=1, data_size=2),
+    pipeline("pp-zero-bubble", pipelining.ScheduleInterleavedZeroBubble, 2, depth=1, lacks={"late"}),
+    pipeline("pp-zero-bubble-v", pipelining.ScheduleZBVZeroBubble, 2),
+    pipeline("pp-zero-bubble-fsdp2", pipelining.ScheduleInterleavedZeroBubble, 4, data_size=2),
+]

@@ -23,7 +23,12 @@ SQUARES, SUM, ZEROS, NONFINITE, MAX, NEGATED_MIN = range(6)
 _TINY_SQUARE = 1e-30
 """Above this mean square, what fp32 lost to underflow (1e-38 a value) cannot matter."""
 
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}  # a word of 64 bits would hash its top ones badly
+_BITS = {
+    1: torch.int8,
+    2: torch.int16,
+    4: torch.int32,
+    8: torch.int32,
+}  # a word of 64 bits would hash its top ones badly
 
 
 def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:

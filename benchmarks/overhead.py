@@ -1,0 +1,68 @@
+"""What gradtap adds to a training step: attached and idle, and with `watch` on every step.
+
+    torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.overhead
+
+Steps vary by more than the effect that is looked for. So beside the medians of whole steps, taken in turns, this
+clocks the time inside gradtap's hooks, which is where all of its work in a step is done.
+"""
+
+import contextlib
+import statistics
+import tempfile
+import time
+
+import torch.distributed as dist
+
+import gradtap
+from benchmarks.workload import llama, say, start, wrap
+from gradtap.engines.hooks import WeakHook
+from gradtap.tap import Tap
+
+inside = 0.0
+
+
+def clocked(function, synchronize=False):
+    def call(*args):
+        global inside
+        if synchronize:  # a rank that comes early would wait just as long in the engine's next collective
+            dist.barrier()
+        began = time.perf_counter()
+        try:
+            return function(*args)
+        finally:
+            inside += time.perf_counter() - began
+
+    return call
+
+
+def measure(engine, rounds):
+    global inside
+    loop, results = wrap(llama(), engine), {"not attached": [], "idle": [], "watch": []}
+    for _ in range(rounds):
+        for mode, samples in results.items():
+            with contextlib.ExitStack() as cleanup:
+                if mode != "not attached":
+                    cleanup.callback((grads := loop.attach()).detach)
+                if mode == "watch":
+                    gradtap.watch(grads, cleanup.enter_context(tempfile.TemporaryDirectory()))
+                for step in range(3):
+                    dist.barrier()
+                    inside, began = 0.0, time.perf_counter()
+                    loop.backward()
+                    loop.step()
+                    if step:  # the first step after attaching does one-time work
+                        samples.append((time.perf_counter() - began, inside))
+    base = statistics.median(whole for whole, _ in results["not attached"])
+    for mode, samples in results.items():
+        whole, own = map(statistics.median, zip(*samples, strict=True))
+        say(engine, mode, f"{1e3 * whole:.0f}", f"{1e3 * own:.1f}", f"{own / base:.2%}")
+
+
+if __name__ == "__main__":
+    arguments = start(__doc__, ["zero2", "zero3", "fsdp2"], repeats=3)
+    WeakHook.__call__, Tap.end_step = clocked(WeakHook.__call__), clocked(Tap.end_step)
+    Tap.begin_step = clocked(Tap.begin_step, synchronize=True)
+    say("Engine", "Mode", "Step, ms", "Inside gradtap, ms", "Of an unattached step", header=True)
+    for name in arguments.engines:
+        measure(name, arguments.repeats)
+    dist.destroy_process_group()

@@ -1,0 +1,71 @@
+"""The local kernels against fp64, on the values that break an fp32 sum."""
+
+import math
+
+import pytest
+import torch
+
+from gradtap.core import measure
+
+CPU = torch.device("cpu")
+
+
+def draw(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape)))
+
+
+def awkward():
+    sizes = (0, 1, 255, 256, 257, 5000, 16384, 16500, 600_001)
+    plain = [draw(size) for size in sizes]
+    extreme = [
+        draw(3000) * 1e-30,
+        draw(3000) * 1e25,
+        draw(20_000) * 1e-4 + 1,
+        torch.zeros(700),
+        torch.full((9000,), 0.7),
+    ]
+    formats = [draw(40_000).bfloat16(), (draw(300) * 1e4).half(), draw(30, 40).T, torch.zeros(()).expand(50_000)]
+    return [*plain, *extreme, *formats, draw(900).relu(), *(draw(16_000) + at for at in range(70))]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("exact", [False, True], ids=["fp32 rows", "fp64, as on accelerators"])
+def test_figures(exact):
+    tensors = awkward() + [draw(10).double()] * exact
+    squares, moments, peaks = (kernel(tensors, CPU) for kernel in (measure.squares, measure.moments, measure.peaks))
+    for at, tensor in enumerate(tensors):
+        wide, count = tensor.double().flatten(), tensor.numel()
+        assert float(squares[at].sqrt()) == pytest.approx(float(wide.norm()), rel=1e-6, abs=0)
+        if count > 1:
+            square, total, zeros, bad, high, negated_low = moments[:, at].tolist()
+            std = math.sqrt(max(square - total**2 / count, 0) / (count - 1))
+            assert std == pytest.approx(float(wide.std()), rel=1e-6, abs=1e-7 * float(wide.abs().max()))
+            assert (zeros, bad, high, -negated_low) == ((wide == 0).sum(), 0, wide.max(), wide.min())
+            assert peaks[:, at].tolist() == [wide.abs().max(), 0]
+
+
+def test_a_norm_of_fifty_million_values():
+    values = draw(1_000_000).repeat(50)
+    expected = math.sqrt(50) * float(values[:1_000_000].double().norm())
+    assert float(measure.squares([values], CPU).sqrt()) == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [10, 40_000])
+def test_values_that_are_not_finite(size):
+    clean, infinite, undefined = draw(size), draw(size), draw(size)
+    infinite[3], undefined[3], undefined[5] = -math.inf, math.nan, math.inf
+    tensors = [clean, infinite, undefined]
+    assert str(measure.squares(tensors, CPU)[1:].tolist()) == "[inf, nan]"
+    moments = measure.moments(tensors, CPU)
+    assert moments[measure.NONFINITE].tolist() == [0, 1, 2]
+    assert not moments[measure.MAX :].isnan().any(), "backends lose a NaN in a maximum"
+    assert measure.peaks(tensors, CPU)[:, 1:].tolist() == [[math.inf, 0], [0, 1]]
+
+
+def test_fingerprints_tell_signs_and_places():
+    values = draw(300_000)
+    swapped = values.clone()
+    swapped[[0, 1 << 17]] = values[[1 << 17, 0]]
+    variants = [values, -values, values.flip(0), swapped, values > 0, (values > 0).roll(1), values.double()]
+    assert len(set(measure.fingerprints(variants))) == len(variants)
+    assert measure.fingerprints([values.view(500, 600).T.contiguous().T]) == measure.fingerprints([values])
