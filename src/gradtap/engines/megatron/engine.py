@@ -1,0 +1,255 @@
+"""The adapter for Megatron Core.
+
+Gradients accumulate in `main_grad`, a full view of this rank's tensor-parallel slice. The optimizer copies them from
+there when the step begins, and only then unscales, checks and clips, so an edit of `main_grad` needs nothing refreshed.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from gradtap.core.catalog import Slot, group_label
+from gradtap.core.names import derives_from
+from gradtap.core.phase import Phase
+from gradtap.core.pieces import Piece, Pieces, Reduction
+from gradtap.engines.base import Engine
+from gradtap.engines.megatron.buckets import Buckets, Progress, is_finalizing
+from gradtap.engines.megatron.model import shares
+from gradtap.engines.megatron.slots import MegatronSlot, final_placement
+from gradtap.engines.megatron.support import inner_optimizers, require_supported
+from gradtap.errors import BadValueError, PhaseError
+
+
+class MegatronEngine(Engine):
+    name = "Megatron Core"
+    slots: list[MegatronSlot]
+
+    def __init__(self, chunks: Sequence[Any], optimizer: Any) -> None:
+        super().__init__()
+        self.version = sys.modules["megatron.core"].__version__
+        require_supported(self, chunks, optimizer)
+        first = chunks[0]
+        self.model, self.optimizer, self._chunks = first, optimizer, chunks
+        self._buckets = {group: Buckets(group) for chunk in chunks for group in chunk.bucket_groups}
+        self.slots = [slot for index, chunk in enumerate(chunks) for slot in self._slots(chunk, index)]
+        self._follow_optimizer()
+        self._trainable = [slot for slot in self.slots if slot.buckets]
+        self._partial = [slot for slot in self._trainable if slot.is_partial]
+        self.device = self.slots[0].parameter.device if self.slots else torch.device(torch.cuda.current_device())
+        self.data_groups = (first.dp_cp_group,)
+        if any(slot.share.across_tensor.partial for slot in self._partial):
+            self.data_groups += (first.tp_group,)
+        # The distributed optimizer forgets the groups of what a rank does not own, so its ranks must compare notes too.
+        self.staged = first.pp_group.size() > 1 or first.ddp_config.use_distributed_optimizer
+        self._per_token = first.config.calculate_per_token_loss
+        self._token_factor: Any = 1.0
+        self._beginning = self._skipped = False
+        self._count_steps()
+        if any(buffer.grad_data.untyped_storage().nbytes() and buffer.grad_data.any() for buffer in self._buffers()):
+            self.phase = Phase.UNPROVEN
+
+    # Reading and writing
+
+    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+        scale = self.loss_scale()
+        return [(slot.gradient(scale),) for slot in slots]
+
+    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+        return [slot.weight() for slot in slots]
+
+    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+        return [slot.working_copies() for slot in slots]
+
+    def loss_scale(self) -> float:
+        return float(self.optimizer.get_loss_scale())
+
+    @property
+    def synced(self) -> bool:  # type: ignore[override]
+        shared = self.data_groups[0].size() > 1
+        if shared and any(buckets.progress is Progress.LOCAL for buckets in self._buckets.values()):
+            return False
+        return all(slot.progress is Progress.FINALIZED for slot in self._partial)
+
+    def require_gradient(self) -> None:
+        where, everything = f"({self.name}, step {self.steps})", self._buckets.values()
+        if everything and all(buckets.cleared for buckets in everything):
+            raise PhaseError(f"the gradient was cleared after backward {where}. Do this before zero_grad_buffer().")
+        if self._per_token and any(buckets.progress is not Progress.FINALIZED for buckets in everything):
+            raise PhaseError(
+                f"with calculate_per_token_loss, the number of tokens is unknown until finalize_model_grads {where}. "
+                "Do this after it, or in grads.before_step(...)."
+            )
+        if slot := next((slot for slot in self._partial if slot.progress is Progress.FINISHED), None):
+            raise PhaseError(
+                f"finish_grad_sync does not add up the model-parallel parts of the gradient of {slot.names[0]!r} "
+                f"{where}. Call Megatron's finalize_model_grads in its place."
+            )
+        if self._beginning and not self.synced:
+            raise PhaseError(
+                f"this step will take an unreduced gradient {where}. Call finalize_model_grads before it; the "
+                "schedules do so if config.finalize_model_grads_func is set."
+            )
+
+    def open_gradients(self, slots: Sequence[Slot]) -> None:
+        self._excuse_accumulated(slots)  # afterwards, zeros would be no evidence
+
+    def gradients_written(self, slots: Sequence[Any]) -> None:
+        for slot in slots:
+            slot.clear_foreign_ranges()
+
+    # Late gradients
+
+    def reduction(self, slot: Any) -> Reduction:
+        data, tensor, stages = self.data_groups[0], slot.share.across_tensor, slot.share.across_stages
+        divisor = self.loss_scale() * (1 / float(self._token_factor) if self._per_token else data.size())
+        if stages.partial and slot.progress is Progress.FINALIZED:
+            raise self.unsupported(
+                f"delivering {slot.names[0]!r}, which two stages share, after finalize_model_grads",
+                "Deliver it before that.",
+            )
+        # A delivery is spread over all addends, and those of the other stage get none of it.
+        return Reduction(self.data_groups if tensor.partial else (data,), divisor * tensor.divisor / stages.count)
+
+    def undelivered(self) -> list[Slot]:
+        self._excuse_accumulated(list(self.withheld))
+        return list(self.withheld)
+
+    def _excuse_accumulated(self, slots: Sequence[Any]) -> None:
+        """A layer may add to `main_grad` itself and hand autograd None. Not all such layers say so."""
+        doubtful = []
+        for slot in slots:
+            if slot in self.withheld:
+                if slot.parameter.grad_added_to_main_grad:
+                    del self.withheld[slot]
+                else:
+                    slot.buckets.wait_for_gradients()
+                    doubtful.append(slot)
+        if doubtful:
+            filled = torch.stack([slot.main_grad.any() for slot in doubtful]).tolist()
+            for slot, has_values in zip(doubtful, filled, strict=True):
+                if has_values:
+                    del self.withheld[slot]
+
+    # Following the training loop
+
+    def watch_backward(self) -> None:
+        for slot in self._trainable:
+            self.watch_parameter(slot, slot.parameter)
+        for buckets in self._buckets.values():
+            buckets.watch(self.hooks)
+        if self._per_token:
+            self.hooks.wrap(self.model, "scale_gradients", self._scale_gradients)
+
+    def watch_step(self) -> None:
+        # `step` goes through these two, and some loops call them directly.
+        self.hooks.wrap(self.optimizer, "prepare_grads", self._prepare)
+        self.hooks.wrap(self.optimizer, "step_with_ready_grads", self._update)
+        self.hooks.after(self.optimizer, "load_state_dict", self._count_steps)
+
+    def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            self._reopen(self._watched[name])
+            self.withheld[self._watched[name]] = None
+            self.note_backward()
+
+    def note_arrival(self, slot: Slot) -> None:
+        self._reopen(slot)
+        super().note_arrival(slot)
+
+    def _reopen(self, slot: Any) -> None:
+        """A backward is adding to the slot. If the last reduction was complete, all buckets will be reduced again."""
+        for buckets in self._buckets.values() if slot.progress >= Progress.FINISHED else (slot.buckets,):
+            buckets.progress, buckets.cleared = Progress.LOCAL, False
+        self._token_factor = 1.0
+
+    def _scale_gradients(self, scale: Callable[..., None], scaling_factor: Any) -> None:
+        if is_finalizing():
+            self._token_factor = scaling_factor
+        scale(scaling_factor)
+
+    def _prepare(self, prepare: Callable[[], bool]) -> bool:
+        """Returns whether the step is to be left out, which to Megatron means an overflow."""
+        self._beginning = True
+        try:
+            with torch.enable_grad():  # `step` has switched it off, and a hook may run a backward on the weights
+                self._skipped = not self.listener.begin_step()
+        finally:
+            self._beginning = False
+        if self._skipped:
+            for buckets in self._buckets.values():
+                buckets.wait_for_gradients()
+            for chunk in self._chunks:
+                chunk.zero_grad_buffer()
+        elif not prepare():
+            return False
+        self._end_step()
+        return True
+
+    def _update(self, update: Callable[[], bool]) -> bool:
+        if self._skipped:
+            return False
+        applied = update()
+        self._end_step()
+        return applied
+
+    def _end_step(self) -> None:
+        with torch.enable_grad():
+            self.listener.end_step()
+
+    # Taking stock
+
+    def _buffers(self) -> Iterator[Any]:
+        return (buffer for chunk in self._chunks for buffer in chunk.buffers)
+
+    def _slots(self, chunk: Any, virtual_stage: int) -> Iterator[MegatronSlot]:
+        for position, share in enumerate(shares(chunk, self)):
+            found = share.found
+            group = chunk.param_to_bucket_group.get(found.parameter)
+            if found.parameter.requires_grad != (group is not None):
+                raise self.unsupported(f"freezing or unfreezing {found.names[0]!r} after DDP was built")
+            yield MegatronSlot(
+                tuple(found.names),
+                found.parameter,
+                tuple(found.sites),
+                final_placement(share, chunk),
+                order=(virtual_stage, chunk.pp_group.rank(), position),
+                share=share,
+                data_size=chunk.dp_cp_group.size(),
+                buckets=self._buckets.get(group),
+            )
+
+    def _follow_optimizer(self) -> None:
+        """Find each slot's master weight and group."""
+        labels = {id(group): group_label(index, group) for index, group in enumerate(self.optimizer.param_groups)}
+        mine = {id(slot.parameter): slot for slot in self.slots}
+        for inner in inner_optimizers(self.optimizer):
+            for index, group in enumerate(inner.param_groups):
+                for parameter, master in _members(inner, index):
+                    if id(parameter) not in mine:
+                        raise BadValueError("the optimizer holds parameters that are not this model's. Pass its own.")
+                    mine[id(parameter)].master, mine[id(parameter)].group = master, labels[id(group)]
+        for slot in self.slots:
+            slot.order += (slot.group is None,)  # the catalog takes a parameter's group from the first rank in order
+
+    def _count_steps(self) -> None:
+        """The count in the optimizer's state, which is all that a checkpoint tells."""
+        inners = [inner.optimizer for inner in inner_optimizers(self.optimizer)]
+        records = [record for inner in inners for record in (*inner.param_groups, *inner.state.values())]
+        self.steps = max((int(record["step"]) for record in records if record.get("step")), default=self.steps)
+
+
+def _members(optimizer: Any, group: int) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+    """The model's parameters that this rank steps in one group, each with its fp32 master if it has one."""
+    if derives_from(optimizer, "DistributedOptimizer"):
+        full, half = optimizer.model_fp32_groups[group], optimizer.model_float16_groups[group]
+        masters = optimizer.shard_fp32_from_float16_groups[group]
+    elif derives_from(optimizer, "FP32Optimizer"):
+        full, half, masters = optimizer.param_groups[group]["params"], [], []
+    else:
+        full, half = optimizer.fp32_from_fp32_groups[group], optimizer.float16_groups[group]
+        masters = optimizer.fp32_from_float16_groups[group]
+    return [*((parameter, None) for parameter in full), *zip(half, masters, strict=True)]

@@ -1,0 +1,117 @@
+"""How a chunk's parameters relate to those of the unsplit model: their names, their slices and their ties."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.core.names import Found, derives_from, find_parameters, walk_modules
+from gradtap.core.placement import Placement, fused_spans
+from gradtap.engines.base import Engine
+
+_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Model-parallel ranks that hold the same elements of a parameter."""
+
+    count: int
+    index: int
+    partial: bool = False
+    """Whether their gradients differ until `finalize_model_grads` adds them up."""
+    divisor: int = 1
+    """What it divides the sum by."""
+
+
+@dataclass(eq=False, repr=False)
+class Share:
+    """This rank's share of a parameter, data parallelism aside."""
+
+    found: Found
+    region: Placement
+    across_tensor: Copies
+    across_stages: Copies
+
+
+def shares(chunk: Any, engine: Engine) -> Iterator[Share]:
+    modules = dict(walk_modules(chunk))  # of a wrapper and what it wraps, the inner one stays
+    tensor_group, pipeline = chunk.tp_group, chunk.pp_group
+    tied = _tied_weight(modules[""])
+    gated = {
+        module.linear_fc1
+        for module in modules.values()
+        if derives_from(module, "MLP") and module.config.gated_linear_unit  # type: ignore[union-attr]
+    }
+    layers = _global_layers(modules)
+    for found in find_parameters(chunk):
+        found.names = [_renumbered(name, layers) for name in found.names]
+        across_stages = Copies(1, 0)
+        if found.parameter is tied:
+            name, last = found.names[0], pipeline.rank() > 0
+            if name.endswith(own := _OUTPUT if last else _EMBEDDING):
+                found.names = [name.removesuffix(own) + each for each in (_EMBEDDING, _OUTPUT)]
+            elif pipeline.size() > 1:
+                raise engine.unsupported(f"tying {name!r} across stages", f"Only {_EMBEDDING} can be, to {_OUTPUT}.")
+            if pipeline.size() > 1:
+                across_stages = Copies(2, int(last), partial=True)
+        parts, index, shape = tensor_group.size(), tensor_group.rank(), list(found.parameter.shape)
+        if (dim := _split_dim(found)) is None:
+            yield Share(found, Placement(tuple(shape)), _tensor_copies(found, chunk), across_stages)
+            continue
+        # Each rank has a part of the gate and a part of the value. QKV is stored by query group, and is cut plainly.
+        sections = 2 if found.sites[0].module in gated else getattr(found.parameter, "partition_stride", 1)
+        shape[dim] *= parts
+        spans = fused_spans([shape[dim] // sections] * sections, parts, index)
+        region = Placement(tuple(shape))
+        yield Share(found, region.sliced(dim, spans) if parts > 1 else region, Copies(1, 0), across_stages)
+
+
+def _split_dim(found: Found) -> int | None:
+    """The layer's class comes before Megatron's marks, which are missing with perform_initialization=False."""
+    module, attribute = found.sites[0]
+    if derives_from(module, "ColumnParallelLinear", "VocabParallelEmbedding") and attribute in ("weight", "bias"):
+        return 0
+    if derives_from(module, "RowParallelLinear") and attribute == "weight":
+        return 1
+    if attribute == "softmax_offset":  # one for each head, and never marked
+        return 0
+    if getattr(module, "parallel_mode", "") is None:  # Transformer Engine marks its duplicated layers too
+        return None
+    parameter: Any = found.parameter
+    return int(parameter.partition_dim) if getattr(parameter, "tensor_model_parallel", False) else None
+
+
+def _tensor_copies(found: Found, chunk: Any) -> Copies:
+    """By the same tests as `finalize_model_grads`."""
+    config, count, index = chunk.config, chunk.tp_group.size(), chunk.tp_group.rank()
+    if getattr(found.parameter, "average_gradients_across_tp_domain", False):
+        return Copies(count, index, partial=count > 1, divisor=count)
+    by_sequence = config.sequence_parallel and getattr(found.parameter, "sequence_parallel", False)
+    by_head = config.qk_layernorm and any(norm in found.names[0] for norm in ("q_layernorm", "k_layernorm"))
+    return Copies(count, index, partial=bool(by_sequence or by_head) and count > 1)
+
+
+def _tied_weight(model: Any) -> torch.Tensor | None:
+    """The first stage's embedding, or the copy of it that the last stage has as its output layer."""
+    tied = getattr(model, "share_embeddings_and_output_weights", False)
+    return model.shared_embedding_or_output_weight() if tied else None
+
+
+def _global_layers(modules: dict[str, nn.Module]) -> dict[str, str]:
+    """Each stage counts its layers from 0. This maps their prefixes to those of the unsplit model."""
+    return {
+        f"{prefix}layers.{position}.": f"{prefix}layers.{layer.layer_number - 1}."
+        for prefix, module in modules.items()
+        if derives_from(module, "TransformerBlock", "MambaStack")
+        for position, layer in enumerate(module.layers)  # type: ignore[arg-type]
+        if hasattr(layer, "layer_number")
+    }
+
+
+def _renumbered(name: str, layers: dict[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in layers.items() if name.startswith(old)), name)

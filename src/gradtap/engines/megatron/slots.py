@@ -1,0 +1,105 @@
+"""Where a parameter's gradient and weights lie on this rank."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from gradtap.core.catalog import Slot
+from gradtap.core.pieces import Piece, Pieces
+from gradtap.core.placement import Placement
+from gradtap.engines.megatron.buckets import Buckets, Progress
+from gradtap.engines.megatron.model import Copies, Share
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MegatronSlot(Slot):
+    share: Share
+    data_size: int
+    buckets: Buckets | None
+    """None if the parameter is frozen."""
+    master: torch.Tensor | None = None
+    """The fp32 copy of a 16-bit weight, or of this rank's range of it."""
+    _layouts: dict[Progress, tuple[Placement, int, int]] = field(default_factory=dict)
+
+    @property
+    def progress(self) -> Progress:
+        return self.buckets.progress if self.buckets else Progress.FINALIZED
+
+    @property
+    def main_grad(self) -> torch.Tensor:
+        gradient: torch.Tensor = self.parameter.main_grad  # type: ignore[attr-defined]
+        return gradient
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether model-parallel ranks each compute only a part of the gradient."""
+        return self.share.across_tensor.partial or self.share.across_stages.partial
+
+    def gradient(self, scale: float) -> Piece:
+        if self.buckets:
+            self.buckets.wait_for_gradients()
+        if (progress := self.progress) not in self._layouts:
+            self._layouts[progress] = self._layout(progress)
+        placement, addends, divisor = self._layouts[progress]
+        return Piece(placement.in_region(self.main_grad), placement, scale * divisor, addends)
+
+    def clear_foreign_ranges(self) -> None:
+        """Outside its own range a rank keeps leftovers of its local sum, which a second reduction would pick up."""
+        if self.placement.flat and self.progress is not Progress.LOCAL:
+            flat, start = self.main_grad.view(-1), self.placement.start
+            flat[:start].zero_()
+            flat[start + self.placement.numel :].zero_()
+
+    def weight(self) -> Piece:
+        if self.buckets:
+            self.buckets.wait_for_weights()
+        tensor = self.placement.in_region(self.parameter.data) if self.master is None else self.master.data
+        return Piece(tensor, self.placement)
+
+    def working_copies(self) -> Pieces:
+        if self.master is None and self.placement.flat is None:
+            return ()
+        return (Piece(self.parameter.data, self.share.region),)
+
+    def _layout(self, progress: Progress) -> tuple[Placement, int, int]:
+        """The placement, the number of addends, and what their sum is still to be divided by."""
+        if progress is Progress.FINALIZED:
+            return self.placement, 1, 1
+        copies = self.share.across_tensor, self.share.across_stages
+        if progress is Progress.LOCAL:
+            placement, addends, divisor = self.share.region, self.data_size, self.data_size
+        else:
+            # The model-parallel copies are the innermost, so dividing them out leaves the data-parallel replicas.
+            count, final = copies[0].count * copies[1].count, self.placement
+            placement = dataclasses.replace(final, replica=final.replica // count, replicas=final.replicas // count)
+            addends = divisor = 1
+        for some in copies:
+            if some.partial:
+                addends, divisor = addends * some.count, divisor * some.divisor
+            else:
+                placement = placement.replicated(some.count, some.index)
+        return placement, addends, divisor
+
+
+def final_placement(share: Share, chunk: Any) -> Placement:
+    """Where the gradient lies after `finalize_model_grads`, and with it the most precise copy of the weight."""
+    placement, parameter, replicas = share.region, share.found.parameter, [_copies(chunk.dp_cp_group)]
+    buffer = next((buffer for buffer in chunk.buffers if parameter in buffer.param_index_map), None)
+    if buffer is not None and chunk.ddp_config.use_distributed_optimizer:
+        start, _, index = buffer.param_index_map[parameter]
+        bucket, owners = buffer.buckets[index], buffer.data_parallel_group
+        size = bucket.grad_data.numel() // owners.size()
+        placement = placement.sharded(owners.size(), owners.rank(), chunk=size, offset=start - bucket.offset)
+        several = chunk.ddp_config.num_distributed_optimizer_instances > 1
+        replicas = [_copies(chunk.inter_dist_opt_group)] if several else []
+    for some in (*replicas, share.across_tensor, share.across_stages):
+        placement = placement.replicated(some.count, some.index)
+    return placement
+
+
+def _copies(group: Any) -> Copies:
+    return Copies(group.size(), group.rank())
