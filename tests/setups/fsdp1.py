@@ -51,6 +51,9 @@ class Fsdp1(TorchJob):
             **options,
         )
         self.optimizer = self.make_optimizer(self.model)
+        if offload and not flat and not GPU:
+            # Computing on the host, FSDP takes the last step's offloaded gradient for an earlier micro-batch's.
+            self.optimizer.zero_grad = partial(self.optimizer.zero_grad, set_to_none=False)
         if precision == "fp16":
             self.scaler = ShardedGradScaler(device().type, init_scale=LOSS_SCALE)
 
@@ -61,7 +64,7 @@ class Fsdp1(TorchJob):
         return make_optimizer(model, self.recipe)
 
     def units(self, model):
-        """What gets a wrapper of its own: the blocks, and frozen layers, which a flat parameter cannot mix with others."""
+        """What gets its own wrapper: the blocks, and frozen layers, which a flat parameter cannot mix with others."""
         for module in model.modules():
             if isinstance(module, nn.ModuleList):
                 yield from module

@@ -84,7 +84,7 @@ class TorchEngine(Engine):
 
     def require_gradient(self) -> None:
         self.stepping.require_known_scale()
-        if self.arrivals and not self.withheld and not self.has_gradients():
+        if not self.withheld and self._was_cleared():
             raise PhaseError(
                 f"the gradient was cleared after backward ({self.name}, step {self.steps}). Do this before zero_grad()."
             )
@@ -216,6 +216,13 @@ class TorchEngine(Engine):
         part = Part([unwrapped_slot(item, span) for item in found])
         part.name = "PyTorch" if span is None else "PyTorch tensor parallelism"
         return part
+
+    def _was_cleared(self) -> bool:
+        """Empty pieces are no evidence either way, and a rank that has only those leaves the judgement to the others."""
+        if not any(slot.placement.numel for slot in self.arrivals):
+            return False
+        trainable = (slot for slot in self.slots if slot.parameter.requires_grad)
+        return not any(piece.tensor.numel() for slot in trainable for piece in slot.gradient(1.0))
 
     def _find_device(self) -> torch.device:
         if device := next((part.device for part in self.parts if part.device), None):
