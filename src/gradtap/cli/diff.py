@@ -91,7 +91,7 @@ def _compare(a: Saved, b: Saved, tolerance: float) -> tuple[Comparison, list[Fin
 def _causes(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, float]]:
     counts, ratios = {}, {}
     for key, noun in _COUNTS.items():
-        of_a, of_b = a.get(key) or 1, b.get(key) or 1
+        of_a, of_b = a[key] or 1, b[key] or 1
         if of_a == of_b:
             counts[f"the {noun}"] = of_a
         else:
@@ -103,6 +103,6 @@ def _causes(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, float]
 
 def _describe(saved: Saved) -> str:
     facts = saved.metadata
-    counts = ", ".join(f"{noun} {facts[key]:g}" for key, noun in _COUNTS.items() if key in facts)
-    source = f"{facts.get('engine')} {facts.get('engine_version')}"
-    return printable(f"{saved.path}: {facts.get('kind')} of {source}, step {facts.get('step')}, {counts}")
+    counts = ", ".join(f"{noun} {facts[key]:g}" for key, noun in _COUNTS.items())
+    source = f"{facts['engine']} {facts['engine_version']}"
+    return printable(f"{saved.path}: {facts['kind']} of {source}, step {facts['step']}, {counts}")

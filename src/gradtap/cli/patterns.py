@@ -90,12 +90,12 @@ class Comparison:
 
     def findings(self, words: Words, causes: Sequence[Mapping[str, float]]) -> list[Finding]:
         """`causes` are factors by what would explain them, in tiers: a later one is tried if no earlier one fits."""
-        found, rest = [], self.ranked()
+        found = []
         for side, noun in enumerate((words.value, words.reference)):
             if broken := [pair for pair in self.pairs if pair.nonfinite[side]]:
                 count = plural(sum(pair.nonfinite[side] for pair in broken), "non-finite value")
                 found.append(_about("nonfinite", f"{noun} has {count}, in", broken))
-        rest = [pair for pair in rest if not any(pair.nonfinite)]
+        rest = [pair for pair in self.pairs if not any(pair.nonfinite)]
 
         # Exact zeros are no rounding error, so they count far below the tolerance too.
         noise = self._floor * self.tolerance / 100
@@ -124,6 +124,7 @@ class Comparison:
         return None
 
     def _differs(self, wrong: Sequence[Pair], words: Words) -> Finding:
+        wrong = sorted(wrong, key=self.error, reverse=True)
         text = f"{words.value} differs from {words.reference} by up to {self.error(wrong[0]):.2g} of its norm, in"
         return _about("differs", text, wrong)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import difflib
 import json
 import os
 import struct
@@ -20,6 +21,13 @@ from gradtap.errors import BadValueError, GradtapError, UnknownNameError
 
 FORMAT_VERSION = 1
 
+_FIELDS: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("kind", "engine", "engine_version"), str),
+    **dict.fromkeys(("step", "world_size", "accumulation"), int),
+    "loss_scale": (int, float),
+    "names": list,
+}
+
 
 class Writer:
     """Streams tensors into a temporary file, which takes the place of `path` only once it is whole.
@@ -28,11 +36,13 @@ class Writer:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
-        self._partial = self._path.parent / f".{self._path.name}.{uuid.uuid4().hex[:8]}.partial"
+        self._path = Path(os.path.realpath(path))  # write through a link, as open() would, and do not replace it
+        self._partial = self._path.parent / f".{self._path.name[:48]}.{uuid.uuid4().hex[:8]}.partial"
         with self._explained():
             if self._path.is_dir():
                 raise IsADirectoryError("it is a directory; give the name of a file")
+            if self._path.exists() and not self._path.is_file():
+                raise OSError("it is a device, a pipe or a socket; give the name of a file")
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file: BinaryIO = self._partial.open("wb")
 
@@ -66,7 +76,8 @@ class Writer:
         """Remove the temporary file, if it is still there."""
         with contextlib.suppress(OSError):
             self._file.close()
-        self._partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # the error that led here matters more
+            self._partial.unlink()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -97,22 +108,33 @@ class Saved(Mapping[str, torch.Tensor | None]):
                 f"{self.path} is truncated, unreadable or not a safetensors file ({error}). "
                 "Write it again with grads.save(...)."
             ) from error
+        self._stored = set(self._file.keys())
+        self.metadata = self._read_metadata()
+        self._names = dict.fromkeys(self.metadata.pop("names"))
+
+    def _read_metadata(self) -> dict[str, Any]:
+        foreign = BadValueError(f"{self.path} is a safetensors file, but not one from grads.save(...).")
         try:
-            self.metadata = json.loads((self._file.metadata() or {})["gradtap"])
-            version = int(self.metadata["format_version"])
-            self._names = dict.fromkeys(self.metadata.pop("names") if version <= FORMAT_VERSION else ())
-        except (KeyError, TypeError, ValueError) as error:
-            raise BadValueError(f"{self.path} is a safetensors file, but not one from grads.save(...).") from error
+            metadata = json.loads((self._file.metadata() or {})["gradtap"])
+        except (KeyError, ValueError, RecursionError) as error:
+            raise foreign from error
+        if not isinstance(metadata, dict) or not isinstance(version := metadata.get("format_version"), int):
+            raise foreign
         if version > FORMAT_VERSION:
             raise BadValueError(
                 f"{self.path} has format version {version}, and this gradtap reads up to {FORMAT_VERSION}. "
                 "Upgrade gradtap."
             )
-        self._stored = set(self._file.keys())
+        if not all(isinstance(metadata.get(key), kind) for key, kind in _FIELDS.items()):
+            raise foreign
+        if not all(isinstance(name, str) for name in metadata["names"]) or self._stored.difference(metadata["names"]):
+            raise foreign
+        return metadata
 
     def __getitem__(self, name: str) -> torch.Tensor | None:
         if name not in self._names:
-            raise UnknownNameError(f"{self.path} has no parameter called {name!r}.")
+            close = ", ".join(map(repr, difflib.get_close_matches(str(name), self._names)))
+            raise UnknownNameError(f"{self.path} has no parameter called {name!r}." + f" Close: {close}." * bool(close))
         # The library maps the file, so without a copy a write to the result would show in later reads.
         return self._file.get_tensor(name).clone() if name in self._stored else None
 

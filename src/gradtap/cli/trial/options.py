@@ -74,6 +74,8 @@ def make_plan(
         plan.changes.append("FSDP1 is given the CPU as its device_id")
     if plan.device == "cpu" and plan.engine.startswith("fsdp") and plan.offload:
         plan.changes.append("offloaded tensors are not pinned, and no stream is waited for (both need a GPU)")
+    if (plan.device, plan.engine, plan.offload) == ("cpu", "fsdp1", True):
+        plan.changes.append("zero_grad(set_to_none=False) (offloading from a CPU, FSDP1 would add to the old gradient)")
     return plan
 
 

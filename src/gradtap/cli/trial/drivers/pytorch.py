@@ -23,6 +23,7 @@ from gradtap.cli.trial.drivers.base import Driver, trainable
 
 class _Torch(Driver):
     scaler_class: Any = torch.amp.GradScaler
+    drops_gradients = True
 
     @abstractmethod
     def wrap(self, model: nn.Module) -> nn.Module: ...
@@ -42,7 +43,7 @@ class _Torch(Driver):
             self.clip_norm()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=self.drops_gradients)
 
     def accumulating(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -74,6 +75,8 @@ class Fsdp1(_Torch):
         if self.plan.offload and not self.on_gpu:
             torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor  # type: ignore[method-assign,assignment]
             torch.cpu.Stream.synchronize = lambda stream: None  # type: ignore[attr-defined]
+            # With the host as its device, FSDP1 takes the last step's offloaded gradient for an earlier micro-batch's.
+            self.drops_gradients = False
         units = set(_layers(model))
         return fsdp.FullyShardedDataParallel(
             model,

@@ -1,0 +1,106 @@
+"""`gradtap check` as users run it, with ranks that it starts itself."""
+
+import json
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.cli.trials import CONFIGS, MODELS, ROOT, command, finish, start
+
+# Anything that tried to compile would fail.
+NO_COMPILER = {"CXX": "/nonexistent/c++", "CC": "/nonexistent/cc"}
+
+
+def check_config(name, tmp_path, *flags, **environment):
+    environment |= {**NO_COMPILER, "TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    return command("check", "--config", CONFIGS / name, "--ranks", 2, *flags, **environment)
+
+
+def test_zero0_in_fp16_is_a_finding_that_names_the_loss_scale(tmp_path):
+    status, out, err = check_config("zero0_fp16.json", tmp_path)
+    assert status == 1
+    assert "FINDING: the update is 1/128 of the reference: the loss scale\n" in out
+    assert "No trainer was checked" in out
+    assert "starting the ranks" in err
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "changed"),
+    [
+        ("zero2_offload.json", 2, ["optimizer.params"]),
+        ("zero2_logged.json", 2, ["train_batch_size: 64 -> 16", "steps_per_print: inf", "scheduler: removed"]),
+        ("zero3_auto.json", 3, ['gradient_accumulation_steps: "auto" -> 3', 'bf16.enabled: "auto" -> false']),
+    ],
+)
+def test_sound_configs_pass(name, stage, changed, tmp_path):
+    status, out, _ = check_config(name, tmp_path, "--json")
+    result = json.loads(out)
+    assert (status, result["ok"], result["findings"]) == (0, True, [])
+    assert result["ran"] == f"DeepSpeed ZeRO-{stage} 0.20.3"
+    assert len(result["steps"]) == 3
+    assert all(any(change.startswith(text) for change in result["changes"]) for text in changed)
+
+
+def test_an_old_release_loses_micro_batches_under_offload(tmp_path):
+    release = ROOT / ".venvs" / "deepspeed-0.17.6"
+    assert (release / "deepspeed").is_dir(), f"{release} is missing; scripts/test installs it"
+    status, out, _ = check_config("zero2_offload.json", tmp_path, PYTHONPATH=str(release))
+    assert status == 1
+    assert out.startswith("DeepSpeed ZeRO-2 0.17.6")
+    assert "FINDING: only micro-batches 1, 8 of 8 count\n" in out
+
+
+def test_trainer_makes_the_gradients_of_mt5_too_large():
+    status, out, _ = command("check", "--engine", "ddp", "--trainer", "transformers", "--model", f"{MODELS}:mt5")
+    assert status == 1
+    assert "the gradient is 6 times the reference: the number of ranks times the accumulation count" in out
+    assert "No trainer" not in out
+
+
+def wait_for_training(process):
+    """Returns the ranks."""
+    assert any("checking step" in line for line in process.stderr)
+    ranks = psutil.Process(process.pid).children(recursive=True)
+    assert len(ranks) == 2
+    return ranks
+
+
+def assert_gone(ranks, seconds=0):
+    _, alive = psutil.wait_procs(ranks, timeout=seconds)
+    assert [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_no_rank_outlives_the_command(number, status, tmp_path):
+    process = start("check", "--engine", "ddp", "--model", f"{MODELS}:hanging", TMPDIR=str(tmp_path))
+    try:
+        ranks = wait_for_training(process)
+        sockets = [c for p in (psutil.Process(process.pid), *ranks) for c in p.net_connections() if not c.raddr]
+    finally:
+        process.send_signal(number)
+    assert finish(process)[0] == status
+    assert_gone(ranks, seconds=3 * (number == signal.SIGKILL))
+    assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
+
+
+def test_a_hang_is_a_finding_that_says_where_each_rank_is():
+    process = start("check", "--engine", "ddp", "--model", f"{MODELS}:hanging", "--timeout", 6, "--json")
+    ranks = wait_for_training(process)
+    status, out, _ = finish(process)
+    (finding,) = json.loads(out)["findings"]
+    assert (status, finding["kind"]) == (1, "hang")
+    assert "while checking step 1 of 3: rank 0 in " in finding["message"]
+    assert "rank 1 in wait (threading.py:" in finding["message"]
+    assert_gone(ranks)
+
+
+def test_under_torchrun_a_segfault_on_another_rank_is_reported_once():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port")
+    status, out, _ = command("check", "--engine", "ddp", "--model", f"{MODELS}:segfaulting", before=(*torchrun, port))
+    assert status == 1
+    assert out.count("FINDING") == 1
+    assert "FINDING: rank 1 died of SIGSEGV while checking step 1 of 3; in <lambda> (models.py:" in out

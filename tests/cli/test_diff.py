@@ -1,0 +1,113 @@
+"""`gradtap diff`, on files that `save` wrote."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import gradtap
+from gradtap.cli import main
+from tests.cli.trials import ROOT
+
+pytestmark = pytest.mark.quick
+
+SAMPLE = ROOT / "tests" / "samples" / "gradients-v1.safetensors"
+
+
+@pytest.fixture
+def diff(tmp_path, capsys):
+    """Compares the sample with a changed copy. The sample has 3 ranks, 2 micro-batches and a loss scale of 128."""
+
+    def run(change, *flags, **facts):
+        saved = gradtap.load(SAMPLE)
+        tensors = change(dict(saved))
+        metadata = {"gradtap": json.dumps({**saved.metadata, **facts, "names": list(tensors)})}
+        save_file({name: value for name, value in tensors.items() if value is not None}, tmp_path / "b", metadata)
+        return main(["diff", str(SAMPLE), str(tmp_path / "b"), *flags]), capsys.readouterr().out
+
+    return run
+
+
+def each(function):
+    return lambda tensors: {name: value if value is None else function(value) for name, value in tensors.items()}
+
+
+def one(name, function):
+    return lambda tensors: {**tensors, name: function(tensors[name])}
+
+
+def findings(out):
+    return [line.removeprefix("FINDING: ") for line in out.splitlines() if line.startswith("FINDING")]
+
+
+def test_equal_files_agree(diff):
+    status, out = diff(dict, "--tolerance", "0")
+    assert (status, findings(out)) == (0, [])
+    assert "OK: " in out
+
+
+def test_no_gradient_agrees_with_zeros(diff):
+    assert diff(one("unused.bias", lambda _: torch.zeros(3)))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (each(lambda g: g * 3), "B is 3 times A: the world size"),
+        (each(lambda g: g / 2), "B is 1/2 of A: the accumulation count"),
+        (each(lambda g: g / 128), "B is 1/128 of A: the loss scale"),
+        (each(lambda g: g * 6), "B is 6 times A: the world size times the accumulation count"),
+        (each(lambda g: g * 1.37), "B is 1.37 times A"),
+        (each(torch.neg), "B is -1 times A"),
+        (one("embed.weight", lambda g: g * 3), "B is 3 times A, for embed.weight alone: the world size"),
+        (one("gain", torch.zeros_like), "B is all zeros or has no gradient, unlike A: gain"),
+        (one("gain", lambda g: None), "B is all zeros or has no gradient, unlike A: gain"),
+        (one("unused.bias", lambda g: torch.ones(3)), "A is all zeros, and B is not, for unused.bias"),
+        (one("gain", lambda g: g / 0), "B has 1 non-finite value, in gain"),
+        (one("gain", lambda g: g[None]), "the shapes differ: gain ([1] in A, [1, 1] in B)"),
+        (lambda tensors: {**tensors, "new\x1b[2J": torch.ones(1)}, "missing from A: new\\x1b[2J"),
+        (lambda tensors: dict(list(tensors.items())[1:]), "missing from B: gain"),
+    ],
+)
+def test_a_pattern_is_named(diff, change, expected):
+    status, out = diff(change)
+    assert (status, findings(out)) == (1, [expected])
+
+
+def test_a_factor_may_be_the_ratio_of_two_world_sizes(diff):
+    assert findings(diff(each(lambda g: g * 5), world_size=15)[1]) == ["B is 5 times A: the ratio of the world sizes"]
+
+
+def test_parameters_are_ranked_by_error(diff):
+    def change(tensors):
+        return one("gain", lambda g: g * 1.01)(one("embed.weight", lambda g: g.flip(0))(tensors))
+
+    status, out = diff(change, "--json")
+    result = json.loads(out)
+    assert (status, result["ok"], result["findings"][0]["kind"]) == (1, False, "differs")
+    assert [row["name"] for row in result["parameters"][:2]] == ["embed.weight", "gain"]
+    assert result["parameters"][2]["error"] == 0
+
+
+def test_json_stays_valid_with_non_finite_values(diff):
+    result = json.loads(diff(one("gain", lambda g: g / 0), "--json")[1], parse_constant=pytest.fail)
+    assert result["parameters"][0]["error"] is None
+
+
+def test_rounding_passes_at_its_precision(diff):
+    rounded = each(lambda g: g.bfloat16().float())
+    status, out = diff(rounded)
+    assert status == 1
+    assert "pass --precision" in out
+    assert diff(rounded, "--precision", "bf16")[0] == 0
+
+
+@pytest.mark.parametrize("content", [SAMPLE.read_bytes()[:-9], b"step,loss\n", None], ids=["cut", "csv", "absent"])
+def test_a_bad_file_gets_one_line(content, tmp_path, capsys):
+    if content:
+        (tmp_path / "bad").write_bytes(content)
+    assert main(["diff", str(SAMPLE), str(tmp_path / "bad")]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert str(tmp_path / "bad") in err
