@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from gradtap.core.call import Call
 from gradtap.core.catalog import Pattern
+from gradtap.core.names import derives_from
 from gradtap.core.ranks import Ranks
 from gradtap.core.survey import survey
 from gradtap.engines.base import Engine
@@ -21,6 +22,7 @@ from gradtap.gradients import Gradients
 from gradtap.ops import arguments
 from gradtap.tap import Binding, Tap
 from gradtap.trainers import Link, link_for
+from gradtap.trainers.fabric import follow_direct_steps
 from gradtap.trainers.wrappers import unwrap
 
 # By the ids of model and optimizer. The engine's hooks keep a tap alive, and the tap keeps those ids taken.
@@ -63,6 +65,7 @@ def attach(
         if optimizer is not None or scaler is not None:
             raise BadValueError("a trainer knows its optimizer and its scaler. Call attach(trainer) without them.")
         return _OfTrainer(follow(model, timeout, patterns, group).tap)
+    under_fabric = derives_from(model, "_FabricModule") or derives_from(optimizer, "_FabricOptimizer")
     model, optimizer, own_scaler = unwrap(model, optimizer)
     if own_scaler is not None and scaler is not None and scaler is not own_scaler:
         raise BadValueError(
@@ -70,6 +73,8 @@ def attach(
         )
     fresh.keep(patterns)
     tap = connect(fresh, model, optimizer, scaler=own_scaler or scaler, group=group)
+    if under_fabric:
+        follow_direct_steps(tap)
     tap.keep(patterns)
     tap.timeout = timeout
     return Gradients(tap)

@@ -68,6 +68,8 @@ class Tap:
         """Under a trainer: its own count of steps."""
         self.trainer_model: Callable[[], nn.Module | None] = lambda: None
         """Under a trainer: the model, if it has one yet."""
+        self.uncounted_steps = 0
+        """Steps that were taken behind the engine's back."""
         self.skip = False
         self.detached = False
         self._binding: Binding | None = None
@@ -140,7 +142,7 @@ class Tap:
     def step(self) -> int:
         if self.trainer_steps:
             return max(self.trainer_steps(), self._finished)
-        return self._binding.engine.steps if self._binding else self._last_step
+        return self._binding.engine.steps + self.uncounted_steps if self._binding else self._last_step
 
     def facts(self) -> dict[str, object]:
         """Where the gradient that can be read now comes from, for files."""

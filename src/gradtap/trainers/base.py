@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from gradtap.core.phase import Phase
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.errors import UnsupportedError
 from gradtap.tap import Tap
 from gradtap.trainers.wrappers import unwrap
 
@@ -22,6 +25,8 @@ class Link(ABC):
     It wraps methods of the trainer and its parts rather than add a callback: users' callbacks then find the tap bound
     whatever their order, and nothing of gradtap's gets into a checkpoint.
     """
+
+    package: str
 
     def __init__(self, trainer: Any, tap: Tap, connect: Callable[..., object]) -> None:
         """`connect(model, optimizer, scaler=...)` binds `tap`."""
@@ -62,20 +67,35 @@ class Link(ABC):
     def install(self) -> None:
         tap = self.tap
         tap.trainer_model, tap.trainer_steps, tap.trainer_log = self.model, self.steps, self.log
-        self.watch_start(tap.hooks)
+        with self._explained():
+            self.watch_start(tap.hooks)
 
     def bind(self) -> None:
         """Collective."""
         self.tap.unbind()
-        model, optimizer, scaler = unwrap(*self.engine())
+        with self._explained():
+            model, optimizer, scaler = unwrap(*self.engine())
         # The trainer runs backward itself, so a scaler that it does not have is some other model's.
         self._connect(model, optimizer, scaler=scaler or torch.amp.GradScaler(enabled=False))
         engine = self.tap.binding.engine
         engine.steps = self.steps()
         if isinstance(engine, TorchEngine):  # the others clip inside their own step
-            self.watch_clipping(engine.hooks)
+            with self._explained():
+                self.watch_clipping(engine.hooks)
 
     def begin_step(self) -> None:
         engine = self.tap.binding.engine if self.tap.is_bound else None
         if isinstance(engine, TorchEngine) and engine.phase is Phase.GRADIENT:
             engine.stepping.begin()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except AttributeError as error:
+            self.tap.unbind()  # half followed, the hooks could see a clipped gradient
+            version = getattr(sys.modules.get(self.package), "__version__", "unknown")
+            raise UnsupportedError(
+                f"this trainer ({self.package} {version}) lacks something that gradtap needs: {error}. Install a "
+                "release that gradtap's docs/trainers.md names, or a newer gradtap."
+            ) from error

@@ -15,6 +15,8 @@ from gradtap.trainers.base import Link
 
 
 class LightningLink(Link):
+    package = "lightning"
+
     def model(self) -> nn.Module | None:
         model: nn.Module | None = self.trainer.lightning_module
         return model

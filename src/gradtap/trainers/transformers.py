@@ -27,6 +27,8 @@ _CONTEXT = (
 
 
 class TransformersLink(Link):
+    package = "transformers"
+
     def model(self) -> nn.Module:
         model: nn.Module = self.trainer.model
         return model

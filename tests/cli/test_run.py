@@ -1,0 +1,267 @@
+"""`gradtap run`."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from gradtap import cli
+from gradtap.cli import run
+from gradtap.cli.run import worker
+from tests.harness.model import ADAM
+from tests.harness.ranks import on_ranks, run_on_ranks
+from tests.trainers import unaware
+from tests.trainers.hugging_face import make_accelerator, make_trainer
+from tests.trainers.lightning_engines import fabric_loop, set_up_fabric
+from tests.trainers.script import ZERO3, logged_norms
+from tests.trainers.task import CLIP, STEPS, Model, loader, norm_of, one_process, optimizer_for
+
+ROOT, PROGRAMS = Path(__file__).parents[2], Path(sys.executable).parent
+
+
+def gradtap_run(directory, *command, options=()):
+    return cli.main(["run", "--watch", str(directory), *options, "--", *map(str, command)])
+
+
+def assert_logged(directory, engine, ranks, clip, every=1):
+    (norms,) = run_on_ranks(lambda: list(map(norm_of, one_process(clip=clip, edits=False)[0])), 0)
+    assert logged_norms(directory) == pytest.approx(dict(list(enumerate(norms))[::every]), rel=1e-5)
+    header = json.loads((directory / "gradients.jsonl").read_text().splitlines()[0])
+    assert (header["engine"], header["world_size"]) == (engine, ranks)
+    assert not list(directory.glob("model-*"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+LAUNCHERS = {
+    "python": ("python -m", "lightning", "PyTorch", 1, CLIP),
+    "torchrun": (
+        "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port} -m",
+        *("ddp", "DDP", 2, 0),
+    ),
+    "deepspeed": (
+        "deepspeed --hostfile {empty} --num_accelerators 2 --master_addr 127.0.0.1 --master_port {port} --module",
+        *("zero2", "DeepSpeed ZeRO-2", 2, CLIP),
+    ),
+    "accelerate": (
+        "accelerate launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port} -m",
+        *("transformers", "DDP", 2, CLIP),
+    ),
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_an_unchanged_script_logs_the_norms_of_one_process(launcher, tmp_path, monkeypatch, capfd):
+    line, script, engine, ranks, clip = LAUNCHERS[launcher]
+    program, *options = (word.format(port=free_port(), empty=tmp_path / "none") for word in line.split())
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))  # keeps a developer's own Accelerate settings out
+    monkeypatch.chdir(tmp_path)  # the script changes it again
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    assert gradtap_run("a run's $log", PROGRAMS / program, *options, "tests.trainers.unaware", script, elsewhere) == 0
+    assert_logged(tmp_path / "a run's $log", engine, ranks, clip)
+    (said,) = [line for line in capfd.readouterr().err.splitlines() if "gradtap run:" in line]
+    assert f"parameters under {engine}" in said
+
+
+# What happens inside a worker, on forked ranks, which cost far less than a launcher's.
+
+
+def start_as_worker(directory, every=1):
+    os.environ.update({worker.DIRECTORY: str(directory), worker.EVERY: str(every)})
+    startup = Path(run.__file__).with_name("startup")
+    sys.path.insert(0, str(startup))
+    sys.modules.pop("sitecustomize", None)
+    importlib.import_module("sitecustomize")
+
+
+def test_a_loop_with_fsdp2_that_first_creates_the_optimizers_state(tmp_path):
+    def body():
+        start_as_worker(tmp_path, every=2)
+        model = Model()
+        for unit in (*model.blocks, model):
+            fully_shard(unit)
+        optimizer = optimizer_for(model)
+        get_optimizer_state_dict(model, optimizer)
+        for state in optimizer.state.values():
+            state["step"].zero_()  # as a checkpoint would set it
+        unaware.loop(model, optimizer)
+
+    run_on_ranks(body, 2)
+    assert_logged(tmp_path, "FSDP2", 2, clip=0, every=2)
+
+
+def test_an_optimizer_inside_another_and_a_module_around_the_wrapper(tmp_path):
+    def body():
+        start_as_worker(tmp_path)
+        system = torch.nn.ModuleDict({"student": torch.nn.parallel.DistributedDataParallel(Model()), "ema": Model()})
+        unaware.loop(system.student, ZeroRedundancyOptimizer(system.student.parameters(), torch.optim.AdamW, **ADAM))
+
+    run_on_ranks(body, 2)
+    assert_logged(tmp_path, "DDP", 2, clip=0)
+
+
+def test_a_loop_with_fsdp1(tmp_path):
+    def body():
+        start_as_worker(tmp_path)
+        model = FullyShardedDataParallel(Model(), device_id=torch.device("cpu"))
+        unaware.loop(model, optimizer_for(model))
+
+    run_on_ranks(body, 2)
+    assert_logged(tmp_path, "FSDP1", 2, clip=0)
+
+
+@pytest.mark.parametrize("library", ["transformers", "accelerate", "fabric"])
+def test_deepspeed_under_another_library_is_watched_once(library, tmp_path):
+    engine = dataclasses.replace(ZERO3, ranks=2)
+
+    def body():
+        start_as_worker(tmp_path)
+        if library == "transformers":
+            make_trainer(engine, tmp_path).train()
+        elif library == "fabric":
+            fabric_loop(engine, *set_up_fabric(engine))
+        else:
+            accelerator, model = make_accelerator(engine), Model()
+            model, _, batches = accelerator.prepare(model, optimizer_for(model), loader())
+            for batch in batches:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(**batch)["loss"])
+
+    run_on_ranks(body, 2)
+    assert_logged(tmp_path, ZERO3.name, 2, CLIP)
+
+
+@pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")
+@on_ranks(0)
+def test_first_steps_that_overflow_are_counted(tmp_path):
+    start_as_worker(tmp_path)
+    model = Model()
+    model.gain.register_hook(lambda gradient: gradient * torch.inf)
+    unaware.loop(model, optimizer_for(model), torch.amp.GradScaler("cpu"))
+    assert list(logged_norms(tmp_path)) == list(range(STEPS))
+
+
+@on_ranks(0)
+def test_a_second_model_gets_its_own_directory(tmp_path):
+    start_as_worker(tmp_path)
+    for model in Model(), Model():
+        unaware.loop(model, optimizer_for(model))
+    assert list(logged_norms(tmp_path)) == list(range(STEPS))
+    assert logged_norms(tmp_path / "model-2") == logged_norms(tmp_path)
+
+
+def test_what_cannot_be_watched_trains_all_the_same(tmp_path, capfd):
+    """Ranks that train without any wrapper are no engine that gradtap knows."""
+
+    def body(watched):
+        if watched:
+            start_as_worker(tmp_path)
+        model = Model()
+        unaware.loop(model, optimizer_for(model))
+        return [parameter.tolist() for parameter in model.parameters()]
+
+    assert run_on_ranks(lambda: body(True), 2) == run_on_ranks(lambda: body(False), 2)
+    assert capfd.readouterr().err.count("gradtap run: not watching, and training goes on") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_log_that_cannot_be_written_stops_nothing_even_if_warnings_are_errors(tmp_path, capfd):
+    def body():
+        start_as_worker(tmp_path / "file" / "run")
+        (tmp_path / "file").touch()
+        warnings.simplefilter("error")
+        model = Model()
+        unaware.loop(model, optimizer := optimizer_for(model))
+        return int(optimizer.state[model.gain]["step"])
+
+    assert run_on_ranks(body, 0) == [STEPS]
+    assert "training goes on" in capfd.readouterr().err.lower()
+
+
+# The command itself.
+
+
+@pytest.mark.quick
+def test_the_exit_status_is_passed_on_and_finding_nothing_is_said(tmp_path, capfd):
+    assert gradtap_run(tmp_path, sys.executable, "-c", "import sys; sys.exit(7 + ('torch' in sys.modules))") == 7
+    assert "found nothing to attach to" in capfd.readouterr().err
+    assert gradtap_run(tmp_path, sys.executable, "-c", "import os; os.kill(os.getpid(), 9)") == 128 + 9
+
+
+def test_the_users_own_sitecustomize_still_runs(tmp_path, monkeypatch, capfd):
+    (tmp_path / "sitecustomize.py").write_text("print('mine ran'); MINE = 1")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    code = "import sitecustomize, sys; print(sitecustomize.MINE, sys.argv[1:])"
+    assert gradtap_run(tmp_path, sys.executable, "-c", code, "--watch", "a b", "--", "$HOME") == 0
+    assert capfd.readouterr().out == "mine ran\n1 ['--watch', 'a b', '--', '$HOME']\n"
+
+
+COUNTING = """
+import os, signal, sys
+got = []
+signal.signal(int(sys.argv[1]), lambda *_: got.append(1))
+signal.signal(signal.SIGUSR2, lambda *_: os._exit(40 + len(got)))
+print(flush=True)
+while True:
+    signal.pause()
+    print(flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.kill), (signal.SIGINT, os.killpg)]
+)
+def test_a_signal_arrives_once(number, send, tmp_path):
+    reading, writing = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.setpgid(0, 0)
+            os.dup2(writing, 1)
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+            os._exit(gradtap_run(tmp_path, sys.executable, "-c", COUNTING, int(number)))
+        finally:
+            os._exit(1)
+    os.close(writing)
+    with open(reading) as lines:  # noqa: PTH123
+        try:
+            lines.readline()
+            send(pid, number)
+            lines.readline()
+            os.kill(pid, signal.SIGUSR2)
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 41
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+
+
+def test_bad_input_gets_one_line_and_starts_nothing(tmp_path, capfd):
+    started = tmp_path / "started"
+    (tmp_path / "gradients.jsonl").write_text("someone else's\n")
+    for status, message, directory, command, options in [
+        (2, "no command to run", tmp_path / "a", [], []),
+        (2, "--every must be", tmp_path / "a", ["touch", started], ["--every", "0"]),
+        (2, "not a writable directory", tmp_path / "gradients.jsonl" / "a", ["touch", started], []),
+        (2, "gradients.jsonl", tmp_path, ["touch", started], []),
+        (127, "cannot start", tmp_path / "a", [tmp_path / "missing"], []),
+        (126, "cannot start", tmp_path / "a", [tmp_path / "gradients.jsonl"], []),
+    ]:
+        assert gradtap_run(directory, *command, options=options) == status
+        (line,) = capfd.readouterr().err.splitlines()
+        assert message in line
+    assert not started.exists()
