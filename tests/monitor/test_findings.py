@@ -41,7 +41,7 @@ def test_noise_warm_up_and_decay_are_no_spikes(shape):
 
 def test_a_spike_in_a_small_parameter_is_found_though_the_total_hides_it():
     (spike,) = findings_of(record(step, {"a": 1.0, "b": 0.05 if step == 20 else 0.001}) for step in range(30))
-    assert str(spike) == "Spike at step 20: the norm of b reached 50 times its recent median; the total hides it."
+    assert str(spike) == "Spike at step 20: the norm of b reached 50 times its recent median."
 
 
 def test_a_spike_of_several_steps_is_one_and_hides_no_later_one():

@@ -66,7 +66,7 @@ def test_a_damaged_line_is_counted_and_passed_over(line, tmp_path):
 
 
 def test_a_log_that_was_edited_on_windows_or_joined_reads_the_same(tmp_path):
-    text = SAMPLE.read_text()
+    text = SAMPLE.read_text().replace('"step":2,', '"step":2.0,')
     (tmp_path / "gradients.jsonl").write_text(f"\n{text}\n{text}", encoding="utf-8-sig", newline="\r\n")
     log = read_log(tmp_path)
     assert log.records[1:] == read_log(SAMPLE).records[1:] and not log.damaged

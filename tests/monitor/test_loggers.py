@@ -5,9 +5,11 @@ import math
 import os
 
 import pytest
+import torch
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
+from transformers import Trainer, TrainingArguments
 from wandb.proto.wandb_internal_pb2 import Record
 
 import gradtap
@@ -30,6 +32,25 @@ def test_tensorboard(own_writer, tmp_path):
     assert board.Scalars("gradtap/norm/0.bias")[1].value == pytest.approx(norms[2]["0.bias"])
     assert len(board.Scalars("gradtap/ratio/0.bias")) == 2
     assert [event.histogram_value.num for event in board.Histograms("gradtap/histogram/0.weight")] == [32, 32]
+
+
+def test_under_transformers_the_norms_stand_at_the_steps_of_its_loss(tmp_path):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    def body():
+        options = TrainingArguments(
+            tmp_path, max_steps=3, logging_steps=1, save_strategy="no", report_to=[], use_cpu=True
+        )
+        trainer = Trainer(Model(2, 1), options, train_dataset=[{"x": torch.randn(2)} for _ in range(24)])
+        gradtap.watch(gradtap.attach(trainer), tmp_path, to="tensorboard")
+        trainer.train()
+        return {line["step"]: line["grad_norm"] for line in trainer.state.log_history if "grad_norm" in line}
+
+    (own,) = run_on_ranks(body, 0)
+    totals = {event.step: event.value for event in EventAccumulator(str(tmp_path)).Reload().Scalars("gradtap/norm")}
+    assert list(own) == [1, 2, 3] and totals == pytest.approx(own)
 
 
 def history(path):

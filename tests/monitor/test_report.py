@@ -14,7 +14,7 @@ from gradtap.cli import main
 from gradtap.monitor.report import summary
 from tests.monitor.common import Loop, record, told, write_log
 
-HOSTILE = '</script><img src=x onerror=ran=1><b>&amp;$data %{y}<!--'
+HOSTILE = "</script><img src=x onerror=ran=1><b>&amp;$data %{y}<!--"
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_two_real_runs(browser, tmp_path):
         page.locator(".runs").first.get_by_text("wild/run").click()
         heat, broken = traces(page, "#heat")
         norms = loops["wild"].norms
-        assert page.locator("#heat .ytick").all_text_contents() == ["0", "2"]
+        assert page.locator("#heat .ytick text").all_text_contents() == ["0", "2"]
         assert broken["z"][0] == [None] * 21 + [1]
         assert 10 ** heat["z"][1][20] == pytest.approx(math.hypot(norms[20]["2.weight"], norms[20]["2.bias"]))
 
@@ -87,7 +87,7 @@ def test_names_stay_text(browser, tmp_path):
     with opened(browser, run, only_nan) as page:
         assert HOSTILE in page.inner_text("#findings") and "<i>&lt;" in page.title()
         assert page.locator("td code").all_inner_texts() == [*norms, "other"]
-        assert page.locator("#heat .ytick").all_text_contents() == [HOSTILE, "__proto__", "größe"]
+        assert page.locator("#heat .ytick text").all_text_contents() == [HOSTILE, "__proto__", "größe"]
         assert page.locator("#total .legendtext").first.text_content() == "<i>&lt;"
         page.click("tr.row")
         page.locator(".runs").first.get_by_text("b", exact=True).click()

@@ -18,9 +18,9 @@ from tests.harness.ranks import run_on_ranks
 from tests.harness.run import Run
 from tests.harness.traffic import traffic
 from tests.monitor.common import Loop, logged_steps, strict_lines, told
-from tests.setups import deepspeed, fsdp2, pytorch
+from tests.setups import deepspeed, fsdp2, pytorch, pytorch_parallel
 
-SETUPS = {setup.name: setup for module in (pytorch, fsdp2, deepspeed) for setup in module.SETUPS}
+SETUPS = {setup.name: setup for module in (pytorch, pytorch_parallel, fsdp2, deepspeed) for setup in module.SETUPS}
 
 
 @pytest.mark.parametrize(
@@ -192,6 +192,19 @@ def test_warnings_name_dead_parameters_a_spike_and_a_nan_in_backward_order(tmp_p
     assert spike.startswith("Spike at step 15: the total norm")
     assert nan.startswith("Real NaN or infinity at step 16")
     assert "in backward order: third.weight, second.weight, first.weight, masked." in nan
+
+
+def test_backward_order_spans_the_stages_of_a_pipeline(tmp_path):
+    def body():
+        run = Run(SETUPS["pp-zero-bubble-v"], unused=False)
+        run.grads.before_step(lambda grads: grads.select("*.down.bias", "embed").scale_(math.nan))
+        gradtap.watch(run.grads, tmp_path)
+        with told():
+            run.step(check=False)
+        return [name for name in run.grads.names if name.endswith("down.bias") or name.startswith("embed")]
+
+    forward = run_on_ranks(body, 2)[0]
+    assert len(forward) > 2 and strict_lines(tmp_path)[1]["nonfinite"] == forward[::-1]
 
 
 def test_a_routine_overflow_is_told_from_a_real_nan(tmp_path):

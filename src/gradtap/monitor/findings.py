@@ -141,7 +141,7 @@ class Judge:
         elif rows:
             names = sorted(rows, key=rows.__getitem__, reverse=True)
             size = False, rows[names[0]]
-            detail = f"the norm of {names[0]} reached {size[1]:,.0f} times its recent median; the total hides it."
+            detail = f"the norm of {names[0]} reached {size[1]:,.0f} times its recent median."
             detail += f" Also high: {listed(names[1:])}." if names[1:] else ""
         else:
             self._spike = None

@@ -103,7 +103,7 @@ def _read_header(file: BinaryIO, path: Path) -> dict[str, Any] | None:
     if header.get("version") != VERSION:
         raise BadValueError(
             f"{path} has format version {header.get('version')!r}, and this gradtap knows version {VERSION}. "
-            "Upgrade gradtap."
+            "If a newer gradtap wrote it, upgrade."
         )
     return header
 
@@ -229,11 +229,11 @@ def _read_steps(file: BinaryIO, log: Log) -> None:
 
 def _record(line: dict[str, Any], previous: Record | None) -> Record:
     step, stats, scale = line["step"], line["stats"], float(line.get("loss_scale", 1))
-    if type(step) is not int or not 0 <= step < 2**31:
+    if step != int(step) or not 0 <= step < 2**31:  # pandas writes 3 back as 3.0
         raise ValueError(step)
     names = tuple(stats)
     if previous and names == previous.names:
         names = previous.names  # one copy serves all steps
     norms = array("d", [float(row["norm"]) for row in stats.values()])
     lists = [tuple(map(sys.intern, line.get(key, ()))) for key in _NAME_LISTS]
-    return Record(step, float(line["norm"]), names, norms, bool(line.get("grouped")), scale, *lists)
+    return Record(int(step), float(line["norm"]), names, norms, bool(line.get("grouped")), scale, *lists)

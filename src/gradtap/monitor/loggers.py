@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.ops.histograms import Histogram
 from gradtap.tap import Tap
+from gradtap.trainers.transformers import TransformersLink
 
 PREFIX = "gradtap/"
 
@@ -38,14 +39,16 @@ def _logger(target: Any, tap: Tap, directory: Path) -> Logger:
                 "'wandb', a SummaryWriter or a wandb run."
             )
         return TrainerLoggers(tap)
+    # Transformers logs a step's loss after counting the step, and the norms belong beside that loss.
+    shift = int(isinstance(getattr(tap.trainer_log, "__self__", None), TransformersLink))
     if target in ("tensorboard", "wandb"):
         if importlib.util.find_spec(target) is None:
             raise GradtapError(f"to={target!r} needs a package that is not installed: pip install {target}")
-        return TensorBoard(None, directory) if target == "tensorboard" else WeightsAndBiases(None)
+        return TensorBoard(None, directory, shift) if target == "tensorboard" else WeightsAndBiases(None, shift)
     if hasattr(target, "add_scalar"):
-        return TensorBoard(target, directory)
+        return TensorBoard(target, directory, shift)
     if hasattr(target, "define_metric"):
-        return WeightsAndBiases(target)
+        return WeightsAndBiases(target, shift)
     shown = repr(target) if isinstance(target, str) else f"a {type(target).__name__}"
     raise BadValueError(f"to= takes 'tensorboard', 'wandb', 'trainer', a SummaryWriter or a wandb run, not {shown}.")
 
@@ -65,8 +68,8 @@ class TrainerLoggers:
 class TensorBoard:
     name = "TensorBoard"
 
-    def __init__(self, writer: Any, directory: Path) -> None:
-        self._writer, self._directory = writer, directory
+    def __init__(self, writer: Any, directory: Path, shift: int) -> None:
+        self._writer, self._directory, self._shift = writer, directory, shift
 
     def write(self, step: int, figures: dict[str, float], histograms: Mapping[str, Histogram]) -> None:
         if self._writer is None:
@@ -75,6 +78,7 @@ class TensorBoard:
             # No purge_step: it would also hide what other writers put into this directory.
             self._writer = SummaryWriter(str(self._directory), max_queue=2 * len(figures) + 10)
             weakref.finalize(self, _close_quietly, self._writer)
+        step += self._shift
         for tag, value in figures.items():
             self._writer.add_scalar(tag, value, step)
         for tag, histogram in histograms.items():
@@ -92,8 +96,8 @@ class WeightsAndBiases:
 
     name = "Weights & Biases"
 
-    def __init__(self, run: Any) -> None:
-        self._given = run
+    def __init__(self, run: Any, shift: int) -> None:
+        self._given, self._shift = run, shift
         self._run: Any = None
         self._open_row: int | None = None
 
@@ -111,7 +115,7 @@ class WeightsAndBiases:
             run.log({}, commit=True)
             row = run.step
         drawn = {tag: wandb.Histogram(np_histogram=_bins(histogram)) for tag, histogram in histograms.items()}
-        run.log({**figures, **drawn, f"{PREFIX}step": step}, commit=False)
+        run.log({**figures, **drawn, f"{PREFIX}step": step + self._shift}, commit=False)
         self._open_row = row
 
 

@@ -203,9 +203,10 @@ function drawSparkline(name, cell) {
   const pen = element("canvas", cell, { width, height }).getContext("2d");
   const curves = runs.map((run) => run.rows.curve(name));
   const [steps, norms] = [runs.flatMap((run) => [run.edges[0], run.edges.at(-1)]), positive(curves.flatMap((curve) => curve.norms))];
-  const [first, last, low, high] = [least(steps), most(steps), Math.log(least(norms)), Math.log(most(norms))];
+  const [first, last, low, high] = [least(steps), most(steps), Math.log10(least(norms)), Math.log10(most(norms))];
+  const decades = Math.max(high - low, 1); // a steady norm should look steady
   const x = (step) => 2 + ((width - 4) * (step - first)) / (last - first || 1);
-  const y = (norm) => (norm > 0 ? 3 + (height - 10) * (high > low ? (high - Math.log(norm)) / (high - low) : 0.5) : height - 2);
+  const y = (norm) => (norm > 0 ? 3 + (height - 10) * (0.5 + ((high + low) / 2 - Math.log10(norm)) / decades) : height - 2);
   pen.lineWidth = 2;
   pen.lineJoin = pen.lineCap = "round";
   pen.fillStyle = `${MARKS.nonfinite}80`;
@@ -279,7 +280,7 @@ function drawTable() {
   }
   for (const row of rows.slice(0, state.shown)) addRow(body, row, columns);
   const moment = run.latestStep === null ? "" : ` Last figures are of step ${run.latestStep}.`;
-  byId("table-note").textContent = `${whole(rows.length)} of ${whole(all.length)}. Click a row to enlarge its curve.${moment}`;
+  byId("table-note").textContent = `${whole(rows.length)} of ${whole(all.length)}. Click a row to enlarge its curve.${moment}${thinningNote(run, run.rows)}`;
   Object.assign(byId("more"), { hidden: rows.length <= state.shown, textContent: `Show more (${whole(rows.length - state.shown)} left)` });
 }
 

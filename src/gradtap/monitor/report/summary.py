@@ -15,7 +15,9 @@ from gradtap.monitor.report.thinning import span_edges, thin_rows, thin_total
 
 CELLS = 1_100_000
 """The values that all runs' curves and heat maps share. Each takes 11 bytes of the page."""
-TOTAL_POINTS, ROW_POINTS = 20_000, 1_000
+TOTAL_POINTS = 20_000
+ROW_POINTS = 600
+"""Few enough that each column of the heat map gets a pixel, or the screen would drop what thinning kept."""
 MOST_OF_A_KIND = 200
 
 
