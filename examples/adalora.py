@@ -21,7 +21,9 @@ def make_model():
     base = LlamaForCausalLM(LlamaConfig(vocab_size=24, initializer_range=0.3, use_cache=False, **sizes))
     schedule = {"tinit": 2, "tfinal": 2, "deltaT": 2, "total_step": STEPS}
     targets = ["q_proj", "v_proj", "up_proj"]
-    config = AdaLoraConfig(init_r=5, target_r=2, orth_reg_weight=ORTHOGONALITY, target_modules=targets, **schedule)
+    config = AdaLoraConfig(
+        task_type="CAUSAL_LM", init_r=5, target_r=2, orth_reg_weight=ORTHOGONALITY, target_modules=targets, **schedule
+    )
     return get_peft_model(base, config)
 
 

@@ -62,6 +62,7 @@ def train(engine):
     loop.say(f"Largest relative difference of any gradient from one process: {worst:.1e}")
     if worst > TOLERANCE:
         sys.exit(f"That is more than the {TOLERANCE:.0e} that rounding explains.")
+    return worst
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ def deliver(view: View, gradients: object) -> None:
 @contextlib.contextmanager
 def delivering(view: View) -> Iterator[None]:
     with _delivery(view, "delivering()") as accept:
+        view.tap.binding.gradients.require_writable([])  # before the block has used up what it stored
         with receiving(view.tap.binding.engine, [entry.slot for entry in view.entries if entry.slot]) as received:
             yield
         accept({slot.names[0]: gradient for slot, gradient in received.items()})

@@ -173,7 +173,7 @@ def test_a_rank_killed_before_a_call(victim):
         return str(caught.value)
 
     for rank, message in enumerate(run_on_ranks(body, may_die=[victim])):
-        assert rank == victim or ("hosts the c10d store" if victim == 0 else "not joined by") in message
+        assert rank == victim or ("hosts the c10d store" if victim == 0 else "not joined by rank 2") in message
 
 
 @on_ranks(3, may_die=[2])

@@ -89,7 +89,7 @@ class Run:
     def step(self, between=None, after=None, *, skipped=False, check=True):
         """One whole step on both sides, then a comparison of the updates.
 
-        `between()` runs after each micro-batch but the last, where the engine allows that, and `after()` after the last.
+        `between()` runs after each micro-batch but the last, where the engine allows that; `after()` after the last.
         """
         micros = range(self.recipe.accumulation)
 

@@ -1,10 +1,10 @@
 """Ranks agree on a call through the c10d store, before any collective can pair with one of the engine's.
 
 A round has three keys. Each rank appends its ballot to `ballots` and increments `count`. The last to arrive sets
-`verdict`, which the others wait for. A rank that runs out of time sets the verdict to "aborted" instead;
-`compare_set` decides which of the two came first. Every rank passes through every round and steps over the aborted
-ones, so a lone call leaves no rank out of step. The last to arrive in a round knows that all have left the one before,
-and deletes it.
+`verdict`, which the others wait for. A rank that runs out of time sets a verdict that aborts the round instead;
+`compare_set` decides which came first. Every rank passes through every round, and steps over those that were aborted
+without it, so a lone call leaves no rank out of step.
+The last to arrive in a round knows that all have left the one before, and deletes it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -28,7 +28,6 @@ from gradtap.errors import GradtapWarning, RankMismatchError
 WARN_AFTER = 5.0
 """Seconds until a waiting rank says whom it is waiting for."""
 
-_ABORTED = b"aborted"
 _MEND = "gradtap's calls are collective: make the call on every rank, and put only the logging under `if rank == 0`."
 
 
@@ -54,6 +53,8 @@ class Verdict(NamedTuple):
     mismatch: str = ""
     error: Sequence[str] = ()
     same_moment: bool = True
+    absent: Sequence[int] = ()
+    """The ranks that had not come when the round was aborted. They step over it."""
 
 
 class Channel:
@@ -63,7 +64,7 @@ class Channel:
         self._rank, self._ranks = rank, ranks
         # A store can outlive its process group, with the last round still in it.
         epoch = store.add(f"gradtap/epoch/{rank}", 1)
-        self._store = dist.PrefixStore(f"gradtap/{epoch}", store)
+        self._store: Any = dist.PrefixStore(f"gradtap/{epoch}", store)
         self._round = 0
 
     def agree(self, ballot: Ballot, timeout: float) -> Verdict:
@@ -72,21 +73,27 @@ class Channel:
         try:
             while True:
                 self._round += 1
-                verdict = self._vote(line) or self._await(ballot, timeout)
-                if verdict != _ABORTED:
-                    return Verdict(*json.loads(verdict))
+                verdict = Verdict(*json.loads(self._vote(line) or self._await(ballot, timeout)))
+                if self._rank not in verdict.absent:
+                    break
         except RuntimeError as error:
             raise RankMismatchError(
                 f"{ballot.request} cannot reach the other ranks: the process that hosts the c10d store has probably "
                 f"exited ({str(error).splitlines()[0]})."
             ) from error
+        if verdict.absent:
+            raise RankMismatchError(
+                f"{self._describe(ballot)} was not joined by {name_ranks(verdict.absent)} within {timeout:g} s. "
+                f"{_MEND} If they were only slow, attach with a longer timeout=."
+            )
+        return verdict
 
     def _vote(self, line: str) -> bytes | None:
         """Cast the ballot. The last rank to do so gets the verdict at once."""
         self._store.append(self._key("ballots"), line)
         if self._store.add(self._key("count"), 1) < len(self._ranks):
             return None
-        verdict = self._settle(json.dumps(judge(self._ballots())))
+        verdict = self._settle(judge(self._ballots()))
         for name in ("ballots", "count", "verdict"):
             self._store.delete_key(f"{self._round - 1}/{name}")
         return verdict
@@ -95,30 +102,31 @@ class Channel:
         deadline, key = time.monotonic() + timeout, self._key("verdict")
         with contextlib.suppress(RuntimeError):  # a time-out; a lost store raises again below
             self._store.wait([key], timedelta(seconds=max(min(WARN_AFTER, timeout), 0.001)))
-            return self._store.get(key)
-        waiting = f"{ballot.request} on rank {self._rank} ({ballot.moment})"
+            return bytes(self._store.get(key))
         try:
-            if timeout > WARN_AFTER and (missing := self._missing()):
-                message = f"{waiting} has waited {WARN_AFTER:g} s for {missing}, and gives up after {timeout:g} s."
-                warnings.warn(f"{message} {_MEND}", GradtapWarning, stacklevel=2)
+            if timeout > WARN_AFTER and (absent := self._absent()):
+                warnings.warn(
+                    f"{self._describe(ballot)} has waited {WARN_AFTER:g} s for {name_ranks(absent)}, and gives up "
+                    f"after {timeout:g} s. {_MEND}",
+                    GradtapWarning,
+                    stacklevel=2,
+                )
             # Polling leaves room for signals, which a blocking wait would hold back.
             while time.monotonic() < deadline and not self._store.check([key]):
                 time.sleep(0.02)
         finally:
-            missing = self._missing()
-            verdict = self._settle(_ABORTED.decode())
-        if verdict == _ABORTED and time.monotonic() >= deadline:
-            raise RankMismatchError(
-                f"{waiting} was not joined by {missing or 'the other ranks'} within {timeout:g} s. {_MEND} "
-                "If they were only slow, attach with a longer timeout=."
-            )
+            absent = self._absent()
+            verdict = self._settle(Verdict(absent=absent) if absent else judge(self._ballots()))
         return verdict
+
+    def _describe(self, ballot: Ballot) -> str:
+        return f"{ballot.request} on rank {self._rank} ({ballot.moment})"
 
     def _key(self, name: str) -> str:
         return f"{self._round}/{name}"
 
-    def _settle(self, verdict: str) -> bytes:
-        return self._store.compare_set(self._key("verdict"), "", verdict)
+    def _settle(self, verdict: Verdict) -> bytes:
+        return bytes(self._store.compare_set(self._key("verdict"), "", json.dumps(verdict)))
 
     def _ballots(self) -> list[tuple[Ballot, list[int]]]:
         """The distinct ballots so far, each with the ranks that cast it."""
@@ -128,9 +136,8 @@ class Channel:
             voters[body].append(int(rank))
         return [(Ballot(*json.loads(body)), ranks) for body, ranks in voters.items()]
 
-    def _missing(self) -> str:
-        missing = set(self._ranks).difference(*(ranks for _, ranks in self._ballots()))
-        return name_ranks(missing) if missing else ""
+    def _absent(self) -> list[int]:
+        return sorted(set(self._ranks).difference(*(ranks for _, ranks in self._ballots())))
 
 
 def judge(ballots: Sequence[tuple[Ballot, list[int]]]) -> Verdict:
@@ -166,7 +173,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def _regroup(ballots: Sequence[tuple[Ballot, list[int]]], template: str) -> list[tuple[str, list[int]]]:
-    groups = defaultdict(list)
+    groups: dict[str, list[int]] = defaultdict(list)
     for ballot, ranks in ballots:
         groups[template.format(ballot)] += ranks
     return sorted(groups.items(), key=lambda group: min(group[1]))

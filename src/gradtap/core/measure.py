@@ -93,7 +93,9 @@ def products(left: Tensors, right: Tensors, device: torch.device) -> torch.Tenso
     sums = torch.zeros(len(left), 3, dtype=torch.float64, device=device)
     for total, first, second in zip(sums, left, right, strict=True):
         for parts in in_step(first, second):
-            a, b = (part.to(first.device, torch.float64).reshape(-1) for part in parts)
+            a, b = (scratch(parts[0].numel(), torch.float64, first.device, bank) for bank in (0, 1))
+            a.view_as(parts[0]).copy_(parts[0])
+            b.view_as(parts[1]).copy_(parts[1])
             total += torch.stack([a @ b, a @ a, b @ b]).to(device)
     return sums.T
 
@@ -102,7 +104,7 @@ def fingerprints(tensors: Tensors) -> list[int]:
     """A 62-bit hash of each tensor's bits, which is the same on every device. This does synchronise."""
     hashes = []
     for tensor in tensors:
-        weights, bits = _hash_weights(tensor.device), tensor.reshape(-1).view(_BITS[tensor.element_size()])
+        weights, bits = _hash_weights(tensor.device), tensor.contiguous().view(-1).view(_BITS[tensor.element_size()])
         total = None
         for chunk in bits.split(len(weights)) if len(bits) > len(weights) else (bits,):
             wide = scratch(len(chunk), torch.int64, chunk.device, 0).copy_(chunk)

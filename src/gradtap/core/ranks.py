@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import weakref
 from collections.abc import Sequence
@@ -70,8 +71,8 @@ class Ranks:
         rows = torch.full((self.size, width), ord(" "), dtype=torch.uint8, device=self.device)
         rows[self.rank, : len(data)] = data
         self.all_gather_(rows)
-        distinct = rows.cpu().unique(dim=0) if self.has_peers else rows[self.rank, None]
-        return [json.loads(bytes(row.tolist())) for row in distinct]
+        received = rows.cpu() if self.has_peers else data[None]
+        return list(map(json.loads, dict.fromkeys(ctypes.string_at(row.data_ptr(), len(row)) for row in received)))
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
         if self.size > 1:

@@ -32,6 +32,6 @@ def survey(ranks: Ranks, slots: Sequence[Slot], *, staged: bool, engine: str) ->
             raise UnsupportedError(
                 f"{engine}: {entry.name!r} has {entry.numel} elements, but the {ranks.size} ranks account for {count}. "
                 "If only some ranks train this model together, pass their process group as group=. Pipeline stages "
-                "must keep the names of the unsplit model. Parallelism that the engine does not manage is not supported."
+                "must keep the names of the unsplit model. Parallelism outside the engine is not supported."
             )
     return catalog

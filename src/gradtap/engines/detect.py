@@ -68,6 +68,6 @@ def _engine_around(model: nn.Module) -> nn.Module:
     outermost = [found for found in around if not any(found in _layers(other)[1:] for other in around)]
     if len(outermost) > 1:
         raise BadValueError(
-            f"this {type(model).__name__} is inside {len(outermost)} wrappers. Pass the one that the training loop calls."
+            f"this {type(model).__name__} is inside {len(outermost)} wrappers. Pass the one that the loop calls."
         )
     return outermost[0] if outermost else model

@@ -14,6 +14,7 @@ from gradtap.core.catalog import Entry
 from gradtap.core.pieces import Piece, Pieces
 from gradtap.core.placement import FlatSplit, Placement
 from gradtap.core.ranks import Ranks
+from gradtap.errors import GradtapError
 
 BUCKET_BYTES = 16 << 20
 
@@ -56,11 +57,18 @@ class Gather:
     def reserve(self, device: torch.device, wanted: Callable[[Entry], bool] = lambda _: True) -> None:
         """Allocate the results before the agreement, so that a rank without room fails together with the others."""
         entries = self.access.entries
-        for at, entry in enumerate(entries):
-            if wanted(entry):
-                self._reserved[at] = torch.empty(entry.shape, dtype=entry.dtype, device=device)
-        if self._ranks.size > 1 and len(entries) > 1:
-            self._stage(min(sum(entry.nbytes for entry in entries), BUCKET_BYTES), torch.uint8)
+        try:
+            for at, entry in enumerate(entries):
+                if wanted(entry):
+                    self._reserved[at] = torch.empty(entry.shape, dtype=entry.dtype, device=device)
+            if self._ranks.size > 1 and len(entries) > 1:
+                self._stage(min(sum(entry.nbytes for entry in entries), BUCKET_BYTES), torch.uint8)
+        except RuntimeError as error:
+            self._reserved.clear()
+            raise GradtapError(
+                f"there is no room for the full tensors on {device} ({str(error).splitlines()[0]}). Take fewer with "
+                "select(...), or stream them with items()."
+            ) from error
 
     def reserved(self) -> dict[Entry, torch.Tensor | None]:
         """The entries that `reserve` was asked for. This rank still serves the others."""
