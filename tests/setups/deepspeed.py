@@ -19,6 +19,7 @@ deepspeed.utils.logger.setLevel(logging.ERROR)
 with contextlib.suppress(ImportError):  # `initialize` would import these on every forked rank, at two seconds each
     importlib.import_module("deepspeed.module_inject.auto_ep_layer")
     importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
+    importlib.import_module("deepspeed.comm.mori")
 if not GPU:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled on first use
     get_accelerator().is_fp16_supported = lambda: True
@@ -117,7 +118,7 @@ SETUPS = [
     setup("zero1-bf16", 1, "bf16", zero={"overlap_comm": True}),
     setup("zero1-fp16", 1, "fp16"),
     setup("zero1-fp16-fp32-sums", 1, "fp16", depth=1, **FP32_SUMS),
-    setup("zero1-offload", 1, offload=True, depth=1),
+    setup("zero1-offload", 1, offload=True),
     setup("bf16-optimizer", 1, "bf16", depth=1, engine="DeepSpeed BF16_Optimizer", **FP32_SUMS),
     setup("zero2", 2, depth=2),
     setup("zero2-bf16", 2, "bf16", zero={"contiguous_gradients": False}),
@@ -125,14 +126,14 @@ SETUPS = [
     setup("zero2-fp16", 2, "fp16", zero={"overlap_comm": True}),
     setup("zero2-round-robin", 2, zero={"round_robin_gradients": True}),
     setup("zero2-offload", 2, offload=True, depth=1),
-    setup("zero2-offload-fp16", 2, "fp16", offload=True, depth=1, zero={"round_robin_gradients": True}),
+    setup("zero2-offload-fp16", 2, "fp16", offload=True, zero={"round_robin_gradients": True}),
     setup("zero2-offload-fp16-fp32-sums", 2, "fp16", offload=True, depth=1, **FP32_SUMS),
     setup("zero3", 3, depth=2),
     setup("zero3-bf16", 3, "bf16"),
     setup("zero3-fp16", 3, "fp16"),
     setup("zero3-init", 3, zero_init=True),
     setup("zero3-offload", 3, offload=True, depth=1, zero={"offload_param": {"device": "cpu"}}),
-    setup("zero3-offload-fp16", 3, "fp16", offload=True, depth=1),
+    setup("zero3-offload-fp16", 3, "fp16", offload=True),
     autocast(0, "fp16"),
     autocast(2, "bf16"),
     autocast(2, "fp16", faults=SCALED_NORM),

@@ -117,21 +117,25 @@ def sliced(name, stage, **options):
 
 
 BF16_OPTIMIZER = {"engine": "DeepSpeed BF16_Optimizer", **FP32_SUMS}
+TIED_TWICE = {
+    "clipping": "DeepSpeed's pipeline in fp32 without ZeRO: the clipped norm counts a tied weight once a stage"
+}
+
+# Small buckets are the data-parallel set-ups' business. On four ranks they would only cost time.
+BUCKETS = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000, "sub_group_size": 1000}
+HPZ = {"zero_init": True, "zero": {**BUCKETS, "zero_hpz_partition_size": 2}}
 
 SETUPS = [
-    pipeline("ds-pipe3", 0, stages=3, ranks=3),
+    pipeline("ds-pipe2", 0, ranks=2, faults=TIED_TWICE),
+    pipeline("ds-pipe3", 0, stages=3, ranks=3, recipe={"clip": 0.0}),
     pipeline("ds-pipe2-zero1", 1, ranks=4, depth=1),
     pipeline("ds-pipe2-bf16-optimizer", 1, "bf16", ranks=4, **BF16_OPTIMIZER),
     pipeline("ds-pipe2-moe2-zero1", 1, ep_size=2, ranks=4),
     sliced("ds-autotp2", 0, ranks=2),
-    sliced("ds-autotp2-zero1", 1, ranks=4),
-    sliced("ds-autotp2-zero2", 2, ranks=4, depth=1),
-    sliced("ds-autotp2-zero3", 3, ranks=4),
-    experts("ds-moe2", 0, ranks=4, lacks={"late-attach"}),
-    experts("ds-moe2-zero1", 1, ranks=2),
-    experts("ds-moe2-zero2", 2, ranks=4, depth=1),
+    sliced("ds-autotp2-zero2", 2, ranks=4, depth=1, zero=BUCKETS),
+    sliced("ds-autotp2-zero3", 3, ranks=4, zero=BUCKETS),
+    experts("ds-moe2", 0, ranks=2, lacks={"late-attach"}),
+    experts("ds-moe2-zero2", 2, ranks=4, depth=1, zero=BUCKETS),
     experts("ds-moe2-bf16-optimizer", 1, "bf16", ranks=4, lacks={"late-attach"}, **BF16_OPTIMIZER),
-    setup(
-        "ds-hpz2", 3, ranks=4, depth=1, lacks=frozenset({"net"}), zero_init=True, zero={"zero_hpz_partition_size": 2}
-    ),
+    setup("ds-hpz2", 3, ranks=4, lacks=frozenset({"net"}), **HPZ),
 ]

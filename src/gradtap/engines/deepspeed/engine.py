@@ -126,6 +126,16 @@ class DeepSpeed(Engine):
         )
         return scale * float(scaler.get_scale()) if scaler else scale
 
+    def offset_in(self, flat: torch.Tensor, slot: DeepSpeedSlot) -> int:
+        """Where a parameter begins in the flat buffer that the optimizer made it a view of."""
+        parameter = slot.parameter
+        if parameter.numel() and parameter.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
+            raise self.unsupported(
+                f"{slot.names[0]!r}, which no longer lies in the optimizer's flat buffer,",
+                "Do not convert or replace a parameter's data after deepspeed.initialize.",
+            )
+        return int(parameter.storage_offset() - flat.storage_offset())
+
     def local_piece(self, slot: DeepSpeedSlot, tensor: torch.Tensor, scale: float) -> Piece:
         """A whole gradient that the data-parallel ranks have not averaged yet."""
         placement, addends = slot.share.unreduced()
@@ -209,6 +219,10 @@ class DeepSpeed(Engine):
         while self._leftovers:  # an edit of an unused parameter must count in one step alone
             for buffer in self.stale_buffers(self._leftovers.pop()):
                 buffer.zero_()
+
+    def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
+        # A layer may add to `.grad` itself and then return None. The engine reduces that like any other gradient.
+        super()._offered(name, self._watched[name].parameter.grad if gradient is None else gradient)
 
     def _backward_begins(self) -> None:
         self.synced = False

@@ -43,8 +43,10 @@ class Zero0(_Replicated):
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
-        if self.ds.zero_optimization_stage() != 0:
-            raise self.unsupported(f"the optimizer {type(self.optimizer).__name__}")
+        kind = type(self.optimizer).__name__
+        # 0.17.6 builds one of these where BF16_Optimizer is meant, and so shards nothing at stage 1.
+        if self.ds.zero_optimization_stage() > (1 if kind in ("FP16_Optimizer", "FP16_UnfusedOptimizer") else 0):
+            raise self.unsupported(f"the optimizer {kind}")
         if any(getattr(module, "sparse", False) is True for module in self.ds.module.modules()):
             raise self.unsupported("a sparse embedding", "Build it with sparse=False.")
 
@@ -81,7 +83,7 @@ class Zero0(_Replicated):
         group, position = slot.at
         if hasattr(optimizer, "fp32_groups"):
             return torch.as_tensor(optimizer.fp32_groups[group][position])
-        start = parameter.storage_offset() - optimizer.fp16_groups_flat[group].storage_offset()
+        start = self.offset_in(optimizer.fp16_groups_flat[group], slot)
         flat: torch.Tensor = optimizer.fp32_groups_flat[group].data
         return flat[start : start + parameter.numel()].view_as(parameter)
 
@@ -116,6 +118,6 @@ class Bf16Optimizer(_Replicated):
     def _master(self, slot: Any) -> Piece:
         flat = self.optimizer.bf16_groups_flat[slot.at[0]]
         master = self.optimizer.fp32_groups_flat_partition[slot.at[0]]
-        offset, group = slot.parameter.storage_offset() - flat.storage_offset(), slot.data_group
+        offset, group = self.offset_in(flat, slot), slot.data_group
         placement = slot.share.placement.sharded(group.size(), group.rank(), chunk=master.numel(), offset=offset)
         return Piece(placement.in_buffer(master.data), placement)

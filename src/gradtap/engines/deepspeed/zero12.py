@@ -46,14 +46,14 @@ class Zero12(DeepSpeed):
     def place(self, slot: DeepSpeedSlot) -> Placement:
         if slot.at is None:
             return slot.everywhere()
-        # The parameter is a view of the flat buffer. Its `_hp_mapping` is wrong under round_robin_gradients.
+        # The parameter's `_hp_mapping` would do, but is wrong under round_robin_gradients.
         flat, group = self.optimizer.bit16_groups_flat[slot.at[0]], slot.data_group
         if self.optimizer.real_dp_process_group[slot.at[0]].size() != group.size():
             raise self.unsupported(
                 f"{slot.names[0]!r} in a parameter group that is sharded over other ranks than hold it",
                 "Build the groups with deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
             )
-        offset = slot.parameter.storage_offset() - flat.storage_offset()
+        offset = self.offset_in(flat, slot)
         return slot.share.placement.sharded(group.size(), group.rank(), chunk=len(flat) // group.size(), offset=offset)
 
     def proven_phase(self) -> Phase:

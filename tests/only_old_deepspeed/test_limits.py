@@ -1,0 +1,71 @@
+"""Where old releases of DeepSpeed offer less than the current one."""
+
+import math
+
+import pytest
+import torch
+
+import gradtap
+from tests.harness.ranks import on_ranks
+from tests.harness.run import Run
+from tests.setups.deepspeed_old import VERSION, old
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_reading_between_micro_batches_is_refused(stage):
+    run = Run(old("", stage))
+    run.backward(0)
+    with pytest.raises(gradtap.UnsupportedError, match=r"between micro-batches.*after the last backward"):
+        run.grads.norm()
+
+
+@on_ranks(3)
+def test_an_edit_of_an_unused_parameter_counts_in_one_step():
+    """These releases step on whatever a buffer still holds."""
+    for stage, offload in ((2, True), (3, False), (3, True)):
+        run = Run(old("", stage, offload=offload), accumulation=1)
+
+        def write(run=run):
+            run.grads["unused.bias"] = run.parameters["unused.bias"].grad = torch.ones(3)
+
+        run.step(after=write)
+        run.step(after=run.check_gradients)
+
+
+@on_ranks(2)
+def test_attaching_after_backward():
+    for stage in (1, 2, 3):
+        run = Run(old("", stage), attach=False, accumulation=1)
+        run.backward(0)
+        assert run.attach().local()
+        run.check_gradients()
+
+
+@pytest.mark.xfail(VERSION == "0.17.6", reason="its ZeRO-1 keeps an overflow to one rank", raises=AssertionError)
+@on_ranks(2)
+def test_all_ranks_see_an_overflow():
+    run = Run(old("", 1, "fp16"), accumulation=1)
+    run.backward(0)
+    run.grads["gain"] = torch.tensor([math.inf])
+    optimizer = run.job.optimizer
+    check = optimizer.check_overflow
+
+    def checked(**options):
+        """Ranks that disagree would hang in the rest of the step."""
+        check(**options)
+        assert optimizer.overflow
+
+    optimizer.check_overflow = checked
+    run.job.step()
+
+
+@pytest.mark.xfail(reason="this DeepSpeed's backward crashes on a weight gradient of None", raises=AssertionError)
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(1)
+def test_backward_survives_a_late_gradient(stage):
+    run = Run(old("", stage), attach=False, late=True, accumulation=1)
+    try:
+        run.backward(0)
+    except AttributeError as error:
+        raise AssertionError from error

@@ -1,0 +1,33 @@
+"""DeepSpeed 0.15.4 and 0.17.6, whichever is first on the path. They are read and edited after the last backward."""
+
+import deepspeed
+
+from tests.setups.deepspeed import FP32_SUMS, setup
+
+VERSION = deepspeed.__version__
+assert VERSION in ("0.15.4", "0.17.6"), f"put an old DeepSpeed on PYTHONPATH: this is {VERSION}"
+
+LOSES_MIDDLE = {"accumulation": f"DeepSpeed {VERSION}, ZeRO-2 with offload: the middle micro-batch is lost"}
+KEEPS_LAST = {"accumulation": "DeepSpeed 0.17.6, ZeRO-2: only the last micro-batch counts"}
+
+
+def old(name, stage, precision="fp32", **options):
+    lacks = frozenset({"late", "between"} if stage > 1 else {"late"})
+    return setup(f"{VERSION}-{name}", stage, precision, ranks=2, lacks=lacks, **options)
+
+
+SETUPS = [
+    old("zero0", 0),
+    old("zero1", 1),
+    old(
+        "zero1-bf16-fp32-sums",
+        1,
+        "bf16",
+        engine="DeepSpeed BF16_Optimizer" if VERSION == "0.15.4" else None,
+        **FP32_SUMS,
+    ),
+    old("zero2-fp16", 2, "fp16", faults=KEEPS_LAST if VERSION == "0.17.6" else {}),
+    old("zero2-offload", 2, offload=True, faults=LOSES_MIDDLE),
+    old("zero3", 3),
+    old("zero3-offload", 3, offload=True),
+]
