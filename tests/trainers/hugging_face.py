@@ -46,7 +46,7 @@ def make_trainer(engine, directory, kind=InOrder, **options):
         options.update(fsdp=True, fsdp_config={**config, "sync_module_states": False})
     args = arguments(directory, **options)
     _allow_fsdp(engine)
-    trainer = kind(Model(), args, train_dataset=SAMPLES)
+    trainer = kind(Model(), args, train_dataset=SAMPLES, eval_dataset=SAMPLES[:6])
     trainer.remove_callback(PrinterCallback)
     _add_scaler(engine, trainer.accelerator)
     return trainer

@@ -1,6 +1,7 @@
 """`attach(trainer)` on Transformers' Trainer."""
 
 import copy
+import dataclasses
 
 import deepspeed
 import pytest
@@ -13,7 +14,7 @@ from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import assert_all_close
 from tests.trainers.hugging_face import InOrder, arguments, make_trainer
 from tests.trainers.script import DDP, DDP_FP16, FSDP1, FSDP2, ONE, ZERO2, ZERO2_FP16, ZERO3, Script
-from tests.trainers.task import SAMPLES, STEPS, Model, norm_of, one_process
+from tests.trainers.task import MICRO_BATCH, SAMPLES, STEPS, Model, norm_of, one_process
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,45 @@ def test_the_step_and_the_log_go_on_after_a_resume(engine, tmp_path):
 
     run_on_ranks(lambda: body(resume=False), engine.ranks)
     run_on_ranks(lambda: body(resume=True), engine.ranks)
+
+
+@on_ranks(0)
+def test_a_fused_optimizer_in_fp16(tmp_path):
+    """Transformers' default. It checks for overflow by itself, so its `step` runs even then."""
+    engine = dataclasses.replace(ONE, precision="fp16")
+    trainer, script = make_trainer(engine, tmp_path, optim="adamw_torch_fused"), Script(engine, tmp_path)
+    script.add_to(gradtap.attach(trainer))
+    trainer.train()
+    script.check()
+
+
+@pytest.mark.parametrize("engine", [FSDP2, ZERO3], ids=str)
+def test_evaluations_and_a_short_last_step_in_each_epoch(engine, tmp_path):
+    def body():
+        options = {"eval_strategy": "steps", "eval_steps": 1, "eval_on_start": True, "logging_steps": 1}
+        trainer, norms = make_trainer(engine, tmp_path, max_steps=4, **options), {}
+        trainer.train_dataset = SAMPLES[: 3 * MICRO_BATCH]
+        gradtap.attach(trainer).before_step(lambda grads: norms.update({grads.step + 1: grads.norm()}))
+        trainer.train()
+        theirs = {line["step"]: line["grad_norm"] for line in trainer.state.log_history if "grad_norm" in line}
+        assert list(norms) == [1, 2, 3, 4]
+        assert norms == pytest.approx(theirs, rel=1e-5)
+
+    run_on_ranks(body, 2)
+
+
+@on_ranks(2)
+def test_an_error_in_one_ranks_hook_hangs_nobody(tmp_path):
+    trainer = make_trainer(DDP, tmp_path, max_steps=1)
+
+    def hook(grads):
+        if trainer.is_world_process_zero():
+            raise ZeroDivisionError
+        grads.norm()
+
+    gradtap.attach(trainer).before_step(hook)
+    with pytest.raises(ZeroDivisionError if trainer.is_world_process_zero() else gradtap.RankMismatchError):
+        trainer.train()
 
 
 @on_ranks(ZERO3.ranks)
