@@ -8,6 +8,7 @@ Run an example from the repository's root:
 import argparse
 import logging
 import os
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -86,6 +87,7 @@ def _deepspeed(model, optimizer, stage, on_gpu):
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # DeepSpeed's calls, on every step
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU it would be compiled first
     config = {
         "train_micro_batch_size_per_gpu": 1,

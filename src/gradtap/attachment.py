@@ -64,7 +64,7 @@ def attach(
     if link_for(model):
         if optimizer is not None or scaler is not None:
             raise BadValueError("a trainer knows its optimizer and its scaler. Call attach(trainer) without them.")
-        return _OfTrainer(follow(model, timeout, patterns, group).tap)
+        return Gradients(follow(model, timeout, patterns, group).tap)
     under_fabric = derives_from(model, "_FabricModule") or derives_from(optimizer, "_FabricOptimizer")
     model, optimizer, own_scaler = unwrap(model, optimizer)
     if own_scaler is not None and scaler is not None and scaler is not own_scaler:
@@ -78,20 +78,6 @@ def attach(
     tap.keep(patterns)
     tap.timeout = timeout
     return Gradients(tap)
-
-
-class _OfTrainer(Gradients):
-    """Can be narrowed before the trainer has an engine."""
-
-    def select(self, *patterns: Pattern) -> _OfTrainer:
-        return _OfTrainer(self._view.select(patterns))
-
-    def __contains__(self, key: object) -> bool:
-        return self._view.has(key)
-
-    @property
-    def weights(self) -> Gradients:
-        return _OfTrainer(super().weights._view)
 
 
 def follow(trainer: Any, timeout: float, keep: list[object], group: dist.ProcessGroup | None = None) -> Link:

@@ -57,7 +57,7 @@ class Reading:
         return True  # `if grads:` asks whether there is an attachment, also before a trainer has built its engine
 
     def __contains__(self, key: object) -> bool:
-        return self._view.tap.catalog.get(key) in self._view.entries
+        return self._view.has(key)
 
     def keys(self) -> list[str]:
         """The same as `names`."""
@@ -68,7 +68,7 @@ class Reading:
 
         A pattern that matches nothing is an error.
         """
-        return type(self)(self._view.narrowed(self._view.tap.catalog.select(patterns, self._view.entries)))
+        return type(self)(self._view.select(patterns))
 
     def __getitem__(self, key: Key) -> torch.Tensor | None:
         """A full copy on every rank, or None if the parameter is frozen or has no gradient. All ranks must call it."""

@@ -64,6 +64,8 @@ class Tap:
         """Hooks on a trainer, which outlast any one engine."""
         self.trainer_log: Callable[[dict[str, float], int], None] | None = None
         """Under a trainer: writes figures to its own loggers. It is given `step` as it stands in `before_step`."""
+        self.log_shift = 0
+        """What to add to that step, for figures to lie beside the same step's loss in a logger."""
         self.trainer_steps: Callable[[], int] | None = None
         """Under a trainer: its own count of steps."""
         self.trainer_model: Callable[[], nn.Module | None] = lambda: None

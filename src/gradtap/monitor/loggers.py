@@ -14,7 +14,6 @@ from typing import Any, Protocol
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.ops.histograms import Histogram
 from gradtap.tap import Tap
-from gradtap.trainers.transformers import TransformersLink
 
 PREFIX = "gradtap/"
 
@@ -39,8 +38,7 @@ def _logger(target: Any, tap: Tap, directory: Path) -> Logger:
                 "'wandb', a SummaryWriter or a wandb run."
             )
         return TrainerLoggers(tap)
-    # Transformers logs a step's loss after counting the step, and the norms belong beside that loss.
-    shift = int(isinstance(getattr(tap.trainer_log, "__self__", None), TransformersLink))
+    shift = tap.log_shift
     if target in ("tensorboard", "wandb"):
         if importlib.util.find_spec(target) is None:
             raise GradtapError(f"to={target!r} needs a package that is not installed: pip install {target}")

@@ -27,6 +27,8 @@ class Link(ABC):
     """
 
     package: str
+    log_shift = 0
+    """1 if it logs a step's loss after counting the step."""
 
     def __init__(self, trainer: Any, tap: Tap, connect: Callable[..., object]) -> None:
         """`connect(model, optimizer, scaler=...)` binds `tap`."""
@@ -67,6 +69,7 @@ class Link(ABC):
     def install(self) -> None:
         tap = self.tap
         tap.trainer_model, tap.trainer_steps, tap.trainer_log = self.model, self.steps, self.log
+        tap.log_shift = self.log_shift
         with self._explained():
             self.watch_start(tap.hooks)
 

@@ -28,6 +28,7 @@ _CONTEXT = (
 
 class TransformersLink(Link):
     package = "transformers"
+    log_shift = 1
 
     def model(self) -> nn.Module:
         model: nn.Module = self.trainer.model
@@ -47,7 +48,7 @@ class TransformersLink(Link):
         if not loggers:
             raise BadValueError("the trainer has no logger. Name one in TrainingArguments(report_to=...).")
         state = copy.copy(trainer.state)
-        state.global_step = step + 1  # it logs a step's loss after counting the step
+        state.global_step = step + self.log_shift
         context = {name: getattr(handler, name) for name in _CONTEXT if hasattr(handler, name)}
         for logger in loggers:
             logger.on_log(trainer.args, state, copy.copy(trainer.control), logs=dict(figures), **context)
