@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import gradtap
 from tests.harness.model import LATE, Block, Net, Recipe
@@ -122,7 +124,7 @@ def test_moments_without_a_true_gradient():
         grads, job = run.grads, run.job
         grads.before_step(lambda grads: grads.norm())
         run.backward(0)
-        with pytest.raises(gradtap.PhaseError, match="will miss.*no_sync"):
+        with pytest.raises(gradtap.PhaseError, match=r"will miss.*no_sync"):
             job.step()
         run.backward(1, last=True)
         with (
@@ -158,6 +160,14 @@ def test_what_fsdp_does_not_manage():
     model, optimizer = wrap(model)
     with pytest.raises(ValueError, match="Attach to the root"):
         gradtap.attach(inner, optimizer)
+
+
+@on_ranks(2)
+def test_tensor_parallelism_inside_is_refused():
+    mesh = init_device_mesh(device().type, (1, 2), mesh_dim_names=("data", "tensor"))
+    layer = parallelize_module(nn.Linear(4, 4).to(device()), mesh["tensor"], ColwiseParallel())
+    with pytest.raises(gradtap.UnsupportedError, match="FSDP1 around tensor parallelism"):
+        gradtap.attach(*wrap(layer, device_mesh=mesh["data"], use_orig_params=True))
 
 
 @on_ranks()

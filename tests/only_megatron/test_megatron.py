@@ -153,6 +153,20 @@ def test_a_second_backward_under_sequence_parallelism():
     assert_all_close(first.gather(), expected, run.tolerance)
 
 
+UNMARKED = (
+    "Megatron with perform_initialization=False: sliced weights lack their mark, so it clips by one rank's slices"
+)
+
+
+@pytest.mark.parametrize(
+    "clip", [0.0, pytest.param(0.05, marks=pytest.mark.xfail(reason=UNMARKED, raises=AssertionError, strict=True))]
+)
+@on_ranks(2)
+def test_slices_without_marks(clip):
+    run = Run(gpt("unmarked", tensor=2, perform_initialization=False), accumulation=1, clip=clip)
+    run.step(after=run.check_gradients)
+
+
 @on_ranks(1)
 def test_refusals():
     job = Gpt(Recipe(sizes=(12, 8, 6)))

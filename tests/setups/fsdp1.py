@@ -93,12 +93,10 @@ def setup(name, strategy="FULL_SHARD", precision="fp32", *, depth=0, **options):
 SETUPS = [
     setup("fsdp1", depth=2),
     setup("fsdp1-flat", flat=True, sync="ends", depth=1),
-    setup("fsdp1-grad-op", "SHARD_GRAD_OP", sync="ends"),
-    setup("fsdp1-grad-op-flat-fp16", "SHARD_GRAD_OP", "fp16", flat=True),
+    setup("fsdp1-grad-op-fp16", "SHARD_GRAD_OP", "fp16", sync="ends", mixed={"reduce_dtype": torch.float32}),
     setup("fsdp1-no-shard", "NO_SHARD", sync="ends"),
     setup("fsdp1-no-shard-flat-bf16", "NO_SHARD", "bf16", flat=True),
-    setup("fsdp1-fp16", precision="fp16", sync="always", mixed={"reduce_dtype": torch.float32}),
     setup("fsdp1-offload", offload=True),
-    setup("fsdp1-hybrid", "HYBRID_SHARD"),
-    setup("fsdp1-hybrid-grad-op-flat-offload", "_HYBRID_SHARD_ZERO2", flat=True, offload=True),
+    setup("fsdp1-hybrid", "HYBRID_SHARD", sync="always"),
+    setup("fsdp1-hybrid-grad-op-flat-offload-fp16", "_HYBRID_SHARD_ZERO2", "fp16", flat=True, offload=True),
 ]

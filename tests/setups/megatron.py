@@ -223,13 +223,11 @@ def gpt(name, precision="fp32", *, ranks=4, depth=0, lacks=(), recipe=(), **opti
 
 
 SETUPS = [
-    net("megatron-ddp"),
     net("megatron-ddp-fp16", "fp16", ddp={"average_in_collective": True}),
     net("megatron-distributed", distributed=True, depth=2),
     net("megatron-distributed-fp16", "fp16", distributed=True, ddp={"grad_reduce_in_fp32": True}),
     net("megatron-instances-bf16", "bf16", ranks=4, distributed=True, ddp={"num_distributed_optimizer_instances": 2}),
-    gpt("megatron-tensor", ranks=2, tensor=2, tied=False, perform_initialization=False),
-    gpt("megatron-sequence-data", tensor=2, sequence_parallel=True, distributed=True),
+    gpt("megatron-sequence-data", tensor=2, sequence_parallel=True, tied=False),
     gpt(
         "megatron-sequence-overlap",
         tensor=2,

@@ -141,7 +141,7 @@ class TorchEngine(Engine):
     def watch_temporary(self, slot: Slot, tensor: torch.Tensor) -> None:
         """Notice if autograd hands None to what stands for the slot in one forward. The hook goes with the tensor."""
         self._watched[slot.names[0]] = slot
-        tensor.register_hook(WeakHook(self._offered, slot.names[0]))  # type: ignore[no-untyped-call]
+        tensor.register_hook(WeakHook(self._offered, slot.names[0]))
 
     def watch_step(self) -> None:
         self.stepping.watch()
@@ -218,7 +218,7 @@ class TorchEngine(Engine):
         return part
 
     def _was_cleared(self) -> bool:
-        """Empty pieces are no evidence either way, and a rank that has only those leaves the judgement to the others."""
+        """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
         if not any(slot.placement.numel for slot in self.arrivals):
             return False
         trainable = (slot for slot in self.slots if slot.parameter.requires_grad)

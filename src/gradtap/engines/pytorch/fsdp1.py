@@ -40,7 +40,7 @@ class Unit:
     def __init__(self, wrapper: Any) -> None:
         self.wrapper, self.handle, self.flat = wrapper, wrapper._handle, wrapper._handle.flat_param
         self.slots: list[Fsdp1Slot] = []
-        self.originals: list[nn.Parameter] | None = self.flat._params
+        self.originals: list[torch.Tensor] | None = self.flat._params
         """With `use_orig_params`, what the optimizer holds: views of this rank's range."""
         self.sharded: bool = self.handle.uses_sharded_strategy
         hybrid = "HYBRID" in wrapper.sharding_strategy.name
