@@ -218,6 +218,13 @@ def test_delivering_is_silent():
     run.check_gradients()
 
 
+@on_ranks(2)
+def test_a_skipped_step_drops_the_offloaded_gradient():
+    run = Run(setup("offload", offload=True), accumulation=1)
+    run.step(after=run.grads.skip_step, skipped=True)
+    run.step(after=run.check_gradients)
+
+
 @pytest.mark.xfail(
     not GPU,
     reason="FSDP1 with offload and original parameters, computing on the host: the last step's gradient is added again",
@@ -230,3 +237,13 @@ def test_offload_after_setting_gradients_to_none():
     vars(run.job.optimizer).pop("zero_grad", None)  # the fixture's way around this
     run.step()
     run.step()
+
+
+@pytest.mark.long
+@on_ranks(2)
+def test_compiled():
+    run = Run(setup("compiled"), accumulation=2)
+    run.job.model = torch.compile(run.job.model, backend="eager")
+    run.attach()
+    for _ in range(2):
+        run.step(run.check_gradients, run.check_gradients)

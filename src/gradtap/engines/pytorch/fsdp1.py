@@ -84,6 +84,8 @@ class Unit:
         return buffer
 
     def drop(self) -> None:
+        if self.reached and (host := getattr(self.flat, "_cpu_grad", None)) is not None:
+            host.zero_()  # the next forward shows it as the original parameters' gradient again
         self.flat.grad, self.reached = None, False
         vars(self.flat).pop("_saved_grad_shard", None)
 
