@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 import gradtap
+from tests.conformance import test_edits
 from tests.harness.model import LATE, Recipe, group_of
 from tests.harness.ranks import device, on_ranks
-from tests.harness.run import Run, assert_all_close
+from tests.harness.run import Run
 from tests.setups.megatron import Gpt, finalize_model_grads, gpt, net
 
 
@@ -141,16 +142,8 @@ def test_groups_hooks_and_checkpoints():
     assert grads.step == 1
 
 
-@on_ranks(2)
 def test_a_second_backward_under_sequence_parallelism():
-    run = Run(gpt("second", tensor=2, sequence_parallel=True, distributed=True), accumulation=1)
-    run.backward(0)
-    first, expected = run.grads.snapshot(), run.expected()
-    run.grads.zero_()
-    run.optimizer.zero_grad()
-    run.backward(1, last=True)
-    run.check_gradients()
-    assert_all_close(first.gather(), expected, run.tolerance)
+    test_edits.test_two_losses(gpt("second", ranks=2, tensor=2, sequence_parallel=True, distributed=True))
 
 
 UNMARKED = (
