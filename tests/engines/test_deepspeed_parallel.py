@@ -30,36 +30,40 @@ def initialize(model, stage=0, mpu=None, **config):
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)[0]
 
 
-def llama():
-    return LlamaForCausalLM(LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True, attention_bias=True))
-
-
-def phi3():
-    """Without a plan from Transformers, AutoTP's own rules cut the fused projections."""
-    model = type("Unplanned", (Phi3ForCausalLM,), {"_tp_plan": None})(Phi3Config(**SIZES, **HEADS))
-    model._tp_plan = model.model._tp_plan = model.config.base_model_tp_plan = None
-    return model
-
-
-@pytest.mark.parametrize(
-    ("build", "layers"),
-    [
-        (llama, {"VocabParallelLinear", "VocabParallelEmbedding"}),
-        (phi3, {"fused_LinearLayer", "GateUpPack_LinearLayer"}),
-    ],
-    ids=["llama", "phi3"],
-)
-@on_ranks(2)
-def test_autotp_on_real_architectures(build, layers):
-    model = build()
-    plain, tokens = copy.deepcopy(model), torch.randint(SIZES["vocab_size"], (2, 6))
+def cut(model, *layers):
+    """The engine for a model that AutoTP cuts into `layers` among others, and the model as it was."""
+    plain = copy.deepcopy(model)
     engine = initialize(model, 1, tensor_parallel={"autotp_size": 2, "tp": {"tp_grain_size": 1}})
-    assert layers <= {type(module).__name__ for module in engine.modules()}
-    grads = gradtap.attach(engine)
-    assert_all_close(grads.weights.gather(), {name: p.detach() for name, p in plain.named_parameters()}, 1e-7)
+    assert set(layers) <= {type(module).__name__ for module in engine.modules()}
+    weights = gradtap.attach(engine).weights.gather()
+    assert_all_close(weights, {name: p.detach() for name, p in plain.named_parameters()}, 1e-7)
+    return engine, plain
+
+
+@on_ranks(2)
+def test_autotp_on_a_llama_with_a_tied_vocabulary():
+    model = LlamaForCausalLM(LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True, attention_bias=True))
+    engine, plain = cut(model, "VocabParallelLinear", "VocabParallelEmbedding")
+    tokens = torch.randint(SIZES["vocab_size"], (2, 6))
     engine.backward(engine(tokens.to(device()), labels=tokens.to(device())).loss)
     plain(tokens, labels=tokens).loss.backward()
-    assert_all_close(grads.gather(), {name: p.grad for name, p in plain.named_parameters()}, 1e-5)
+    assert_all_close(gradtap.attach(engine).gather(), {name: p.grad for name, p in plain.named_parameters()}, 1e-5)
+
+
+@on_ranks(2)
+def test_autotp_on_fused_projections():
+    """Without a plan from Transformers, AutoTP's own rules cut them. Phi-3's forward does not follow that cut."""
+    model = type("Unplanned", (Phi3ForCausalLM,), {"_tp_plan": None})(Phi3Config(**SIZES, **HEADS))
+    model._tp_plan = model.config.base_model_tp_plan = None
+    cut(model, "fused_LinearLayer", "GateUpPack_LinearLayer")
+
+
+@on_ranks(2)
+def test_a_cut_that_is_not_understood():
+    spec = {"patterns": [r".*fused\.weight$"], "partition_type": "row", "shape": [-1, 2], "partition_dim": 1}
+    engine = initialize(nn.ModuleDict({"fused": nn.Linear(8, 3)}), **autotp(2, spec))
+    with pytest.raises(gradtap.UnsupportedError, match=r"SubParamLinearAllreduce, which holds 'fused\.weight'"):
+        gradtap.attach(engine)
 
 
 @on_ranks(2)
