@@ -99,6 +99,8 @@ def _join(rank, ranks, listener, limit):
             raise RuntimeError(f"this test needs {ranks} GPUs, and there are {torch.cuda.device_count()}")
         torch.cuda.set_device(rank)
     hosting = {"master_listen_fd": listener.detach()} if rank == 0 else {}
+    if torch.__version__ < "2.6":
+        hosting["use_libuv"] = False  # there it takes no socket
     listener.close()
     store = dist.TCPStore("127.0.0.1", port, ranks, rank == 0, timeout, wait_for_workers=False, **hosting)
     dist.init_process_group("nccl" if GPU else "gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)

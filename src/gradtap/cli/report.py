@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     if missing := [name for name in ("numpy", "plotly") if importlib.util.find_spec(name) is None]:
-        raise GradtapError(f"the report needs {' and '.join(missing)}: pip install 'gradtap[report]'")
+        raise GradtapError(f"the report needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     from gradtap.monitor.report.page import build_page
 
     output, runs = arguments.output, list(dict.fromkeys(arguments.runs))

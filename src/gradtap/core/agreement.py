@@ -126,7 +126,9 @@ class Channel:
         return f"{self._round}/{name}"
 
     def _settle(self, verdict: Verdict) -> bytes:
-        return bytes(self._store.compare_set(self._key("verdict"), "", json.dumps(verdict)))
+        settled = bytes(self._store.compare_set(self._key("verdict"), "", json.dumps(verdict)))
+        self._store.set(self._key("verdict"), settled)  # without libuv, torch 2.5's store wakes waiters only on `set`
+        return settled
 
     def _ballots(self) -> list[tuple[Ballot, list[int]]]:
         """The distinct ballots so far, each with the ranks that cast it."""
