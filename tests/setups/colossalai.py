@@ -83,7 +83,7 @@ class Gemini(Boosted):
     """Its optimizer must be one of ColossalAI's, such as `HybridAdam`."""
 
     def make_plugin(self, gathered=False, chunk=120, **options):
-        ranks = dist.get_world_size() // options.get("extra_dp_size", 1) // options.get("tp_size", 1)
+        ranks = dist.get_world_size() // options.get("extra_dp_size", 1)
         chunks = {ranks: {"chunk_size": chunk, "keep_gathered": gathered}}
         return GeminiPlugin(chunks, max_norm=self.recipe.clip, **{**SCALING, **options})
 
@@ -129,8 +129,8 @@ class Hybrid(Boosted):
         return plugin
 
 
-class Language:
-    """A Transformers model, for which ColossalAI has a policy. Of the vocabulary's second half, 6 rows are no padding."""
+class Language(Hybrid):
+    """A Transformers model, for which ColossalAI has a policy. Its vocabulary of 70 is padded to 128."""
 
     def __init__(self, recipe, family="gpt2", layers=2, **options):
         self.family, self.layers = family, layers
@@ -163,17 +163,6 @@ class Language:
         return self.booster.execute_pipeline(data, self.model, lambda output, _: output.loss, self.optimizer)["loss"]
 
 
-class HybridLanguage(Language, Hybrid):
-    pass
-
-
-class GeminiLanguage(Language, Gemini):
-    def make_plugin(self, **options):
-        plugin = super().make_plugin(chunk=1000, **options)
-        self.data_rank, self.data_size = plugin.zero_group.rank(), plugin.zero_group.size()
-        return plugin
-
-
 def zero(name, stage, precision="fp32", *, depth=0, ranks=3, lacks=(), **options):
     job = partial(Zero, stage=stage, precision=precision, **options)
     engine = f"ColossalAI ZeRO-{stage}"
@@ -199,7 +188,7 @@ def hybrid(name, precision="fp32", *, depth=0, ranks=4, faults=(), lacks=(), rec
     # A schedule wants a micro-batch for each stage.
     recipe = {**LANGUAGE, **({"accumulation": 2} if pipeline else {}), **dict(recipe)}
     facts = {"pipeline": pipeline, "lacks": NOT_NET | set(lacks), "faults": dict(faults), "recipe": recipe}
-    job = partial(HybridLanguage, precision=precision, **options)
+    job = partial(Language, precision=precision, **options)
     return Setup(f"hybrid-{name}", job, engine, precision, ranks, depth, **facts)
 
 
@@ -229,20 +218,10 @@ SETUPS = [
     Setup("colossal-ddp-fp16", partial(Ddp, amp=True), "ColossalAI DDP", "fp16", depth=0),
     Setup("hybrid-dp", partial(Hybrid, precision="fp32", custom_policy=Unsplit(), no_sync=True), "ColossalAI hybrid"),
     hybrid("tp-fused", ranks=2, tp_size=2, faults=FUSED_NORM),
-    hybrid("tp-dp-sequence", "fp16", tp_size=2, no_sync=True, recipe=NO_CLIPPING, **SEQUENCE),
-    hybrid("tp-zero2-llama", "fp16", tp_size=2, zero_stage=2, family="llama"),
-    hybrid("tp-zero1-sequence", "bf16", tp_size=2, zero_stage=1, no_sync=True, recipe=NO_CLIPPING, **SEQUENCE),
+    hybrid("tp-dp-sequence", "fp16", tp_size=2, no_sync=True, family="llama", **SEQUENCE),
+    hybrid("tp-zero2", "fp16", tp_size=2, zero_stage=2, recipe=NO_CLIPPING),
+    hybrid("tp-zero1-sequence", "bf16", tp_size=2, zero_stage=1, no_sync=True, family="llama", **SEQUENCE),
     hybrid("pp-tp", pp_size=2, tp_size=2, recipe=NO_CLIPPING),
     hybrid("pp-zero1", "fp16", depth=1, pp_size=2, zero_stage=1),
     hybrid("pp-interleaved", ranks=2, pp_size=2, pp_style="interleaved", num_model_chunks=2, layers=4, family="llama"),
-    Setup(
-        "gemini-tp",
-        partial(GeminiLanguage, tp_size=2),
-        "ColossalAI Gemini",
-        "fp16",
-        4,
-        0,
-        lacks=NOT_NET | {"between"},
-        recipe={**LANGUAGE, **NO_CLIPPING, "accumulation": 1},
-    ),
 ]

@@ -16,7 +16,7 @@ from gradtap.engines.colossalai.hybrid import Hybrid
 from gradtap.engines.colossalai.zero import Zero
 from gradtap.errors import BadValueError, UnsupportedError
 
-OLDEST = (0, 4, 6)
+OLDEST = (0, 4, 1)
 
 # By the exact class, since a subclass, such as that for experts, keeps its gradients elsewhere.
 _ADAPTERS = {

@@ -51,7 +51,7 @@ class Colossal(Engine):
             raise BadValueError("the optimizer belongs to another model. Pass the pair that booster.boost returned.")
         self.bare = False
         """Whether a backward has bypassed the engine since the gradient was last cleared."""
-        self.in_backward = self._beginning = self._warned = False
+        self._in_backward = self._beginning = self._warned = False
         self.steps = self._recorded_steps()
 
     # What each plugin answers
@@ -66,6 +66,10 @@ class Colossal(Engine):
     def needs_own_backward(self) -> bool:
         """Whether the engine's backward does anything that `loss.backward()` does not."""
         return True
+
+    def ignores_step(self) -> bool:
+        """Whether `step()` would do nothing now."""
+        return False
 
     def prepare_step(self) -> None:
         """The hooks have run, and the step will be taken."""
@@ -136,10 +140,10 @@ class Colossal(Engine):
     def watch_backward(self) -> None:
         super().watch_backward()
         for name in ("backward", "backward_by_grad"):
-            self.hooks.wrap(self.optimizer, name, self.run_backward)
+            self.hooks.wrap(self.optimizer, name, self._backward)
 
     def watch_step(self) -> None:
-        self.hooks.wrap(self.optimizer, "step", self.run_step)
+        self.hooks.wrap(self.optimizer, "step", self._step)
 
     def note_backward(self) -> None:
         if self.phase is Phase.IDLE:  # the booster's loaders write a checkpoint into the state, past every hook
@@ -148,26 +152,28 @@ class Colossal(Engine):
 
     def note_arrival(self, slot: Slot) -> None:
         super().note_arrival(slot)
-        if not self.in_backward:
+        if not self._in_backward:
             self.bare |= self.needs_own_backward()
 
     def note_step(self) -> None:
         super().note_step()
         self.bare = False
 
-    def run_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.bare and not self.has_gradients():
             self.bare = False
         self.note_backward()
-        self.in_backward = True
+        self._in_backward = True
         try:
             result = backward(*args, **kwargs)
         finally:
-            self.in_backward = False
+            self._in_backward = False
         self.backward_ended()
         return result
 
-    def run_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.ignores_step():
+            return step(*args, **kwargs)
         if self.bare and not self._warned:
             self._warned = True
             warnings.warn(_BARE_BACKWARD.format(f"{self.name}, step {self.steps}"), GradtapWarning, stacklevel=3)

@@ -30,12 +30,10 @@ class Gemini(Colossal):
     def __init__(self, model: Any, optimizer: Any) -> None:
         self._manager = model.chunk_manager
         groups = tuple(group for group in (model.extra_dp_group, model.zero_group) if group is not None)
-        super().__init__(model, optimizer, Mesh(groups, optimizer.tp_group), optimizer.mix_precision_mixin)
+        super().__init__(model, optimizer, Mesh(groups), optimizer.mix_precision_mixin)
         self._chunks: dict[Slot, Any] = {}
         """For each slot but the frozen ones, which keep their own storage, the chunk of its working copy."""
         for slot in self.slots:
-            if slot.summed > 1:
-                raise self.unsupported("sequence parallelism")
             if (chunk := self._manager.tensor_chunk_map.get(slot.parameter)) is None:
                 slot.group = None
                 continue
@@ -57,6 +55,8 @@ class Gemini(Colossal):
             raise self.unsupported(f"placement_policy={model.gemini_manager.policy_name!r}", 'Use "static".')
         if getattr(self._manager, "fp8_communication", False) or len(getattr(model, "hooks", ())) > 1:
             raise self.unsupported("fp8")
+        if self.optimizer.tp_size > 1:
+            raise self.unsupported("tp_size", "Use HybridParallelPlugin for tensor parallelism.")
 
     # Gradients
 
@@ -90,7 +90,7 @@ class Gemini(Colossal):
         self._edited = True
 
     def prepare_step(self) -> None:
-        """Gemini took each chunk's norm and looked for an overflow during backward. After edits, do both again, once."""
+        """Gemini took each chunk's norm and looked for an overflow during backward. After edits, do both again."""
         if not self._edited:
             return
         self._edited = False
@@ -199,7 +199,7 @@ class Gemini(Colossal):
     def _working_copy(self, slot: ColossalSlot) -> Pieces:
         chunk = self._chunks[slot]
         if chunk.is_gathered and not chunk.keep_gathered:  # for now, between forward and backward
-            return (Piece(slot.region.in_region(self._slice(slot, chunk)), slot.region),)
+            return (Piece(self._slice(slot, chunk), slot.region),)
         return (self._piece(slot, chunk),) if self.model.master_weights else ()
 
     def _slice(self, slot: Slot, gathered: Any) -> torch.Tensor:

@@ -75,6 +75,12 @@ def find_slots(engine: Engine, mesh: Mesh) -> list[ColossalSlot]:
         region, summed, names = _slice(engine, found, mesh.tensor), 1, found.names
         if mesh.tensor is not None and getattr(parameter, "partial_derived", False):
             summed = mesh.tensor.size()
+        elif parameter.requires_grad and region.spans is None and _sees_part_of_the_sequence(found):
+            raise engine.unsupported(
+                f"with sequence parallelism, training {found.names[0]!r}, whose gradient the engine never sums over "
+                "the parts of the sequence,",
+                "Freeze the biases of row-parallel layers, or turn sequence parallelism off.",
+            )
         if stages := _sharing_stages(model, parameter):
             names = list(dict.fromkeys([_tied_name(engine, found), *names]))
             region = region.replicated(len(stages), stages.index(model.stage_manager.stage))
@@ -123,6 +129,11 @@ def _fused_cut(parameter: Any, parts: int) -> tuple[int, list[Span]] | None:
                 runs = kept.tensor_split((kept.diff() != 1).nonzero().flatten() + 1)
                 return dim, [(int(run[0]), int(run[-1]) + 1) for run in runs]
     return None
+
+
+def _sees_part_of_the_sequence(found: Found) -> bool:
+    """A row-parallel layer adds its bias after it has scattered the sequence."""
+    return any(getattr(site.module, "seq_parallel_mode", None) == "split_gather" for site in found.sites)
 
 
 def _sharing_stages(model: Any, parameter: torch.Tensor) -> list[int]:

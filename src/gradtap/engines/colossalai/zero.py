@@ -99,10 +99,8 @@ class Zero(Colossal):
     def backward_ended(self) -> None:
         self.synced = bool(self.optimizer.require_grad_sync)
 
-    def run_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.optimizer.require_grad_sync:
-            return step(*args, **kwargs)  # inside no_sync it does nothing
-        return super().run_step(step, *args, **kwargs)
+    def ignores_step(self) -> bool:
+        return not self.optimizer.require_grad_sync  # inside no_sync
 
     def _pipeline_reduced(self) -> None:
         self.synced = True
