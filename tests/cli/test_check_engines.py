@@ -34,7 +34,9 @@ def test_the_engine_passes(flags):
     assert_passes(checked("--engine", *flags.split()), NAMES[flags.split()[0]])
 
 
-@pytest.mark.parametrize("flags", ["ddp", "zero3 --precision bf16", f"zero2 --model {MODELS}:llama"])
+@pytest.mark.parametrize(
+    "flags", ["ddp", "fsdp1", "fsdp2 --precision bf16", "zero3 --precision fp16", f"zero2 --model {MODELS}:llama"]
+)
 def test_the_engine_passes_under_trainer(flags):
     if "llama" in flags:
         import transformers.models.llama.modeling_llama  # noqa: F401

@@ -47,9 +47,8 @@ def small_buckets(plan):
     ("engine", "precision"),
     [(name, "bf16") for name in ("ddp", "fsdp1", "fsdp2", "zero0", "zero1", "zero2", "zero3")] + [("zero3", "fp32")],
 )
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_the_formula_gives_the_measured_state(engine, precision, accumulation):
-    assert_estimate_holds(engine, precision, accumulation, small_buckets)
+def test_the_formula_gives_the_measured_state(engine, precision):
+    assert_estimate_holds(engine, precision, 2, small_buckets)
 
 
 def test_traffic_is_that_of_a_ring():

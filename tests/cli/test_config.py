@@ -20,6 +20,7 @@ FORMS = {
     "UTF-16": PLAIN.encode("utf-16"),
     "comments": ("// it's mine\r\n" + PLAIN.replace(', "', ", # caf\xe9's\r\n /* inf */ \"")).encode("latin-1"),
     "a last comma": PLAIN.replace("}", ",}").encode(),
+    "a code fence": f"```json\n{PLAIN}\n```\n".encode(),
     "Python": repr(EXPECTED).encode(),
     "Infinity": json.dumps(EXPECTED).encode(),
     "quoted": PLAIN.replace("2e8", '"2e8"').replace("true", '"true"').encode(),
@@ -33,6 +34,16 @@ def test_the_form_does_not_matter(form, tmp_path):
     values = Config.read(tmp_path / "ds.json").values
     assert values == EXPECTED
     assert type(values["size"]) is int
+
+
+def test_a_python_tuple_is_a_list(tmp_path):
+    (tmp_path / "ds.json").write_text("{'betas': (0.9, 0.95), 'eps': 1e-08, 'note': 'a (1) b', 'none': None}")
+    assert Config.read(tmp_path / "ds.json").values == {
+        "betas": [0.9, 0.95],
+        "eps": 1e-8,
+        "note": "a (1) b",
+        "none": None,
+    }
 
 
 @pytest.fixture
@@ -139,7 +150,7 @@ def test_a_wrong_config_gets_one_line(text, complaint, tmp_path, capsys):
         ("--engine ddp --offload", "ddp cannot offload"),
         ("--engine ddp --model net", "--model takes package.module:factory"),
         ("--engine ddp --device cuda --ranks 4096", "for 4096 ranks"),
-        ("--engine fsdp2 --trainer transformers", "not with fsdp2"),
+        ("--engine fsdp2 --trainer transformers --offload", "Leave --offload out"),
         ("--engine gemini", "colossalai is not installed"),
     ],
 )

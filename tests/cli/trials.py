@@ -75,33 +75,44 @@ def assert_passes(outcome, engine):
 
 
 def assert_estimate_holds(engine, precision, accumulation, shrink=lambda plan: None):
-    """The formula against all memory that tensors hold just before the third step, with the weights of `wide`."""
+    """The formula against the most that tensors hold in the second step, before a micro-batch or before the update."""
     flags = ("--precision", precision, "--accumulation", accumulation, "--ranks", 3, "--clip", 0)
     plan = plan_of("--engine", engine, "--model", f"{MODELS}:wide", *flags)
-    shrink(plan)
     driver_class = worker.driver_class(plan)
 
     def body():
         workload = Workload(plan)
+        shrink(plan)
         driver, model = driver_class(plan, workload), workload.build()
         count, sizes = sum(parameter.numel() for parameter in model.parameters()), []
         driver.start(model, Probe(0).adam)
+        driver.step(driver.batches(0), 1.0)
         driver.attach().before_step(lambda _: sizes.append(_tensor_bytes()))
-        for step in range(3):
-            driver.step(driver.batches(step), 1.0)
-        return count, sizes[-1]
+        loss = workload.loss
+        workload.loss = lambda *arguments: (sizes.append(_tensor_bytes()), loss(*arguments))[1]
+        driver.step(driver.batches(1), 1.0)
+        return count, max(sizes) + _correction(driver)
 
     count, measured = max(run_on_ranks(body, plan.ranks))
     ratio = measured / estimate(engine, count, plan.ranks, precision, accumulation).state
-    print(f"measured/estimate {engine} {precision} {accumulation}: {ratio:.3f} of {count}")
-    # Only what the estimate says that it leaves out may come on top: buckets, padding and one gathered layer.
-    assert 0.99 <= ratio <= 1.05, ratio
+    print(f"{engine}, {precision}: measured/estimate = {ratio:.3f}")
+    assert 0.99 <= ratio <= 1.02, ratio
+
+
+def _correction(driver):
+    if driver.plan.engine == "ddp":  # its buckets exist in C++ alone
+        return sum(map(int, driver.model._get_ddp_logging_data()["bucket_sizes"].split(",")))
+    # Gemini keeps a pinned copy of each shard, which is in the host's memory and not in a GPU's.
+    chunks = [found for found in gc.get_objects() if type(found).__name__ == "Chunk"]
+    return -sum(chunk.cpu_shard.nbytes for chunk in chunks if chunk.cpu_shard is not None)
 
 
 def _tensor_bytes():
+    for _ in range(8):  # each of gloo's threads holds on to the buffer of its last collective
+        dist.all_reduce(torch.zeros(1))
     gc.collect()
     tensors = [found for found in gc.get_objects() if issubclass(type(found), torch.Tensor)]
     with torch._C.DisableTorchFunction():
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
         storages = [getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors]
-    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+    return sum({storage._cdata: storage.nbytes() for storage in storages if storage.device.type != "meta"}.values())

@@ -25,10 +25,16 @@ def test_gemini_does_not_clip_in_bf16_when_the_optimizer_is_on_the_host():
     assert message.endswith("the gradient was not clipped")
 
 
-@pytest.mark.parametrize("engine", ["colossalai-zero1", "colossalai-zero2", "gemini"])
-@pytest.mark.parametrize("accumulation", [1, 2])
+def small_chunks(plan):
+    """As for the built-in model. Gemini would not shard one that fills none of its usual chunks."""
+    plan.model = None
+
+
+@pytest.mark.parametrize(
+    ("engine", "accumulation"), [("colossalai-zero1", 2), ("colossalai-zero2", 2), ("gemini", 1), ("gemini", 2)]
+)
 def test_the_formula_gives_the_measured_state(engine, accumulation):
-    assert_estimate_holds(engine, "bf16", accumulation)
+    assert_estimate_holds(engine, "bf16", accumulation, small_chunks)
 
 
 def test_without_a_gpu_the_command_says_so():

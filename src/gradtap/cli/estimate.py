@@ -8,9 +8,9 @@ from gradtap.cli.trial.plan import ENGINES
 
 LEAVES_OUT = (
     "activations, which grow with the batch and the sequence and are often the largest part",
-    "communication buckets, the layers that are gathered at a moment, and the optimizer's temporary copies",
+    "communication buckets (but for DDP's), the layers that are gathered at a moment, and the optimizer's temporary copies",
     "the CUDA context, fragmentation and padding",
-    "offload, frozen parameters, and tensor or pipeline parallelism",
+    "host memory, offload, frozen parameters, and tensor or pipeline parallelism",
     "time: traffic is the least that a ring must send, and much of it overlaps with compute",
 )
 
@@ -20,7 +20,7 @@ HEADROOM = 0.7
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on each rank. The gradients are those that it holds just before the step."""
+    """Bytes on each rank. The gradients are the most that it holds between micro-batches or at the step."""
 
     engine: str
     weights: float
@@ -40,8 +40,8 @@ def estimate(engine: str, parameters: float, ranks: int, precision: str, accumul
     optimizer = 8 if precision == "fp32" else 12
     # Traffic is counted in passes: a reduce-scatter or an all-gather of the whole model. An all-reduce is two.
     sent = working
-    if engine in ("ddp", "colossalai-ddp"):  # autocast leaves weights and gradients in fp32
-        state, passes, sent = (4.0, 4.0, 8.0), 2, 4
+    if engine in ("ddp", "colossalai-ddp"):  # autocast leaves all in fp32, and the buckets are a second gradient
+        state, passes, sent = (4.0, 8.0, 8.0), 2, 4
     elif engine in ("fsdp1", "fsdp2"):  # shards stay in fp32, and are cast as they are gathered
         state, passes = (4 / ranks, 4 / ranks, 8 / ranks), 3 * accumulation
     elif engine == "gemini":  # without accumulation, the gradients overwrite the working weights

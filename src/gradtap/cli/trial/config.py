@@ -139,6 +139,7 @@ def _parse(text: str, path: Path) -> Any:
     text = re.sub(
         r"\A([^{]*?)[^\n{]*\bjson = (?=\{)", lambda match: "\n" * match[1].count("\n"), text
     )  # a log's prefix
+    text = re.sub(r"^```\w*[ \t]*$", "", text, flags=re.MULTILINE)  # from a chat or an issue
     try:
         return hjson.loads(_TOKEN.sub(translate, text), object_pairs_hook=without_repeats)
     except hjson.HjsonDecodeError as error:

@@ -13,8 +13,8 @@ from gradtap.errors import BadValueError, UnsupportedError
 
 _ZERO = "zero_optimization"
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_KNOWN = (_TOTAL, _MICRO, _ACCUMULATION, _ZERO, "gradient_clipping", "optimizer", "scheduler", "fp16", "bf16")
-_KNOWN += ("bfloat16", "torch_autocast", "communication_data_type", "data_types", "steps_per_print")  # type: ignore[assignment]
+_KNOWN = [_TOTAL, _MICRO, _ACCUMULATION, _ZERO, "gradient_clipping", "optimizer", "scheduler", "fp16", "bf16"]
+_KNOWN += ["bfloat16", "torch_autocast", "communication_data_type", "data_types", "steps_per_print"]
 _OUTPUTS = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "autotuning")
 _DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfp16": "bf16", "bfloat16": "bf16"}
 
@@ -129,7 +129,8 @@ def _fit_zero(config: Config, plan: Plan, offload: bool) -> None:
         config.set(f"{_ZERO}.zero_hpz_partition_size", plan.ranks, "it must divide the number of ranks")
     for name, small in {**_SMALL, **(_SMALL_STAGE_3 if stage == 3 else {})}.items():
         size = config.whole(f"{_ZERO}.{name}", 0)
-        if stage and not plan.model and (size is None or size > small) and config.get(f"{_ZERO}.{name[7:]}") is None:
+        has_alias = name.startswith("stage3_") and config.get(f"{_ZERO}.{name.removeprefix('stage3_')}") is not None
+        if stage and not plan.model and not has_alias and (size is None or size > small):
             config.set(f"{_ZERO}.{name}", small, "in proportion to the built-in model")
 
 

@@ -106,7 +106,7 @@ class Launcher:
         else:
             listener = socket.create_server(("127.0.0.1", 0))  # on its own, the store would listen on every interface
             port = listener.getsockname()[1]
-            hosting = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+            hosting: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
             self._store = dist.TCPStore("127.0.0.1", port, None, True, limit, **hosting)
             self._address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         return self

@@ -70,6 +70,8 @@ def make_plan(
         plan.tolerance = TOLERANCES[plan.precision]
     plan.tolerance = arguments.tolerance or plan.tolerance
     _require_possible(plan, arguments.offload)
+    if plan.device == "cpu" and plan.engine.startswith("fsdp") and trainer:
+        plan.changes.append("Accelerate is told that the ranks have GPUs (on a CPU it would run DDP in place of FSDP)")
     if plan.device == "cpu" and plan.engine == "fsdp1":
         plan.changes.append("FSDP1 is given the CPU as its device_id")
     if plan.device == "cpu" and plan.engine.startswith("fsdp") and plan.offload:
@@ -99,7 +101,9 @@ def _require_possible(plan: Plan, offload: bool) -> None:
         raise UnsupportedError(f"{plan.engine} runs in {' or '.join(kind.precisions)} here, not in {plan.precision}.")
     if offload and not kind.offloads:
         raise UnsupportedError(f"{plan.engine} cannot offload. Leave --offload out, or take a sharded engine.")
-    if plan.trainer and plan.engine != "ddp" and kind.package != "deepspeed":
-        raise UnsupportedError(f"--trainer runs with ddp and with DeepSpeed, not with {plan.engine}.")
-    if plan.trainer and (plan.engine, plan.precision, plan.device) == ("ddp", "fp16", "cpu"):
-        raise UnsupportedError("on a CPU, Trainer runs ddp without fp16's loss scale. Use a GPU, or --precision bf16.")
+    if plan.trainer and kind.package == "colossalai":
+        raise UnsupportedError(f"Trainer does not run on {plan.engine}. Leave --trainer out.")
+    if plan.trainer and kind.package == "torch" and offload:
+        raise UnsupportedError("under --trainer, check offloads with DeepSpeed alone. Leave --offload out.")
+    if plan.trainer and (kind.package, plan.precision, plan.device) == ("torch", "fp16", "cpu"):
+        raise UnsupportedError("on a CPU, Trainer runs fp16 without a loss scale. Use a GPU, or --precision bf16.")

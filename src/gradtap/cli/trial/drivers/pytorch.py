@@ -57,8 +57,7 @@ class _Torch(Driver):
 
 class Ddp(_Torch):
     def wrap(self, model: nn.Module) -> nn.Module:
-        options: dict[str, Any] = {"gradient_as_bucket_view": True, "find_unused_parameters": bool(self.plan.model)}
-        return DistributedDataParallel(model.to(self.device), **options)
+        return DistributedDataParallel(model.to(self.device), find_unused_parameters=bool(self.plan.model))
 
     def accumulating(self) -> AbstractContextManager[Any]:
         return self.model.no_sync()  # type: ignore[no-any-return]
@@ -73,11 +72,11 @@ class Fsdp1(_Torch):
 
     def wrap(self, model: nn.Module) -> nn.Module:
         if self.plan.offload and not self.on_gpu:
-            torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor  # type: ignore[method-assign,assignment]
+            torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
             torch.cpu.Stream.synchronize = lambda stream: None  # type: ignore[attr-defined]
             # With the host as its device, FSDP1 takes the last step's offloaded gradient for an earlier micro-batch's.
             self.drops_gradients = False
-        units = set(_layers(model))
+        units = set(layers(model))
         return fsdp.FullyShardedDataParallel(
             model,
             auto_wrap_policy=CustomPolicy(units.__contains__),
@@ -99,18 +98,18 @@ class Fsdp2(_Torch):
     def wrap(self, model: nn.Module) -> nn.Module:
         api: Any = fsdp
         if not hasattr(fsdp, "fully_shard"):  # torch 2.5
-            from torch.distributed._composable import fsdp as api  # type: ignore[no-redef]
+            from torch.distributed._composable import fsdp as api
         options = {
             "mesh": init_device_mesh(self.device.type, (self.plan.ranks,)),
             "mp_policy": api.MixedPrecisionPolicy(param_dtype=self.dtype),
             "offload_policy": api.CPUOffloadPolicy(self.on_gpu) if self.plan.offload else api.OffloadPolicy(),
         }
-        for module in (*_layers(model), model):
+        for module in (*layers(model), model):
             api.fully_shard(module, **options)
         return model
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
+def layers(model: nn.Module) -> list[nn.Module]:
     """The members of the outermost lists of modules, but for those that share a weight with the rest of the model."""
 
     def members(module: nn.Module) -> list[nn.Module]:

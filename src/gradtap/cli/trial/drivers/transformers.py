@@ -1,18 +1,21 @@
-"""The Transformers Trainer, over DDP or DeepSpeed. It gets the trial's batches, and is otherwise left to itself."""
+"""The Transformers Trainer, over DDP, FSDP or DeepSpeed. It gets the trial's batches, and is otherwise left to itself."""
 
 from __future__ import annotations
 
 import itertools
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from accelerate import DistributedType, PartialState
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from gradtap.attachment import attach
 from gradtap.cli.trial.drivers.base import PATIENCE, Course, Driver
+from gradtap.cli.trial.drivers.pytorch import layers
 from gradtap.cli.trial.plan import Plan
 from gradtap.cli.trial.workload import Workload
 from gradtap.errors import BadValueError, UnsupportedError
@@ -56,8 +59,21 @@ class Transformers(Driver):
             logging_strategy="no",
             report_to=[],
             disable_tqdm=True,
+            **self._fsdp(model),
         )
+        if plan.engine.startswith("fsdp") and not self.on_gpu:  # Accelerate would run DDP, without a word
+            os.environ["ACCELERATE_USE_FSDP"] = "true"
+            state = PartialState()
+            state.distributed_type, state.device = DistributedType.MULTI_GPU, self.device
         self.model = _Trainer(self, model, arguments)
+
+    def _fsdp(self, model: nn.Module) -> dict[str, Any]:
+        if not self.plan.engine.startswith("fsdp"):
+            return {}
+        config: dict[str, Any] = {"version": int(self.plan.engine[-1]), "sync_module_states": False}
+        if classes := sorted({type(layer).__name__ for layer in layers(model)}):
+            config["transformer_layer_cls_to_wrap"] = classes
+        return {"fsdp": True, "fsdp_config": config}
 
     def attach(self) -> Gradients:
         return attach(self.model, timeout=PATIENCE)
@@ -93,7 +109,8 @@ class _Stop(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         driver = self._driver
-        if bool(driver.plan.config) != driver.model.is_deepspeed_enabled:
+        wanted = bool(driver.plan.config), driver.plan.engine.startswith("fsdp")
+        if wanted != (driver.model.is_deepspeed_enabled, driver.model.is_fsdp_enabled):
             raise UnsupportedError(f"Trainer did not start {driver.plan.engine} here, but another engine.")
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
