@@ -132,7 +132,7 @@ SETUPS = [
     pipeline("ds-pipe2-bf16-optimizer", 1, "bf16", ranks=4, **BF16_OPTIMIZER),
     pipeline("ds-pipe2-moe2-zero1", 1, ep_size=2, ranks=4),
     sliced("ds-autotp2", 0, ranks=2),
-    sliced("ds-autotp2-zero2", 2, ranks=4, depth=1, zero=BUCKETS),
+    sliced("ds-autotp2-zero2", 2, ranks=4, zero=BUCKETS),
     sliced("ds-autotp2-zero3", 3, ranks=4, zero=BUCKETS),
     experts("ds-moe2", 0, ranks=2, lacks={"late-attach"}),
     experts("ds-moe2-zero2", 2, ranks=4, depth=1, zero=BUCKETS),
