@@ -195,6 +195,8 @@ def hybrid(name, precision="fp32", *, depth=0, ranks=4, faults=(), lacks=(), rec
 FUSED_NORM = {"clipping": "HybridParallelPlugin: clipping takes the slices of a fused weight for replicas"}
 NO_CLIPPING = {"clip": 0.0}
 SEQUENCE = {"enable_sequence_parallelism": True, "sequence_parallelism_mode": "split_gather"}
+# With overlap the schedule drops the handle of its last send, and gloo may then never deliver it.
+INTERLEAVED = {"pp_style": "interleaved", "num_model_chunks": 2, "overlap_p2p": False}
 STAYS_NAN = {"overflow": "Gemini with accumulation: after an overflow, the next step adds to the spoilt gradient"}
 OVERWEIGHTS = {"accumulation": "Gemini with keep_gathered: earlier micro-batches count once for each rank"}
 UNCLIPPED = {"clipping": "Gemini in bf16: HybridAdam's path for the host ignores max_norm"}
@@ -222,6 +224,6 @@ SETUPS = [
     hybrid("tp-zero2", "fp16", tp_size=2, zero_stage=2, recipe=NO_CLIPPING),
     hybrid("tp-zero1-sequence", "bf16", tp_size=2, zero_stage=1, no_sync=True, family="llama", **SEQUENCE),
     hybrid("pp-tp", pp_size=2, tp_size=2, recipe=NO_CLIPPING),
-    hybrid("pp-zero1", "fp16", depth=1, pp_size=2, zero_stage=1),
-    hybrid("pp-interleaved", ranks=2, pp_size=2, pp_style="interleaved", num_model_chunks=2, layers=4, family="llama"),
+    hybrid("pp-zero1", "fp16", pp_size=2, zero_stage=1),
+    hybrid("pp-interleaved", ranks=2, pp_size=2, layers=4, family="llama", **INTERLEAVED),
 ]
