@@ -8,7 +8,7 @@ from gradtap.cli.trial.plan import ENGINES
 
 LEAVES_OUT = (
     "activations, which grow with the batch and the sequence and are often the largest part",
-    "communication buckets (but for DDP's), the layers that are gathered at a moment, and the optimizer's temporary copies",
+    "buckets other than DDP's, the layers that are gathered at a moment, and the optimizer's temporary copies",
     "the CUDA context, fragmentation and padding",
     "host memory, offload, frozen parameters, and tensor or pipeline parallelism",
     "time: traffic is the least that a ring must send, and much of it overlaps with compute",

@@ -1,4 +1,4 @@
-"""The Transformers Trainer, over DDP, FSDP or DeepSpeed. It gets the trial's batches, and is otherwise left to itself."""
+"""The Transformers Trainer, over DDP, FSDP or DeepSpeed. It gets the trial's batches, and does the rest itself."""
 
 from __future__ import annotations
 
