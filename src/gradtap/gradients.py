@@ -130,7 +130,7 @@ class Gradients(Reading):
     def skip_step(self) -> None:
         """Have the coming step drop the whole gradient, and leave weights and optimizer state as they are.
 
-        All ranks must call it, after a backward or in a `before_step` hook.
+        All ranks must call it, after a backward or in a `before_step` hook. The loop must still call the step.
         """
         tap = self._view.tap
         with tap.call("skip_step()"):
@@ -144,7 +144,9 @@ class Gradients(Reading):
         with self._view.call("snapshot()") as call:
             access, engine = self._view.read(call), self._view.tap.binding.engine
             taking = TakeSnapshot(call, access, engine.device, engine.model)
-        return Gradients(dataclasses.replace(self._view.narrowed(access.entries), of=taking.finish()))
+        binding, stored = self._view.tap.binding, taking.finish()
+        stored.serial = f"snapshot {next(binding.snapshots)} of {binding.label}"
+        return Gradients(dataclasses.replace(self._view.narrowed(access.entries), of=stored))
 
     def dot(self, other: Gradients) -> float:
         """The inner product with the same parameters of `other`. All ranks must call it."""

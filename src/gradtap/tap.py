@@ -49,6 +49,7 @@ class Binding:
 
     def __post_init__(self) -> None:
         self.gradients, self.weights = EngineGradients(self.engine), EngineWeights(self.engine)
+        self.snapshots = itertools.count(1)
         self.steps_seen = 0
         """Unlike `engine.steps`, this is alike on all ranks whatever checkpoints they load."""
 
@@ -76,7 +77,7 @@ class Tap:
         self.detached = False
         self._binding: Binding | None = None
         self._keep: list[object] = []
-        self._kept: Stored | None = None
+        self._kept: Stored | GradtapError | None = None
         self._kept_facts: dict[str, object] = {}
         self._last_step = 0
         self._finished = 0  # a trainer counts a step only some time after it has ended
@@ -148,7 +149,7 @@ class Tap:
 
     def facts(self) -> dict[str, object]:
         """Where the gradient that can be read now comes from, for files."""
-        if self._kept is not None:
+        if isinstance(self._kept, Stored):
             return self._kept_facts
         engine = self.binding.engine
         return {
@@ -176,8 +177,11 @@ class Tap:
     def gradients(self, entries: Sequence[Entry]) -> Source:
         """Where to read these gradients now: the engine, or what was kept of the last step."""
         binding = self.binding
+        binding.engine.notice()
         if self._kept is None:
             return binding.gradients
+        if isinstance(self._kept, GradtapError):
+            raise type(self._kept)(f"keep= could not hold the last gradient: {self._kept}")
         for entry in entries:
             if entry.name not in self._kept.values:
                 raise PhaseError(
@@ -257,22 +261,23 @@ class Tap:
             listed = ", ".join(itertools.islice(names, 20)) + (f" and {len(names) - 20} more" if names[20:] else "")
             warnings.warn(
                 f"backward gave None for the gradient of {listed}, and nothing was delivered before the step, so the "
-                "step does not see it. Hand late gradients over with grads.deliver(...) or `with grads.delivering():`.",
+                "step does not see it. Unless the loss does not depend on it, hand the late gradient over with "
+                "grads.deliver(...) or `with grads.delivering():`.",
                 GradtapWarning,
                 stacklevel=2,
             )
 
-    def _copy_kept(self) -> Stored | None:
+    def _copy_kept(self) -> Stored | GradtapError | None:
         if not self._keep:
             return None
         binding, catalog = self.binding, self.catalog
         entries = self._kept_entries(catalog, self._keep) + [entry for entry in catalog.entries if not entry.trainable]
         try:
             binding.gradients.require_readable(entries)
-        except GradtapError:
-            return None  # keeping must not stop the step; a later read raises
-        self._kept_facts = self.facts()
-        return _Kept.verbatim(binding.gradients, entries, binding.engine.device)
+            self._kept_facts = self.facts()
+            return _Kept.verbatim(binding.gradients, entries, binding.engine.device)
+        except GradtapError as error:
+            return error.with_traceback(None)  # keeping must not stop the step; a later read raises it
 
     @staticmethod
     def _kept_entries(catalog: Catalog, patterns: Sequence[object]) -> list[Entry]:

@@ -73,6 +73,7 @@ class View:
 
     def call(self, request: str) -> Call:
         self.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen, before any is looked up
+        self.tap.binding.engine.notice()
         return self.tap.call(request if self.of == "gradients" else f"{self.noun}.{request}")
 
     def read(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:

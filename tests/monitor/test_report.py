@@ -138,4 +138,4 @@ def test_bad_input_gets_one_line(arguments, words, tmp_path, monkeypatch, capsys
 def test_without_plotly_it_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "plotly", None)
     assert main(["report", "anywhere"]) == 2
-    assert "pip install 'gradtap[report]'" in capsys.readouterr().err
+    assert "pip install plotly" in capsys.readouterr().err

@@ -51,7 +51,7 @@ class Call:
 
     def read(self, source: Source, entries: Sequence[Entry]) -> Access:
         source.require_readable(entries)
-        self.require_same((source.kind, [entry.index for entry in entries]))
+        self.require_same((source.kind, source.serial, [entry.index for entry in entries]))
         return Access(self, source, entries)
 
     def write(self, source: Source, entries: Sequence[Entry]) -> Access:

@@ -54,6 +54,8 @@ class Source(ABC):
 
     kind: str
     """What the values are, for messages and files: "gradients" or "weights"."""
+    serial = ""
+    """Tells one snapshot from another, alike on all ranks."""
 
     @property
     def opens_reduced(self) -> bool:

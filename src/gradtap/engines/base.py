@@ -81,6 +81,9 @@ class Engine(ABC):
     def loss_scale(self) -> float:
         """What the loss is multiplied by."""
 
+    def notice(self) -> None:  # noqa: B027
+        """Before a call: catch up with what has changed the phase without passing a hook."""
+
     def require_gradient(self) -> None:  # noqa: B027
         """Raise if there has been a backward, and yet the gradient cannot be known."""
 

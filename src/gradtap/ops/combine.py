@@ -10,6 +10,7 @@ from gradtap.core import measure
 from gradtap.core.blocks import in_step
 from gradtap.core.call import Access, Call
 from gradtap.core.pieces import Piece
+from gradtap.core.placement import Placement
 from gradtap.ops.edit import Edit, assign, widened
 from gradtap.ops.gather import Gather, whole_piece
 
@@ -24,7 +25,7 @@ class Pair:
         self._left, self._right = left, right
         self._edit, self._right_gather = Edit(call, left), Gather(call, right)
         self._unlike = call.share(
-            entry.slot is not None and left.source.home(entry) != right.source.home(entry) for entry in left.entries
+            entry.slot is not None and _place(left, at) != _place(right, at) for at, entry in enumerate(left.entries)
         )
 
     def products(self) -> tuple[float, float, float]:
@@ -101,6 +102,11 @@ def copy(mine: Piece, other: Piece | None) -> None:
 def _views(mine: Piece, other: Piece) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     for target, value in in_step(mine.tensor, other.tensor):
         yield target, widened(value.to(target.device))
+
+
+def _place(access: Access, at: int) -> Placement:
+    """A DTensor's gradient need not lie as its parameter does."""
+    return access.pieces[at][0].placement if access.pieces[at] else access.source.home(access.entries[at])
 
 
 def _first(access: Access, at: int) -> Piece | None:

@@ -47,6 +47,7 @@ class Stored(Source):
     def home(self, entry: Entry) -> Placement:
         return self._homes[entry.name]
 
+    @torch.inference_mode(False)
     def open(self, entries: Sequence[Entry]) -> None:
         for entry in entries:
             if not self.values[entry.name]:
@@ -58,6 +59,7 @@ class Stored(Source):
 class TakeSnapshot:
     """Makes a reduced, unscaled copy that takes one shard's memory."""
 
+    @torch.inference_mode(False)  # or the copy could not be edited outside that mode
     def __init__(self, call: Call, access: Access, device: torch.device, model: object) -> None:
         self._gather, self._device = Gather(call, access), device
         self._stored = Stored(access.source, access.entries, device)
@@ -66,6 +68,7 @@ class TakeSnapshot:
             if pieces and is_reduced(pieces):
                 self._stored.values[entry.name] = [Piece(pieces[0].unscaled(entry.dtype), pieces[0].placement)]
 
+    @torch.inference_mode(False)
     def finish(self) -> Stored:
         access = self._gather.access
         for bucket, wholes in self._gather.buckets([at for at, wait in enumerate(access.unreduced) if wait]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,15 +60,21 @@ class TorchEngine(Engine):
         self.data_groups = max((slot.data_groups for slot in self.slots), key=_span, default=())
         self.stepping = Stepping(self)
         self.steps = self.stepping.recorded_steps()
+        self._versions: dict[Slot, int] = {}
+        self._remember_leftovers()
         if self.has_gradients():
             self.phase = Phase.GRADIENT if self._gradients_are_fresh() else Phase.UNPROVEN
 
     def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
         scale = self.loss_scale()
+        if len(self.optimizer.param_groups) != self._group_count:
+            self._refuse_new_parameters()
+            self._follow_parameters()
+        for slot in slots:
+            if slot not in self._stepped and slot in self.arrivals and slot not in self.withheld:
+                self._require_untouched(slot)
         if not self.stepping.is_unscaled():
             return [slot.gradient(scale) for slot in slots]
-        if len(self.optimizer.param_groups) != self._group_count:
-            self._follow_parameters()
         return [slot.gradient(1.0 if slot in self._stepped else scale) for slot in slots]
 
     def weights(self, slots: Sequence[Any]) -> list[Piece]:
@@ -84,14 +91,31 @@ class TorchEngine(Engine):
 
     def require_gradient(self) -> None:
         self.stepping.require_known_scale()
-        if not self.withheld and self._was_cleared():
+        if reason := next(filter(None, (part.unfinished() for part in self.parts)), ""):
+            raise PhaseError(f"the gradient was not reduced ({self.name}, step {self.steps}): {reason}")
+        if not self.withheld and not self.stepping.beginning and self._was_cleared():
             raise PhaseError(
                 f"the gradient was cleared after backward ({self.name}, step {self.steps}). Do this before zero_grad()."
             )
         if self.stepping.beginning and (reason := next(filter(None, (part.unconsumed() for part in self.parts)), "")):
             raise PhaseError(f"this step will miss some of the gradient ({self.name}, step {self.steps}): {reason}")
 
+    def notice(self) -> None:
+        """Gradients from `autograd.grad` or `torch.func` are put into `.grad` by hand, and pass no hook."""
+        if self.phase is Phase.GRADIENT or self.listener.began:
+            return
+        for slot, leftover in self._leftovers.items():
+            if (gradient := slot.parameter.grad) is not None and (leftover is None or leftover() is not gradient):
+                self.note_backward()
+                return
+
     def require_editable(self, slots: Sequence[Any]) -> None:
+        for slot, version in self._versions.items() if self.stepping.beginning else ():
+            if slot.parameter._version != version and (not slots or slot in slots):
+                raise self.unsupported(
+                    f"editing or skipping after another optimizer has stepped {slot.names[0]!r}",
+                    "Attach to the optimizer that steps first.",
+                )
         for slot in slots:
             if (gradient := slot.optimized.grad) is not None and gradient.is_sparse:
                 mend = "Leave it out with select(...), or build the embedding with sparse=False."
@@ -155,11 +179,15 @@ class TorchEngine(Engine):
 
     def note_arrival(self, slot: Slot) -> None:
         super().note_arrival(slot)
+        if slot not in self._stepped:
+            self._versions[slot] = slot.parameter._version
         for part in self.parts:
             part.note_arrival(slot)
 
     def note_step(self) -> None:
         super().note_step()
+        self._versions.clear()
+        self._remember_leftovers()
         for part in self.parts:
             part.note_step()
 
@@ -177,6 +205,23 @@ class TorchEngine(Engine):
         if self.staged:
             raise self.unsupported("freezing or unfreezing parameters of a pipeline", "Detach, and attach again.")
         self._follow_parameters()
+
+    def _remember_leftovers(self) -> None:
+        grads = ((slot, slot.parameter.grad) for slot in self.slots if slot.assigned_by_hand)
+        self._leftovers = {slot: None if grad is None else weakref.ref(grad) for slot, grad in grads}
+
+    def _require_untouched(self, slot: TorchSlot) -> None:
+        if self.stepping.unscaled_another() or (slot.placement.numel and not slot.gradient(1.0)):
+            raise self.unsupported(
+                f"reading {slot.names[0]!r} after another optimizer has unscaled or cleared it",
+                "Read before that, or narrow the call to this optimizer's parameters with select(...).",
+            )
+
+    def _refuse_new_parameters(self) -> None:
+        known = {id(slot.optimized) for slot in self.slots}
+        new = {id(p) for group in self.optimizer.param_groups[self._group_count :] for p in group["params"]} - known
+        if any(id(p) in new for p in self.model.parameters()):
+            raise self.unsupported("adding parameters to the model after attaching", "Detach, and attach again.")
 
     def _follow_parameters(self) -> None:
         groups = self.optimizer.param_groups

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -58,6 +59,11 @@ class Fsdp2Slot(DTensorSlot):
         return dtensor.layout(tensor, self.span, self._shard_dim)
 
     def gradient(self, scale: float) -> Pieces:
+        # After set_is_last_backward(False), backward returns with the reduction and the offload still in flight.
+        if (event := self.bundle._post_reduce_event) is not None:
+            self.bundle.device_handle.current_stream().wait_event(event)
+        if (event := self.state.grad_offload_event) is not None:
+            event.synchronize()
         gradient = self.state.sharded_param.grad
         if gradient is None:
             reduced: Pieces = ()
@@ -175,7 +181,9 @@ class Fsdp2(Part):
             else:
                 engine.watch_parameter(slot, slot.parameter)
         for slots in by_bundle.values():
-            engine.hooks.after(slots[0].bundle, "pre_backward", functools.partial(self._watch_unsharded, engine, slots))
+            # Weakly, or the model would keep a discarded optimizer and its state alive.
+            watch = functools.partial(self._watch_unsharded, weakref.ref(engine), slots)
+            engine.hooks.after(slots[0].bundle, "pre_backward", watch)
 
     def unconsumed(self) -> str:
         if any(slot.local_sums() or slot.bundle._partial_reduce_output is not None for slot in self._sharded):
@@ -191,7 +199,9 @@ class Fsdp2(Part):
                     "Freeze it, take it out of ignored_params, or apply fully_shard to the root module too.",
                 )
 
-    def _watch_unsharded(self, engine: TorchEngine, slots: Sequence[Fsdp2Slot]) -> None:
+    def _watch_unsharded(self, owner: weakref.ref[TorchEngine], slots: Sequence[Fsdp2Slot]) -> None:
+        if (engine := owner()) is None:
+            return
         for slot in slots:
             if slot not in self._watched and slot.unsharded is not None:
                 self._watched.add(slot)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from gradtap.core.pieces import Piece, Pieces, Reduction
 from gradtap.core.placement import Placement
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch import dtensor
+from gradtap.errors import GradtapWarning
 
 if TYPE_CHECKING:
     from gradtap.engines.pytorch.engine import TorchEngine
@@ -32,6 +34,11 @@ class TorchSlot(Slot):
     def optimized(self) -> torch.Tensor:
         """The tensor that the optimizer holds."""
         return self.parameter
+
+    @property
+    def assigned_by_hand(self) -> bool:
+        """Whether a new tensor in `.grad`, with no backward, can only be the user's. Some wrappers rebuild views."""
+        return type(self) in (TorchSlot, DTensorSlot)
 
     def gradient(self, scale: float) -> Pieces:
         gradient = self.parameter.grad
@@ -96,6 +103,10 @@ class DdpSlot(TorchSlot):
 
     ddp: Ddp = field(kw_only=True)
 
+    @property
+    def assigned_by_hand(self) -> bool:
+        return not self.ddp.uses_views
+
     def gradient(self, scale: float) -> Pieces:
         gradient, size = self.parameter.grad, self.ddp.size
         if gradient is None:
@@ -136,6 +147,10 @@ class Part:
         """Inside, nothing of the wrapper's hides parameters that stand in for these slots, or is listed with them."""
         return contextlib.nullcontext()
 
+    def unfinished(self) -> str:
+        """Why the gradient cannot be known although backward has returned, or nothing."""
+        return ""
+
     def unconsumed(self) -> str:
         """Why a step that began now would miss some of the gradient, or nothing."""
         return ""
@@ -149,7 +164,7 @@ class Ddp(Part):
 
     def __init__(self, wrapper: nn.parallel.DistributedDataParallel, found: Sequence[Found]) -> None:
         self._wrapper, group = wrapper, wrapper.process_group
-        self.size = group.size()
+        self.size, self.uses_views = group.size(), wrapper.gradient_as_bucket_view
         slots = []
         for item in found:
             placement = Placement(tuple(item.parameter.shape)).replicated(self.size, group.rank())
@@ -158,8 +173,12 @@ class Ddp(Part):
         self._mine = set(slots)
         ignored = wrapper.parameters_to_ignore
         self._reduced = {slot for slot in slots if slot.parameter.requires_grad and ignored.isdisjoint(slot.names)}
+        if self.size > 1 and len(self._reduced) != wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
+            # Some were frozen or unfrozen since wrapping. Only the buckets tell which, at the price of a copy.
+            known = {id(p) for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()}
+            self._reduced = {slot for slot in slots if id(slot.parameter) in known}
         # Unsynchronised is the safe guess: the mean of values that are equal already is the same value.
-        self._synced = self._armed = False
+        self._synced = self._armed = self._without_sync = self._warned = False
         self._since_forward: set[Slot] = set()
 
     @property
@@ -176,7 +195,18 @@ class Ddp(Part):
             if slot in self._since_forward:
                 self._armed = False
             self._since_forward.add(slot)
-            self._synced = self._armed
+            self._synced, self._without_sync = self._armed, not self._wrapper.require_backward_grad_sync
+
+    def note_step(self) -> None:
+        if self._without_sync and not self.synced and not self._warned:
+            self._warned = True  # no error, since an all-reduce by hand would look the same
+            warnings.warn(
+                "the last backward before this step ran under no_sync(). gradtap showed the mean over the ranks, but "
+                "unless you reduced the gradients yourself, each rank stepped on its own. Leave no_sync() for it.",
+                GradtapWarning,
+                stacklevel=2,
+            )
+        self._synced = self._without_sync = False
 
     def parameters_changed(self, engine: TorchEngine) -> None:
         for slot in self.slots:
@@ -185,6 +215,13 @@ class Ddp(Part):
                     f"training {slot.names[0]!r}, which DDP ignores or found frozen and so never reduces,",
                     "Freeze it, or wrap the model in DDP again.",
                 )
+
+    def unfinished(self) -> str:
+        try:
+            self._wrapper._check_reducer_finalized()
+        except RuntimeError:
+            return "DDP is still waiting for parameters that backward did not reach. Set find_unused_parameters=True."
+        return ""
 
     def _forward(self, *_: object) -> None:
         if torch.is_grad_enabled():

@@ -35,8 +35,8 @@ class Stepping:
 
     def watch(self) -> None:
         hooks = self._engine.hooks
-        hooks.add(self._optimizer.register_step_pre_hook(self._before))
-        hooks.add(self._optimizer.register_step_post_hook(self._after))
+        hooks.add(self._optimizer.register_step_pre_hook(torch.compiler.disable(self._before)))
+        hooks.add(self._optimizer.register_step_post_hook(torch.compiler.disable(self._after)))
         hooks.add(self._optimizer.register_load_state_dict_post_hook(self._loaded))
 
     def use_scaler(self, scaler: Any) -> None:
@@ -51,6 +51,10 @@ class Stepping:
     def is_unscaled(self) -> bool:
         state = self.scaler and self.scaler._per_optimizer_states.get(id(self._optimizer))
         return bool(state) and state["stage"] is not OptState.READY
+
+    def unscaled_another(self) -> bool:
+        states = self.scaler._per_optimizer_states if self.scaler else {}
+        return any(key != id(self._optimizer) and state["stage"] is not OptState.READY for key, state in states.items())
 
     def require_known_scale(self) -> None:
         """A scaler leaves no trace on the model or the optimizer, so look once for one that was not passed."""
