@@ -119,7 +119,7 @@ FAULTS = {
     "the gradient is 2 times the reference, for embed.weight alone: the number of ranks": hooking(lambda g: 2 * g),
     "the gradient has 703 non-finite values, in embed.weight": hooking(lambda g: g * torch.nan),
     "on step 2, the gradient still holds that of the step before": after_start(
-        lambda driver: setattr(driver.optimizer, "zero_grad", lambda: None)
+        lambda driver: setattr(driver.optimizer, "zero_grad", lambda **_: None)
     ),
 }
 
