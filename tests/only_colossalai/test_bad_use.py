@@ -114,10 +114,13 @@ class GeminiSlices(Language):
 def test_refused_settings():
     plain, language = Recipe(unused=False), Recipe(**LANGUAGE)
     ulysses = {"enable_sequence_parallelism": True, "sequence_parallelism_mode": "all_to_all", "sp_size": 2}
+    bubble = {"pp_style": "zbv", "num_model_chunks": 2, "scheduler_nodes": [[], []]}
     for make, message in [
         (lambda: Zero(plain, stage=1, fp8_communication=True), "ZeRO-1 .*fp8"),
         (lambda: Gemini(plain, use_fp8=True), "Gemini .*fp8"),
         (lambda: GeminiSlices(language), "tp_size.*HybridParallelPlugin"),
+        (lambda: Gemini(plain, placement_policy="auto"), "placement_policy='auto'"),
+        (lambda: Language(language, family="llama", layers=4, pp_size=2, **bubble), "zbv"),
         (lambda: Experts(plain), "MoeHybridParallelZeroOptimizer"),
         (lambda: Language(language, family="llama", **ulysses), "all_to_all"),
         (lambda: Language(language, tp_size=2, **SEQUENCE), r"c_proj\.bias.*never sums"),

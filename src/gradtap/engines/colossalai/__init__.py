@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -19,7 +20,7 @@ from gradtap.errors import BadValueError, UnsupportedError
 OLDEST = (0, 4, 1)
 
 # By the exact class, since a subclass, such as that for experts, keeps its gradients elsewhere.
-_ADAPTERS = {
+_ADAPTERS: dict[str, Callable[[Any, Any], Engine]] = {
     "LowLevelZeroOptimizer": Zero,
     "HybridParallelZeroOptimizer": Zero,
     "HybridParallelNaiveOptimizer": Hybrid,
@@ -39,8 +40,7 @@ def adapt(model: Any, optimizer: Any) -> Engine | None:
         owner = getattr(optimizer, "model", None) or getattr(optimizer, "module", model)
         if owner is not model:
             raise BadValueError(f"the optimizer belongs to another model. {pair}")
-        adapter: Engine = _ADAPTERS[kind](model, optimizer)
-        return adapter
+        return _ADAPTERS[kind](model, optimizer)
     if boosted and kind not in ("OptimizerWrapper", "TorchAMPOptimizer"):
         raise UnsupportedError(
             f"ColossalAI (version {installed_version()}): {kind} is not supported. Use LowLevelZeroPlugin, "

@@ -23,7 +23,8 @@ class Hybrid(Colossal):
     def __init__(self, model: Any, optimizer: Any) -> None:
         mesh = Mesh((model.dp_group,), model.tp_group)
         super().__init__(model, optimizer, mesh, getattr(optimizer, "mixed_precision", None))
-        self._ddp = model.module if model.use_ddp and mesh.data_size > 1 else None
+        wrapped = isinstance(model.module, torch.nn.parallel.DistributedDataParallel)
+        self._ddp = model.module if wrapped and mesh.data_size > 1 else None
         self._sums = any(slot.summed > 1 for slot in self.slots)
         self._armed = False
         self._since_forward: set[Slot] = set()

@@ -147,7 +147,7 @@ def _tied_name(engine: Engine, found: Found) -> str:
     """The first name of a weight that stages share. Only for tied embeddings can each stage tell that on its own."""
     prefixes = {module: prefix for prefix, module in reversed(list(walk_modules(engine.model)))}
     owner: Any = next((module for module in engine.model.modules() if hasattr(module, "get_input_embeddings")), None)
-    ends = () if owner is None else (owner.get_input_embeddings(), owner.get_output_embeddings())
+    ends = [] if owner is None else [owner.get_input_embeddings(), owner.get_output_embeddings()]
     if not any(site.module in ends and site.attribute == "weight" for site in found.sites):
         raise engine.unsupported(f"sharing {found.names[0]!r} between stages, where it is not a tied embedding,")
     return prefixes[ends[0]] + "weight"
