@@ -77,7 +77,7 @@ class View:
         return self.tap.call(request if self.of == "gradients" else f"{self.noun}.{request}")
 
     def read(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:
-        entries = self.entries if entries is None else entries
+        entries = self._among(self.tap.binding.catalog.trainable) if entries is None else entries
         return call.read(self.source(entries), entries)
 
     def read_for(self, other: View, call: Call, entries: Sequence[Entry]) -> Access:
@@ -95,7 +95,7 @@ class View:
         return self.read(call, entries)
 
     def write(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:
-        entries = self.entries if entries is None else entries
+        entries = self._among(self.tap.binding.catalog.trainable) if entries is None else entries
         return call.write(self.tap.binding.gradients if self.of == "gradients" else self.source(entries), entries)
 
     def gather(self, call: Call, entries: Sequence[Entry] | None = None) -> Gather:

@@ -108,6 +108,8 @@ def test_a_nan_shows_and_a_mask_clears_it():
 def test_bad_edits_write_nothing():
     _, grads = after_backward()
     _, other = after_backward()
+    freed = torch.ones(1)
+    freed.untyped_storage().resize_(0)  # as Gemini leaves a parameter
     before, good = grads.gather(), {"gain": torch.ones(1)}
     for edit, kind, message in [
         (lambda: grads.update({**good, "embed.weight": torch.ones(7, 11)}), ValueError, r"shape \(11, 7\)"),
@@ -118,6 +120,8 @@ def test_bad_edits_write_nothing():
             ValueError,
             "twice",
         ),
+        (lambda: grads.update({"gain": freed}), ValueError, "no storage"),
+        (lambda: grads.scale_(freed), ValueError, "no storage"),
         (lambda: grads.update([good]), ValueError, "expected a dict"),
         (lambda: grads.__setitem__("gain", None), ValueError, "must be a tensor"),
         (lambda: grads.mask_({"embed.weight": torch.ones(11)}), ValueError, r"mask\[:, None\]"),

@@ -25,7 +25,8 @@ def awkward():
         torch.full((9000,), 0.7),
     ]
     formats = [draw(40_000).bfloat16(), (draw(300) * 1e4).half(), draw(30, 40).T, torch.zeros(()).expand(50_000)]
-    return [*plain, *extreme, *formats, draw(900).relu(), *(draw(16_000) + at for at in range(70))]
+    neighbours = draw(5_000_000).split([256, 512, 20_480, 7, 1024, 2_000_128, 2_500_096, 256, 477_241])
+    return [*neighbours, *plain, *extreme, *formats, draw(900).relu(), *(draw(16_000) + at for at in range(70))]
 
 
 @pytest.mark.quick
@@ -37,7 +38,7 @@ def test_figures(exact):
         wide, count = tensor.double().flatten(), tensor.numel()
         assert float(squares[at].sqrt()) == pytest.approx(float(wide.norm()), rel=1e-6, abs=0)
         if count > 1:
-            square, total, zeros, bad, high, negated_low = moments[:, at].tolist()
+            square, bad, total, zeros, high, negated_low = moments[:, at].tolist()
             std = math.sqrt(max(square - total**2 / count, 0) / (count - 1))
             assert std == pytest.approx(float(wide.std()), rel=1e-6, abs=1e-7 * float(wide.abs().max()))
             assert (zeros, bad, high, -negated_low) == ((wide == 0).sum(), 0, wide.max(), wide.min())

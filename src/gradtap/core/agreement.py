@@ -4,7 +4,8 @@ A round has three keys. Each rank appends its ballot to `ballots` and increments
 `verdict`, which the others wait for. A rank that runs out of time sets a verdict that aborts the round instead;
 `compare_set` decides which came first. Every rank passes through every round, and steps over those that were aborted
 without it, so a lone call leaves no rank out of step.
-The last to arrive in a round knows that all have left the one before, and deletes it.
+A round that all were in shows that all have left the earlier ones. The first to arrive in the next deletes those, since
+it has to wait anyway.
 """
 
 from __future__ import annotations
@@ -66,6 +67,8 @@ class Channel:
         epoch = store.add(f"gradtap/epoch/{rank}", 1)
         self._store: Any = dist.PrefixStore(f"gradtap/{epoch}", store)
         self._round = 0
+        self._complete = self._swept = 1
+        """The last round that all ranks were in, and the first whose keys may still exist."""
 
     def agree(self, ballot: Ballot, timeout: float) -> Verdict:
         """Wait for all ranks' ballots. Raises `RankMismatchError` if some do not come within `timeout` seconds."""
@@ -86,17 +89,18 @@ class Channel:
                 f"{self._describe(ballot)} was not joined by {name_ranks(verdict.absent)} within {timeout:g} s. "
                 f"{_MEND} If they were only slow, attach with a longer timeout=."
             )
+        self._complete = self._round
         return verdict
 
     def _vote(self, line: str) -> bytes | None:
         """Cast the ballot. The last rank to do so gets the verdict at once."""
         self._store.append(self._key("ballots"), line)
-        if self._store.add(self._key("count"), 1) < len(self._ranks):
-            return None
-        verdict = self._settle(judge(self._ballots()))
-        for name in ("ballots", "count", "verdict"):
-            self._store.delete_key(f"{self._round - 1}/{name}")
-        return verdict
+        count = self._store.add(self._key("count"), 1)
+        finished, self._swept = range(self._swept, self._complete), self._complete
+        for old in finished if count == 1 else ():
+            for name in ("ballots", "count", "verdict"):
+                self._store.delete_key(f"{old}/{name}")
+        return self._settle(judge(self._ballots())) if count == len(self._ranks) else None
 
     def _await(self, ballot: Ballot, timeout: float) -> bytes:
         deadline, key = time.monotonic() + timeout, self._key("verdict")

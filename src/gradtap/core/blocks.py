@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,15 +24,18 @@ HOST_BLOCK, DEVICE_BLOCK = 1 << 19, 1 << 21
 _ALONE = 1 << 14
 """From this size on, a tensor is worth a kernel of its own, and is not copied into a block with others."""
 
+_JOINED = 1 << 22
+
 
 class Block(NamedTuple):
     """Rows of equal length, from one tensor or from several."""
 
     parts: list[torch.Tensor]
-    """One-dimensional, each a whole number of rows."""
+    """One-dimensional, to be laid end to end."""
     owners: list[int]
-    """For each part, the position of the tensor that it is from."""
+    """The positions of the tensors that the rows are from, in order."""
     sizes: list[int]
+    """How many elements each of those contributes."""
     width: int
 
     def flat(self, dtype: torch.dtype) -> torch.Tensor:
@@ -40,13 +43,46 @@ class Block(NamedTuple):
         values = self.parts[0]
         if len(self.parts) > 1:
             values = torch.cat(self.parts, out=scratch(sum(self.sizes), values.dtype, values.device, 0))
-        return values if values.dtype == dtype else scratch(len(values), dtype, values.device, 0).copy_(values)
+        return values if values.dtype == dtype else scratch(values.numel(), dtype, values.device, 0).copy_(values)
 
 
 def blocks(tensors: Sequence[torch.Tensor]) -> Iterator[Block]:
-    """Every element once."""
-    pending: dict[tuple[int, torch.dtype, int], Block] = {}
+    """Every element once, in blocks that fit the scratch space."""
+    return _cut(enumerate(tensors))
+
+
+def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Iterator[Block]:
+    """Like `blocks`, but neighbours in one flat buffer that have `dtype` already come as one long view.
+
+    It suits a kernel that makes one pass and needs no scratch space. Engines lay most gradients out like that.
+    """
+    runs: list[Block] = []
+    others = []
+    follows, total, itemsize = None, 0, dtype.itemsize
     for owner, tensor in enumerate(tensors):
+        numel = tensor.numel()
+        if not 0 < numel <= _JOINED or numel % ROW or tensor.dtype != dtype or not tensor.is_contiguous():
+            others.append((owner, tensor))
+            continue
+        if (address := tensor.data_ptr()) != follows or total + numel > _JOINED:
+            runs.append(Block([tensor], [], [], ROW))
+            total = 0
+        runs[-1].owners.append(owner)
+        runs[-1].sizes.append(numel)
+        follows, total = address + numel * itemsize, total + numel
+    for run in runs:
+        first, total = run.parts[0], sum(run.sizes)
+        # Separate allocations can be neighbours by chance.
+        if total < _ALONE or first.untyped_storage().nbytes() < (first.storage_offset() + total) * itemsize:
+            others += [(owner, tensors[owner]) for owner in run.owners]
+        else:
+            yield run._replace(parts=[first.as_strided((total,), (1,))])
+    yield from _cut(others)
+
+
+def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
+    pending: dict[tuple[int, torch.dtype, int], Block] = {}
+    for owner, tensor in tensors:
         flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
         numel, device = flat.numel(), flat.get_device()
         size, tail = HOST_BLOCK if device < 0 else DEVICE_BLOCK, numel % ROW
@@ -63,10 +99,11 @@ def blocks(tensors: Sequence[torch.Tensor]) -> Iterator[Block]:
             key = width, part.dtype, device
             if (block := pending.get(key)) is None:
                 block = pending[key] = Block([], [], [], width)
-            block.parts.append(part)
-            block.owners.append(owner)
-            block.sizes.append(count)
-            if len(block.parts) % 8 == 0 and sum(block.sizes) + 8 * _ALONE > size:  # eight more might not fit
+            parts, owners, sizes, _ = block
+            parts.append(part)
+            owners.append(owner)
+            sizes.append(count)
+            if not len(sizes) & 7 and sum(sizes) + 8 * _ALONE + 8 * ROW > size:  # eight more might not fit
                 yield pending.pop(key)
     yield from pending.values()
 

@@ -13,16 +13,17 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.linalg import vector_norm
 
-from gradtap.core.blocks import Block, blocks, in_step, scratch
+from gradtap.core.blocks import Block, blocks, in_step, joined_blocks, scratch
 
 Tensors = Sequence[torch.Tensor]
 
-SQUARES, SUM, ZEROS, NONFINITE, MAX, NEGATED_MIN = range(6)
+SQUARES, NONFINITE, SUM, ZEROS, MAX, NEGATED_MIN = range(6)
 """The rows of what `moments` returns. Those before MAX add up, and the others combine by their maximum."""
 
-_TINY_SQUARE = 1e-30
-"""Above this mean square, what fp32 lost to underflow (1e-38 a value) cannot matter."""
+_TINY = 1e-20
+"""Above this sum of squares, what fp32 lost to underflow (1e-38 a value) cannot matter, even in 1e10 values."""
 
+_HASHED = 1 << 17
 _BITS = {
     1: torch.int8,
     2: torch.int16,
@@ -36,32 +37,33 @@ def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
 
     def measure(some: Tensors, dtype: torch.dtype) -> torch.Tensor:
         totals = _Totals(len(some), ["squares"], device)
-        for block in blocks(some):
+        for block in joined_blocks(some, dtype):
             totals.add(block, vector_norm(block.flat(dtype).view(-1, block.width), dim=1))
         return totals.result()
 
-    return _fast_or_exact(tensors, measure, lambda figures, _: figures[0])[0]
+    return _fast_or_exact(tensors, measure, lambda figures: figures[0])[0]
 
 
 def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
     """A column for each tensor, with the rows SQUARES to NEGATED_MIN. A NaN shows in the sums, not in the extremes."""
 
     def measure(some: Tensors, dtype: torch.dtype) -> torch.Tensor:
-        squared = _Totals(len(some), ["squares"], device)
-        others = _Totals(len(some), ["sum", "sum", "sum", "max", "negated min"], device)
+        squared, nonfinite = _Totals(len(some), ["squares"], device), _Totals(len(some), ["sum"], device)
+        others = _Totals(len(some), ["sum", "sum", "max", "negated min"], device)
         for block in blocks(some):
             values = block.flat(dtype)
-            spare = scratch(len(values), dtype, values.device, 1)
+            spare = scratch(values.numel(), dtype, values.device, 1)
             squared.add(block, vector_norm(values.view(-1, block.width), dim=1))
             zeros = _sums(block, torch.eq(values, 0, out=spare))
-            # The fast pass need not count what is not finite: such a tensor is measured again.
-            bad = _sums(block, torch.sub(values, values, out=spare).ne_(0)) if dtype == torch.float64 else zeros * 0
-            others.add(block, _sums(block, values), zeros, bad, *_extremes(block, values))
-        figures = torch.cat([squared.result(), others.result()])
+            others.add(block, _sums(block, values), zeros, *_extremes(block, values))
+            if dtype == torch.float64:  # the fast pass need not count these: such a tensor is measured again
+                nonfinite.add(block, _sums(block, torch.sub(values, values, out=spare).ne_(0)))
+        figures = torch.cat([squared.result(), nonfinite.result(), others.result()])
         figures[MAX:].nan_to_num_(-math.inf, math.inf, -math.inf)
         return figures
 
-    def unless_off_centre(figures: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+    def unless_off_centre(figures: torch.Tensor) -> torch.Tensor:
+        sizes = figures.new_tensor([tensor.numel() for tensor in tensors])
         # Beside a large mean, the spread is a small difference of two sums, and needs their fp64 digits.
         return figures[SQUARES].masked_fill(figures[SUM].square() > figures[SQUARES] * sizes / 4, math.nan)
 
@@ -83,7 +85,7 @@ def powers(tensors: Tensors, units: Sequence[float], order: float, device: torch
     for owner, (tensor, unit) in enumerate(zip(tensors, units, strict=True)):
         for block in blocks([tensor]):
             values = block.flat(torch.float64)
-            relative = torch.div(values, unit, out=scratch(len(values), torch.float64, values.device, 1))
+            relative = torch.div(values, unit, out=scratch(values.numel(), torch.float64, values.device, 1))
             totals.add(block._replace(owners=[owner]), _sums(block, relative.abs_().pow_(order)))
     return totals.result()[0]
 
@@ -106,9 +108,9 @@ def fingerprints(tensors: Tensors) -> list[int]:
     for tensor in tensors:
         weights, bits = _hash_weights(tensor.device), tensor.contiguous().view(-1).view(_BITS[tensor.element_size()])
         total = None
-        for chunk in bits.split(len(weights)) if len(bits) > len(weights) else (bits,):
-            wide = scratch(len(chunk), torch.int64, chunk.device, 0).copy_(chunk)
-            part = wide.mul_(weights[: len(chunk)]).sum()
+        for chunk in bits.split(_HASHED) if bits.numel() > _HASHED else (bits,):
+            wide = scratch(chunk.numel(), torch.int64, chunk.device, 0).copy_(chunk)
+            part = wide.mul_(weights[: chunk.numel()]).sum()
             total = part if total is None else total.mul_(weights[0]).add_(part)
         hashes.append(torch.as_tensor(total, device=tensors[0].device))
     return (torch.stack(hashes) >> 2).tolist() if hashes else []
@@ -117,17 +119,17 @@ def fingerprints(tensors: Tensors) -> list[int]:
 @functools.cache
 def _hash_weights(device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)  # the user's random state must stay untouched
-    return (torch.randint(-(2**62), 2**62, (1 << 17,), generator=generator, device="cpu") | 1).to(device)
+    return (torch.randint(-(2**62), 2**62, (_HASHED,), generator=generator, device="cpu") | 1).to(device)
 
 
 def _sums(block: Block, values: torch.Tensor) -> torch.Tensor:
     """One sum for a block from one tensor, else one for each row. Unlike its norm, torch's sum is pairwise."""
-    return values.sum(0, keepdim=True) if len(block.parts) == 1 else values.view(-1, block.width).sum(1)
+    return values.sum(0, keepdim=True) if len(block.owners) == 1 else values.view(-1, block.width).sum(1)
 
 
 def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The maxima and the minima, in the form of `_sums`."""
-    if len(block.parts) == 1:
+    if len(block.owners) == 1:
         low, high = values.aminmax(keepdim=True)
         return high, low
     rows = values.view(-1, block.width)
@@ -137,15 +139,14 @@ def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.T
 def _fast_or_exact(
     tensors: Tensors,
     measure: Callable[[Tensors, torch.dtype], torch.Tensor],
-    trusted_squares: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    trusted_squares: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
-    """`trusted_squares(figures, sizes)` gives the sums of squares, with NaN for any other reason to measure again."""
-    if not all(tensor.is_cpu and tensor.dtype != torch.float64 for tensor in tensors):
+    """`trusted_squares(figures)` gives the sums of squares, with NaN for any other reason to measure again."""
+    if not all([tensor.is_cpu and tensor.dtype is not torch.float64 for tensor in tensors]):  # noqa: C419 - quicker
         return measure(tensors, torch.float64)
     figures = measure(tensors, torch.float32)
-    sizes = figures.new_tensor([tensor.numel() for tensor in tensors])
-    totals = trusted_squares(figures, sizes)
-    suspects = (~((totals >= _TINY_SQUARE * sizes) & (totals < math.inf))).nonzero().view(-1).tolist()
+    totals = trusted_squares(figures)
+    suspects = (~((totals >= _TINY) & (totals < math.inf))).nonzero().view(-1).tolist()
     # A sum of zero is mostly just that, which is quicker to confirm than to measure again.
     doubtful = [at for at in suspects if totals[at] != 0 or tensors[at].count_nonzero()]
     if doubtful:

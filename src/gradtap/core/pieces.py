@@ -17,13 +17,18 @@ from gradtap.core.placement import Placement
 class Piece:
     """A local tensor that contributes `tensor / scale` to a parameter's value, at `placement`."""
 
-    tensor: torch.Tensor
-    """A plain view of the live buffer, of `placement.local_shape`."""
+    values: torch.Tensor
+    """A plain view of the live buffer, of `placement.local_shape`. A flat range may come in any contiguous shape."""
     placement: Placement
     scale: float = 1.0
     """The loss scale, times whatever the engine will still divide by."""
     addends: int = 1
     """How many ranks' pieces are still to be summed at this placement. 1 if the piece is reduced."""
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        """The values in `placement.local_shape`. Making a view costs more than measuring a small tensor does."""
+        return self.values.view(-1) if self.placement.flat and self.values.dim() != 1 else self.values
 
     def unscaled(self, dtype: torch.dtype) -> torch.Tensor:
         """A contiguous copy without the scale."""

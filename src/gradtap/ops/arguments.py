@@ -25,7 +25,8 @@ def shown(value: object) -> str:
 
 def number(value: object, what: str) -> float:
     if isinstance(value, numbers.Real) or (isinstance(value, torch.Tensor) and value.numel() == 1):
-        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+        plain = isinstance(value, torch.Tensor) and not hasattr(value, "device_mesh")
+        return float(_with_storage(value, what) if plain else value)  # type: ignore[arg-type]
     raise BadValueError(f"{what} must be a number, not {type(value).__name__}.")
 
 
@@ -77,7 +78,14 @@ def tensor(entry: Entry, value: object) -> torch.Tensor:
         raise BadValueError(f"the value for {entry.name!r} is a DTensor. Pass its full_tensor().")
     if value.is_complex() or value.is_meta:
         raise BadValueError(f"the value for {entry.name!r} must hold real numbers; it is complex or on 'meta'.")
-    return value.detach().to_dense()
+    return _with_storage(value, f"the value for {entry.name!r}").to_dense()
+
+
+def _with_storage(value: torch.Tensor, what: str) -> torch.Tensor:
+    """Gemini and FSDP free a parameter's storage and leave its shape. Reading that would crash the process."""
+    if value.layout == torch.strided and value.numel() and not value.data.untyped_storage().nbytes():
+        raise BadValueError(f"{what} has no storage, since its engine has sharded it. Pass grads.weights[...] instead.")
+    return value.detach()
 
 
 def whole(entry: Entry, value: object) -> torch.Tensor:

@@ -16,7 +16,7 @@ from gradtap.core.placement import FlatSplit, Placement
 from gradtap.core.ranks import Ranks
 from gradtap.errors import GradtapError
 
-BUCKET_BYTES = 16 << 20
+BUCKET_BYTES = 8 << 20
 
 # A bucket with at most this many owners is broadcast by them. That beats gloo's all-gather, and under ZeRO-1/2, where
 # a bucket lies on one rank or two, an all-gather would send mostly padding.

@@ -31,7 +31,7 @@ class Stored(Source):
         """The pieces as they are, in their own dtype and scale. Needs no communication."""
         stored = cls(source, entries, device)
         for entry, pieces in zip(entries, source.pieces(entries), strict=True):
-            stored.values[entry.name] = [dataclasses.replace(piece, tensor=piece.tensor.clone()) for piece in pieces]
+            stored.values[entry.name] = [dataclasses.replace(piece, values=piece.tensor.clone()) for piece in pieces]
         return stored
 
     def require_readable(self, entries: Sequence[Entry]) -> None:

@@ -133,7 +133,7 @@ class Moments:
             table[:, at] = found
         columns = torch.cat([ranks.sum(table[:MAX]), ranks.max(table[MAX:])]).T.tolist()
         self._rows = [
-            [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0.0, entry.numel, 0, 0.0, 0.0]
+            [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0, 0.0, entry.numel, 0.0, 0.0]
             for entry, present, column in zip(access.entries, access.present, columns, strict=True)
         ]
 
@@ -148,7 +148,7 @@ class Moments:
 
 
 def _stat(
-    numel: float, absent: float, squares: float, total: float, zeros: float, bad: float, high: float, neg_low: float
+    numel: float, absent: float, squares: float, bad: float, total: float, zeros: float, high: float, neg_low: float
 ) -> Stat:
     mean = total / max(numel, 1)
     spread = squares - total * mean
@@ -162,7 +162,7 @@ def _zeros(gather: Gather, *shape: int) -> torch.Tensor:
 
 
 def _tensors(pieces: Sequence[Piece]) -> list[torch.Tensor]:
-    return [piece.tensor for piece in pieces]
+    return [piece.values for piece in pieces]
 
 
 def _scales(pieces: Sequence[Piece], device: torch.device) -> torch.Tensor:

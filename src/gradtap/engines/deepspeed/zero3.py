@@ -146,7 +146,7 @@ class Zero3(DeepSpeed):
         if slot.parameter.ds_id in getattr(self.optimizer, "_offload_grad_set_param_ids", ()):
             # `safe_set_full_grad` wrote to the step's buffer alone.
             return self._in_flat(slot, self.optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad)
-        return partition if len(partition) == numel else partition[:numel]
+        return partition if partition.numel() == numel else partition[:numel]
 
     def _in_flat(self, slot: Any, flat: torch.Tensor) -> torch.Tensor:
         _, offset, _ = self.optimizer.grad_position[self.optimizer.get_param_id(slot.parameter)]

@@ -21,9 +21,7 @@ class Layout(NamedTuple):
 
     def piece(self, tensor: Any, scale: float) -> Piece:
         local = local_tensor(tensor)
-        if self.placement.flat:
-            local = local.view(-1)
-        elif local.shape != self.placement.region:
+        if not self.placement.flat and local.shape != self.placement.region:
             local = local.view(self.placement.region)  # an empty shard may have lost its other dimensions
         return Piece(local, self.placement, scale * self.divisor, self.addends)
 

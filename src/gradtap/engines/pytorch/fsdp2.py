@@ -33,6 +33,8 @@ class Fsdp2Slot(DTensorSlot):
     """FSDP's record of the parameter."""
     bundle: Any = field(kw_only=True)
     """FSDP's record of the parameters that it communicates together."""
+    holds_back = True
+    """False after a backward with full sync, when there is nothing but `.grad` to look at."""
 
     def __post_init__(self) -> None:
         info = self.state.mesh_info
@@ -59,22 +61,23 @@ class Fsdp2Slot(DTensorSlot):
         return dtensor.layout(tensor, self.span, self._shard_dim)
 
     def gradient(self, scale: float) -> Pieces:
+        state, bundle, placement = self.state, self.bundle, self.placement
         # After set_is_last_backward(False), backward returns with the reduction and the offload still in flight.
-        if (event := self.bundle._post_reduce_event) is not None:
-            self.bundle.device_handle.current_stream().wait_event(event)
-        if (event := self.state.grad_offload_event) is not None:
-            event.synchronize()
-        gradient = self.state.sharded_param.grad
+        if bundle._post_reduce_event is not None:
+            bundle.device_handle.current_stream().wait_event(bundle._post_reduce_event)
+        if state.grad_offload_event is not None:
+            state.grad_offload_event.synchronize()
+        gradient = state.sharded_param.grad
         if gradient is None:
             reduced: Pieces = ()
-        elif self.placement.flat and getattr(gradient, "_spec", None) is self.state._sharding_spec:
-            reduced = (Piece(gradient._local_tensor.view(-1), self.placement, scale),)  # FSDP's own: the usual case
+        elif placement.flat and getattr(gradient, "_spec", None) is state._sharding_spec:
+            reduced = (Piece(gradient._local_tensor, placement, scale),)  # FSDP's own: the usual case
         else:
             reduced = (self.piece(gradient, scale),)
-        if not (local := self.local_sums()) and self.bundle._partial_reduce_output is None:
+        if not self.holds_back and bundle.reduce_grads:
             return reduced
         pieces = [*reduced, *self._scattered(scale)]
-        for unsharded in local:
+        for unsharded in self.local_sums():
             placement, addends, divisor = self._unsharded_layout(unsharded)
             total = scale * divisor * self._divisor()
             pieces.append(Piece(dtensor.local_tensor(unsharded), placement, total, addends * self._size))
@@ -202,7 +205,9 @@ class Fsdp2(Part):
     def _watch_unsharded(self, owner: weakref.ref[TorchEngine], slots: Sequence[Fsdp2Slot]) -> None:
         if (engine := owner()) is None:
             return
+        holds_back = not (slots[0].bundle.reduce_grads and slots[0].bundle.all_reduce_grads)
         for slot in slots:
+            slot.holds_back = holds_back
             if slot not in self._watched and slot.unsharded is not None:
                 self._watched.add(slot)
                 engine.watch_parameter(slot, slot.unsharded)
