@@ -47,9 +47,8 @@ def profile(call, undo=lambda result: None):
 
 def one_rank_of(world):
     dist.init_process_group("fake", rank=0, world_size=world, store=FakeStore())
-    with torch.device("meta"):
-        model = nn.Sequential(*(nn.Linear(16, 2 * world, bias=False) for _ in range(1000)))
-    fully_shard(model, mesh=init_device_mesh("cpu", (world,))).to_empty(device="cpu")
+    model = nn.Sequential(*(nn.Linear(16, 2 * world, bias=False) for _ in range(1000)))
+    fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
     optimizer = torch.optim.Adam(model.parameters())
     for parameter in model.parameters():
         parameter.grad = torch.ones_like(parameter)
