@@ -7,6 +7,7 @@ every world size. Then the agreement on a real TCP store, with one thread and on
 """
 
 import multiprocessing
+import os
 import resource
 import socket
 import statistics
@@ -30,12 +31,12 @@ WORLDS, ROUNDS = (8, 64, 256, 1024), 20
 
 
 def profile(call, undo=lambda result: None):
-    """Median milliseconds, and the peak of Python's own allocations."""
+    """Median milliseconds of CPU time, and the peak of Python's own allocations."""
     times = []
     for _ in range(5):
-        began = time.perf_counter()
+        began = time.thread_time()
         result = call()
-        times.append(time.perf_counter() - began)
+        times.append(time.thread_time() - began)
         undo(result)
     tracemalloc.start()
     result = call()
@@ -79,20 +80,21 @@ def agreement_among(world):
         threading.Thread(target=lambda c=channel: [c.agree(ballot, 120) for _ in range(ROUNDS)]) for channel in channels
     ]
     busy = psutil.Process(server.pid)
-    before, began = sum(busy.cpu_times()[:2]), time.perf_counter()
+    before = sum(busy.cpu_times()[:2])
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             action(thread)
-    elapsed, used, keys = time.perf_counter() - began, sum(busy.cpu_times()[:2]) - before, stores[0].num_keys()
+    used, keys = sum(busy.cpu_times()[:2]) - before, stores[0].num_keys()
     server.kill()
     server.join()
-    return f"{1e3 * used / ROUNDS:.1f} ms", f"{1e3 * elapsed / ROUNDS:.1f} ms", keys
+    return f"{1e3 * used / ROUNDS:.1f} ms", keys
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    os.environ["RES_OPTIONS"] = "attempts:0"  # or each connection would ask a name server who 127.0.0.1 is
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(8192, hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1]), hard))
     rounds = {world: agreement_among(world) for world in WORLDS}
-    say("Ranks", "`attach`", "`norms()`", "Store's CPU a round", "A round, simulated", "Keys in the store", header=True)
+    say("Ranks", "`attach`", "`norms()`", "Store's CPU a round", "Keys in the store", header=True)
     for world in WORLDS:
         say(f"{world:,}", *one_rank_of(world), *rounds[world])

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+
 from examples import finetune_lora
-from tests.harness.ranks import on_ranks
+from tests.harness.ranks import run_on_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,7 +28,12 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path):
     assert Path(location).is_relative_to(site) and version.startswith("gradtap 0.")
 
 
-@on_ranks(2, limit=600)  # the first run downloads the model
-def test_a_real_model_matches_one_process():
-    finetune_lora.STEPS = 2
-    assert finetune_lora.train("fsdp2") < 1e-5
+def test_a_real_model_matches_one_process(monkeypatch):
+    def download():  # in a process of its own, since it starts threads, which later forks must not inherit
+        config = hf_hub_download(finetune_lora.MODEL, "config.json")
+        finetune_lora.load()
+        return str(Path(config).parent)
+
+    monkeypatch.setattr(finetune_lora, "MODEL", run_on_ranks(download, 0, limit=900)[0])
+    monkeypatch.setattr(finetune_lora, "STEPS", 2)
+    assert max(run_on_ranks(lambda: finetune_lora.train("fsdp2"), 2)) < 1e-5

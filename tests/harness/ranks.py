@@ -94,6 +94,7 @@ def _join(rank, ranks, listener, limit):
     port, timeout = listener.getsockname()[1], timedelta(seconds=limit)
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(ranks))
     os.environ.update(sizes, RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
+    os.environ["RES_OPTIONS"] = "attempts:0"  # or the store would ask a name server who 127.0.0.1 is
     if GPU:
         if torch.cuda.device_count() < ranks:
             raise RuntimeError(f"this test needs {ranks} GPUs, and there are {torch.cuda.device_count()}")
