@@ -213,14 +213,13 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path, monkeypatch, capfd):
 
 
 COUNTING = """
-import os, signal, sys
+import os, signal, sys, time
 got = []
-signal.signal(int(sys.argv[1]), lambda *_: got.append(1))
+signal.signal(int(sys.argv[1]), lambda *_: (got.append(1), os.write(1, b"\\n")))
 signal.signal(signal.SIGUSR2, lambda *_: os._exit(40 + len(got)))
-print(flush=True)
-while True:
-    signal.pause()
-    print(flush=True)
+os.write(1, b"\\n")
+for _ in range(1200):  # short naps, so that a signal between two of them is not slept over
+    time.sleep(0.05)
 """
 
 
