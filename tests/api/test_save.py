@@ -1,5 +1,6 @@
 """`save` and `load`."""
 
+import ctypes
 import json
 import os
 import pickle
@@ -104,6 +105,7 @@ def resident(field):
 
 @on_ranks(0)
 def test_saving_streams_and_loading_is_lazy(tmp_path):
+    ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: resident memory then follows what is really held
     each = gather.BUCKET_BYTES // 8  # elements, so that two parameters fill a bucket
     model = torch.nn.ParameterList(torch.empty(each) for _ in range(12))
     grads = gradtap.attach(model, torch.optim.SGD(model.parameters()))

@@ -44,8 +44,11 @@ def assert_logged(directory, engine, ranks, clip, every=1):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that the kernel hands out, or another test's ranks could take it before the launcher does."""
+    for port in range(20000 + os.getpid() % 5000, 30000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 LAUNCHERS = {
@@ -73,7 +76,8 @@ def test_an_unchanged_script_logs_the_norms_of_one_process(launcher, tmp_path, m
     monkeypatch.setenv("HF_HOME", str(tmp_path))  # keeps a developer's own Accelerate settings out
     monkeypatch.chdir(tmp_path)  # the script changes it again
     (elsewhere := tmp_path / "elsewhere").mkdir()
-    assert gradtap_run("a run's $log", PROGRAMS / program, *options, "tests.trainers.unaware", script, elsewhere) == 0
+    status = gradtap_run("a run's $log", PROGRAMS / program, *options, "tests.trainers.unaware", script, elsewhere)
+    assert status == 0, capfd.readouterr().err
     assert_logged(tmp_path / "a run's $log", engine, ranks, clip)
     (said,) = [line for line in capfd.readouterr().err.splitlines() if "gradtap run:" in line]
     assert f"parameters under {engine}" in said

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -71,3 +72,4 @@ if __name__ == "__main__":
     name, directory = [argument for argument in sys.argv[1:] if not argument.startswith("--local_rank")]
     os.chdir(directory)
     globals()[name](directory)
+    time.sleep(0.5)  # gloo's threads abort the process if they still hold a tensor when the interpreter ends
