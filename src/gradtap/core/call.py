@@ -98,8 +98,12 @@ class Access:
         self.ranks, self.source, self.entries = call.ranks, source, entries
         self.pieces = source.pieces(entries)
         self._present = call.share(map(bool, self.pieces))
-        absent_is_reduced = source.opens_reduced
-        self._unreduced = call.share([not (is_reduced(some) if some else absent_is_reduced) for some in self.pieces])
+        unreduced = [not is_reduced(some) for some in self.pieces]
+        if not source.opens_reduced:
+            # A write may add a piece then. And with one data-parallel rank, a local sum shows only by its placement.
+            for at, (entry, some) in enumerate(zip(entries, self.pieces, strict=True)):
+                unreduced[at] |= not some or some[0].placement != source.home(entry)
+        self._unreduced = call.share(unreduced)
 
     @property
     def present(self) -> list[bool]:
