@@ -48,4 +48,6 @@ def test_two_hundred_attachments(engine):
         assert grads.norm() > 0
         grads.detach()
 
+    for _ in range(400):  # without gradtap too, the process grows by a few megabytes over its first steps
+        train(run.job)
     assert_steady(once, 200)
