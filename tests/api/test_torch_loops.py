@@ -168,3 +168,14 @@ def test_a_snapshot_from_inference_mode_can_be_edited():
     with torch.inference_mode():
         snapshot = weights.snapshot()
     assert snapshot.scale_(0.5).norm() == pytest.approx(weights.norm() / 2)
+
+
+@on_ranks(1)
+def test_an_unsynced_fsdp2_gradient_on_one_rank():
+    model, plain = fully_shard(two_layers(), mesh=init_device_mesh("cpu", (1,))), two_layers()
+    grads = gradtap.attach(model, sgd(model))
+    plain.load_state_dict(grads.weights.gather())
+    model.set_requires_gradient_sync(False)
+    loss_of(model).backward(), loss_of(plain).backward()
+    grads.copy_(grads.snapshot().scale_(0.5)).add_(grads)
+    assert grads.norm() == norm_of(plain)

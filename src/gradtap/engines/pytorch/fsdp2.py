@@ -81,6 +81,9 @@ class Fsdp2Slot(DTensorSlot):
             placement, addends, divisor = self._unsharded_layout(unsharded)
             total = scale * divisor * self._divisor()
             pieces.append(Piece(dtensor.local_tensor(unsharded), placement, total, addends * self._size))
+        if len(pieces) == 1 and not reduced and self._size == 1:
+            # On one rank a local sum has one addend, and would pass for the reduced shard, which a write goes to.
+            pieces.insert(0, Piece(pieces[0].values.new_zeros(()).expand(self.placement.local_shape), self.placement))
         return pieces
 
     def local_sums(self) -> list[torch.Tensor]:
