@@ -119,6 +119,12 @@ def in_step(first: torch.Tensor, *others: torch.Tensor) -> Iterator[tuple[torch.
         yield from in_step(*views)
 
 
+def scaled(view: torch.Tensor, factor: float, bank: int = 0) -> torch.Tensor:
+    """A view from `in_step` times `factor`, in scratch space. In at least fp32, so a loss scale cannot overflow it."""
+    dtype = torch.promote_types(view.dtype, torch.float32)
+    return scratch(view.numel(), dtype, view.device, bank).view(view.shape).copy_(view).mul_(factor)
+
+
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.buffers: dict[tuple[torch.dtype, int], torch.Tensor] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from gradtap.core import measure
-from gradtap.core.blocks import in_step, scratch
+from gradtap.core.blocks import in_step, scaled
 from gradtap.core.call import Access, Call
 from gradtap.core.pieces import Piece
 from gradtap.core.placement import Placement
@@ -86,7 +86,7 @@ def add(alpha: float) -> Operation:
                 if target.dtype.itemsize >= 4 and value.dtype == target.dtype:
                     target.add_(value, alpha=factor)
                 else:  # torch would round the factor to 16 bits, or allocate a converted copy
-                    target.copy_(_scaled(target, 1, bank=1).add_(_scaled(value, factor)))
+                    target.copy_(scaled(target, 1, bank=1).add_(scaled(value, factor)))
 
     return operation
 
@@ -94,24 +94,18 @@ def add(alpha: float) -> Operation:
 def multiply(mine: Piece, other: Piece | None) -> None:
     other = other or _zeros_like(mine)
     for target, value in _views(mine, other):
-        target.mul_(value if other.scale == 1 else _scaled(value, 1 / other.scale))
+        target.mul_(value if other.scale == 1 else scaled(value, 1 / other.scale))
 
 
 def copy(mine: Piece, other: Piece | None) -> None:
     other = other or _zeros_like(mine)
     for target, value in _views(mine, other):
-        target.copy_(value if other.scale == mine.scale else _scaled(value, mine.scale / other.scale))
+        target.copy_(value if other.scale == mine.scale else scaled(value, mine.scale / other.scale))
 
 
 def _views(mine: Piece, other: Piece) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     for target, value in in_step(mine.tensor, other.tensor):
         yield target, value.to(target.device)
-
-
-def _scaled(value: torch.Tensor, factor: float, bank: int = 0) -> torch.Tensor:
-    """In at least fp32, and in scratch space."""
-    dtype = torch.promote_types(value.dtype, torch.float32)
-    return scratch(value.numel(), dtype, value.device, bank).view(value.shape).copy_(value).mul_(factor)
 
 
 def _place(access: Access, at: int) -> Placement:

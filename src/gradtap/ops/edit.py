@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from gradtap.core.blocks import in_step
+from gradtap.core.blocks import in_step, scaled
 from gradtap.core.call import Access, Call
 from gradtap.core.catalog import Entry
 from gradtap.core.pieces import Piece, Pieces, Source
@@ -78,12 +78,7 @@ def _store(piece: Piece, whole: torch.Tensor) -> None:
     factor = piece.scale / piece.addends
     for pair in piece.placement.pairs(piece.tensor, whole):
         for mine, value in (pair,) if factor == 1 else in_step(*pair):
-            mine.copy_(value if factor == 1 else widened(value) * factor)
-
-
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """At least fp32, so that applying or removing a loss scale cannot overflow or underflow on the way."""
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+            mine.copy_(value if factor == 1 else scaled(value.to(mine.device), factor))
 
 
 def zero(entry: Entry, piece: Piece) -> None:
