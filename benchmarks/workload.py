@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import gradtap
+from tests.harness.gpus import take_gpu
 
 GPU = "--gpu" in sys.argv
 TOKENS = 256
@@ -22,12 +23,12 @@ def start(description, engines=(), repeats=9):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     if engines:
         parser.add_argument("engines", nargs="*", default=engines, help="zero2, zero3, fsdp2, fsdp1 or colossalai")
-        parser.add_argument("--gpu", action="store_true", help="one GPU a rank, with NCCL")
+        parser.add_argument("--gpu", action="store_true", help="on GPUs, with NCCL")
         parser.add_argument("--repeats", type=int, default=repeats)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     if GPU:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        take_gpu(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
     else:
         os.environ["DS_ACCELERATOR"] = "cpu"
     dist.init_process_group("nccl" if GPU else "gloo")

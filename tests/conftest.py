@@ -1,5 +1,6 @@
 """Which tests belong to this environment. GRADTAP_TEST_ENV names it; scripts/test sets that for each in turn."""
 
+import importlib
 import os
 
 for name, value in {
@@ -19,12 +20,13 @@ ENVIRONMENT = os.environ.get("GRADTAP_TEST_ENV", "main")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the long tests")
-    parser.addoption("--gpu", action="store_true", help="run the ranks on GPUs with NCCL, one GPU each")
+    parser.addoption("--gpu", action="store_true", help="run the ranks on GPUs with NCCL")
 
 
 def pytest_configure(config):
     if config.getoption("--gpu"):
-        os.environ["GRADTAP_TEST_GPU"] = "1"
+        os.environ.update(GRADTAP_TEST_GPU="1", DS_ACCELERATOR="cuda")
+        importlib.import_module("tests.harness.ranks")  # before any engine
     else:
         os.environ["DS_ACCELERATOR"] = "cpu"
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -1,12 +1,14 @@
 """Every read, at every moment, against one process."""
 
 import math
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import gradtap
+from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
 from tests.setups import conforms
 
@@ -45,14 +47,13 @@ def check_local(run):
     """The pieces of all ranks cover each gradient, and hold its values."""
     values, local = filled(run), run.grads.local()
     for name, value in values.items():
-        covered = torch.zeros(value.shape)
+        covered = torch.zeros(value.shape, device=device())
         if name in local:
             tensor, placement = local[name]
             assert_close(tensor, placement.take(value), 1e-6, name)
             placement.put(torch.ones(tensor.shape), covered)
             tensor.zero_()  # a copy: the step must not notice
         if dist.is_initialized():
-            covered = covered.to(run.grads.weights[name].device)
             dist.all_reduce(covered)
         assert covered.all() or not value.any()
 
@@ -88,6 +89,30 @@ def test_reads_match_one_process(setup):
 
     run.step(None if "between" in setup.lacks else between, after)
     run.step(None if "between" in setup.lacks else run.check_gradients, run.check_gradients)
+
+
+@conforms("gradient", "reduced", depth=0, where=lambda setup: GPU and (setup.depth == 2 or "offload" in setup.name))
+def test_a_call_waits_for_the_gpu_once(setup):
+    run = Run(setup, accumulation=1)
+    grads = run.grads
+
+    def waits(call):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            call()
+            torch.cuda.set_sync_debug_mode("default")
+        return [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+
+    def after():
+        copy, for_the_scale = grads.snapshot(), setup.precision == "fp16"
+        for call in (grads.norms, grads.stats, grads.histograms, lambda: grads.cosine(copy)):
+            assert 1 <= len(found := waits(call)) <= 1 + for_the_scale, found
+        if "offload" not in setup.name:  # there, data has to cross
+            for call in (grads.gather, grads.snapshot, lambda: grads.scale_(1.0), lambda: grads.copy_(copy)):
+                assert waits(call) == []
+
+    run.step(after=after)
 
 
 @conforms("gradient", "checkpointing")

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from gradtap.core import measure
-
-CPU = torch.device("cpu")
+from tests.harness.ranks import device, on_ranks
 
 
 def draw(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape)))
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape))).to(device())
 
 
 def awkward():
@@ -24,16 +23,18 @@ def awkward():
         torch.zeros(700),
         torch.full((9000,), 0.7),
     ]
-    formats = [draw(40_000).bfloat16(), (draw(300) * 1e4).half(), draw(30, 40).T, torch.zeros(()).expand(50_000)]
+    formats = [draw(40_000).bfloat16(), (draw(300) * 1e4).half(), draw(30, 40).T, draw(1).mul(0).expand(50_000)]
     neighbours = draw(5_000_000).split([256, 512, 20_480, 7, 1024, 2_000_128, 2_500_096, 256, 477_241])
     return [*neighbours, *plain, *extreme, *formats, draw(900).relu(), *(draw(16_000) + at for at in range(70))]
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("exact", [False, True], ids=["fp32 rows", "fp64, as on accelerators"])
+@on_ranks(0)
 def test_figures(exact):
-    tensors = awkward() + [draw(10).double()] * exact
-    squares, moments, peaks = (kernel(tensors, CPU) for kernel in (measure.squares, measure.moments, measure.peaks))
+    tensors = awkward() + [draw(10).double()] * exact  # with --gpu, a few stay on the host, as under partial offload
+    kernels = measure.squares, measure.moments, measure.peaks
+    squares, moments, peaks = (kernel(tensors, device()) for kernel in kernels)
     for at, tensor in enumerate(tensors):
         wide, count = tensor.double().flatten(), tensor.numel()
         assert float(squares[at].sqrt()) == pytest.approx(float(wide.norm()), rel=1e-6, abs=0)
@@ -45,28 +46,31 @@ def test_figures(exact):
             assert peaks[:, at].tolist() == [wide.abs().max(), 0]
 
 
+@on_ranks(0)
 def test_a_norm_of_fifty_million_values():
     values = draw(1_000_000).repeat(50)
     expected = math.sqrt(50) * float(values[:1_000_000].double().norm())
-    assert float(measure.squares([values], CPU).sqrt()) == pytest.approx(expected, rel=1e-6)
+    assert float(measure.squares([values], device()).sqrt()) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("size", [10, 40_000])
+@on_ranks(0)
 def test_values_that_are_not_finite(size):
     clean, infinite, undefined = draw(size), draw(size), draw(size)
     infinite[3], undefined[3], undefined[5] = -math.inf, math.nan, math.inf
     tensors = [clean, infinite, undefined]
-    assert str(measure.squares(tensors, CPU)[1:].tolist()) == "[inf, nan]"
-    moments = measure.moments(tensors, CPU)
+    assert str(measure.squares(tensors, device())[1:].tolist()) == "[inf, nan]"
+    moments = measure.moments(tensors, device())
     assert moments[measure.NONFINITE].tolist() == [0, 1, 2]
     assert not moments[measure.MAX :].isnan().any(), "backends lose a NaN in a maximum"
-    assert measure.peaks(tensors, CPU)[:, 1:].tolist() == [[math.inf, 0], [0, 1]]
+    assert measure.peaks(tensors, device())[:, 1:].tolist() == [[math.inf, 0], [0, 1]]
 
 
+@on_ranks(0)
 def test_fingerprints_tell_signs_and_places():
     values = draw(300_000)
     swapped = values.clone()
     swapped[[0, 1 << 17]] = values[[1 << 17, 0]]
     variants = [values, -values, values.flip(0), swapped, values > 0, (values > 0).roll(1), values.double()]
     assert len(set(measure.fingerprints(variants))) == len(variants)
-    assert measure.fingerprints([values.view(500, 600).T.contiguous().T]) == measure.fingerprints([values])
+    assert measure.fingerprints([values.view(500, 600).T.contiguous().T]) == measure.fingerprints([values.cpu()])

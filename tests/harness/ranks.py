@@ -15,7 +15,11 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from tests.harness.gpus import hide_from_this_process, take_gpu
+
 GPU = bool(os.environ.get("GRADTAP_TEST_GPU"))
+if GPU:
+    hide_from_this_process()
 
 
 def device():
@@ -96,9 +100,8 @@ def _join(rank, ranks, listener, limit):
     os.environ.update(sizes, RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
     os.environ["RES_OPTIONS"] = "attempts:0"  # or the store would ask a name server who 127.0.0.1 is
     if GPU:
-        if torch.cuda.device_count() < ranks:
-            raise RuntimeError(f"this test needs {ranks} GPUs, and there are {torch.cuda.device_count()}")
-        torch.cuda.set_device(rank)
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        take_gpu(rank, ranks)
     hosting = {"master_listen_fd": listener.detach()} if rank == 0 else {}
     if torch.__version__ < "2.6":
         hosting["use_libuv"] = False  # there it takes no socket

@@ -11,7 +11,7 @@ from tests.harness.model import LATE, Recipe
 def assert_close(actual, expected, tolerance, what="", floor=0.0):
     """The error relative to the norm of `expected`, or to `floor` if that is larger."""
     assert actual.shape == expected.shape, f"{what}: shape {tuple(actual.shape)}, not {tuple(expected.shape)}"
-    error, size = (actual.cpu().double() - expected.double()).norm(), max(expected.double().norm(), floor)
+    error, size = (actual.cpu().double() - expected.cpu().double()).norm(), max(expected.double().norm(), floor)
     assert error <= tolerance * size, f"{what}: error {error:.3g} on a norm of {size:.3g}"
 
 

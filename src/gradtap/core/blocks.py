@@ -10,18 +10,19 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+HOST = torch.device("cpu")
 
 ROW = 256
 """Elements in a row. Its fp32 norm is off by about 3e-7 at the worst, when all values are equal."""
 
-
 HOST_BLOCK, DEVICE_BLOCK = 1 << 19, 1 << 21
 """Elements in a block: on a CPU it should stay in the cache, and on a GPU it should be worth a launch."""
 
-_ALONE = 1 << 14
+_HOST_ALONE, _DEVICE_ALONE = 1 << 14, 1 << 20
 """From this size on, a tensor is worth a kernel of its own, and is not copied into a block with others."""
 
 _JOINED = 1 << 22
@@ -73,7 +74,7 @@ def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Iterat
     for run in runs:
         first, total = run.parts[0], sum(run.sizes)
         # Separate allocations can be neighbours by chance.
-        if total < _ALONE or first.untyped_storage().nbytes() < (first.storage_offset() + total) * itemsize:
+        if total < _HOST_ALONE or first.untyped_storage().nbytes() < (first.storage_offset() + total) * itemsize:
             others += [(owner, tensors[owner]) for owner in run.owners]
         else:
             yield run._replace(parts=[first.as_strided((total,), (1,))])
@@ -82,11 +83,13 @@ def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Iterat
 
 def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
     pending: dict[tuple[int, torch.dtype, int], Block] = {}
+    room: dict[tuple[int, torch.dtype, int], int] = {}
     for owner, tensor in tensors:
         flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
         numel, device = flat.numel(), flat.get_device()
-        size, tail = HOST_BLOCK if device < 0 else DEVICE_BLOCK, numel % ROW
-        if numel - tail >= _ALONE:
+        size, alone = (HOST_BLOCK, _HOST_ALONE) if device < 0 else (DEVICE_BLOCK, _DEVICE_ALONE)
+        tail = numel % ROW
+        if numel - tail >= alone:
             body = flat[:-tail] if tail else flat
             for chunk in body.split(size) if numel > size else (body,):
                 yield Block([chunk], [owner], [chunk.numel()], ROW)
@@ -97,14 +100,15 @@ def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
             small = [(flat, numel, tail or ROW)] if numel else []
         for part, count, width in small:
             key = width, part.dtype, device
-            if (block := pending.get(key)) is None:
-                block = pending[key] = Block([], [], [], width)
-            parts, owners, sizes, _ = block
+            if count > room.get(key, 0):
+                if key in pending:
+                    yield pending[key]
+                pending[key], room[key] = Block([], [], [], width), size
+            room[key] -= count
+            parts, owners, sizes, _ = pending[key]
             parts.append(part)
             owners.append(owner)
             sizes.append(count)
-            if not len(sizes) & 7 and sum(sizes) + 8 * _ALONE + 8 * ROW > size:  # eight more might not fit
-                yield pending.pop(key)
     yield from pending.values()
 
 
@@ -123,6 +127,16 @@ def scaled(view: torch.Tensor, factor: float, bank: int = 0) -> torch.Tensor:
     """A view from `in_step` times `factor`, in scratch space. In at least fp32, so a loss scale cannot overflow it."""
     dtype = torch.promote_types(view.dtype, torch.float32)
     return scratch(view.numel(), dtype, view.device, bank).view(view.shape).copy_(view).mul_(factor)
+
+
+def moved(temporary: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`temporary.to(device)`, but from the host it does not wait for the work that is queued on the device."""
+    return temporary.to(device, non_blocking=temporary.is_cpu)
+
+
+def numbers_on(device: torch.device, numbers: Sequence[Any], dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    """A tensor of Python's numbers. Made on an accelerator directly, it would be a synchronisation."""
+    return moved(torch.tensor(numbers, dtype=dtype, device=HOST), device)
 
 
 class _Scratch(threading.local):

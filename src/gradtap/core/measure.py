@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
 from torch.linalg import vector_norm
 
-from gradtap.core.blocks import Block, blocks, in_step, joined_blocks, scratch
+from gradtap.core.blocks import HOST, Block, blocks, in_step, joined_blocks, moved, numbers_on, scratch
 
 Tensors = Sequence[torch.Tensor]
 
@@ -35,19 +36,37 @@ _BITS = {
 def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
     """The sum of squares of each tensor."""
 
-    def measure(some: Tensors, dtype: torch.dtype) -> torch.Tensor:
+    def measure(some: Tensors, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         totals = _Totals(len(some), ["squares"], device)
         for block in joined_blocks(some, dtype):
             totals.add(block, vector_norm(block.flat(dtype).view(-1, block.width), dim=1))
         return totals.result()
 
-    return _fast_or_exact(tensors, measure, lambda figures: figures[0])[0]
+    if tensors and tensors[0].is_cuda:
+        return _squares_on_cuda(tensors, device, lambda rest: measure(rest, torch.float64, device)[0])
+    return _fast_or_exact(tensors, device, measure, lambda figures: figures[0])[0]
+
+
+def _squares_on_cuda(
+    tensors: Tensors, device: torch.device, general: Callable[[Tensors], torch.Tensor]
+) -> torch.Tensor:
+    """There, one kernel sums many tensors in fp64 and copies none, if they are dense and of one dtype."""
+    kinds: dict[torch.dtype | None, list[int]] = defaultdict(list)
+    for at, tensor in enumerate(tensors):
+        if tensor.numel():
+            kinds[tensor.dtype if tensor.is_cuda and tensor.is_contiguous() else None].append(at)
+    totals = torch.zeros(len(tensors), dtype=torch.float64, device=device)
+    for kind, positions in kinds.items():
+        some = [tensors[at] for at in positions]
+        found = torch.stack(torch._foreach_norm(some, 2, torch.float64)).square_() if kind else general(some)
+        totals[numbers_on(device, positions, torch.int64)] = moved(found, device)
+    return totals
 
 
 def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
     """A column for each tensor, with the rows SQUARES to NEGATED_MIN. A NaN shows in the sums, not in the extremes."""
 
-    def measure(some: Tensors, dtype: torch.dtype) -> torch.Tensor:
+    def measure(some: Tensors, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         squared, nonfinite = _Totals(len(some), ["squares"], device), _Totals(len(some), ["sum"], device)
         others = _Totals(len(some), ["sum", "sum", "max", "negated min"], device)
         for block in blocks(some):
@@ -67,7 +86,7 @@ def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
         # Beside a large mean, the spread is a small difference of two sums, and needs their fp64 digits.
         return figures[SQUARES].masked_fill(figures[SUM].square() > figures[SQUARES] * sizes / 4, math.nan)
 
-    return _fast_or_exact(tensors, measure, unless_off_centre)
+    return _fast_or_exact(tensors, device, measure, unless_off_centre)
 
 
 def peaks(tensors: Tensors, device: torch.device) -> torch.Tensor:
@@ -98,7 +117,7 @@ def products(left: Tensors, right: Tensors, device: torch.device) -> torch.Tenso
             a, b = (scratch(parts[0].numel(), torch.float64, first.device, bank) for bank in (0, 1))
             a.view_as(parts[0]).copy_(parts[0])
             b.view_as(parts[1]).copy_(parts[1])
-            total += torch.stack([a @ b, a @ a, b @ b]).to(device)
+            total += moved(torch.stack([a @ b, a @ a, b @ b]), device)
     return sums.T
 
 
@@ -138,20 +157,21 @@ def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.T
 
 def _fast_or_exact(
     tensors: Tensors,
-    measure: Callable[[Tensors, torch.dtype], torch.Tensor],
+    device: torch.device,
+    measure: Callable[[Tensors, torch.dtype, torch.device], torch.Tensor],
     trusted_squares: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
     """`trusted_squares(figures)` gives the sums of squares, with NaN for any other reason to measure again."""
     if not all([tensor.is_cpu and tensor.dtype is not torch.float64 for tensor in tensors]):  # noqa: C419 - quicker
-        return measure(tensors, torch.float64)
-    figures = measure(tensors, torch.float32)
+        return measure(tensors, torch.float64, device)
+    figures = measure(tensors, torch.float32, HOST)
     totals = trusted_squares(figures)
     suspects = (~((totals >= _TINY) & (totals < math.inf))).nonzero().view(-1).tolist()
     # A sum of zero is mostly just that, which is quicker to confirm than to measure again.
     doubtful = [at for at in suspects if totals[at] != 0 or tensors[at].count_nonzero()]
     if doubtful:
-        figures[:, doubtful] = measure([tensors[at] for at in doubtful], torch.float64)
-    return figures
+        figures[:, doubtful] = measure([tensors[at] for at in doubtful], torch.float64, HOST)
+    return moved(figures, device)
 
 
 class _Totals:
@@ -171,7 +191,8 @@ class _Totals:
 
     def add(self, block: Block, *columns: torch.Tensor) -> None:
         first = columns[0]
-        if self._columns and (self._rows > 1 << 15 or first.get_device() != self._columns[0][0].get_device()):
+        limit = 1 << 15 if first.is_cpu else 1 << 18
+        if self._columns and (self._rows > limit or first.get_device() != self._columns[0][0].get_device()):
             self._fold()
         rows = first.numel()
         self._columns.append(columns)
@@ -186,9 +207,9 @@ class _Totals:
 
     def _fold(self) -> None:
         device = self._totals.device
-        owners, lengths = torch.tensor([self._owners, self._lengths], device="cpu").to(device, non_blocking=True)
+        owners, lengths = numbers_on(device, [self._owners, self._lengths], torch.int64)
         for kind, total, column in zip(self._kinds, self._totals, zip(*self._columns, strict=True), strict=True):
-            values, adds = torch.cat(column).to(device, torch.float64), kind in ("sum", "squares")
+            values, adds = moved(torch.cat(column), device).double(), kind in ("sum", "squares")
             values = values.square_() if kind == "squares" else values.neg_() if kind == "negated min" else values
             runs = torch.segment_reduce(values, "sum" if adds else "max", lengths=lengths, unsafe=True)
             total.scatter_reduce_(0, owners, runs, "sum" if adds else "amax")

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gradtap.core.agreement import Ballot, Channel, Verdict
+from gradtap.core.blocks import moved
 
 # Attachments on one group share its channel, so that calls on different models meet and are told apart.
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
@@ -76,6 +77,6 @@ class Ranks:
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
         if self.size > 1:
-            tensor = tensor.to(self.device)
+            tensor = moved(tensor, self.device)
             dist.all_reduce(tensor, op, self.group)
         return tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -40,8 +41,9 @@ def receiving(engine: Engine, slots: Sequence[Slot]) -> Iterator[dict[Slot, torc
 
 
 def restore_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    """Set `.grad`, even to a tensor that an engine has given another shape or dtype than the parameter's."""
-    if gradient is None or (gradient.shape == parameter.shape and gradient.dtype == parameter.dtype):
+    """Set `.grad`, even to a tensor that an engine has given another shape, dtype or device than the parameter's."""
+    traits = operator.attrgetter("shape", "dtype", "device")
+    if gradient is None or traits(gradient) == traits(parameter):
         parameter.grad = gradient
         return
     data, gradient.data = gradient.data, parameter.data.new_zeros(()).expand(parameter.shape)

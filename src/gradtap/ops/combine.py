@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from gradtap.core import measure
-from gradtap.core.blocks import in_step, scaled
+from gradtap.core.blocks import in_step, numbers_on, scaled
 from gradtap.core.call import Access, Call
 from gradtap.core.pieces import Piece
 from gradtap.core.placement import Placement
@@ -39,7 +39,7 @@ class Pair:
             if mine:
                 sums = measure.products([a.tensor for a, _ in mine], [b.tensor for _, b in mine], ranks.device)
                 scales = [[a.scale * b.scale, a.scale**2, b.scale**2] for a, b in mine]
-                totals.add_((sums / sums.new_tensor(scales).T).sum(1))
+                totals.add_((sums / numbers_on(ranks.device, scales).T).sum(1))
 
         local, distant = self._split()
         count([(at, _first(self._left, at), _first(self._right, at)) for at in local])

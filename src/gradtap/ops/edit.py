@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from gradtap.core.blocks import in_step, scaled
+from gradtap.core.blocks import in_step, moved, scaled
 from gradtap.core.call import Access, Call
 from gradtap.core.catalog import Entry
 from gradtap.core.pieces import Piece, Pieces, Source
@@ -101,6 +101,6 @@ def mask(masks: Mapping[Entry, torch.Tensor]) -> Change:
     def change(entry: Entry, piece: Piece) -> None:
         for pair in piece.placement.pairs(piece.tensor, masks[entry].expand(entry.shape)):
             for mine, keep in in_step(*pair):
-                mine.masked_fill_(keep.logical_not().to(mine.device), 0)
+                mine.masked_fill_(moved(keep.logical_not(), mine.device), 0)
 
     return change

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from gradtap.core.blocks import blocks, scratch
+from gradtap.core.blocks import blocks, moved, scratch
 from gradtap.ops.gather import Gather
 from gradtap.ops.statistics import counted_pieces
 
@@ -36,7 +36,7 @@ def histograms(gather: Gather) -> list[Histogram]:
     for positions, pieces in counted_pieces(gather):
         for at, piece in zip(positions, pieces, strict=True):
             for block in blocks([piece.tensor]):
-                counts[at] += _count(block.flat(access.entries[at].dtype), piece.scale).to(counts.device)
+                counts[at] += moved(_count(block.flat(access.entries[at].dtype), piece.scale), counts.device)
     rows = zip(access.entries, access.ranks.sum(counts).tolist(), strict=True)
     return [
         Histogram(tuple(row[_BINS:-2]), entry.numel - sum(row[:-2]) - row[-1], tuple(row[:_BINS]), row[-1])

@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass, fields
 import torch
 
 from gradtap.core import measure
+from gradtap.core.blocks import numbers_on
 from gradtap.core.catalog import Entry
 from gradtap.core.measure import MAX, SQUARES, SUM
 from gradtap.core.names import layer_of, module_of
@@ -34,11 +35,13 @@ def norms(gather: Gather, order: float) -> list[float]:
     if order == 2:
         totals = _zeros(gather, count)
         for at, pieces in counted_pieces(gather):
-            totals[at] = measure.squares(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device) ** 2
+            totals[_index(at, totals)] = (
+                measure.squares(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device) ** 2
+            )
         return ranks.sum(totals).sqrt().tolist()
     found = _zeros(gather, 2, count)
     for at, pieces in counted_pieces(gather):
-        found[:, at] = measure.peaks(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device)
+        found[:, _index(at, found)] = measure.peaks(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device)
     peaks = [math.nan if nan else peak for peak, nan in ranks.max(found).T.tolist()]
     if order == math.inf:
         return peaks
@@ -47,7 +50,7 @@ def norms(gather: Gather, order: float) -> list[float]:
     totals = _zeros(gather, count)
     for at, pieces in counted_pieces(gather):
         scaled = [units[position] * piece.scale for position, piece in zip(at, pieces, strict=True)]
-        totals[at] = measure.powers(_tensors(pieces), scaled, order, ranks.device)
+        totals[_index(at, totals)] = measure.powers(_tensors(pieces), scaled, order, ranks.device)
     return [unit * root for unit, root in zip(units, ranks.sum(totals).pow(1 / order).tolist(), strict=True)]
 
 
@@ -130,7 +133,7 @@ class Moments:
             found[SUM] /= scales
             found[SQUARES] /= scales.square()
             found[MAX:] /= scales
-            table[:, at] = found
+            table[:, _index(at, table)] = found
         columns = torch.cat([ranks.sum(table[:MAX]), ranks.max(table[MAX:])]).T.tolist()
         self._rows = [
             [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0, 0.0, entry.numel, 0.0, 0.0]
@@ -166,4 +169,8 @@ def _tensors(pieces: Sequence[Piece]) -> list[torch.Tensor]:
 
 
 def _scales(pieces: Sequence[Piece], device: torch.device) -> torch.Tensor:
-    return torch.tensor([piece.scale for piece in pieces], dtype=torch.float64, device="cpu").to(device)
+    return numbers_on(device, [piece.scale for piece in pieces])
+
+
+def _index(positions: Sequence[int], table: torch.Tensor) -> torch.Tensor | slice:
+    return slice(None) if len(positions) == table.shape[-1] else numbers_on(table.device, positions, torch.int64)
