@@ -7,8 +7,15 @@ import torch
 
 def hide_from_this_process():
     """Engines start CUDA on import if they see a GPU, and a process that has done so cannot fork working ranks."""
-    parent, is_available = os.getpid(), torch.cuda.is_available
+    parent, is_available, start = os.getpid(), torch.cuda.is_available, torch.cuda._lazy_init
+
+    def start_on_ranks_alone():
+        if os.getpid() == parent:
+            raise RuntimeError("CUDA may only be used on ranks")
+        start()
+
     torch.cuda.is_available = lambda: os.getpid() != parent and is_available()
+    torch.cuda._lazy_init = start_on_ranks_alone  # ColossalAI asks for the GPU's model regardless
 
 
 def take_gpu(rank, ranks):

@@ -31,7 +31,7 @@ def named(name):
     return next(setup for setup in SETUPS if setup.name == name)
 
 
-def conforms(*needs, depth=1, where=lambda setup: True):
+def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     """Decorates `test(setup, ...)`, so that it runs on the ranks of each set-up that is at least `depth` deep.
 
     `needs` are what the test relies on. A set-up that `lacks` one is left out, and one with a fault in one must fail:
@@ -64,7 +64,7 @@ def conforms(*needs, depth=1, where=lambda setup: True):
     def decorate(test):
         @functools.wraps(test)
         def run(setup, **kwargs):
-            run_on_ranks(lambda: test(setup, **kwargs), setup.ranks)
+            run_on_ranks(lambda: test(setup, **kwargs), setup.ranks if ranks is None else ranks)
 
         run.__signature__ = inspect.signature(test)
         run.__test__ = bool(cases)  # an environment may have no set-up that a test applies to

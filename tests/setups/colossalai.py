@@ -8,6 +8,7 @@ from functools import partial
 import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
 import torch.distributed as dist
+from colossalai.accelerator import set_accelerator
 from colossalai.booster import Booster
 from colossalai.booster.plugin import GeminiPlugin, HybridParallelPlugin, LowLevelZeroPlugin, TorchDDPPlugin
 from colossalai.nn.optimizer import HybridAdam
@@ -19,7 +20,9 @@ from tests.harness.job import LOSS_SCALE, Job, Setup
 from tests.harness.model import make_batch, make_model, make_optimizer
 from tests.harness.ranks import GPU, device
 
-if not GPU:
+if GPU:
+    set_accelerator("cuda")  # it saw none on import
+else:
     install()
 logging.getLogger("colossalai").disabled = True
 for family in ("gpt2", "llama"):  # or each forked rank would

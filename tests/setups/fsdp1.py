@@ -56,6 +56,8 @@ class Fsdp1(TorchJob):
             self.optimizer.zero_grad = partial(self.optimizer.zero_grad, set_to_none=False)
         if precision == "fp16":
             self.scaler = ShardedGradScaler(device().type, init_scale=LOSS_SCALE)
+            if offload:  # keeps the scale on the host: unscale_ would not wait for its copy from a GPU
+                self.scaler.scale(torch.zeros(()))
 
     def make_model(self):
         return make_model(self.recipe)

@@ -149,8 +149,8 @@ def _sums(block: Block, values: torch.Tensor) -> torch.Tensor:
 def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The maxima and the minima, in the form of `_sums`."""
     if len(block.owners) == 1:
-        low, high = values.aminmax(keepdim=True)
-        return high, low
+        low, high = values.aminmax()  # CUDA ignores keepdim here
+        return high.view(1), low.view(1)
     rows = values.view(-1, block.width)
     return rows.amax(1), rows.amin(1)
 

@@ -49,3 +49,8 @@ def restore_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> 
     data, gradient.data = gradient.data, parameter.data.new_zeros(()).expand(parameter.shape)
     parameter.grad = gradient
     gradient.data = data
+
+
+def was_assigned(gradient: torch.Tensor | None) -> bool:
+    """Of a weight that autograd handed None. DDP and `zero_grad(set_to_none=False)` leave zeros there."""
+    return gradient is not None and bool(gradient.any())

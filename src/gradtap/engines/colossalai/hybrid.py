@@ -13,6 +13,7 @@ from gradtap.core.pieces import Piece, Pieces
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
 from gradtap.engines.hooks import WeakHook
+from gradtap.engines.receiving import was_assigned
 
 
 class Hybrid(Colossal):
@@ -71,7 +72,7 @@ class Hybrid(Colossal):
 
     def undelivered(self) -> list[Slot]:
         # Without data parallelism, a gradient that late code put into `.grad` is stepped on as it is.
-        return [slot for slot in self.withheld if self.mesh.data_size > 1 or slot.parameter.grad is None]
+        return [slot for slot in self.withheld if self.mesh.data_size > 1 or not was_assigned(slot.parameter.grad)]
 
     def watch_backward(self) -> None:
         super().watch_backward()

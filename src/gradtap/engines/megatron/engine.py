@@ -65,6 +65,9 @@ class MegatronEngine(Engine):
         return [slot.working_copies() for slot in slots]
 
     def loss_scale(self) -> float:
+        inners = inner_optimizers(self.optimizer)
+        if inners and all(getattr(inner, "grad_scaler", None) is None for inner in inners):
+            return 1.0  # Megatron keeps even this on the GPU, and reading it would wait for all work there
         return float(self.optimizer.get_loss_scale())
 
     @property

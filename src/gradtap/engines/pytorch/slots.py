@@ -18,6 +18,7 @@ from gradtap.core.pieces import Piece, Pieces, Reduction
 from gradtap.core.placement import Placement
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch import dtensor
+from gradtap.engines.receiving import was_assigned
 from gradtap.errors import GradtapWarning
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ class TorchSlot(Slot):
 
     def steps_on_assigned(self) -> bool:
         """Whether a gradient that late code has put into `.grad` is there, where the optimizer finds it."""
-        return self.parameter.grad is not None
+        gradient = self.parameter.grad
+        return was_assigned(gradient if gradient is None else dtensor.local_tensor(gradient))
 
 
 @dataclass(eq=False, repr=False)
