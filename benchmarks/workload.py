@@ -18,7 +18,7 @@ GPU = "--gpu" in sys.argv
 TOKENS = 256
 
 
-def start(description, engines=(), repeats=9):
+def start(description, engines=(), repeats=21):
     """Join the ranks that torchrun started, and return the command's arguments."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     if engines:

@@ -17,7 +17,7 @@ from gradtap.errors import BadValueError, PhaseError
 from gradtap.ops import arguments, statistics
 from gradtap.ops.arguments import shown
 from gradtap.ops.gather import BUCKET_BYTES, in_buckets
-from gradtap.ops.histograms import Histogram, histograms
+from gradtap.ops.histograms import Histogram, Histograms
 from gradtap.ops.save import Writer
 from gradtap.ops.statistics import By, Stats
 from gradtap.tap import Tap
@@ -144,15 +144,15 @@ class Reading:
                 modules at a depth (an int), or whatever a function of the name returns.
         """
         with self._view.call(f"stats(by={shown(by)})") as call:
-            gather = self._view.gather(call)
-            labels = statistics.labels(gather.access.entries, by)
-        return statistics.Moments(gather).grouped(labels)
+            access = self._view.read(call)
+            labels, moments = statistics.labels(access.entries, by), statistics.Moments(access)
+        return moments.finish()(labels)
 
     def histograms(self) -> dict[str, Histogram]:
         """Counts by sign and power of two, with the same bins on every step. All ranks must call it."""
         with self._view.call("histograms()") as call:
-            gather = self._view.gather(call)
-        return {entry.name: found for entry, found in zip(gather.access.entries, histograms(gather), strict=True)}
+            counts = Histograms(access := self._view.read(call))
+        return {entry.name: found for entry, found in zip(access.entries, counts.finish(), strict=True)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write full copies to a safetensors file, for `gradtap.load` and `gradtap diff`. All ranks must call it.
@@ -189,5 +189,6 @@ class Reading:
 
     def _norms(self, name: str, ord: float) -> dict[str, float]:
         with self._view.call(f"{name}(ord={shown(ord)})") as call:
-            order, gather = arguments.order(ord), self._view.gather(call)
-        return {e.name: norm for e, norm in zip(gather.access.entries, statistics.norms(gather, order), strict=True)}
+            order, access = arguments.order(ord), self._view.read(call)
+            norms = statistics.Norms(access, order)
+        return {entry.name: norm for entry, norm in zip(access.entries, norms.finish(), strict=True)}

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import gradtap
-from gradtap.core import agreement
+from gradtap.core import agreement, blocks
 from gradtap.ops import gather
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import Run
@@ -198,3 +198,23 @@ def test_the_store_does_not_fill_up():
         counts.append(store.num_keys())
         dist.barrier()
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("call", ["norms", "stats", "histograms"])
+@on_ranks(3)
+def test_a_rank_that_fails_while_it_measures(call):
+    run = start("zero2")
+
+    def out_of_memory(*_):
+        raise MemoryError("no room")
+
+    def after():
+        with pytest.MonkeyPatch.context() as patch:
+            if dist.get_rank() == 1:
+                patch.setattr(blocks.Block, "flat", out_of_memory)
+            expected = MemoryError if dist.get_rank() == 1 else gradtap.GradtapError
+            with pytest.raises(expected, match="no room"):
+                getattr(run.grads, call)()
+        run.check_gradients()
+
+    run.step(after=after)

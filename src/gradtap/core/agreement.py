@@ -106,7 +106,7 @@ class Channel:
         deadline, key = time.monotonic() + timeout, self._key("verdict")
         with contextlib.suppress(RuntimeError):  # a time-out; a lost store raises again below
             self._store.wait([key], timedelta(seconds=max(min(WARN_AFTER, timeout), 0.001)))
-            return bytes(self._store.get(key))
+            return self._read(key)
         try:
             if timeout > WARN_AFTER and (absent := self._absent()):
                 warnings.warn(
@@ -129,6 +129,10 @@ class Channel:
     def _key(self, name: str) -> str:
         return f"{self._round}/{name}"
 
+    def _read(self, key: str) -> bytes:
+        """A key that exists. `get` would take two round trips, as it waits first; this comparison never matches."""
+        return bytes(self._store.compare_set(key, "?", "?"))
+
     def _settle(self, verdict: Verdict) -> bytes:
         settled = bytes(self._store.compare_set(self._key("verdict"), "", json.dumps(verdict)))
         self._store.set(self._key("verdict"), settled)  # without libuv, torch 2.5's store wakes waiters only on `set`
@@ -137,7 +141,7 @@ class Channel:
     def _ballots(self) -> list[tuple[Ballot, list[int]]]:
         """The distinct ballots so far, each with the ranks that cast it."""
         voters = defaultdict(list)
-        for line in self._store.get(self._key("ballots")).decode().splitlines():
+        for line in self._read(self._key("ballots")).decode().splitlines():
             rank, body = line.split(" ", 1)
             voters[body].append(int(rank))
         return [(Ballot(*json.loads(body)), ranks) for body, ranks in voters.items()]

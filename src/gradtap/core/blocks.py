@@ -16,8 +16,8 @@ import torch
 
 HOST = torch.device("cpu")
 
-ROW = 256
-"""Elements in a row. Its fp32 norm is off by about 3e-7 at the worst, when all values are equal."""
+ROW = 512
+"""Elements in a row. Its fp32 norm is off by about 5e-7 at the worst, when all values are equal."""
 
 HOST_BLOCK, DEVICE_BLOCK = 1 << 19, 1 << 21
 """Elements in a block: on a CPU it should stay in the cache, and on a GPU it should be worth a launch."""
@@ -25,7 +25,7 @@ HOST_BLOCK, DEVICE_BLOCK = 1 << 19, 1 << 21
 _HOST_ALONE, _DEVICE_ALONE = 1 << 14, 1 << 20
 """From this size on, a tensor is worth a kernel of its own, and is not copied into a block with others."""
 
-_JOINED = 1 << 22
+_JOINED_ROWS = 1 << 14
 
 
 class Block(NamedTuple):
@@ -35,15 +35,15 @@ class Block(NamedTuple):
     """One-dimensional, to be laid end to end."""
     owners: list[int]
     """The positions of the tensors that the rows are from, in order."""
-    sizes: list[int]
-    """How many elements each of those contributes."""
+    rows: list[int]
+    """How many rows each of those contributes."""
     width: int
 
     def flat(self, dtype: torch.dtype) -> torch.Tensor:
         """The block's values, not to be written to. They are valid until scratch bank 0 is used again."""
         values = self.parts[0]
         if len(self.parts) > 1:
-            values = torch.cat(self.parts, out=scratch(sum(self.sizes), values.dtype, values.device, 0))
+            values = torch.cat(self.parts, out=scratch(sum(self.rows) * self.width, values.dtype, values.device, 0))
         return values if values.dtype == dtype else scratch(values.numel(), dtype, values.device, 0).copy_(values)
 
 
@@ -59,25 +59,27 @@ def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Iterat
     """
     runs: list[Block] = []
     others = []
-    follows, total, itemsize = None, 0, dtype.itemsize
+    follows, total, row_bytes = None, 0, ROW * dtype.itemsize
     for owner, tensor in enumerate(tensors):
-        numel = tensor.numel()
-        if not 0 < numel <= _JOINED or numel % ROW or tensor.dtype != dtype or not tensor.is_contiguous():
+        rows, tail = divmod(tensor.numel(), ROW)
+        if tail or not 0 < rows <= _JOINED_ROWS or tensor.dtype is not dtype or not tensor.is_contiguous():
             others.append((owner, tensor))
             continue
-        if (address := tensor.data_ptr()) != follows or total + numel > _JOINED:
-            runs.append(Block([tensor], [], [], ROW))
-            total = 0
-        runs[-1].owners.append(owner)
-        runs[-1].sizes.append(numel)
-        follows, total = address + numel * itemsize, total + numel
+        address, total = tensor.data_ptr(), total + rows
+        if address != follows or total > _JOINED_ROWS:
+            runs.append(run := Block([], [], [], ROW))
+            total = rows
+        run.owners.append(owner)
+        run.rows.append(rows)
+        follows = address + rows * row_bytes
     for run in runs:
-        first, total = run.parts[0], sum(run.sizes)
+        first, numel = tensors[run.owners[0]], sum(run.rows) * ROW
         # Separate allocations can be neighbours by chance.
-        if total < _HOST_ALONE or first.untyped_storage().nbytes() < (first.storage_offset() + total) * itemsize:
+        if numel < _HOST_ALONE or first.untyped_storage().nbytes() < (first.storage_offset() + numel) * dtype.itemsize:
             others += [(owner, tensors[owner]) for owner in run.owners]
         else:
-            yield run._replace(parts=[first.as_strided((total,), (1,))])
+            run.parts.append(first.as_strided((numel,), (1,)))
+            yield run
     yield from _cut(others)
 
 
@@ -92,7 +94,7 @@ def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
         if numel - tail >= alone:
             body = flat[:-tail] if tail else flat
             for chunk in body.split(size) if numel > size else (body,):
-                yield Block([chunk], [owner], [chunk.numel()], ROW)
+                yield Block([chunk], [owner], [chunk.numel() // ROW], ROW)
             small = [(flat[-tail:], tail, tail)] if tail else []
         elif tail and numel > ROW:
             small = [(flat[:-tail], numel - tail, ROW), (flat[-tail:], tail, tail)]
@@ -105,10 +107,10 @@ def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
                     yield pending[key]
                 pending[key], room[key] = Block([], [], [], width), size
             room[key] -= count
-            parts, owners, sizes, _ = pending[key]
+            parts, owners, rows, _ = pending[key]
             parts.append(part)
             owners.append(owner)
-            sizes.append(count)
+            rows.append(count // width)
     yield from pending.values()
 
 

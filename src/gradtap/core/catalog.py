@@ -102,13 +102,15 @@ class Catalog:
         for slot in slots:
             self._by_name[slot.names[0]].slot = slot
         self.held = [entry for entry in self.entries if entry.slot is not None]
-        self._flags = [(entry.held.parameter, entry.trainable) for entry in self.held]
+        self._parameters = [entry.held.parameter for entry in self.held]
+        self._flags = [entry.trainable for entry in self.held]
         self._by_identity = {id(entry.held.parameter): entry for entry in self.held}
         self.trainable = [entry for entry in self.entries if entry.trainable]
 
     def is_current(self) -> bool:
         """False if a parameter has been frozen or unfrozen since the catalog was made."""
-        return not [None for parameter, trainable in self._flags if parameter.requires_grad != trainable]
+        with torch._C.DisableTorchFunctionSubclass():  # on a subclass, looking for its override is most of the cost
+            return [parameter.requires_grad for parameter in self._parameters] == self._flags
 
     def get(self, key: object) -> Entry | None:
         if isinstance(key, str):

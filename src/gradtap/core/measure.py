@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -24,13 +25,11 @@ SQUARES, NONFINITE, SUM, ZEROS, MAX, NEGATED_MIN = range(6)
 _TINY = 1e-20
 """Above this sum of squares, what fp32 lost to underflow (1e-38 a value) cannot matter, even in 1e10 values."""
 
+_WHERE_AND_WHAT = operator.attrgetter("is_cpu", "dtype")
+
 _HASHED = 1 << 17
-_BITS = {
-    1: torch.int8,
-    2: torch.int16,
-    4: torch.int32,
-    8: torch.int32,
-}  # a word of 64 bits would hash its top ones badly
+# By the size of an element. A word of 64 bits would hash its top ones badly.
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
@@ -38,7 +37,7 @@ def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
 
     def measure(some: Tensors, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         totals = _Totals(len(some), ["squares"], device)
-        for block in joined_blocks(some, dtype):
+        for block in list(joined_blocks(some, dtype)):  # all at once, before the kernels flush the cache
             totals.add(block, vector_norm(block.flat(dtype).view(-1, block.width), dim=1))
         return totals.result()
 
@@ -71,10 +70,10 @@ def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
         others = _Totals(len(some), ["sum", "sum", "max", "negated min"], device)
         for block in blocks(some):
             values = block.flat(dtype)
-            spare = scratch(values.numel(), dtype, values.device, 1)
             squared.add(block, vector_norm(values.view(-1, block.width), dim=1))
-            zeros = _sums(block, torch.eq(values, 0, out=spare))
-            others.add(block, _sums(block, values), zeros, *_extremes(block, values))
+            sums, extremes = _sums(block, values), _extremes(block, values)
+            spare = scratch(values.numel(), dtype, values.device, 1)  # last, as it pushes the values out of the cache
+            others.add(block, sums, _sums(block, torch.eq(values, 0, out=spare)), *extremes)
             if dtype == torch.float64:  # the fast pass need not count these: such a tensor is measured again
                 nonfinite.add(block, _sums(block, torch.sub(values, values, out=spare).ne_(0)))
         figures = torch.cat([squared.result(), nonfinite.result(), others.result()])
@@ -143,14 +142,14 @@ def _hash_weights(device: torch.device) -> torch.Tensor:
 
 def _sums(block: Block, values: torch.Tensor) -> torch.Tensor:
     """One sum for a block from one tensor, else one for each row. Unlike its norm, torch's sum is pairwise."""
-    return values.sum(0, keepdim=True) if len(block.owners) == 1 else values.view(-1, block.width).sum(1)
+    return values.sum() if len(block.owners) == 1 else values.view(-1, block.width).sum(1)
 
 
 def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The maxima and the minima, in the form of `_sums`."""
     if len(block.owners) == 1:
-        low, high = values.aminmax()  # CUDA ignores keepdim here
-        return high.view(1), low.view(1)
+        low, high = values.aminmax()
+        return high, low
     rows = values.view(-1, block.width)
     return rows.amax(1), rows.amin(1)
 
@@ -162,11 +161,11 @@ def _fast_or_exact(
     trusted_squares: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
     """`trusted_squares(figures)` gives the sums of squares, with NaN for any other reason to measure again."""
-    if not all([tensor.is_cpu and tensor.dtype is not torch.float64 for tensor in tensors]):  # noqa: C419 - quicker
+    if any(not on_host or dtype is torch.float64 for on_host, dtype in set(map(_WHERE_AND_WHAT, tensors))):
         return measure(tensors, torch.float64, device)
     figures = measure(tensors, torch.float32, HOST)
-    totals = trusted_squares(figures)
-    suspects = (~((totals >= _TINY) & (totals < math.inf))).nonzero().view(-1).tolist()
+    totals = trusted_squares(figures).tolist()
+    suspects = [at for at, total in enumerate(totals) if not _TINY <= total < math.inf]
     # A sum of zero is mostly just that, which is quicker to confirm than to measure again.
     doubtful = [at for at in suspects if totals[at] != 0 or tensors[at].count_nonzero()]
     if doubtful:
@@ -182,8 +181,10 @@ class _Totals:
 
     def __init__(self, count: int, kinds: Sequence[str], device: torch.device) -> None:
         self._kinds = kinds
-        starts = [0.0 if kind in ("sum", "squares") else -math.inf for kind in kinds]
-        self._totals = torch.stack([torch.full((count,), at, dtype=torch.float64, device=device) for at in starts])
+        self._totals = torch.zeros(len(kinds), count, dtype=torch.float64, device=device)
+        for at, kind in enumerate(kinds):
+            if kind in ("max", "negated min"):
+                self._totals[at].fill_(-math.inf)
         self._columns: list[Sequence[torch.Tensor]] = []
         self._owners: list[int] = []
         self._lengths: list[int] = []
@@ -191,13 +192,13 @@ class _Totals:
 
     def add(self, block: Block, *columns: torch.Tensor) -> None:
         first = columns[0]
-        limit = 1 << 15 if first.is_cpu else 1 << 18
+        limit = 1 << 16 if first.is_cpu else 1 << 18
         if self._columns and (self._rows > limit or first.get_device() != self._columns[0][0].get_device()):
             self._fold()
         rows = first.numel()
         self._columns.append(columns)
         self._owners += block.owners
-        self._lengths += [rows] if len(block.owners) == 1 else [size // block.width for size in block.sizes]
+        self._lengths += [rows] if len(block.owners) == 1 else block.rows
         self._rows += rows
 
     def result(self) -> torch.Tensor:
@@ -209,7 +210,7 @@ class _Totals:
         device = self._totals.device
         owners, lengths = numbers_on(device, [self._owners, self._lengths], torch.int64)
         for kind, total, column in zip(self._kinds, self._totals, zip(*self._columns, strict=True), strict=True):
-            values, adds = moved(torch.cat(column), device).double(), kind in ("sum", "squares")
+            values, adds = moved(torch.hstack(column), device).double(), kind in ("sum", "squares")
             values = values.square_() if kind == "squares" else values.neg_() if kind == "negated min" else values
             runs = torch.segment_reduce(values, "sum" if adds else "max", lengths=lengths, unsafe=True)
             total.scatter_reduce_(0, owners, runs, "sum" if adds else "amax")

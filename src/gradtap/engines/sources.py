@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import cast
 
 import torch
 
@@ -35,6 +36,8 @@ class _EngineSource(Source):
 
     def _ask(self, question: Callable[[list[Slot]], Sequence[Pieces]], slots: list[Slot | None]) -> list[Pieces]:
         with self._explained():
+            if None not in slots:
+                return list(question(cast("list[Slot]", slots)))
             answers = iter(question([slot for slot in slots if slot]))
         return [next(answers) if slot else () for slot in slots]
 

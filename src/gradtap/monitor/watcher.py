@@ -22,9 +22,8 @@ from gradtap.monitor.log import LogWriter, format_step
 from gradtap.monitor.loggers import PREFIX, Logger, loggers_for
 from gradtap.monitor.record import Record
 from gradtap.ops import statistics
-from gradtap.ops.histograms import Histogram
-from gradtap.ops.histograms import histograms as measure_histograms
-from gradtap.ops.statistics import By, Moments, Stats
+from gradtap.ops.histograms import Histogram, Histograms
+from gradtap.ops.statistics import By, Moments, Norms, Stats
 from gradtap.tap import Binding, Handle
 from gradtap.view import View
 
@@ -93,9 +92,10 @@ class _Watcher:
             return
         first = binding.ranks.rank == 0
         with view.call(f"watch(every={self._every}, histograms={self._histograms}, ratios={self._ratios})") as call:
-            gradients = view.gather(call)
-            entries = gradients.access.entries
-            weights = dataclasses.replace(view, of="weights").gather(call, entries) if self._ratios else None
+            gradients = view.read(call)
+            entries, moments = gradients.entries, Moments(gradients)
+            bins = Histograms(gradients) if self._histograms else None
+            weights = Norms(dataclasses.replace(view, of="weights").read(call, entries), 2) if self._ratios else None
             labels = None if self._by is None else list(map(str, statistics.labels(entries, self._by)))
             # A checkpoint can leave ranks with different step counts. Going by the first rank's, they still meet.
             digits = call.share(first and digit == "1" for digit in format(tap.step, f"0{_STEP_BITS}b"))
@@ -104,13 +104,13 @@ class _Watcher:
         if step % self._every:
             return
 
-        moments = Moments(gradients)
-        counts = measure_histograms(gradients) if self._histograms else []
-        weight_norms = statistics.norms(weights, 2) if weights else []
+        table = moments.finish()
+        counts = bins.finish() if bins else []
+        weight_norms = weights.finish() if weights else []
         if first:
             names = [entry.name for entry in entries]
-            each = moments.grouped(names)
-            rows = each if labels is None else moments.grouped(labels)
+            each = table(names)
+            rows = each if labels is None else table(labels)
             ratios = _ratios(rows, labels or names, weight_norms)
             record = _record(step, binding.engine, entries, each, rows)
             self._outputs.write(binding, record, rows, ratios, _merged(labels or names, counts))

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from gradtap.core.blocks import in_step
-from gradtap.core.call import Access, Call
+from gradtap.core.call import Access, Call, Flags
 from gradtap.core.catalog import Entry
 from gradtap.core.pieces import Piece, Pieces
 from gradtap.core.placement import FlatSplit, Placement
@@ -43,14 +43,18 @@ def in_buckets(items: Sequence[T], entry_of: Callable[[T], Entry]) -> Iterator[l
 
 
 class Gather:
-    """Assembles entries of an access, named by their positions in it."""
+    """Assembles entries of an access, named by their positions in it.
 
-    def __init__(self, call: Call, access: Access) -> None:
+    Without a `call` in which the ranks can compare their layouts, everything takes the route that suits any.
+    """
+
+    def __init__(self, call: Call | None, access: Access) -> None:
         self.access, self._ranks = access, access.ranks
-        roles = [some[0].placement.plain_role if some else None for some in access.pieces]
+        roles = [some[0].placement.plain_role if some and call else None for some in access.pieces]
         sharded, replicated = (self._ranks.size, self._ranks.rank), (self._ranks.size, None)
-        self._not_sharded = call.share([role != sharded for role in roles])
-        self._not_replicated = call.share([role != replicated for role in roles])
+        share = call.share if call else Flags
+        self._not_sharded = share([role != sharded for role in roles])
+        self._not_replicated = share([role != replicated for role in roles])
         self._reserved: dict[int, torch.Tensor] = {}
         self._staging: torch.Tensor | None = None
 
@@ -185,17 +189,6 @@ class Gather:
 def whole_piece(tensor: torch.Tensor, ranks: Ranks) -> Piece:
     """A gathered tensor as a piece, of which every rank has a replica."""
     return Piece(tensor, Placement(tuple(tensor.shape), replica=ranks.rank, replicas=ranks.size))
-
-
-def reduced_pieces(gather: Gather) -> Iterator[list[tuple[int, Piece]]]:
-    """Batches of this rank's reduced pieces with their positions. What is still unreduced is gathered for it."""
-    access = gather.access
-    unreduced = access.unreduced
-    yield [(at, pieces[0]) for at, pieces in enumerate(access.pieces) if pieces and not unreduced[at]]
-    if any(unreduced):
-        for bucket, wholes in gather.buckets([at for at, pending in enumerate(unreduced) if pending]):
-            pairs = zip(bucket, wholes, strict=True)
-            yield [(at, whole_piece(whole, access.ranks)) for at, whole in pairs if whole is not None]
 
 
 def _pack(pieces: Sequence[Piece], target: torch.Tensor) -> None:

@@ -9,8 +9,9 @@ from typing import ClassVar
 import torch
 
 from gradtap.core.blocks import blocks, moved, scratch
-from gradtap.ops.gather import Gather
-from gradtap.ops.statistics import counted_pieces
+from gradtap.core.call import Access
+from gradtap.core.pieces import Piece
+from gradtap.ops.tally import Tally
 
 _LOWEST, _HIGHEST = -40, 16
 _BINS = _HIGHEST - _LOWEST + 2
@@ -29,19 +30,26 @@ class Histogram:
     nonfinite: int
 
 
-def histograms(gather: Gather) -> list[Histogram]:
-    """The histogram of each entry. One without a value counts as zeros."""
-    access = gather.access
-    counts = torch.zeros(len(access.entries), 2 * _BINS + 2, dtype=torch.int64, device=access.ranks.device)
-    for positions, pieces in counted_pieces(gather):
-        for at, piece in zip(positions, pieces, strict=True):
+class Histograms:
+    """The histogram of each entry; one without a value counts as zeros. Make it inside the call, and `finish` after."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._tally = Tally(access, self._measure, [0] * (2 * _BINS + 2))
+
+    def finish(self) -> list[Histogram]:
+        rows = self._access.ranks.sum(self._tally.finish()).T.long().tolist()
+        return [
+            Histogram(tuple(row[_BINS:-2]), entry.numel - sum(row[:-2]) - row[-1], tuple(row[:_BINS]), row[-1])
+            for entry, row in zip(self._access.entries, rows, strict=True)
+        ]
+
+    def _measure(self, positions: list[int], pieces: list[Piece]) -> torch.Tensor:
+        counts = torch.zeros(len(pieces), 2 * _BINS + 2, dtype=torch.float64, device=self._access.ranks.device)
+        for at, piece, row in zip(positions, pieces, counts, strict=True):
             for block in blocks([piece.tensor]):
-                counts[at] += moved(_count(block.flat(access.entries[at].dtype), piece.scale), counts.device)
-    rows = zip(access.entries, access.ranks.sum(counts).tolist(), strict=True)
-    return [
-        Histogram(tuple(row[_BINS:-2]), entry.numel - sum(row[:-2]) - row[-1], tuple(row[:_BINS]), row[-1])
-        for entry, row in rows
-    ]
+                row += moved(_count(block.flat(self._access.entries[at].dtype), piece.scale), row.device)
+        return counts.T
 
 
 def _count(values: torch.Tensor, scale: float) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
@@ -10,48 +11,46 @@ import torch
 
 from gradtap.core import measure
 from gradtap.core.blocks import numbers_on
+from gradtap.core.call import Access
 from gradtap.core.catalog import Entry
 from gradtap.core.measure import MAX, SQUARES, SUM
 from gradtap.core.names import layer_of, module_of
 from gradtap.core.pieces import Piece
 from gradtap.errors import BadValueError
-from gradtap.ops.gather import Gather, reduced_pieces
+from gradtap.ops.tally import Tally
 
 By = str | int | Callable[[str], str] | None
 
 
-def counted_pieces(gather: Gather) -> Iterator[tuple[list[int], list[Piece]]]:
-    """Batches of reduced pieces with their positions. Over all ranks, each element is in exactly one."""
-    entries = gather.access.entries
-    for batch in reduced_pieces(gather):
-        mine = [(at, p) for at, p in batch if p.placement.replicas == 1 or entries[at].speaks_for(p.placement)]
-        if mine:
-            yield [at for at, _ in mine], [piece for _, piece in mine]
+class Norms:
+    """The norm of each entry. Make it inside the call, and `finish` it afterwards."""
 
+    def __init__(self, access: Access, order: float) -> None:
+        self._access, self._order, self._device = access, order, access.ranks.device
+        self._tally = Tally(access, self._squares, [0]) if order == 2 else Tally(access, self._peaks, [0, 0])
 
-def norms(gather: Gather, order: float) -> list[float]:
-    """The norm of each entry."""
-    ranks, count = gather.access.ranks, len(gather.access.entries)
-    if order == 2:
-        totals = _zeros(gather, count)
-        for at, pieces in counted_pieces(gather):
-            totals[_index(at, totals)] = (
-                measure.squares(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device) ** 2
-            )
-        return ranks.sum(totals).sqrt().tolist()
-    found = _zeros(gather, 2, count)
-    for at, pieces in counted_pieces(gather):
-        found[:, _index(at, found)] = measure.peaks(_tensors(pieces), ranks.device) / _scales(pieces, ranks.device)
-    peaks = [math.nan if nan else peak for peak, nan in ranks.max(found).T.tolist()]
-    if order == math.inf:
-        return peaks
-    # Powers are taken relative to the peak, or a high order would underflow even in fp64.
-    units = [peak if 0 < peak < math.inf else 1.0 for peak in peaks]
-    totals = _zeros(gather, count)
-    for at, pieces in counted_pieces(gather):
-        scaled = [units[position] * piece.scale for position, piece in zip(at, pieces, strict=True)]
-        totals[_index(at, totals)] = measure.powers(_tensors(pieces), scaled, order, ranks.device)
-    return [unit * root for unit, root in zip(units, ranks.sum(totals).pow(1 / order).tolist(), strict=True)]
+    def finish(self) -> list[float]:
+        ranks, order = self._access.ranks, self._order
+        if order == 2:
+            return list(map(math.sqrt, ranks.sum(self._tally.finish()).tolist()[0]))
+        peaks = [math.nan if nan else peak for peak, nan in ranks.max(self._tally.finish()).T.tolist()]
+        if order == math.inf:
+            return peaks
+        # Powers are taken relative to the peak, or a high order would underflow even in fp64.
+        units = [peak if 0 < peak < math.inf else 1.0 for peak in peaks]
+
+        def powers(positions: list[int], pieces: list[Piece]) -> torch.Tensor:
+            scaled = [units[at] * piece.scale for at, piece in zip(positions, pieces, strict=True)]
+            return measure.powers(_tensors(pieces), scaled, order, self._device)[None]
+
+        (roots,) = ranks.sum(Tally(self._access, powers, [0]).finish()).pow(1 / order).tolist()
+        return [unit * root for unit, root in zip(units, roots, strict=True)]
+
+    def _squares(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
+        return measure.squares(_tensors(pieces), self._device).div_(_scales(pieces, self._device) ** 2)[None]
+
+    def _peaks(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
+        return measure.peaks(_tensors(pieces), self._device).div_(_scales(pieces, self._device))
 
 
 def total_norm(values: Sequence[float], order: float) -> float:
@@ -122,32 +121,38 @@ def labels(entries: Sequence[Entry], by: By) -> list[str]:
 
 
 class Moments:
-    """The sums and extremes of each entry, from which tables with any grouping follow without more communication."""
+    """The sums and extremes of each entry. Make it inside the call, and `finish` it afterwards."""
 
-    def __init__(self, gather: Gather) -> None:
-        access = gather.access
-        ranks, table = access.ranks, _zeros(gather, 6, len(access.entries))
-        table[MAX:] = -math.inf
-        for at, pieces in counted_pieces(gather):
-            found, scales = measure.moments(_tensors(pieces), ranks.device), _scales(pieces, ranks.device)
-            found[SUM] /= scales
-            found[SQUARES] /= scales.square()
-            found[MAX:] /= scales
-            table[:, _index(at, table)] = found
-        columns = torch.cat([ranks.sum(table[:MAX]), ranks.max(table[MAX:])]).T.tolist()
-        self._rows = [
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._tally = Tally(access, self._measure, [0] * MAX + [-math.inf] * 2)
+
+    def _measure(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
+        device = self._access.ranks.device
+        found, scales = measure.moments(_tensors(pieces), device), _scales(pieces, device)
+        found[SUM] /= scales
+        found[SQUARES] /= scales**2
+        found[MAX:] /= scales
+        return found
+
+    def finish(self) -> Callable[[Sequence[str]], Stats]:
+        """What makes a table in which entry `i` counts in the row `names[i]`, with no more communication."""
+        access, table = self._access, self._tally.finish()
+        columns = torch.cat([access.ranks.sum(table[:MAX]), access.ranks.max(table[MAX:])]).T.tolist()
+        rows = [
             [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0, 0.0, entry.numel, 0.0, 0.0]
             for entry, present, column in zip(access.entries, access.present, columns, strict=True)
         ]
+        return functools.partial(_grouped, rows)
 
-    def grouped(self, names: Sequence[str]) -> Stats:
-        """A table in which entry `i` counts in the row `names[i]`."""
-        merged: dict[str, list[float]] = {}
-        for name, row in zip(names, self._rows, strict=True):
-            if before := merged.get(name):
-                row = [a + b for a, b in zip(before[:6], row, strict=False)] + list(map(max, before[6:], row[6:]))
-            merged[name] = row
-        return Stats({name: _stat(*row) for name, row in merged.items()})
+
+def _grouped(rows: Sequence[list[float]], names: Sequence[str]) -> Stats:
+    merged: dict[str, list[float]] = {}
+    for name, row in zip(names, rows, strict=True):
+        if before := merged.get(name):
+            row = [a + b for a, b in zip(before[:6], row, strict=False)] + list(map(max, before[6:], row[6:]))
+        merged[name] = row
+    return Stats({name: _stat(*row) for name, row in merged.items()})
 
 
 def _stat(
@@ -160,17 +165,10 @@ def _stat(
     return Stat(int(numel), math.sqrt(squares), mean, std, low, high, int(zeros), int(bad), int(absent))
 
 
-def _zeros(gather: Gather, *shape: int) -> torch.Tensor:
-    return torch.zeros(shape, dtype=torch.float64, device=gather.access.ranks.device)
-
-
 def _tensors(pieces: Sequence[Piece]) -> list[torch.Tensor]:
     return [piece.values for piece in pieces]
 
 
-def _scales(pieces: Sequence[Piece], device: torch.device) -> torch.Tensor:
-    return numbers_on(device, [piece.scale for piece in pieces])
-
-
-def _index(positions: Sequence[int], table: torch.Tensor) -> torch.Tensor | slice:
-    return slice(None) if len(positions) == table.shape[-1] else numbers_on(table.device, positions, torch.int64)
+def _scales(pieces: Sequence[Piece], device: torch.device) -> torch.Tensor | float:
+    scales = [piece.scale for piece in pieces]
+    return scales[0] if len(set(scales)) == 1 else numbers_on(device, scales)
