@@ -124,6 +124,23 @@ def test_activation_checkpointing(setup, checkpointing):
         run.step(None if "between" in setup.lacks else run.check_gradients, run.check_gradients)
 
 
+@conforms("gradient", "accumulation", "evaluation", depth=2)
+def test_an_evaluation_before_the_step(setup):
+    run = Run(setup, accumulation=2)
+
+    def evaluate():
+        with torch.no_grad():
+            run.job.loss(run.job.model, run.job.batch((0, 0, 0)))
+        run.follow_gradients()
+        run.grads.scale_(2.0)
+        for parameter in run.parameters.values():
+            if parameter.grad is not None:
+                parameter.grad *= 2
+
+    for _ in range(2):
+        run.step(None if "between" in setup.lacks else evaluate, evaluate)
+
+
 @conforms("gradient")
 def test_moments_hooks_and_keep(setup):
     run = Run(setup, accumulation=1 if "accumulation" in setup.faults else 2)

@@ -70,7 +70,7 @@ class Setup:
     precision: str = "fp32"
     ranks: int = 3
     depth: int = 1
-    """0: reads and edits alone; 1: the whole suite; 2: also in the quick subset."""
+    """0: reads and edits alone, and the rest with `--long`; 1: the whole suite; 2: also in the quick subset."""
     pipeline: bool = False
     """The micro-batches run in one call, `Job.window`."""
     opaque: bool = False

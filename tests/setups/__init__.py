@@ -32,7 +32,7 @@ def named(name):
 
 
 def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
-    """Decorates `test(setup, ...)`, so that it runs on the ranks of each set-up that is at least `depth` deep.
+    """Decorates `test(setup, ...)`, so that it runs on each set-up's ranks: with `--long` alone, if not `depth` deep.
 
     `needs` are what the test relies on. A set-up that `lacks` one is left out, and one with a fault in one must fail:
 
@@ -42,6 +42,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     between         the gradient can be used between micro-batches
     outside         the gradient can be used outside `before_step`
     second          a second backward may follow the last of a window
+    evaluation      so may a forward without gradients
     overflow        the engine skips a step on an inf, and recovers
     checkpointing   the fixture's model follows `Recipe.checkpointing`
     late            it follows `Recipe.late`, and the engine's backward survives that
@@ -53,13 +54,14 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     cases = []
     for setup in SETUPS:
         lacks = set(setup.lacks)
-        lacks |= {"between", "second"} if setup.pipeline else set()
+        lacks |= {"between", "second", "evaluation"} if setup.pipeline else set()
         lacks |= {"outside"} if setup.opaque else set()
         lacks |= {"overflow"} if setup.precision != "fp16" else set()
-        if setup.depth >= depth and lacks.isdisjoint(needs) and where(setup):
+        if lacks.isdisjoint(needs) and where(setup):
             faults = [setup.faults[need] for need in needs if need in setup.faults]
             marks = [pytest.mark.xfail(reason=fault, raises=AssertionError, strict=True) for fault in faults[:1]]
-            cases.append(pytest.param(setup, id=setup.name, marks=marks + [pytest.mark.quick] * (setup.depth == 2)))
+            marks += [pytest.mark.long] * (setup.depth < depth) + [pytest.mark.quick] * (setup.depth == 2)
+            cases.append(pytest.param(setup, id=setup.name, marks=marks))
 
     def decorate(test):
         @functools.wraps(test)

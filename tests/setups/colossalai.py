@@ -202,6 +202,7 @@ SEQUENCE = {"enable_sequence_parallelism": True, "sequence_parallelism_mode": "s
 INTERLEAVED = {"pp_style": "interleaved", "num_model_chunks": 2, "overlap_p2p": False}
 STAYS_NAN = {"overflow": "Gemini with accumulation: after an overflow, the next step adds to the spoilt gradient"}
 OVERWEIGHTS = {"accumulation": "Gemini with keep_gathered: earlier micro-batches count once for each rank"}
+MISPLACED = {"evaluation": "Gemini with the optimizer on the host: a forward before the step fails an assertion"}
 UNCLIPPED = {"clipping": "Gemini in bf16: HybridAdam's path for the host ignores max_norm"}
 OFFLOAD = {"offload_optim_frac": 1.0, "offload_param_frac": 1.0}
 
@@ -215,7 +216,7 @@ SETUPS = [
     gemini("", depth=1),
     gemini("-gathered", gathered=True),
     gemini("-offload", **OFFLOAD),
-    gemini("-accumulate", depth=1, accumulate=True, faults=STAYS_NAN, offload_optim_frac=1.0),
+    gemini("-accumulate", depth=1, accumulate=True, faults=STAYS_NAN | MISPLACED, offload_optim_frac=1.0),
     gemini("-accumulate-gathered", accumulate=True, gathered=True, faults=STAYS_NAN | OVERWEIGHTS),
     gemini("-no-master-extra-dp", ranks=4, master_weights=False, extra_dp_size=2),
     gemini("-bf16", "bf16", faults=() if GPU else UNCLIPPED),

@@ -15,7 +15,7 @@ from tests.cpu.fsdp1 import allow_offload
 from tests.harness.job import LOSS_SCALE, Setup
 from tests.harness.model import make_model, make_optimizer
 from tests.harness.ranks import GPU, device
-from tests.setups.pytorch import DTYPES, TorchJob
+from tests.setups.pytorch import DTYPES, STALE_WEIGHTS, TorchJob
 
 
 class Fsdp1(TorchJob):
@@ -89,7 +89,8 @@ FLAT = {"groups": 1, "frozen": ("blocks.0.up.weight", "blocks.0.up.bias")}
 def setup(name, strategy="FULL_SHARD", precision="fp32", *, depth=0, **options):
     job = partial(Fsdp1, strategy=strategy, precision=precision, **options)
     ranks = 4 if "HYBRID" in strategy else 3
-    return Setup(name, job, "FSDP1", precision, ranks, depth, recipe=FLAT if options.get("flat") else {})
+    facts = {"faults": {} if strategy == "NO_SHARD" else STALE_WEIGHTS, "recipe": FLAT if options.get("flat") else {}}
+    return Setup(name, job, "FSDP1", precision, ranks, depth, **facts)
 
 
 SETUPS = [

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from tests.harness.job import LOSS_SCALE, Setup
 from tests.harness.ranks import GPU, device
-from tests.setups.pytorch import DTYPES, TorchJob
+from tests.setups.pytorch import DTYPES, STALE_WEIGHTS, TorchJob
 
 
 class Fsdp2(TorchJob):
@@ -42,7 +42,7 @@ class Fsdp2(TorchJob):
 
 SETUPS = [
     Setup("fsdp2", Fsdp2, "FSDP2", depth=2),
-    Setup("fsdp2-sync", partial(Fsdp2, sync="always", reshard=False), "FSDP2"),
+    Setup("fsdp2-sync", partial(Fsdp2, sync="always", reshard=False), "FSDP2", faults=STALE_WEIGHTS),
     Setup("fsdp2-offload", partial(Fsdp2, offload=True), "FSDP2", depth=0),
     Setup("fsdp2-bf16", partial(Fsdp2, precision="bf16"), "FSDP2", "bf16", depth=0),
     Setup("fsdp2-bf16-reduce-fp32", partial(Fsdp2, precision="bf16", reduce=torch.float32), "FSDP2", "bf16"),

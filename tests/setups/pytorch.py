@@ -97,6 +97,8 @@ class Ddp(Plain):
 
 UNSCALED = frozenset({"second"})  # a scaler takes no backward after unscale_
 
+STALE_WEIGHTS = {"evaluation": "FSDP: weights that a forward left gathered are used again after the step"}
+
 SETUPS = [
     Setup("plain", Plain, "PyTorch", ranks=0, depth=2),
     Setup("plain-distributed", Plain, "PyTorch", ranks=1, depth=0),

@@ -16,7 +16,7 @@ import gradtap
 from tests.harness.job import Setup
 from tests.harness.model import Block, loss_of, make_batch
 from tests.harness.ranks import device
-from tests.setups.pytorch import TorchJob
+from tests.setups.pytorch import STALE_WEIGHTS, TorchJob
 
 
 class OnMesh(TorchJob):
@@ -141,10 +141,9 @@ class Pipeline(OnMesh):
 
 def tensor_parallel(name, engine, ranks, lacks=(), **options):
     # The vocabulary and the width stay odd; a split dimension must be even.
-    lacks = frozenset({"late", "net", *lacks})
-    return Setup(
-        name, partial(TensorParallel, **options), engine, ranks=ranks, lacks=lacks, recipe={"sizes": (11, 7, 14)}
-    )
+    facts = {"lacks": frozenset({"late", "net", *lacks}), "recipe": {"sizes": (11, 7, 14)}}
+    faults = STALE_WEIGHTS if "data_size" in options else {}
+    return Setup(name, partial(TensorParallel, **options), engine, ranks=ranks, faults=faults, **facts)
 
 
 def pipeline(name, schedule, ranks, depth=0, lacks=(), **options):
