@@ -122,7 +122,7 @@ class Gradients(Reading):
         with self._view.call(f"clip_norm_({shown(max_norm)}, ord={shown(ord)})") as call:
             call.require_same(bound := arguments.limit(max_norm, "max_norm"))
             order, editing = arguments.order(ord), self._view.edit(call)
-            norms = statistics.Norms(editing.access, order)
+            norms = statistics.Norms(call, editing.access, order)
         norm = statistics.total_norm(norms.finish(), order)
         if math.isfinite(norm) and (factor := bound / (norm + 1e-6)) < 1:  # as torch's clip_grad_norm_
             editing.apply(edit.scale(dict.fromkeys(editing.access.entries, factor)), linear=True)

@@ -145,13 +145,13 @@ class Reading:
         """
         with self._view.call(f"stats(by={shown(by)})") as call:
             access = self._view.read(call)
-            labels, moments = statistics.labels(access.entries, by), statistics.Moments(access)
+            labels, moments = statistics.labels(access.entries, by), statistics.Moments(call, access)
         return moments.finish()(labels)
 
     def histograms(self) -> dict[str, Histogram]:
         """Counts by sign and power of two, with the same bins on every step. All ranks must call it."""
         with self._view.call("histograms()") as call:
-            counts = Histograms(access := self._view.read(call))
+            counts = Histograms(call, access := self._view.read(call))
         return {entry.name: found for entry, found in zip(access.entries, counts.finish(), strict=True)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -190,5 +190,5 @@ class Reading:
     def _norms(self, name: str, ord: float) -> dict[str, float]:
         with self._view.call(f"{name}(ord={shown(ord)})") as call:
             order, access = arguments.order(ord), self._view.read(call)
-            norms = statistics.Norms(access, order)
+            norms = statistics.Norms(call, access, order)
         return {entry.name: norm for entry, norm in zip(access.entries, norms.finish(), strict=True)}

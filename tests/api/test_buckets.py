@@ -10,7 +10,7 @@ import gradtap
 from gradtap.ops import gather
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run
-from tests.harness.traffic import traffic
+from tests.harness.traffic import traffic, without_enclosures
 from tests.setups import named
 
 
@@ -46,8 +46,21 @@ def test_counts_do_not_depend_on_the_number_of_parameters():
         model(torch.ones(4)).sum().backward()
         counts.append([])
         for call in (grads.norms, grads.stats, grads.histograms, grads.gather, lambda g=grads: list(g.items())):
-            with traffic() as moved:
+            with without_enclosures(), traffic() as moved:
                 call()
             counts[-1].append(len(moved.names))
         assert moved.nbytes == layers * 20 * 4
     assert counts == [[1, 2, 1, 2, 2]] * 2
+
+
+@on_ranks(2)
+def test_only_few_figures_travel_with_the_agreement():
+    model = fully_shard(nn.Sequential(*(nn.Linear(4, 4) for _ in range(100))), mesh=init_device_mesh("cpu", (2,)))
+    grads = gradtap.attach(model, torch.optim.Adam(model.parameters()))
+    model(torch.ones(4)).sum().backward()
+    for call, collectives in ((grads.norms, 0), (grads.stats, 0), (grads.histograms, 1)):
+        with traffic() as moved:
+            found = call()
+        assert len(moved.names) == collectives
+        with without_enclosures():
+            assert found == call()

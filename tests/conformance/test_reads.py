@@ -10,6 +10,7 @@ import torch.distributed as dist
 import gradtap
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
+from tests.harness.traffic import without_enclosures
 from tests.setups import conforms
 
 
@@ -70,6 +71,8 @@ def test_reads_match_one_process(setup):
 
     def after():
         between()
+        with without_enclosures():
+            check_figures(run)
         expected = run.expected()
         assert_all_close(dict(grads.items()), expected, run.tolerance)
         assert all(value is None or value.dtype == torch.float32 for value in grads.gather().values())

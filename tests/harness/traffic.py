@@ -7,12 +7,24 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gradtap.core import enclosure
+
 
 @dataclass
 class Traffic:
     names: list[str] = field(default_factory=list)
     nbytes: int = 0
     """The size of each collective's largest tensor, summed."""
+
+
+@contextlib.contextmanager
+def without_enclosures():
+    """Figures go by all-reduce, as they do on GPUs or on many ranks, however few they are."""
+    before, enclosure.STORE_BYTES = enclosure.STORE_BYTES, 0
+    try:
+        yield
+    finally:
+        enclosure.STORE_BYTES = before
 
 
 @contextlib.contextmanager

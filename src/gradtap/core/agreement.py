@@ -45,6 +45,8 @@ class Ballot(NamedTuple):
     """The class name and message of what went wrong on this rank."""
     masks: Sequence[str] = ()
     """Hexadecimal bit masks, to be joined over the ranks with OR."""
+    enclosures: Sequence[str] = ()
+    """Texts for all ranks to read."""
 
 
 class Verdict(NamedTuple):
@@ -56,6 +58,8 @@ class Verdict(NamedTuple):
     same_moment: bool = True
     absent: Sequence[int] = ()
     """The ranks that had not come when the round was aborted. They step over it."""
+    enclosures: Sequence[Sequence[str]] = ()
+    """For each of a ballot's enclosures, that of every rank."""
 
 
 class Channel:
@@ -171,7 +175,10 @@ def judge(ballots: Sequence[tuple[Ballot, list[int]]]) -> Verdict:
             "broadcast what was computed from local data or drawn at random."
         )
     columns = zip(*(ballot.masks for ballot, _ in ballots), strict=True)
-    return Verdict([hex(functools.reduce(operator.or_, (int(mask, 16) for mask in column))) for column in columns])
+    masks = [hex(functools.reduce(operator.or_, (int(mask, 16) for mask in column))) for column in columns]
+    # By rank, not by arrival, so that sums of them round alike in every run.
+    enclosed = sorted((rank, ballot.enclosures) for ballot, ranks in ballots if ballot.enclosures for rank in ranks)
+    return Verdict(masks, enclosures=list(zip(*(texts for _, texts in enclosed), strict=True)))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -6,9 +6,12 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from types import TracebackType
 
+import torch
+
 from gradtap import errors
 from gradtap.core.agreement import Ballot
 from gradtap.core.catalog import Entry
+from gradtap.core.enclosure import Enclosure
 from gradtap.core.pieces import Source, is_reduced
 from gradtap.core.ranks import Ranks
 from gradtap.errors import GradtapError, RankMismatchError
@@ -40,6 +43,7 @@ class Call:
         self._request, self._moment, self._timeout = request, moment, timeout
         self._detail = hashlib.blake2b(digest_size=8)
         self._flags: list[Flags] = []
+        self._enclosures: list[Enclosure] = []
 
     def require_same(self, value: object) -> None:
         """Make it a mismatch if `str(value)` differs between the ranks."""
@@ -48,6 +52,10 @@ class Call:
     def share(self, values: Iterable[bool]) -> Flags:
         self._flags.append(Flags(values))
         return self._flags[-1]
+
+    def enclose(self, table: torch.Tensor) -> Enclosure:
+        self._enclosures.append(Enclosure(table))
+        return self._enclosures[-1]
 
     def read(self, source: Source, entries: Sequence[Entry]) -> Access:
         source.require_readable(entries)
@@ -65,7 +73,8 @@ class Call:
         if error is not None and not isinstance(error, Exception):
             return  # an interrupt or an exit must not wait for anyone
         masks = [hex(flags.mask) for flags in self._flags]
-        ballot = Ballot(self._request, self._moment, self._detail.hexdigest(), describe_error(error), masks)
+        texts = [] if error else [enclosure.text for enclosure in self._enclosures]
+        ballot = Ballot(self._request, self._moment, self._detail.hexdigest(), describe_error(error), masks, texts)
         try:
             verdict = self.ranks.agree(ballot, self._timeout)
             if verdict.mismatch:
@@ -80,6 +89,8 @@ class Call:
             raise getattr(errors, verdict.error[0], GradtapError)(verdict.error[1])
         for flags, mask in zip(self._flags, verdict.masks, strict=True):
             flags.mask = int(mask, 16)
+        for enclosure, received in zip(self._enclosures, verdict.enclosures, strict=True):
+            enclosure.received = received
 
 
 def describe_error(error: BaseException | None) -> tuple[str, ...]:

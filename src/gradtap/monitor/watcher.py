@@ -93,9 +93,10 @@ class _Watcher:
         first = binding.ranks.rank == 0
         with view.call(f"watch(every={self._every}, histograms={self._histograms}, ratios={self._ratios})") as call:
             gradients = view.read(call)
-            entries, moments = gradients.entries, Moments(gradients)
-            bins = Histograms(gradients) if self._histograms else None
-            weights = Norms(dataclasses.replace(view, of="weights").read(call, entries), 2) if self._ratios else None
+            entries, moments = gradients.entries, Moments(call, gradients)
+            bins = Histograms(call, gradients) if self._histograms else None
+            of_weights = dataclasses.replace(view, of="weights")
+            weights = Norms(call, of_weights.read(call, entries), 2) if self._ratios else None
             labels = None if self._by is None else list(map(str, statistics.labels(entries, self._by)))
             # A checkpoint can leave ranks with different step counts. Going by the first rank's, they still meet.
             digits = call.share(first and digit == "1" for digit in format(tap.step, f"0{_STEP_BITS}b"))

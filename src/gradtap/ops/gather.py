@@ -193,7 +193,7 @@ def whole_piece(tensor: torch.Tensor, ranks: Ranks) -> Piece:
 
 def _pack(pieces: Sequence[Piece], target: torch.Tensor) -> None:
     """Lay flat pieces end to end, without their scale."""
-    if len({(piece.scale, piece.tensor.dtype, piece.tensor.get_device()) for piece in pieces}) == 1:
+    if len({(piece.scale, piece.values.dtype, piece.values.get_device()) for piece in pieces}) == 1:
         _concatenate([piece.tensor for piece in pieces], target)
         if pieces[0].scale != 1:
             target.div_(pieces[0].scale)

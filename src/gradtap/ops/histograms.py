@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 
 from gradtap.core.blocks import blocks, moved, scratch
-from gradtap.core.call import Access
+from gradtap.core.call import Access, Call
 from gradtap.core.pieces import Piece
 from gradtap.ops.tally import Tally
 
@@ -33,12 +33,12 @@ class Histogram:
 class Histograms:
     """The histogram of each entry; one without a value counts as zeros. Make it inside the call, and `finish` after."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, call: Call, access: Access) -> None:
         self._access = access
-        self._tally = Tally(access, self._measure, [0] * (2 * _BINS + 2))
+        self._tally = Tally(call, access, self._measure, sums=2 * _BINS + 2)
 
     def finish(self) -> list[Histogram]:
-        rows = self._access.ranks.sum(self._tally.finish()).T.long().tolist()
+        rows = self._tally.finish().T.long().tolist()
         return [
             Histogram(tuple(row[_BINS:-2]), entry.numel - sum(row[:-2]) - row[-1], tuple(row[:_BINS]), row[-1])
             for entry, row in zip(self._access.entries, rows, strict=True)

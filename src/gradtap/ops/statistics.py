@@ -11,7 +11,7 @@ import torch
 
 from gradtap.core import measure
 from gradtap.core.blocks import numbers_on
-from gradtap.core.call import Access
+from gradtap.core.call import Access, Call
 from gradtap.core.catalog import Entry
 from gradtap.core.measure import MAX, SQUARES, SUM
 from gradtap.core.names import layer_of, module_of
@@ -25,15 +25,15 @@ By = str | int | Callable[[str], str] | None
 class Norms:
     """The norm of each entry. Make it inside the call, and `finish` it afterwards."""
 
-    def __init__(self, access: Access, order: float) -> None:
+    def __init__(self, call: Call, access: Access, order: float) -> None:
         self._access, self._order, self._device = access, order, access.ranks.device
-        self._tally = Tally(access, self._squares, [0]) if order == 2 else Tally(access, self._peaks, [0, 0])
+        self._tally = Tally(call, access, self._squares, 1) if order == 2 else Tally(call, access, self._peaks, 0, 2)
 
     def finish(self) -> list[float]:
-        ranks, order = self._access.ranks, self._order
+        table, order = self._tally.finish(), self._order
         if order == 2:
-            return list(map(math.sqrt, ranks.sum(self._tally.finish()).tolist()[0]))
-        peaks = [math.nan if nan else peak for peak, nan in ranks.max(self._tally.finish()).T.tolist()]
+            return list(map(math.sqrt, table.tolist()[0]))
+        peaks = [math.nan if nan > 0 else max(peak, 0.0) for peak, nan in table.T.tolist()]
         if order == math.inf:
             return peaks
         # Powers are taken relative to the peak, or a high order would underflow even in fp64.
@@ -43,7 +43,7 @@ class Norms:
             scaled = [units[at] * piece.scale for at, piece in zip(positions, pieces, strict=True)]
             return measure.powers(_tensors(pieces), scaled, order, self._device)[None]
 
-        (roots,) = ranks.sum(Tally(self._access, powers, [0]).finish()).pow(1 / order).tolist()
+        (roots,) = Tally(None, self._access, powers, 1).finish().pow(1 / order).tolist()
         return [unit * root for unit, root in zip(units, roots, strict=True)]
 
     def _squares(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
@@ -123,9 +123,9 @@ def labels(entries: Sequence[Entry], by: By) -> list[str]:
 class Moments:
     """The sums and extremes of each entry. Make it inside the call, and `finish` it afterwards."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, call: Call, access: Access) -> None:
         self._access = access
-        self._tally = Tally(access, self._measure, [0] * MAX + [-math.inf] * 2)
+        self._tally = Tally(call, access, self._measure, sums=MAX, maxima=2)
 
     def _measure(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
         device = self._access.ranks.device
@@ -137,8 +137,7 @@ class Moments:
 
     def finish(self) -> Callable[[Sequence[str]], Stats]:
         """What makes a table in which entry `i` counts in the row `names[i]`, with no more communication."""
-        access, table = self._access, self._tally.finish()
-        columns = torch.cat([access.ranks.sum(table[:MAX]), access.ranks.max(table[MAX:])]).T.tolist()
+        access, columns = self._access, self._tally.finish().T.tolist()
         rows = [
             [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0, 0.0, entry.numel, 0.0, 0.0]
             for entry, present, column in zip(access.entries, access.present, columns, strict=True)
