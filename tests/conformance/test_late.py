@@ -42,7 +42,7 @@ def test_late_gradients_train_as_ordinary_ones(setup):
     check_warning(run)
 
 
-@conforms("gradient", "late", "net", where=lambda setup: setup.ranks == 3 and not setup.pipeline, ranks=1)
+@conforms("late", "net", where=lambda setup: setup.ranks == 3 and not setup.pipeline, ranks=1)
 def test_one_rank_is_warned_too(setup):
     """There a gradient that is assigned by hand counts, but the zeros that an engine leaves must not pass for one."""
     check_warning(Run(setup, late=True, unused=False))

@@ -127,9 +127,9 @@ def test_activation_checkpointing(setup, checkpointing):
         run.step(None if "between" in setup.lacks else run.check_gradients, run.check_gradients)
 
 
-@conforms("gradient", "accumulation", "evaluation", depth=2)
+@conforms("gradient", "evaluation", depth=2)
 def test_an_evaluation_before_the_step(setup):
-    run = Run(setup, accumulation=2)
+    run = Run(setup, accumulation=1 if "accumulation" in setup.faults else 2)
 
     def evaluate():
         with torch.no_grad():
@@ -210,7 +210,7 @@ def test_attaching_after_backward(setup):
         run.attach().norm()
 
 
-@conforms()
+@conforms("rebuild")
 def test_looking_changes_nothing(setup):
     results = []
     for attached in (False, True):

@@ -49,6 +49,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     reduced         every gradient is reduced after the last backward
     local           `local()` works then
     late-attach     the engine's state proves the phase to a new attachment
+    rebuild         a process can build the engine twice
     net             it is `tests.harness.model.Net`, with any sizes, on any number of ranks
     """
     cases = []

@@ -224,10 +224,10 @@ SETUPS = [
     Setup("colossal-ddp-fp16", partial(Ddp, amp=True), "ColossalAI DDP", "fp16", depth=0),
     Setup("hybrid-dp", partial(Hybrid, precision="fp32", custom_policy=Unsplit(), no_sync=True), "ColossalAI hybrid"),
     hybrid("tp-fused", ranks=2, tp_size=2, faults=FUSED_NORM),
-    hybrid("tp-dp-sequence", "fp16", tp_size=2, no_sync=True, family="llama", **SEQUENCE),
+    hybrid("tp-dp-sequence", "fp16", tp_size=2, no_sync=True, family="llama", lacks={"late-attach"}, **SEQUENCE),
     hybrid("tp-zero2", "fp16", tp_size=2, zero_stage=2, recipe=NO_CLIPPING),
     hybrid("tp-zero1-sequence", "bf16", tp_size=2, zero_stage=1, no_sync=True, family="llama", **SEQUENCE),
-    hybrid("pp-tp", pp_size=2, tp_size=2, recipe=NO_CLIPPING),
+    hybrid("pp-tp", pp_size=2, tp_size=2, recipe=NO_CLIPPING, lacks={"late-attach"}),
     hybrid("pp-zero1", "fp16", pp_size=2, zero_stage=1),
     hybrid("pp-interleaved", ranks=2, pp_size=2, layers=4, family="llama", **INTERLEAVED),
 ]

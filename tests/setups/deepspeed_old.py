@@ -13,6 +13,8 @@ KEEPS_LAST = {"accumulation": "DeepSpeed 0.17.6, ZeRO-2: only the last micro-bat
 
 def old(name, stage, precision="fp32", **options):
     lacks = frozenset({"late", "between"} if stage > 1 else {"late"})
+    if VERSION == "0.17.6" and stage in (1, 2) and not options.get("offload"):
+        lacks |= {"second"}  # the engine's backward fails on it
     return setup(f"{VERSION}-{name}", stage, precision, ranks=2, lacks=lacks, **options)
 
 

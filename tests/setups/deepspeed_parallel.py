@@ -103,8 +103,8 @@ AUTOTP = autotp(
 )
 
 
-def pipeline(name, stage, precision="fp32", **options):
-    lacks = frozenset({"net", "checkpointing"})
+def pipeline(name, stage, precision="fp32", lacks=(), **options):
+    lacks = frozenset({"net", "checkpointing", *lacks})
     return setup(name, stage, precision, job=Pipeline, pipeline=True, opaque=True, lacks=lacks, **options)
 
 
@@ -127,7 +127,7 @@ HPZ = {"zero_init": True, "zero": {**BUCKETS, "zero_hpz_partition_size": 2}}
 
 SETUPS = [
     pipeline("ds-pipe2", 0, ranks=2, faults=TIED_TWICE),
-    pipeline("ds-pipe3", 0, stages=3, ranks=3, recipe={"clip": 0.0}),
+    pipeline("ds-pipe3", 0, stages=3, ranks=3, recipe={"clip": 0.0}, lacks={"late"}),  # its last stage has no block
     pipeline("ds-pipe2-zero1", 1, ranks=4, depth=1),
     pipeline("ds-pipe2-bf16-optimizer", 1, "bf16", ranks=4, **BF16_OPTIMIZER),
     pipeline("ds-pipe2-moe2-zero1", 1, ep_size=2, ranks=4),
@@ -137,5 +137,5 @@ SETUPS = [
     experts("ds-moe2", 0, ranks=2, lacks={"late-attach"}),
     experts("ds-moe2-zero2", 2, ranks=4, depth=1, zero=BUCKETS),
     experts("ds-moe2-bf16-optimizer", 1, "bf16", ranks=4, lacks={"late-attach"}, **BF16_OPTIMIZER),
-    setup("ds-hpz2", 3, ranks=4, lacks=frozenset({"net"}), **HPZ),
+    setup("ds-hpz2", 3, ranks=4, lacks=frozenset({"net", "rebuild"}), **HPZ),
 ]

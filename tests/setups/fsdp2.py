@@ -54,6 +54,7 @@ SETUPS = [
         "FSDP2",
         ranks=4,
         depth=0,
+        lacks=frozenset({"late"}),
         recipe={"unused": False},
     ),
 ]

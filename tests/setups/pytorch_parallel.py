@@ -157,9 +157,9 @@ SETUPS = [
     tensor_parallel("tp", "PyTorch tensor parallelism", 2),
     tensor_parallel("tp-sequence", "PyTorch tensor parallelism", 2, {"local", "reduced"}, sequence=True),
     tensor_parallel("tp-sequence-fsdp2", "FSDP2", 4, data_size=2, sequence=True),
-    pipeline("pp-1f1b", pipelining.Schedule1F1B, 4, by_chunks=True),
+    pipeline("pp-1f1b", pipelining.Schedule1F1B, 4, by_chunks=True, lacks={"late"}),
     pipeline("pp-1f1b-fsdp2", pipelining.Schedule1F1B, 4, depth=1, data_size=2),
     pipeline("pp-zero-bubble", pipelining.ScheduleInterleavedZeroBubble, 2, depth=1, lacks={"late"}),
-    pipeline("pp-zero-bubble-v", pipelining.ScheduleZBVZeroBubble, 2),
-    pipeline("pp-zero-bubble-fsdp2", pipelining.ScheduleInterleavedZeroBubble, 4, data_size=2),
+    pipeline("pp-zero-bubble-v", pipelining.ScheduleZBVZeroBubble, 2, lacks={"late"}),
+    pipeline("pp-zero-bubble-fsdp2", pipelining.ScheduleInterleavedZeroBubble, 4, data_size=2, lacks={"late"}),
 ]

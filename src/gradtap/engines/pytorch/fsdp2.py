@@ -145,7 +145,9 @@ class Fsdp2Slot(DTensorSlot):
         sizes = [state.padded_sharded_param_size.numel() for state in trained]
         summed = getattr(self.bundle, "force_sum_reduction_for_comms", False)
         if sum(sizes) != buffer.numel() or buffer.dtype == torch.float16 or (self._factor() and not summed):
-            raise dtensor.refusal("reading before HSDP's all-reduce with unused parameters, fp16 or a divide factor")
+            raise dtensor.refusal(
+                "holding back HSDP's all-reduce with unused or late gradients, fp16 or a divide factor"
+            )
         position = next(at for at, state in enumerate(trained) if state is self.state)
         local = buffer[sum(sizes[:position]) :][: self.placement.numel].view(self.placement.local_shape)
         replicas = self.data_groups[0].size()
