@@ -37,6 +37,17 @@ def test_routes(engine, broadcasts, expected, bucket):
         assert len(moved.names) == len(list(gather.in_buckets(run.grads._view.entries, lambda entry: entry)))
 
 
+@pytest.mark.parametrize("widths", [(6, 9, 3), (6, 9, 4), (1, 1, 1)], ids=["even", "mixed", "one owner"])
+@on_ranks(3)
+def test_shares_of_equal_size(widths):
+    model = nn.Sequential(*map(nn.Linear, (5, *widths), widths))
+    fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+    grads = gradtap.attach(model, torch.optim.Adam(model.parameters()))
+    model(torch.randn(5)).square().sum().backward()
+    gathered = grads.gather()
+    assert all(torch.equal(gathered[name], p.grad.full_tensor()) for name, p in model.named_parameters())
+
+
 @on_ranks(2)
 def test_counts_do_not_depend_on_the_number_of_parameters():
     mesh, counts = init_device_mesh("cpu", (2,)), []

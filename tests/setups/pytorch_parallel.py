@@ -14,7 +14,7 @@ from torch.distributed.tensor import parallel as tp
 
 import gradtap
 from tests.harness.job import Setup
-from tests.harness.model import Block, loss_of, make_batch
+from tests.harness.model import Block, loss_of, make_batch, make_optimizer
 from tests.harness.ranks import device
 from tests.setups.pytorch import STALE_WEIGHTS, TorchJob
 
@@ -52,6 +52,9 @@ class TensorParallel(OnMesh):
         for module in (*self.model.blocks, self.model) if data_size > 1 else ():
             fully_shard(module, mesh=self.mesh["data"])
         self.optimizer = self.make_optimizer(self.model)
+
+    def make_optimizer(self, model):
+        return make_optimizer(model, self.recipe, foreach=False)  # the default on a GPU takes no mix with DTensors
 
     @staticmethod
     def around_norm():

@@ -167,6 +167,11 @@ class Gather:
         self._ranks.broadcast_(list(segments.items()))
         if in_place:
             return
+        if _is_matrix(list(sizes.values()), len(items)) and wire.is_cpu and all(whole.is_cpu for *_, whole in items):
+            # On a CPU, the views that are made below cost more than the data of a small tensor does.
+            targets = [whole.view(len(sizes), -1) for _, _, whole in items]
+            torch.split_with_sizes_copy(wire.view(len(sizes), -1), sizes[min(sizes)], dim=1, out=targets)
+            return
         parts = {owner: iter(segment.split(sizes[owner])) for owner, segment in segments.items()}
         for _, (piece,), whole in items:
             if some := [next(parts[owner]) for owner in piece.placement.owners]:
@@ -189,6 +194,11 @@ class Gather:
 def whole_piece(tensor: torch.Tensor, ranks: Ranks) -> Piece:
     """A gathered tensor as a piece, of which every rank has a replica."""
     return Piece(tensor, Placement(tuple(tensor.shape), replica=ranks.rank, replicas=ranks.size))
+
+
+def _is_matrix(sizes: list[list[int]], count: int) -> bool:
+    """Whether the owners all have a share of each of `count` tensors, and equally large ones."""
+    return bool(sizes) and len(sizes[0]) == count and all(some == sizes[0] for some in sizes)
 
 
 def _pack(pieces: Sequence[Piece], target: torch.Tensor) -> None:
