@@ -28,11 +28,11 @@ def available_bytes(device: torch.device) -> int | None:
     if device.type != "cpu":
         return None
     limits = []
-    with contextlib.suppress(OSError, KeyError, ValueError):
-        limits.append(_read_table("/proc/meminfo")["MemAvailable:"] * 1024)
-    with contextlib.suppress(OSError, KeyError, ValueError):  # a container's limit; "max" if it has none
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(_read_figure("/proc/meminfo", "MemAvailable:") * 1024)
+    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" if it has none
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        limits.append(limit - _read_table("/sys/fs/cgroup/memory.stat")["anon"])
+        limits.append(limit - _read_figure("/sys/fs/cgroup/memory.stat", "anon"))
     return min(limits, default=None)
 
 
@@ -43,5 +43,6 @@ def format_bytes(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def _read_table(path: str) -> dict[str, int]:
-    return {key: int(value) for key, value, *_ in map(str.split, Path(path).read_text().splitlines())}
+def _read_figure(path: str, key: str) -> int:
+    words = Path(path).read_text().split()
+    return int(words[words.index(key) + 1])

@@ -136,6 +136,12 @@ class Placement:
         spans = [(owner, self.flat.span(math.prod(self.region), owner)) for owner in self.owners]
         return [(owner, stop - start) for owner, (start, stop) in spans]
 
+    @cached_property
+    def equal_share(self) -> int:
+        """How many elements each range of the flat split holds, if the region fills all of them; otherwise 0."""
+        assert self.flat is not None
+        return self.flat.chunk if self.flat.chunk * self.flat.parts == math.prod(self.region) else 0
+
     def in_buffer(self, buffer: torch.Tensor) -> torch.Tensor:
         """The local tensor, as a view of this rank's range of the flat buffer."""
         return buffer[self.buffer_start : self.buffer_start + self.numel]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -21,6 +22,9 @@ BUCKET_BYTES = 8 << 20
 # A bucket with at most this many owners is broadcast by them. That beats gloo's all-gather, and under ZeRO-1/2, where
 # a bucket lies on one rank or two, an all-gather would send mostly padding.
 MAX_BROADCASTS = {"cpu": 8, "accelerator": 2}
+
+# Much of the cost of a view is autograd's record of its base. torch has no public switch for that.
+_untracked_views = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
 
 T = TypeVar("T")
 Item = tuple[Entry, Pieces, torch.Tensor]
@@ -57,14 +61,17 @@ class Gather:
         self._not_replicated = share([role != replicated for role in roles])
         self._reserved: dict[int, torch.Tensor] = {}
         self._staging: torch.Tensor | None = None
+        self._on_host = self._ranks.device.type == "cpu"
+        """Whether the results lie there, as well as what is sent."""
 
     def reserve(self, device: torch.device, wanted: Callable[[Entry], bool] = lambda _: True) -> None:
         """Allocate the results before the agreement, so that a rank without room fails together with the others."""
         entries = self.access.entries
+        self._on_host &= device.type == "cpu"
         try:
             for at, entry in enumerate(entries):
                 if wanted(entry):
-                    self._reserved[at] = torch.empty(entry.shape, dtype=entry.dtype, device=device)
+                    self._reserved[at] = _allocate(entry, device)
             if self._ranks.size > 1 and len(entries) > 1:
                 self._stage(min(sum(entry.nbytes for entry in entries), BUCKET_BYTES), torch.uint8)
         except RuntimeError as error:
@@ -76,12 +83,13 @@ class Gather:
 
     def reserved(self) -> dict[Entry, torch.Tensor | None]:
         """The entries that `reserve` was asked for. This rank still serves the others."""
-        result: dict[Entry, torch.Tensor | None] = {self.access.entries[at]: None for at in self._reserved}
-        for bucket, tensors in self.buckets(range(len(self.access.entries))):
-            for at, tensor in zip(bucket, tensors, strict=True):
-                if self.access.entries[at] in result:
-                    result[self.access.entries[at]] = tensor
-        return result
+        entries, wanted = self.access.entries, set(self._reserved)
+        return {
+            entries[at]: tensor
+            for bucket, tensors in self.buckets(range(len(entries)))
+            for at, tensor in zip(bucket, tensors, strict=True)
+            if at in wanted
+        }
 
     def buckets(self, positions: Sequence[int]) -> Iterator[tuple[list[int], list[torch.Tensor | None]]]:
         """Each bucket's positions, and their values; None for an entry that has none."""
@@ -101,8 +109,8 @@ class Gather:
             yield bucket, [wholes.get(at) for at in bucket]
 
     def _result(self, at: int) -> torch.Tensor:
-        entry, result = self.access.entries[at], self._reserved.pop(at, None)
-        return torch.empty(entry.shape, dtype=entry.dtype, device=self._ranks.device) if result is None else result
+        result = self._reserved.pop(at, None)
+        return _allocate(self.access.entries[at], self._ranks.device) if result is None else result
 
     def _stage(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         nbytes = numel * dtype.itemsize
@@ -143,6 +151,10 @@ class Gather:
         """Each rank has a flat range, and knows the others' from its own split."""
         placements = [pieces[0].placement for _, pieces, _ in items]
         limit = MAX_BROADCASTS["cpu" if self._ranks.device.type == "cpu" else "accelerator"]
+        shares = [placement.equal_share for placement in placements]
+        if self._on_host and len(items) > 1 and self._ranks.size <= limit and all(shares):
+            self._by_rows(items, shares)
+            return
         owners = {placement.owners for placement in placements}
         if all(len(some) <= limit for some in owners) and len(set().union(*owners)) <= limit:
             self._by_broadcast(items)
@@ -167,15 +179,19 @@ class Gather:
         self._ranks.broadcast_(list(segments.items()))
         if in_place:
             return
-        if _is_matrix(list(sizes.values()), len(items)) and wire.is_cpu and all(whole.is_cpu for *_, whole in items):
-            # On a CPU, the views that are made below cost more than the data of a small tensor does.
-            targets = [whole.view(len(sizes), -1) for _, _, whole in items]
-            torch.split_with_sizes_copy(wire.view(len(sizes), -1), sizes[min(sizes)], dim=1, out=targets)
-            return
         parts = {owner: iter(segment.split(sizes[owner])) for owner, segment in segments.items()}
         for _, (piece,), whole in items:
             if some := [next(parts[owner]) for owner in piece.placement.owners]:
                 _concatenate(some, whole.view(-1))
+
+    def _by_rows(self, items: list[Item], shares: list[int]) -> None:
+        """The same messages as `_by_broadcast`, with fewer views, which on a CPU cost more than small tensors do."""
+        size = self._ranks.size
+        rows = self._stage(sum(shares) * size, items[0][2].dtype).view(size, -1)
+        _pack([piece for _, (piece,), _ in items], rows[self._ranks.rank])
+        self._ranks.broadcast_(list(enumerate(rows)))
+        with _untracked_views():
+            torch.split_with_sizes_copy(rows, shares, dim=1, out=[whole.view(size, -1) for _, _, whole in items])
 
     def _by_all_gather(self, items: list[Item], splits: list[FlatSplit]) -> None:
         chunks = [split.chunk for split in splits]
@@ -196,9 +212,10 @@ def whole_piece(tensor: torch.Tensor, ranks: Ranks) -> Piece:
     return Piece(tensor, Placement(tuple(tensor.shape), replica=ranks.rank, replicas=ranks.size))
 
 
-def _is_matrix(sizes: list[list[int]], count: int) -> bool:
-    """Whether the owners all have a share of each of `count` tensors, and equally large ones."""
-    return bool(sizes) and len(sizes[0]) == count and all(some == sizes[0] for some in sizes)
+def _allocate(entry: Entry, device: torch.device) -> torch.Tensor:
+    if entry.shape:  # torch parses separate sizes much faster than a tuple
+        return torch.empty(*entry.shape, dtype=entry.dtype, device=device)
+    return torch.empty((), dtype=entry.dtype, device=device)
 
 
 def _pack(pieces: Sequence[Piece], target: torch.Tensor) -> None:

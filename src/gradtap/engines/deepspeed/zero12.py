@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -170,12 +171,13 @@ class Zero12(DeepSpeed):
 
     def _reduced_ranges(self, slots: Sequence[Any]) -> list[torch.Tensor]:
         fragments = {group: self._fragments(group) for group in {slot.at[0] for slot in slots}}
+        zeros = functools.cache(torch.zeros((), device=self.device).expand)  # one view serves all empty ranges
         ranges = []
         for slot in slots:
             placement = slot.placement
             fragment = fragments[slot.at[0]].get(placement.buffer_start) if placement.numel else None
             if fragment is None:
-                ranges.append(torch.zeros((), device=self.device).expand(placement.numel))
+                ranges.append(zeros(placement.numel))
             else:
                 ranges.append(fragment if fragment.dim() == 1 else fragment.view(-1))
         return ranges
