@@ -107,4 +107,6 @@ def _join(rank, ranks, listener, limit):
         hosting["use_libuv"] = False  # there it takes no socket
     listener.close()
     store = dist.TCPStore("127.0.0.1", port, ranks, rank == 0, timeout, wait_for_workers=False, **hosting)
+    if torch.__version__ < "2.6":
+        store = dist.PrefixStore("", store)  # torch logs its repr, which there can fail for the store's host
     dist.init_process_group("nccl" if GPU else "gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
