@@ -107,7 +107,10 @@ class Launcher:
             listener = socket.create_server(("127.0.0.1", 0))  # on its own, the store would listen on every interface
             port = listener.getsockname()[1]
             hosting: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
-            self._store = dist.TCPStore("127.0.0.1", port, None, True, limit, **hosting)
+            try:
+                self._store = dist.TCPStore("127.0.0.1", port, None, True, limit, **hosting)
+            except NotImplementedError:  # in older torch, only the former server takes a socket
+                self._store = dist.TCPStore("127.0.0.1", port, None, True, limit, use_libuv=False, **hosting)
             self._address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         return self
 
