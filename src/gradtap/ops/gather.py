@@ -151,10 +151,11 @@ class Gather:
         """Each rank has a flat range, and knows the others' from its own split."""
         placements = [pieces[0].placement for _, pieces, _ in items]
         limit = MAX_BROADCASTS["cpu" if self._ranks.device.type == "cpu" else "accelerator"]
-        shares = [placement.equal_share for placement in placements]
-        if self._on_host and len(items) > 1 and self._ranks.size <= limit and all(shares):
-            self._by_rows(items, shares)
-            return
+        if self._on_host and len(items) > 1 and self._ranks.size <= limit:
+            shares = [placement.equal_share for placement in placements]
+            if all(shares):
+                self._by_rows(items, shares)
+                return
         owners = {placement.owners for placement in placements}
         if all(len(some) <= limit for some in owners) and len(set().union(*owners)) <= limit:
             self._by_broadcast(items)

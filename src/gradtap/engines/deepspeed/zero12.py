@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -171,13 +170,13 @@ class Zero12(DeepSpeed):
 
     def _reduced_ranges(self, slots: Sequence[Any]) -> list[torch.Tensor]:
         fragments = {group: self._fragments(group) for group in {slot.at[0] for slot in slots}}
-        zeros = functools.cache(torch.zeros((), device=self.device).expand)  # one view serves all empty ranges
+        empty = torch.zeros(0, device=self.device)
         ranges = []
         for slot in slots:
             placement = slot.placement
-            fragment = fragments[slot.at[0]].get(placement.buffer_start) if placement.numel else None
+            fragment = fragments[slot.at[0]].get(placement.buffer_start) if placement.numel else empty
             if fragment is None:
-                ranges.append(zeros(placement.numel))
+                ranges.append(torch.zeros((), device=self.device).expand(placement.numel))
             else:
                 ranges.append(fragment if fragment.dim() == 1 else fragment.view(-1))
         return ranges
