@@ -25,13 +25,14 @@ class WeakHook:
 
     __torch_unserializable__ = True  # silences torch's warning that a tensor's hooks are not saved
 
-    def __init__(self, method: Callable[..., object] | None = None, *bound: object) -> None:
-        self._method = weakref.WeakMethod(method) if method else lambda: None
-        self._bound = bound
+    def __init__(self, method: Any = None, *bound: object) -> None:
+        # Not a WeakMethod, which costs more to call than these methods do. They run twice for each parameter.
+        self._owner = weakref.ref(method.__self__) if method else lambda: None
+        self._function, self._bound = method and method.__func__, bound
 
     def __call__(self, *args: Any) -> None:
-        if method := self._method():
-            method(*self._bound, *args)
+        if (owner := self._owner()) is not None:
+            self._function(owner, *self._bound, *args)
 
     def __reduce__(self) -> tuple[type[WeakHook], tuple[()]]:
         return WeakHook, ()
