@@ -5,12 +5,18 @@ import math
 import pytest
 import torch
 
-from gradtap.core import measure
+from gradtap.core import blocks, measure
 from tests.harness.ranks import device, on_ranks
 
 
 def draw(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape))).to(device())
+
+
+def strided():
+    convolution = draw(256, 128, 3, 3).to(memory_format=torch.channels_last)
+    with_gaps = [draw(701, 1003)[:, :999], draw(3, 300_001).half()[:, 1:], draw(600_000)[::2], draw(4, 200, 1024)[::2]]
+    return [convolution, draw(30, 40).T, *with_gaps]
 
 
 def awkward():
@@ -23,7 +29,7 @@ def awkward():
         torch.zeros(700),
         torch.full((9000,), 0.7),
     ]
-    formats = [draw(40_000).bfloat16(), (draw(300) * 1e4).half(), draw(30, 40).T, draw(1).mul(0).expand(50_000)]
+    formats = [draw(40_000).bfloat16(), (draw(300) * 1e4).half(), *strided(), draw(1).mul(0).expand(50_000)]
     neighbours = draw(5_000_000).split([256, 512, 20_480, 7, 1024, 2_000_128, 2_500_096, 256, 477_241])
     return [*neighbours, *plain, *extreme, *formats, draw(900).relu(), *(draw(16_000) + at for at in range(70))]
 
@@ -44,6 +50,29 @@ def test_figures(exact):
             assert std == pytest.approx(float(wide.std()), rel=1e-6, abs=1e-7 * float(wide.abs().max()))
             assert (zeros, bad, high, -negated_low) == ((wide == 0).sum(), 0, wide.max(), wide.min())
             assert peaks[:, at].tolist() == [wide.abs().max(), 0]
+
+
+@pytest.mark.parametrize("sign", [1, -1, 0], ids=["positive", "negative", "mixed"])
+@on_ranks(0)
+def test_one_zero_among_many_values(sign):
+    values, tensors = draw(40_960).abs() * sign if sign else draw(40_960), []
+    for odd_one in (0.0, -0.0, 1e-45, -1e-45, 2e-38, -2e-38, 3.0, -3.0):
+        for at in (*range(33), 40_959):
+            tensors.append(values.clone())
+            tensors[-1][at] = odd_one
+    found = measure.moments(tensors, device())[measure.ZEROS :].T.tolist()
+    assert found == [[(tensor == 0).sum(), tensor.max(), -tensor.min()] for tensor in tensors]
+    assert sum(row[0] for row in found) == 2 * 34
+
+
+@on_ranks(0)
+def test_blocks_copy_nothing_beforehand():
+    tensors = strided()
+    storages = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+    for cut in (blocks.blocks(tensors), blocks.joined_blocks(tensors, torch.float32)):
+        parts = [part for block in cut for part in block.parts]
+        assert {part.untyped_storage().data_ptr() for part in parts} == storages
+        assert sum(len(block.flat(torch.float32)) for block in cut) == sum(tensor.numel() for tensor in tensors)
 
 
 @on_ranks(0)

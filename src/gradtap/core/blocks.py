@@ -19,8 +19,8 @@ HOST = torch.device("cpu")
 ROW = 512
 """Elements in a row. Its fp32 norm is off by about 5e-7 at the worst, when all values are equal."""
 
-HOST_BLOCK, DEVICE_BLOCK = 1 << 19, 1 << 21
-"""Elements in a block: on a CPU it should stay in the cache, and on a GPU it should be worth a launch."""
+HOST_BLOCK, DEVICE_BLOCK = 1 << 18, 1 << 21
+"""Elements in a block: on a CPU it should fit a core's own cache, and on a GPU it should be worth a launch."""
 
 _HOST_ALONE, _DEVICE_ALONE = 1 << 14, 1 << 20
 """From this size on, a tensor is worth a kernel of its own, and is not copied into a block with others."""
@@ -32,7 +32,7 @@ class Block(NamedTuple):
     """Rows of equal length, from one tensor or from several."""
 
     parts: list[torch.Tensor]
-    """One-dimensional, to be laid end to end."""
+    """Views, to be laid end to end. If there are several, they are contiguous and one-dimensional."""
     owners: list[int]
     """The positions of the tensors that the rows are from, in order."""
     rows: list[int]
@@ -44,15 +44,22 @@ class Block(NamedTuple):
         values = self.parts[0]
         if len(self.parts) > 1:
             values = torch.cat(self.parts, out=scratch(sum(self.rows) * self.width, values.dtype, values.device, 0))
-        return values if values.dtype == dtype else scratch(values.numel(), dtype, values.device, 0).copy_(values)
+        if values.dtype is dtype and values.stride() == (1,):
+            return values
+        copy = scratch(values.numel(), dtype, values.device, 0)
+        copy.view_as(values).copy_(values)
+        return copy
 
 
-def blocks(tensors: Sequence[torch.Tensor]) -> Iterator[Block]:
-    """Every element once, in blocks that fit the scratch space."""
-    return _cut(enumerate(tensors))
+def blocks(tensors: Sequence[torch.Tensor]) -> list[Block]:
+    """Every element once, in blocks that fit the scratch space. They are views: nothing is copied yet.
+
+    A list, since cutting between the kernels would find Python's own data pushed out of the cache each time.
+    """
+    return list(_cut(enumerate(tensors)))
 
 
-def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Iterator[Block]:
+def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[Block]:
     """Like `blocks`, but neighbours in one flat buffer that have `dtype` already come as one long view.
 
     It suits a kernel that makes one pass and needs no scratch space. Engines lay most gradients out like that.
@@ -79,15 +86,19 @@ def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> Iterat
             others += [(owner, tensors[owner]) for owner in run.owners]
         else:
             run.parts.append(first.as_strided((numel,), (1,)))
-            yield run
-    yield from _cut(others)
+    return [*(run for run in runs if run.parts), *_cut(others)]
 
 
 def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
     pending: dict[tuple[int, torch.dtype, int], Block] = {}
     room: dict[tuple[int, torch.dtype, int], int] = {}
     for owner, tensor in tensors:
-        flat = tensor if tensor.dim() == 1 else tensor.reshape(-1)
+        if not tensor.is_contiguous():  # as with channels_last; flattening it here would copy all of it
+            for (view,) in in_step(tensor):
+                width = math.gcd(view.numel(), ROW)
+                yield Block([view], [owner], [view.numel() // width], width)
+            continue
+        flat = tensor if tensor.dim() == 1 else tensor.view(-1)
         numel, device = flat.numel(), flat.get_device()
         size, alone = (HOST_BLOCK, _HOST_ALONE) if device < 0 else (DEVICE_BLOCK, _DEVICE_ALONE)
         tail = numel % ROW

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.linalg import vector_norm
 
-from gradtap.core.blocks import HOST, Block, blocks, in_step, joined_blocks, moved, numbers_on, scratch
+from gradtap.core.blocks import HOST, ROW, Block, blocks, in_step, joined_blocks, moved, numbers_on, scratch
 
 Tensors = Sequence[torch.Tensor]
 
@@ -24,6 +24,9 @@ SQUARES, NONFINITE, SUM, ZEROS, MAX, NEGATED_MIN = range(6)
 
 _TINY = 1e-20
 """Above this sum of squares, what fp32 lost to underflow (1e-38 a value) cannot matter, even in 1e10 values."""
+
+_NEGATIVE_ZERO = -(2**31)
+_NO_ZEROS = torch.zeros((), dtype=torch.float32, device=HOST)
 
 _WHERE_AND_WHAT = operator.attrgetter("is_cpu", "dtype")
 
@@ -37,7 +40,7 @@ def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
 
     def measure(some: Tensors, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         totals = _Totals(len(some), ["squares"], device)
-        for block in list(joined_blocks(some, dtype)):  # all at once, before the kernels flush the cache
+        for block in joined_blocks(some, dtype):
             totals.add(block, vector_norm(block.flat(dtype).view(-1, block.width), dim=1))
         return totals.result()
 
@@ -71,11 +74,9 @@ def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
         for block in blocks(some):
             values = block.flat(dtype)
             squared.add(block, vector_norm(values.view(-1, block.width), dim=1))
-            sums, extremes = _sums(block, values), _extremes(block, values)
-            spare = scratch(values.numel(), dtype, values.device, 1)  # last, as it pushes the values out of the cache
-            others.add(block, sums, _sums(block, torch.eq(values, 0, out=spare)), *extremes)
+            others.add(block, _sums(block, values), *_zeros_and_extremes(block, values))
             if dtype == torch.float64:  # the fast pass need not count these: such a tensor is measured again
-                nonfinite.add(block, _sums(block, torch.sub(values, values, out=spare).ne_(0)))
+                nonfinite.add(block, _sums(block, torch.sub(values, values, out=_spare(values)).ne_(0)))
         figures = torch.cat([squared.result(), nonfinite.result(), others.result()])
         figures[MAX:].nan_to_num_(-math.inf, math.inf, -math.inf)
         return figures
@@ -103,7 +104,7 @@ def powers(tensors: Tensors, units: Sequence[float], order: float, device: torch
     for owner, (tensor, unit) in enumerate(zip(tensors, units, strict=True)):
         for block in blocks([tensor]):
             values = block.flat(torch.float64)
-            relative = torch.div(values, unit, out=scratch(values.numel(), torch.float64, values.device, 1))
+            relative = torch.div(values, unit, out=_spare(values))
             totals.add(block._replace(owners=[owner]), _sums(block, relative.abs_().pow_(order)))
     return totals.result()[0]
 
@@ -148,10 +149,30 @@ def _sums(block: Block, values: torch.Tensor) -> torch.Tensor:
 def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The maxima and the minima, in the form of `_sums`."""
     if len(block.owners) == 1:
-        low, high = values.aminmax()
-        return high, low
+        return values.amax(), values.amin()  # on a CPU, the two are quicker than aminmax
     rows = values.view(-1, block.width)
     return rows.amax(1), rows.amin(1)
+
+
+def _zeros_and_extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """How many zeros there are, and `_extremes`.
+
+    Counting takes two passes and a copy, and most blocks of a gradient have no zero. On a CPU, their bits prove that
+    sooner. Read as an int32, -0.0 is the least of all, and positive values keep their order. And the top byte of 0.0
+    is 0, which it shares only with values below 3e-38.
+    """
+    if values.is_cpu and values.dtype is torch.float32 and len(block.owners) == 1 and block.width == ROW:
+        least, greatest = values.view(torch.int32).aminmax()
+        if least.item() != _NEGATIVE_ZERO and greatest.item() > 0:
+            least_bytes = values.view(torch.uint8).view(-1, 128).amin(0)  # 128 at a time fill the vector registers
+            if all(least_bytes.tolist()[3::4]):
+                return _NO_ZEROS, greatest.view(torch.float32), values.amin()
+    high, low = _extremes(block, values)  # first, as the copy pushes the values out of the cache
+    return _sums(block, torch.eq(values, 0, out=_spare(values))), high, low
+
+
+def _spare(values: torch.Tensor) -> torch.Tensor:
+    return scratch(values.numel(), values.dtype, values.device, 1)
 
 
 def _fast_or_exact(
