@@ -11,7 +11,7 @@ import torch.distributed as dist
 import gradtap
 from gradtap.core import agreement, blocks
 from gradtap.ops import gather
-from tests.harness.ranks import on_ranks, run_on_ranks
+from tests.harness.ranks import GPU, on_ranks, run_on_ranks
 from tests.harness.run import Run
 from tests.setups import named
 
@@ -31,6 +31,19 @@ def impatient(run):
     run.attach(timeout=0.6 if dist.get_rank() == 0 else 30.0)
     yield
     run.attach(timeout=30.0)
+
+
+def settle(victim):
+    """Holds back a rank that is about to die until the others' collectives are over. NCCL's own barrier is one."""
+    store = dist.distributed_c10d._get_default_store()
+    dist.barrier()
+    store.set(f"settled {dist.get_rank()}", "")
+    if dist.get_rank() == victim:
+        store.wait([f"settled {rank}" for rank in range(dist.get_world_size())])
+
+
+def die(*_, **__):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.quick
@@ -165,9 +178,9 @@ def test_a_rank_killed_before_a_call(victim):
     def body():
         run = start("ddp", timeout=2.0)
         run.backward(0)
-        dist.barrier()
+        settle(victim)
         if dist.get_rank() == victim:
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         with pytest.raises(gradtap.RankMismatchError) as caught:
             run.grads.norm()
         return str(caught.value)
@@ -176,14 +189,25 @@ def test_a_rank_killed_before_a_call(victim):
         assert rank == victim or ("hosts the c10d store" if victim == 0 else "not joined by rank 2") in message
 
 
-@on_ranks(3, may_die=[2])
-def test_a_rank_killed_while_data_moves():
-    run = start("fsdp2")
-    run.backward(0)
-    if dist.get_rank() == 2:
-        dist.broadcast = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(RuntimeError, match=r"(?i)connection|read error"):
-        run.grads.gather()
+def test_a_rank_killed_while_data_moves(capfd):
+    """Gloo raises. NCCL works in the background, so there torch's watchdog prints the error and ends the process."""
+
+    def body():
+        run = start("fsdp2")
+        run.backward(0)
+        run.grads.gather()  # NCCL connects on first use
+        settle(victim=2)
+        if dist.get_rank() == 2:
+            dist.broadcast = dist.all_gather_into_tensor = dist.all_gather_single = die
+        with pytest.raises(RuntimeError, match=r"(?i)connection|read error"):
+            run.grads.gather()["gain"].cpu()
+        return "raised"
+
+    if GPU:
+        assert run_on_ranks(body, may_die=range(3)) == [None] * 3
+        assert "ncclRemoteError" in capfd.readouterr().err
+    else:
+        assert run_on_ranks(body, may_die=[2]) == ["raised", "raised", None]
 
 
 @on_ranks(3)
@@ -212,6 +236,7 @@ def test_a_rank_that_fails_while_it_measures(call):
         with pytest.MonkeyPatch.context() as patch:
             if dist.get_rank() == 1:
                 patch.setattr(blocks.Block, "flat", out_of_memory)
+                patch.setattr(torch, "_foreach_norm", out_of_memory)
             expected = MemoryError if dist.get_rank() == 1 else gradtap.GradtapError
             with pytest.raises(expected, match="no room"):
                 getattr(run.grads, call)()

@@ -37,6 +37,14 @@ def test_the_recommendation_is_the_fastest_that_passed_and_memory_breaks_a_tie()
     assert compare._recommendation(rows) == ("zero1", why)
 
 
+def test_a_few_bytes_less_are_no_reason_for_a_slower_engine():
+    rows = [
+        compare.Row("ddp", "passed", seconds=0.04, peak_bytes=[68_300_512]),
+        compare.Row("zero2", "passed", seconds=0.1, peak_bytes=[68_300_000]),
+    ]
+    assert compare._recommendation(rows) == ("ddp", "ddp, the fastest that passed")
+
+
 def small_buckets(plan):
     if plan.config:
         sizes = {"reduce_bucket_size": 1000, "stage3_prefetch_bucket_size": 0, "stage3_param_persistence_threshold": 0}

@@ -68,7 +68,7 @@ def fabric_loop(engine, fabric, model, optimizer, **steps):
     parts = 1 if engine.is_deepspeed else ACCUMULATION
     samples = own_loader(**steps).dataset
     for index, batch in enumerate(torch.utils.data.DataLoader(samples, batch_size() * ACCUMULATION // parts), start=1):
-        fabric.backward(model(**batch)["loss"] / parts)
+        fabric.backward(model(**fabric.to_device(batch))["loss"] / parts)
         if index % parts == 0:
             optimizer.step()
             optimizer.zero_grad()
@@ -76,6 +76,8 @@ def fabric_loop(engine, fabric, model, optimizer, **steps):
 
 def _placement(engine, package):
     options = {"accelerator": device().type, "devices": engine.ranks or 1, "plugins": []}
+    if GPU and engine.ranks > torch.cuda.device_count():  # Lightning wants a GPU for each rank of a node
+        options.update(devices=1, num_nodes=engine.ranks)
     if engine.ranks:
         options["strategy"] = _strategy(engine, package)
         options["plugins"].append(TorchElasticEnvironment())  # the ranks are running already

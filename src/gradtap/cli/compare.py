@@ -15,7 +15,7 @@ from gradtap.cli.trial.plan import ENGINES, Plan
 from gradtap.core.memory import format_bytes
 from gradtap.errors import BadValueError, UnsupportedError
 
-_TIE = 1.05  # step times this close are within the noise of a few steps
+_TIE = 1.05  # step times or peaks this close are within the noise of a few steps
 
 
 @dataclass
@@ -99,7 +99,8 @@ def _recommendation(rows: list[Row]) -> tuple[str | None, str]:
     best, smallest = (min(names, key=lambda name: passed[name][1]) for names in (close, list(passed)))
     why = "the fastest that passed" if len(close) == 1 else f"the smallest of the {len(close)} that tie for fastest"
     why = why if len(passed) > 1 else "the only one that passed"
-    return best, f"{best}, {why}" + (f"; {smallest} needs the least memory" if smallest != best else "")
+    saves = passed[best][1] > _TIE * passed[smallest][1]
+    return best, f"{best}, {why}" + (f"; {smallest} needs the least memory" if saves else "")
 
 
 def _print_measured(plan: Plan, rows: list[Row], as_json: bool) -> None:
