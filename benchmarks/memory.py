@@ -33,7 +33,7 @@ def cost(call):
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
-    worst = torch.tensor([status("VmHWM") - before, min(times)], dtype=torch.float64)
+    worst = torch.tensor([max(status("VmHWM") - before, 0), min(times)], dtype=torch.float64)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     return f"{worst[0] / 1e6:.0f} MB, {1e3 * worst[1]:.0f} ms"
 
