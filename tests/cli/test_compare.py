@@ -26,6 +26,13 @@ def test_engines_are_measured_and_running_out_of_memory_is_a_row():
     )
 
 
+def test_measuring_and_checking_need_no_numpy(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['numpy'] = None")
+    status, out, _ = command("compare", "--engines", "fsdp2", "--steps", 1, "--json", PYTHONPATH=str(tmp_path))
+    (row,) = json.loads(out)["rows"]
+    assert (status, row["status"], len(row["peak_bytes"])) == (0, "passed", 2), row
+
+
 def test_the_recommendation_is_the_fastest_that_passed_and_memory_breaks_a_tie():
     rows = [
         compare.Row("zero0", "finding", seconds=0.5, peak_bytes=[1]),

@@ -10,12 +10,12 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from gradtap.cli.trial.drivers.base import Driver
+from gradtap.cli.trial.exchange import from_each_rank
 from gradtap.cli.trial.plan import Plan
 
 WARM_UP = 2  # the optimizer's state appears in the first step, and DDP and ZeRO-3 rebuild their plans in the second
@@ -39,9 +39,7 @@ class Meter:
             driver.step(batches, 1.0)
             seconds.append(self._now() - began)
         peak = torch.cuda.max_memory_allocated() if self._cuda else _peak_resident() - self._baseline
-        everyone: list[Any] = [None] * plan.ranks
-        dist.all_gather_object(everyone, (seconds[WARM_UP:], peak))
-        times, peaks = zip(*everyone, strict=True)
+        times, peaks = zip(*from_each_rank((seconds[WARM_UP:], peak)), strict=True)
         return float(statistics.median(map(max, zip(*times, strict=True)))), list(peaks)
 
     def _now(self) -> float:

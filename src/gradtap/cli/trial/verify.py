@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from gradtap.cli.patterns import Comparison, Finding, Pair, Words, causes_from, listed
 from gradtap.cli.trial.drivers.base import Driver
+from gradtap.cli.trial.exchange import from_each_rank
 from gradtap.cli.trial.launch import Outcome, Step
 from gradtap.cli.trial.reference import Reference, Tensors
 from gradtap.errors import BadValueError
@@ -87,7 +88,7 @@ class Verifier:
                 torch.set_num_threads(max((os.cpu_count() or 2) // 2, 1))
             self._reference = Reference(self._plan, self._driver.workload, lambda: self._progress(self._stage))
             norm = _norm(self._reference.gradient(0, 1.0).values())
-        self._natural_norm = float(_from_first_rank(norm))
+        self._natural_norm = float(from_each_rank(norm)[0])
         if not 0 < self._natural_norm < math.inf:
             raise BadValueError(f"the gradient's norm is {self._natural_norm} in one process: nothing to compare with.")
 
@@ -117,7 +118,7 @@ class Verifier:
             counts = self._judge(self._reference, *seen, after)
         elif self._reference:
             self._outcome.findings.append(Finding("zero", f"step {self._number} had no gradient to consume"))
-        counts, failed = _from_first_rank((counts, bool(self._outcome.findings)))
+        counts, failed = from_each_rank((counts, bool(self._outcome.findings)))[0]
         self.attempt += 1
         self._number, self._overflows = self._number + counts, 0 if counts else self._overflows + 1
         self.done = failed or self._number > self._plan.steps
@@ -188,9 +189,3 @@ def _was_skipped(gradient: Tensors, before: Tensors, after: Tensors) -> bool:
 
 def _norm(tensors: Iterable[torch.Tensor | None]) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(t, dtype=torch.float64)) for t in tensors if t is not None))
-
-
-def _from_first_rank(value: object) -> Any:
-    box = [value]
-    dist.broadcast_object_list(box, src=0)
-    return box[0]
