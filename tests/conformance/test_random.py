@@ -19,7 +19,8 @@ CANDIDATES = [
     for setup in SETUPS
     if setup.precision == "fp32"
     and setup.ranks == 3
-    and not (setup.faults or setup.pipeline or setup.recipe or {"net", "between", "accumulation"} & setup.lacks)
+    and set(setup.faults) <= {"evaluation"}  # which no draw makes
+    and not (setup.pipeline or setup.recipe or {"net", "between", "accumulation"} & setup.lacks)
 ]
 SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= min(len(CANDIDATES), 12))) for seed in range(100)]
 

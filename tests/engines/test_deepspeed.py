@@ -364,6 +364,19 @@ def test_a_release_that_lacks_an_attribute():
         run.grads.weights.norm()
 
 
+class ScalesItsLoss(DeepSpeed):
+    def loss(self, model, batch):
+        scale = self.optimizer.loss_scale_config.cur_scale if model is self.model else 1  # not for the reference
+        return super().loss(model, batch) * scale
+
+
+@on_ranks(2)
+def test_zero0_in_fp16_with_the_loss_scaled_by_hand():
+    """The engine leaves the scale out, and so fails every conformance test at its first comparison."""
+    (run,) = runs((0, {"precision": "fp16"}), job=ScalesItsLoss, recipe={"accumulation": 2, "clip": 0.05})
+    read_and_edit(run)
+
+
 @pytest.mark.xfail(reason="DeepSpeed ZeRO-0 in 16 bits takes an Adam step on zeros at start", raises=AssertionError)
 @on_ranks(1)
 def test_adam_starts_at_step_zero_in_16_bits():
