@@ -261,6 +261,16 @@ def test_a_resumed_optimizer_gives_the_step():
 
 
 @alone
+def test_an_optimizer_with_a_tensor_in_its_state():
+    model, optimizer, backward = linear()
+    optimizer.state["k"] = torch.zeros(1)  # as MADGRAD has
+    grads = gradtap.attach(model, optimizer)
+    backward()
+    optimizer.step()
+    assert grads.step == 1
+
+
+@alone
 def test_the_model_can_be_copied_saved_and_freed():
     model, optimizer, backward = linear()
     grads = gradtap.attach(model, optimizer, keep=True)

@@ -38,6 +38,13 @@ class Job:
         """For pipelines: all micro-batches in one call, and with `Setup.opaque` the step too."""
         raise NotImplementedError
 
+    def save(self, folder):
+        """The model and the optimizer, in the engine's own way."""
+        raise NotImplementedError
+
+    def load(self, folder):
+        raise NotImplementedError
+
     def named_parameters(self):
         """Of the modules on this rank, as user code finds them."""
         return self.model.named_parameters()

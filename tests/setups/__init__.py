@@ -50,6 +50,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     local           `local()` works then
     late-attach     the engine's state proves the phase to a new attachment
     rebuild         a process can build the engine twice
+    resume          the job can `save` and `load` a checkpoint, which restores the training
     net             it is `tests.harness.model.Net`, with any sizes, on any number of ranks
     """
     cases = []

@@ -74,6 +74,16 @@ class Boosted(Job):
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def save(self, folder):
+        self.booster.save_model(self.model, str(folder / "model"), shard=True)
+        # The booster cannot load a sharded one through its own wrapper for fp16.
+        self.booster.save_optimizer(self.optimizer, str(folder / "optimizer"), shard=not self.mixed_precision)
+        dist.barrier()
+
+    def load(self, folder):
+        self.booster.load_model(self.model, str(folder / "model"), strict=False)  # Gemini rejects a tied weight
+        self.booster.load_optimizer(self.optimizer, str(folder / "optimizer"))
+
 
 class Zero(Boosted):
     def make_plugin(self, **options):
@@ -203,6 +213,7 @@ INTERLEAVED = {"pp_style": "interleaved", "num_model_chunks": 2, "overlap_p2p": 
 STAYS_NAN = {"overflow": "Gemini with accumulation: after an overflow, the next step adds to the spoilt gradient"}
 OVERWEIGHTS = {"accumulation": "Gemini with keep_gathered: earlier micro-batches count once for each rank"}
 MISPLACED = {"evaluation": "Gemini with the optimizer on the host: a forward before the step fails an assertion"}
+UNRESTORED = {"resume": "Gemini with accumulation and the optimizer on the host: a resume gives other weights"}
 UNCLIPPED = {"clipping": "Gemini in bf16: HybridAdam's path for the host ignores max_norm"}
 OFFLOAD = {"offload_optim_frac": 1.0, "offload_param_frac": 1.0}
 
@@ -216,7 +227,7 @@ SETUPS = [
     gemini("", depth=1),
     gemini("-gathered", gathered=True),
     gemini("-offload", **OFFLOAD),
-    gemini("-accumulate", depth=1, accumulate=True, faults=STAYS_NAN | MISPLACED, offload_optim_frac=1.0),
+    gemini("-accumulate", depth=1, accumulate=True, faults=STAYS_NAN | MISPLACED | UNRESTORED, offload_optim_frac=1.0),
     gemini("-accumulate-gathered", accumulate=True, gathered=True, faults=STAYS_NAN | OVERWEIGHTS),
     gemini("-no-master-extra-dp", ranks=4, master_weights=False, extra_dp_size=2),
     gemini("-bf16", "bf16", faults=() if GPU else UNCLIPPED),

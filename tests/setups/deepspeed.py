@@ -79,6 +79,12 @@ class DeepSpeed(Job):
             optimizer.zero_grad()
         return optimizer
 
+    def save(self, folder):
+        self.model.save_checkpoint(folder)
+
+    def load(self, folder):
+        self.model.load_checkpoint(folder)
+
     def attach(self, **options):
         return gradtap.attach(self.model, **options)
 

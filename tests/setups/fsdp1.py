@@ -81,6 +81,15 @@ class Fsdp1(TorchJob):
     def clip(self):
         self.model.clip_grad_norm_(self.recipe.clip)
 
+    def save(self, folder):
+        """Each rank's own optimizer state: on a CPU, `optim_state_dict` gives one of Adam's moments for both."""
+        torch.save((self.model.state_dict(), self.optimizer.state_dict()), folder / str(self.data_rank))
+
+    def load(self, folder):
+        model, optimizer = torch.load(folder / str(self.data_rank))
+        self.model.load_state_dict(model)
+        self.optimizer.load_state_dict(optimizer)
+
 
 # A flat parameter is frozen as a whole, and is in one group of the optimizer.
 FLAT = {"groups": 1, "frozen": ("blocks.0.up.weight", "blocks.0.up.bias")}

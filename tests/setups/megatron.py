@@ -212,13 +212,13 @@ UNREDUCED = {"reduced", "local"}  # where the tests look before finalize_model_g
 
 def net(name, precision="fp32", *, ranks=3, depth=0, lacks=(), recipe=(), **options):
     job = partial(Megatron, precision=precision, **options)
-    lacks = frozenset({"late-attach", *lacks})
+    lacks = frozenset({"late-attach", "resume", *lacks})
     return Setup(name, job, "Megatron Core", precision, ranks, depth, lacks=lacks, recipe=dict(recipe))
 
 
 def gpt(name, precision="fp32", *, ranks=4, depth=0, lacks=(), recipe=(), **options):
     job, pipeline = partial(Gpt, precision=precision, **options), options.get("stages", 1) > 1
-    lacks = frozenset({"late-attach", "checkpointing", "late", "net", *lacks})
+    lacks = frozenset({"late-attach", "checkpointing", "late", "net", "resume", *lacks})
     return Setup(name, job, "Megatron Core", precision, ranks, depth, pipeline, lacks=lacks, recipe=GPT | dict(recipe))
 
 

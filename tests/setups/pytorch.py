@@ -5,6 +5,9 @@ from functools import partial
 
 import torch
 import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -58,6 +61,17 @@ class TorchJob(Job):
             self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def save(self, folder):
+        dcp.save(self._state(), checkpoint_id=folder)
+
+    def load(self, folder):
+        state = self._state()
+        dcp.load(state, checkpoint_id=folder)
+        set_state_dict(self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+    def _state(self):
+        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer), strict=True))
+
 
 class Plain(TorchJob):
     def __init__(self, recipe, precision="fp32", unscale_early=False, fused=None):
@@ -90,6 +104,18 @@ class Ddp(Plain):
         if self.zero:
             return make_optimizer(model, self.recipe, ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW)
         return super().make_optimizer(model)
+
+    def save(self, folder):
+        if self.zero:
+            self.optimizer.consolidate_state_dict()
+        if self.data_rank == 0:
+            torch.save((self.model.state_dict(), self.optimizer.state_dict()), folder / "state")
+        dist.barrier()
+
+    def load(self, folder):
+        model, optimizer = torch.load(folder / "state", device())
+        self.model.load_state_dict(model)
+        self.optimizer.load_state_dict(optimizer)
 
     def syncing(self, last):
         return self.model.no_sync() if self.no_sync and not last else contextlib.nullcontext()

@@ -151,7 +151,7 @@ def tensor_parallel(name, engine, ranks, lacks=(), **options):
 
 def pipeline(name, schedule, ranks, depth=0, lacks=(), **options):
     engine = "PyTorch pipelining" + " with FSDP2" * ("data_size" in options)
-    lacks = frozenset({"checkpointing", "net", *lacks})
+    lacks = frozenset({"checkpointing", "net", "resume", *lacks})
     job = partial(Pipeline, schedule=schedule, **options)
     return Setup(name, job, engine, ranks=ranks, depth=depth, pipeline=True, lacks=lacks, recipe={"accumulation": 4})
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradtap.core.phase import Phase
+from gradtap.engines.counting import recorded_steps
 from gradtap.engines.deepspeed.engine import DeepSpeed
 from gradtap.tap import Tap
 
@@ -37,9 +38,7 @@ def follow_direct_steps(tap: Tap) -> None:
 
     def recount() -> None:
         """A checkpoint has the count only in the optimizer's state."""
-        inner = engine.ds.basic_optimizer
-        counts = [each["step"] for each in (*inner.state.values(), *inner.param_groups) if "step" in each]
-        tap.uncounted_steps = 0 if engine.steps else max(map(int, counts), default=0)
+        tap.uncounted_steps = 0 if engine.steps else recorded_steps(engine.ds.basic_optimizer)
 
     engine.hooks.wrap(engine.optimizer, "step", around)
     engine.hooks.after(engine.ds, "load_checkpoint", recount)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gradtap.core.names import derives_from
-from gradtap.engines.colossalai.engine import installed_version
+from gradtap.engines.colossalai.engine import installed_version, watch_loading
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.step import Stepping
 
@@ -22,6 +22,10 @@ class BoostedTorch(TorchEngine):
         if amp is not None and amp.scaler.is_enabled():
             self.stepping, self.takes_scaler = _AmpStepping(self, amp), False
 
+    def watch_step(self) -> None:
+        super().watch_step()
+        watch_loading(self, self.optimizer, self.stepping.count_steps)
+
 
 class _AmpStepping(Stepping):
     """`Booster(mixed_precision="fp16")` always steps through a scaler of its own."""
@@ -32,4 +36,3 @@ class _AmpStepping(Stepping):
 
     def watch(self) -> None:
         self.use_scaler(self._amp.scaler)
-        self._engine.hooks.add(self._engine.optimizer.register_load_state_dict_post_hook(self._loaded))

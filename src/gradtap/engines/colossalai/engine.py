@@ -15,6 +15,7 @@ from gradtap.core.phase import Phase
 from gradtap.core.pieces import Reduction
 from gradtap.engines.base import Engine
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh, find_slots
+from gradtap.engines.counting import recorded_steps
 from gradtap.errors import BadValueError, GradtapWarning, PhaseError
 
 _BARE_BACKWARD = (
@@ -25,6 +26,12 @@ _BARE_BACKWARD = (
 
 def installed_version() -> str:
     return str(sys.modules["colossalai"].__version__)
+
+
+def watch_loading(engine: Engine, optimizer: torch.optim.Optimizer, loaded: Callable[[], object]) -> None:
+    """The booster's loaders fill the optimizer's state past torch's hooks, but end in this call, as torch's does."""
+    engine.require_attributes(optimizer, "_patch_step_function")
+    engine.hooks.after(optimizer, "_patch_step_function", loaded)
 
 
 class Colossal(Engine):
@@ -52,7 +59,7 @@ class Colossal(Engine):
         self.bare = False
         """Whether a backward has bypassed the engine since the gradient was last cleared."""
         self._in_backward = self._beginning = self._warned = False
-        self.steps = self._recorded_steps()
+        self._count_steps()
 
     # What each plugin answers
 
@@ -144,11 +151,7 @@ class Colossal(Engine):
 
     def watch_step(self) -> None:
         self.hooks.wrap(self.optimizer, "step", self._step)
-
-    def note_backward(self) -> None:
-        if self.phase is Phase.IDLE:  # the booster's loaders write a checkpoint into the state, past every hook
-            self.steps = max(self.steps, self._recorded_steps())
-        super().note_backward()
+        watch_loading(self, self.optimizer.optim, self._count_steps)
 
     def note_arrival(self, slot: Slot) -> None:
         super().note_arrival(slot)
@@ -193,5 +196,5 @@ class Colossal(Engine):
         self.listener.end_step()
         return result
 
-    def _recorded_steps(self) -> int:
-        return max((int(state["step"]) for state in self.optimizer.optim.state.values() if "step" in state), default=0)
+    def _count_steps(self) -> None:
+        self.steps = recorded_steps(self.optimizer.optim) or self.steps

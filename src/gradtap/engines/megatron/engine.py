@@ -17,6 +17,7 @@ from gradtap.core.names import derives_from
 from gradtap.core.phase import Phase
 from gradtap.core.pieces import Piece, Pieces, Reduction
 from gradtap.engines.base import Engine
+from gradtap.engines.counting import recorded_steps
 from gradtap.engines.megatron.buckets import Buckets, Progress, is_finalizing
 from gradtap.engines.megatron.model import shares
 from gradtap.engines.megatron.slots import MegatronSlot, final_placement
@@ -239,10 +240,7 @@ class MegatronEngine(Engine):
             slot.order += (slot.group is None,)  # the catalog takes a parameter's group from the first rank in order
 
     def _count_steps(self) -> None:
-        """The count in the optimizer's state, which is all that a checkpoint tells."""
-        inners = [inner.optimizer for inner in inner_optimizers(self.optimizer)]
-        records = [record for inner in inners for record in (*inner.param_groups, *inner.state.values())]
-        self.steps = max((int(record["step"]) for record in records if record.get("step")), default=self.steps)
+        self.steps = recorded_steps(*(inner.optimizer for inner in inner_optimizers(self.optimizer))) or self.steps
 
 
 def _members(optimizer: Any, group: int) -> list[tuple[torch.Tensor, torch.Tensor | None]]:

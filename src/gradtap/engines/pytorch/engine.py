@@ -59,7 +59,7 @@ class TorchEngine(Engine):
         self.device = self._find_device()
         self.data_groups = max((slot.data_groups for slot in self.slots), key=_span, default=())
         self.stepping = Stepping(self)
-        self.steps = self.stepping.recorded_steps()
+        self.stepping.count_steps()
         self._versions: dict[Slot, int] = {}
         self._remember_leftovers()
         if self.has_gradients():

@@ -9,6 +9,7 @@ import torch
 from torch.amp.grad_scaler import OptState
 
 from gradtap.core.phase import Phase
+from gradtap.engines.counting import recorded_steps
 from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.errors import BadValueError
 
@@ -37,7 +38,7 @@ class Stepping:
         hooks = self._engine.hooks
         hooks.add(self._optimizer.register_step_pre_hook(torch.compiler.disable(self._before)))
         hooks.add(self._optimizer.register_step_post_hook(torch.compiler.disable(self._after)))
-        hooks.add(self._optimizer.register_load_state_dict_post_hook(self._loaded))
+        hooks.add(self._optimizer.register_load_state_dict_post_hook(self.count_steps))
 
     def use_scaler(self, scaler: Any) -> None:
         self._scaler_ruled_out = True
@@ -67,11 +68,9 @@ class Stepping:
             )
         self._scaler_ruled_out = True
 
-    def recorded_steps(self) -> int:
-        """The step count in the optimizer's state, which is all that a checkpoint tells."""
-        state = getattr(self._optimizer, "optim", self._optimizer).state  # ZeroRedundancyOptimizer has an inner one
-        counts = [each["step"] for each in (*state.values(), *self._optimizer.param_groups) if "step" in each]
-        return max(map(int, counts), default=0)
+    def count_steps(self, *_: object) -> None:
+        optimizer = getattr(self._optimizer, "optim", self._optimizer)  # ZeroRedundancyOptimizer has an inner one
+        self._engine.steps = recorded_steps(optimizer) or self._engine.steps
 
     def begin(self) -> bool:
         """Run the hooks, unless that has been done for this step. False if the step is to be skipped."""
@@ -165,9 +164,6 @@ class Stepping:
         if engine.phase is Phase.GRADIENT or engine.listener.began or self._optimizer.state:
             return False
         return all(group.get("lr") == 0 for group in self._optimizer.param_groups) and engine.has_gradients()
-
-    def _loaded(self, _: object) -> None:
-        self._engine.steps = self.recorded_steps() or self._engine.steps
 
 
 def _copy(counter: Any) -> Any:
