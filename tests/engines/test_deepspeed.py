@@ -277,13 +277,13 @@ def test_resuming_from_a_checkpoint(tmp_path):
         run.attach(keep=True)
         run.step()
         run.step()
-        run.job.model.save_checkpoint(tmp_path / run.setup.engine)
+        run.job.save(tmp_path / run.setup.engine)
         saved = run.grads.weights.gather(device="cpu")
         state = copy.deepcopy(run.optimizer.state_dict())
         run.step()
         assert (run.grads.step, run.grads.norm() > 0) == (3, True)
 
-        run.job.model.load_checkpoint(tmp_path / run.setup.engine)
+        run.job.load(tmp_path / run.setup.engine)
         assert run.grads.step == 2
         with pytest.raises(gradtap.PhaseError, match="no backward yet"):
             run.grads.norm()  # what was kept belongs to step 2 of another history
