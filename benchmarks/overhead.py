@@ -16,7 +16,7 @@ import torch.distributed as dist
 import gradtap
 from benchmarks.workload import llama, say, start, wrap
 from gradtap.engines.hooks import WeakHook
-from gradtap.tap import Tap
+from gradtap.step.tap import Tap
 
 inside = 0.0
 

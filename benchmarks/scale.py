@@ -25,7 +25,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import gradtap
 from benchmarks.workload import say
-from gradtap.core.agreement import Ballot, Channel
+from gradtap.comm.agreement import Ballot, Channel
 
 WORLDS, ROUNDS = (8, 64, 256, 1024), 20
 

@@ -1,8 +1,8 @@
 """Read, measure, edit and verify the true gradient, on the training engine that you already use."""
 
-from gradtap.attachment import attach
+from gradtap.api.attach import attach
+from gradtap.api.gradients import Gradients
 from gradtap.errors import GradtapError, GradtapWarning, PhaseError, RankMismatchError, UnsupportedError
-from gradtap.gradients import Gradients
 from gradtap.monitor.watcher import watch
 from gradtap.ops.save import load
 

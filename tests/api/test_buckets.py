@@ -10,7 +10,7 @@ import gradtap
 from gradtap.ops import gather
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run
-from tests.harness.traffic import traffic, without_enclosures
+from tests.harness.traffic import traffic, without_piggybacking
 from tests.setups import named
 
 
@@ -57,7 +57,7 @@ def test_counts_do_not_depend_on_the_number_of_parameters():
         model(torch.ones(4)).sum().backward()
         counts.append([])
         for call in (grads.norms, grads.stats, grads.histograms, grads.gather, lambda g=grads: list(g.items())):
-            with without_enclosures(), traffic() as moved:
+            with without_piggybacking(), traffic() as moved:
                 call()
             counts[-1].append(len(moved.names))
         assert moved.nbytes == layers * 20 * 4
@@ -73,5 +73,5 @@ def test_only_few_figures_travel_with_the_agreement():
         with traffic() as moved:
             found = call()
         assert len(moved.names) == collectives
-        with without_enclosures():
+        with without_piggybacking():
             assert found == call()

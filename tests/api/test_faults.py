@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import gradtap
-from gradtap.core import agreement, blocks
+from gradtap.comm import agreement
+from gradtap.kernels import blocks
 from gradtap.ops import gather
 from tests.harness.ranks import GPU, on_ranks, run_on_ranks
 from tests.harness.run import Run

@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import gradtap
-from gradtap.core import memory
+from gradtap.ops import memory
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run
 from tests.setups.pytorch import SETUPS

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.cli.trial.model import Model, make_batch
+from gradtap.verify.model import Model, make_batch
 
 
 def regression():

@@ -157,5 +157,5 @@ def test_a_bad_model_is_bad_input_and_no_finding(factory, complaint):
 
 
 def test_a_factory_may_be_in_a_file(tmp_path):
-    (tmp_path / "my model.py").write_text("from gradtap.cli.trial.model import build\n")
+    (tmp_path / "my model.py").write_text("from gradtap.verify.model import build\n")
     assert_passes(checked("--engine", "fsdp2", "--ranks", 1, "--model", f"{tmp_path}/my model.py:build"), "FSDP2")

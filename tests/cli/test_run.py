@@ -18,8 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from gradtap import cli
-from gradtap.cli import run
-from gradtap.cli.run import worker
+from gradtap.inject import process, worker
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.trainers import unaware
@@ -88,8 +87,7 @@ def test_an_unchanged_script_logs_the_norms_of_one_process(launcher, tmp_path, m
 
 def start_as_worker(directory, every=1):
     os.environ.update({worker.DIRECTORY: str(directory), worker.EVERY: str(every)})
-    startup = Path(run.__file__).with_name("startup")
-    sys.path.insert(0, str(startup))
+    sys.path.insert(0, str(process.STARTUP))
     sys.modules.pop("sitecustomize", None)
     importlib.import_module("sitecustomize")
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gradtap.cli import check
-from gradtap.cli.estimate import estimate
-from gradtap.cli.trial import options, worker
-from gradtap.cli.trial.verify import Probe
-from gradtap.cli.trial.workload import Workload
+from gradtap.cli import check, options
+from gradtap.verify import worker
+from gradtap.verify.estimate import estimate
+from gradtap.verify.verifier import Probe
+from gradtap.verify.workload import Workload
 from tests.harness.ranks import run_on_ranks
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import torch
 import gradtap
 from tests.harness.ranks import GPU
 from tests.harness.run import Run, assert_all_close
-from tests.harness.traffic import traffic, without_enclosures
+from tests.harness.traffic import traffic, without_piggybacking
 from tests.setups import conforms
 
 CLIP = 0.05  # well below the gradient's norm, so every update depends on the norm that the engine sees
@@ -219,7 +219,7 @@ def test_traffic(setup):
             (lambda: grads.clip_norm_(1e9), 1, 8 * count),
             (lambda: grads.cosine(copy), 1, 24),
         ]:
-            with without_enclosures(), traffic() as moved:
+            with without_piggybacking(), traffic() as moved:
                 call()
             assert (moved.names, moved.nbytes) == (["allreduce_"] * collectives, nbytes)
         with traffic() as moved:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import gradtap
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
-from tests.harness.traffic import without_enclosures
+from tests.harness.traffic import without_piggybacking
 from tests.setups import conforms
 
 
@@ -71,7 +71,7 @@ def test_reads_match_one_process(setup):
 
     def after():
         between()
-        with without_enclosures():
+        with without_piggybacking():
             check_figures(run)
         expected = run.expected()
         assert_all_close(dict(grads.items()), expected, run.tolerance)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from gradtap.core import blocks, measure
+from gradtap.kernels import blocks, measure
 from tests.harness.ranks import device, on_ranks
 
 

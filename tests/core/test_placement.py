@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradtap.core.placement import Placement, chunk_span, fused_spans
+from gradtap.layout.placement import Placement, chunk_span, fused_spans
 
 pytestmark = pytest.mark.quick
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)

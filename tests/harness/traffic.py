@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gradtap.core import enclosure
+from gradtap.comm import piggyback
 
 
 @dataclass
@@ -18,13 +18,13 @@ class Traffic:
 
 
 @contextlib.contextmanager
-def without_enclosures():
+def without_piggybacking():
     """Figures go by all-reduce, as they do on GPUs or on many ranks, however few they are."""
-    before, enclosure.STORE_BYTES = enclosure.STORE_BYTES, 0
+    before, piggyback.STORE_BYTES = piggyback.STORE_BYTES, 0
     try:
         yield
     finally:
-        enclosure.STORE_BYTES = before
+        piggyback.STORE_BYTES = before
 
 
 @contextlib.contextmanager

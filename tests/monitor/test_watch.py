@@ -10,13 +10,13 @@ import torch.distributed as dist
 from torch import nn
 
 import gradtap
-from gradtap.attachment import connect
-from gradtap.core.ranks import Ranks
+from gradtap.api.attach import connect
+from gradtap.comm.ranks import Ranks
 from gradtap.monitor.log import read_log
-from gradtap.tap import Tap
+from gradtap.step.tap import Tap
 from tests.harness.ranks import run_on_ranks
 from tests.harness.run import Run
-from tests.harness.traffic import traffic, without_enclosures
+from tests.harness.traffic import traffic, without_piggybacking
 from tests.monitor.common import Loop, logged_steps, strict_lines, told
 from tests.setups import deepspeed, fsdp2, pytorch, pytorch_parallel
 
@@ -68,7 +68,7 @@ def test_one_agreement_a_recorded_step_and_none_between(tmp_path, monkeypatch):
         for _ in range(3):
             run.backward(0)
             ballots.clear()
-            with without_enclosures(), traffic() as seen:
+            with without_piggybacking(), traffic() as seen:
                 run.job.step()
             counts.append((len(ballots), len(seen.names)))
         assert counts == [(1, 4), (0, 0), (1, 4)]

@@ -6,12 +6,12 @@ import argparse
 import json
 from pathlib import Path
 
-from gradtap.cli import values
-from gradtap.cli.patterns import jsonable, plural, printable
-from gradtap.cli.trial import options
-from gradtap.cli.trial.launch import Launcher, Outcome
-from gradtap.cli.trial.plan import ENGINES, Plan
+from gradtap.cli import options, values
+from gradtap.cli.as_json import jsonable
 from gradtap.errors import BadValueError
+from gradtap.text import plural, printable
+from gradtap.verify.launch import Launcher, Outcome
+from gradtap.verify.plan import ENGINES, Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,14 +6,13 @@ import argparse
 import json
 from dataclasses import dataclass, field
 
-from gradtap.cli import values
-from gradtap.cli.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
-from gradtap.cli.patterns import jsonable, plural, printable, table
-from gradtap.cli.trial import options
-from gradtap.cli.trial.launch import Launcher, Outcome
-from gradtap.cli.trial.plan import ENGINES, Plan
-from gradtap.core.memory import format_bytes
+from gradtap.cli import options, values
+from gradtap.cli.as_json import jsonable
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.text import format_bytes, plural, printable, table
+from gradtap.verify.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
+from gradtap.verify.launch import Launcher, Outcome
+from gradtap.verify.plan import ENGINES, Plan
 
 _TIE = 1.05  # step times or peaks this close are within the noise of a few steps
 

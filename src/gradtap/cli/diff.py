@@ -8,20 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradtap.cli import values
-from gradtap.cli.patterns import (
-    TOLERANCES,
-    Comparison,
-    Finding,
-    Pair,
-    Words,
-    causes_from,
-    jsonable,
-    listed,
-    plural,
-    printable,
-    table,
-)
+from gradtap.cli.as_json import jsonable
 from gradtap.ops.save import Saved, load
+from gradtap.text import listed, plural, printable, table
+from gradtap.verify.comparison import TOLERANCES, Comparison, Finding, Pair, Words, causes_from
 
 _COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
 

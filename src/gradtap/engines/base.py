@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.core.catalog import Slot
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces, Reduction
 from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.errors import UnsupportedError
+from gradtap.layout.catalog import Slot
+from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.step.phase import Phase
 
 
 class Listener(Protocol):

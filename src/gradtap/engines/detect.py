@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from gradtap.core.names import derives_from, is_wrapper_part
 from gradtap.engines.base import Engine
 from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.layout.names import derives_from, is_wrapper_part
 
 # By the package that must have been imported already. An adapter's `adapt(model, optimizer)` returns None if the
 # objects are not its engine's. PyTorch's comes last, and explains what it cannot take.

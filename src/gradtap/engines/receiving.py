@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from gradtap.core.catalog import Slot
 from gradtap.engines.base import Engine
+from gradtap.layout.catalog import Slot
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradtap.monitor.record import Record
+from gradtap.text import listed, plural
 
 Kind = Literal["nonfinite", "spike", "absent", "zero", "overflow"]
 
@@ -46,7 +47,7 @@ class Finding:
         return f"step {self.first}" if self.first == self.last else f"steps {self.first} to {self.last}"
 
     def __str__(self) -> str:
-        count, names = counted(len(self.names), "parameter"), listed(self.names)
+        count, names = plural(len(self.names), "parameter"), listed(self.names)
         if self.kind == "spike":
             return f"Spike at {self.when}: {self.detail}"
         if self.kind == "overflow":
@@ -198,14 +199,6 @@ def findings_of(records: Iterable[Record]) -> list[Finding]:
     judge = Judge()
     found = dict.fromkeys(finding for record in records for finding in judge.see(record))
     return [*found, *judge.conclude()]
-
-
-def listed(items: Sequence[object], most: int = 5) -> str:
-    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _excess(norm: float, history: Iterable[float], factor: float) -> float:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.ops.histograms import Histogram
-from gradtap.tap import Tap
+from gradtap.step.tap import Tap
 
 PREFIX = "gradtap/"
 

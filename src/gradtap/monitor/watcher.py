@@ -13,10 +13,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from gradtap.core.catalog import Entry
+from gradtap.api.gradients import Gradients
+from gradtap.api.view import View
 from gradtap.engines.base import Engine
 from gradtap.errors import BadValueError, GradtapWarning
-from gradtap.gradients import Gradients
+from gradtap.layout.catalog import Entry
 from gradtap.monitor.findings import Finding, Judge
 from gradtap.monitor.log import LogWriter, format_step
 from gradtap.monitor.loggers import PREFIX, Logger, loggers_for
@@ -24,8 +25,7 @@ from gradtap.monitor.record import Record
 from gradtap.ops import statistics
 from gradtap.ops.histograms import Histogram, Histograms
 from gradtap.ops.statistics import By, Moments, Norms, Stats
-from gradtap.tap import Binding, Handle
-from gradtap.view import View
+from gradtap.step.tap import Binding, Handle
 
 _STEP_BITS = 48
 

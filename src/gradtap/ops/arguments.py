@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradtap.core.catalog import Entry
 from gradtap.errors import BadValueError
+from gradtap.layout.catalog import Entry
 
 T = TypeVar("T")
 

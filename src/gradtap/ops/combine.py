@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from gradtap.core import measure
-from gradtap.core.blocks import in_step, numbers_on, scaled
-from gradtap.core.call import Access, Call
-from gradtap.core.pieces import Piece
-from gradtap.core.placement import Placement
+from gradtap.comm.call import Access, Call
+from gradtap.kernels import measure
+from gradtap.kernels.blocks import in_step, numbers_on, scaled
+from gradtap.layout.pieces import Piece
+from gradtap.layout.placement import Placement
 from gradtap.ops.edit import Edit, assign
 from gradtap.ops.gather import Gather, whole_piece
 

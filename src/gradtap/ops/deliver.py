@@ -7,10 +7,10 @@ from collections.abc import Mapping
 
 import torch
 
-from gradtap.core.blocks import in_step
-from gradtap.core.catalog import Entry
-from gradtap.core.pieces import Piece, Reduction, Source
-from gradtap.core.ranks import Ranks
+from gradtap.comm.ranks import Ranks
+from gradtap.kernels.blocks import in_step
+from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import Piece, Reduction, Source
 from gradtap.ops.edit import writing
 from gradtap.ops.gather import in_buckets
 

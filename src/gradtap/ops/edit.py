@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from gradtap.core.blocks import in_step, moved, scaled
-from gradtap.core.call import Access, Call
-from gradtap.core.catalog import Entry
-from gradtap.core.pieces import Piece, Pieces, Source
+from gradtap.comm.call import Access, Call
+from gradtap.kernels.blocks import in_step, moved, scaled
+from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import Piece, Pieces, Source
 from gradtap.ops.gather import Gather, whole_piece
 
 Change = Callable[[Entry, Piece], object]

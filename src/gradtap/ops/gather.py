@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import torch
 
-from gradtap.core.blocks import in_step
-from gradtap.core.call import Access, Call, Flags
-from gradtap.core.catalog import Entry
-from gradtap.core.pieces import Piece, Pieces
-from gradtap.core.placement import FlatSplit, Placement
-from gradtap.core.ranks import Ranks
+from gradtap.comm.call import Access, Call, Flags
+from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError
+from gradtap.kernels.blocks import in_step
+from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.layout.placement import FlatSplit, Placement
 
 BUCKET_BYTES = 8 << 20
 

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import torch
 
-from gradtap.core.blocks import blocks, moved, scratch
-from gradtap.core.call import Access, Call
-from gradtap.core.pieces import Piece
-from gradtap.ops.tally import Tally
+from gradtap.comm.call import Access, Call
+from gradtap.kernels.blocks import blocks, moved, scratch
+from gradtap.layout.pieces import Piece
+from gradtap.ops.metrics import MetricTable
 
 _LOWEST, _HIGHEST = -40, 16
 _BINS = _HIGHEST - _LOWEST + 2
@@ -35,10 +35,10 @@ class Histograms:
 
     def __init__(self, call: Call, access: Access) -> None:
         self._access = access
-        self._tally = Tally(call, access, self._measure, sums=2 * _BINS + 2)
+        self._table = MetricTable(call, access, self._measure, sums=2 * _BINS + 2)
 
     def finish(self) -> list[Histogram]:
-        rows = self._tally.finish().T.long().tolist()
+        rows = self._table.finish().T.long().tolist()
         return [
             Histogram(tuple(row[_BINS:-2]), entry.numel - sum(row[:-2]) - row[-1], tuple(row[:_BINS]), row[-1])
             for entry, row in zip(self._access.entries, rows, strict=True)

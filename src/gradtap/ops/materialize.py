@@ -9,16 +9,16 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from gradtap.core.call import Call
-from gradtap.core.catalog import Entry, Slot
-from gradtap.core.measure import fingerprints
-from gradtap.core.memory import require_room
-from gradtap.core.pieces import Source
-from gradtap.core.ranks import Ranks
+from gradtap.comm.call import Call
+from gradtap.comm.ranks import Ranks
 from gradtap.errors import BadValueError, RankMismatchError
+from gradtap.kernels.measure import fingerprints
+from gradtap.layout.catalog import Entry, Slot
+from gradtap.layout.pieces import Source
 from gradtap.ops import arguments
 from gradtap.ops.edit import assign
 from gradtap.ops.gather import BUCKET_BYTES, Gather
+from gradtap.ops.memory import require_room
 
 Values = dict[Entry, torch.Tensor | None]
 StandIn = Callable[[Mapping[Slot, nn.Parameter]], AbstractContextManager[None]]

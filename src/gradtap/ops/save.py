@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 import torch
 from safetensors import SafetensorError, safe_open
 
-from gradtap.core.catalog import Entry
 from gradtap.errors import BadValueError, GradtapError, UnknownNameError
+from gradtap.layout.catalog import Entry
 
 FORMAT_VERSION = 1
 

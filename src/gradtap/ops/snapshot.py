@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from gradtap.core.call import Access, Call
-from gradtap.core.catalog import Entry
-from gradtap.core.pieces import Piece, Pieces, Source, is_reduced
-from gradtap.core.placement import Placement
+from gradtap.comm.call import Access, Call
 from gradtap.errors import UnknownNameError
+from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import Piece, Pieces, Source, is_reduced
+from gradtap.layout.placement import Placement
 from gradtap.ops.gather import Gather
 
 

@@ -9,15 +9,16 @@ from dataclasses import astuple, dataclass, fields
 
 import torch
 
-from gradtap.core import measure
-from gradtap.core.blocks import numbers_on
-from gradtap.core.call import Access, Call
-from gradtap.core.catalog import Entry
-from gradtap.core.measure import MAX, SQUARES, SUM
-from gradtap.core.names import layer_of, module_of
-from gradtap.core.pieces import Piece
+from gradtap import text
+from gradtap.comm.call import Access, Call
 from gradtap.errors import BadValueError
-from gradtap.ops.tally import Tally
+from gradtap.kernels import measure
+from gradtap.kernels.blocks import numbers_on
+from gradtap.kernels.measure import MAX, SQUARES, SUM
+from gradtap.layout.catalog import Entry
+from gradtap.layout.names import layer_of, module_of
+from gradtap.layout.pieces import Piece
+from gradtap.ops.metrics import MetricTable
 
 By = str | int | Callable[[str], str] | None
 
@@ -27,10 +28,12 @@ class Norms:
 
     def __init__(self, call: Call, access: Access, order: float) -> None:
         self._access, self._order, self._device = access, order, access.ranks.device
-        self._tally = Tally(call, access, self._squares, 1) if order == 2 else Tally(call, access, self._peaks, 0, 2)
+        self._table = (
+            MetricTable(call, access, self._squares, 1) if order == 2 else MetricTable(call, access, self._peaks, 0, 2)
+        )
 
     def finish(self) -> list[float]:
-        table, order = self._tally.finish(), self._order
+        table, order = self._table.finish(), self._order
         if order == 2:
             return list(map(math.sqrt, table.tolist()[0]))
         peaks = [math.nan if nan > 0 else max(peak, 0.0) for peak, nan in table.T.tolist()]
@@ -43,7 +46,7 @@ class Norms:
             scaled = [units[at] * piece.scale for at, piece in zip(positions, pieces, strict=True)]
             return measure.powers(_tensors(pieces), scaled, order, self._device)[None]
 
-        (roots,) = Tally(None, self._access, powers, 1).finish().pow(1 / order).tolist()
+        (roots,) = MetricTable(None, self._access, powers, 1).finish().pow(1 / order).tolist()
         return [unit * root for unit, root in zip(units, roots, strict=True)]
 
     def _squares(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
@@ -96,13 +99,10 @@ class Stats(Mapping[str, Stat]):
         return len(self._rows)
 
     def __repr__(self) -> str:
-        table = [["name", *(field.name for field in fields(Stat))]]
+        rows = [["name", *(field.name for field in fields(Stat))]]
         for name, stat in self._rows.items():
-            table.append([str(name), *(f"{x:,}" if isinstance(x, int) else f"{x:.3e}" for x in astuple(stat))])
-        if not any(stat.absent for stat in self._rows.values()):
-            table = [row[:-1] for row in table]
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        return "\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in table)
+            rows.append([str(name), *(f"{x:,}" if isinstance(x, int) else f"{x:.3e}" for x in astuple(stat))])
+        return text.table(rows if any(stat.absent for stat in self._rows.values()) else [row[:-1] for row in rows])
 
 
 def labels(entries: Sequence[Entry], by: By) -> list[str]:
@@ -125,7 +125,7 @@ class Moments:
 
     def __init__(self, call: Call, access: Access) -> None:
         self._access = access
-        self._tally = Tally(call, access, self._measure, sums=MAX, maxima=2)
+        self._table = MetricTable(call, access, self._measure, sums=MAX, maxima=2)
 
     def _measure(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
         device = self._access.ranks.device
@@ -137,7 +137,7 @@ class Moments:
 
     def finish(self) -> Callable[[Sequence[str]], Stats]:
         """What makes a table in which entry `i` counts in the row `names[i]`, with no more communication."""
-        access, columns = self._access, self._tally.finish().T.tolist()
+        access, columns = self._access, self._table.finish().T.tolist()
         rows = [
             [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0, 0.0, entry.numel, 0.0, 0.0]
             for entry, present, column in zip(access.entries, access.present, columns, strict=True)

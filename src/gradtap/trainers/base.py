@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradtap.core.phase import Phase
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.errors import UnsupportedError
-from gradtap.tap import Tap
+from gradtap.step.phase import Phase
+from gradtap.step.tap import Tap
 from gradtap.trainers.wrappers import unwrap
 
 

@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from gradtap.core.phase import Phase
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.deepspeed.engine import DeepSpeed
-from gradtap.tap import Tap
+from gradtap.step.phase import Phase
+from gradtap.step.tap import Tap
 
 _followed: weakref.WeakSet[DeepSpeed] = weakref.WeakSet()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradtap.core.names import derives_from
+from gradtap.layout.names import derives_from
 
 
 def unwrap(model: Any, optimizer: Any) -> tuple[Any, Any, Any]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from gradtap.core.names import derives_from
 from gradtap.engines.base import Engine
 from gradtap.engines.colossalai.ddp import BoostedTorch
 from gradtap.engines.colossalai.engine import installed_version
@@ -16,6 +15,7 @@ from gradtap.engines.colossalai.gemini import Gemini
 from gradtap.engines.colossalai.hybrid import Hybrid
 from gradtap.engines.colossalai.zero import Zero
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.layout.names import derives_from
 
 OLDEST = (0, 4, 1)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradtap.core.names import derives_from
 from gradtap.engines.colossalai.engine import installed_version, watch_loading
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.step import Stepping
+from gradtap.layout.names import derives_from
 
 
 class BoostedTorch(TorchEngine):

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from gradtap.core.catalog import Slot, group_label
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Reduction
 from gradtap.engines.base import Engine
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh, find_slots
 from gradtap.engines.counting import recorded_steps
 from gradtap.errors import BadValueError, GradtapWarning, PhaseError
+from gradtap.layout.catalog import Slot, group_label
+from gradtap.layout.pieces import Reduction
+from gradtap.step.phase import Phase
 
 _BARE_BACKWARD = (
     "backward ran without ColossalAI, which then neither scales nor reduces the gradient, and silently leaves "

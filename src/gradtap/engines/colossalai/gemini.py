@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from gradtap.core import measure
-from gradtap.core.catalog import Slot
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
 from gradtap.errors import UnsupportedError
+from gradtap.kernels import measure
+from gradtap.layout.catalog import Slot
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.step.phase import Phase
 
 
 class Gemini(Colossal):

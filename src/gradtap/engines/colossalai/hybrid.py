@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from gradtap.core.catalog import Slot
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.receiving import was_assigned
+from gradtap.layout.catalog import Slot
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.step.phase import Phase
 
 
 class Hybrid(Colossal):

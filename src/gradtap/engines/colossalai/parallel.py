@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.core.catalog import Slot
-from gradtap.core.names import Found, find_parameters, walk_modules
-from gradtap.core.pieces import Piece
-from gradtap.core.placement import Placement, Span, chunk_span
 from gradtap.engines.base import Engine
+from gradtap.layout.catalog import Slot
+from gradtap.layout.names import Found, find_parameters, walk_modules
+from gradtap.layout.pieces import Piece
+from gradtap.layout.placement import Placement, Span, chunk_span
 
 
 @dataclass(frozen=True)

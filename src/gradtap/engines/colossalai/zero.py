@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.step.phase import Phase
 
 
 class Zero(Colossal):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradtap.core.names import derives_from
 from gradtap.engines.deepspeed.engine import DeepSpeed
 from gradtap.engines.deepspeed.replicated import Bf16Optimizer, Zero0
 from gradtap.engines.deepspeed.zero3 import Zero3
 from gradtap.engines.deepspeed.zero12 import Zero12, Zero12Offload
 from gradtap.errors import BadValueError
+from gradtap.layout.names import derives_from
 
 
 def adapt(model: Any, optimizer: Any) -> DeepSpeed | None:

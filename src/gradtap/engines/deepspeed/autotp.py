@@ -6,10 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradtap.core.names import derives_from
-from gradtap.core.placement import Placement
 from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.share import Share
+from gradtap.layout.names import derives_from
+from gradtap.layout.placement import Placement
 
 _RECORD = "ds_autotp_universal_checkpoint_meta"
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradtap.core.catalog import Slot, group_label
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Reduction
-from gradtap.core.placement import Placement
 from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.parallel import find_shares
 from gradtap.engines.deepspeed.share import Share
 from gradtap.errors import BadValueError, PhaseError
+from gradtap.layout.catalog import Slot, group_label
+from gradtap.layout.pieces import Piece, Reduction
+from gradtap.layout.placement import Placement
+from gradtap.step.phase import Phase
 
 
 @dataclass(eq=False, repr=False)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradtap.core.names import derives_from, find_parameters, walk_modules
-from gradtap.core.placement import Placement
 from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.autotp import is_tensor_parallel, place_slice
 from gradtap.engines.deepspeed.share import Share
+from gradtap.layout.names import derives_from, find_parameters, walk_modules
+from gradtap.layout.placement import Placement
 
 
 def find_shares(adapter: Engine, engine: Any) -> list[Share]:

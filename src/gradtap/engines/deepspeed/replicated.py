@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces
-from gradtap.core.placement import Placement
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.layout.placement import Placement
+from gradtap.step.phase import Phase
 
 
 class _Replicated(DeepSpeed):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from gradtap.core.names import Site
-from gradtap.core.placement import Placement
+from gradtap.layout.names import Site
+from gradtap.layout.placement import Placement
 
 
 @dataclass(eq=False, repr=False)

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gradtap.core import measure
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces
-from gradtap.core.placement import Placement
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+from gradtap.kernels import measure
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.layout.placement import Placement
+from gradtap.step.phase import Phase
 
 # Releases with this method record what each buffer holds between micro-batches.
 _RECORDS_WINDOW = "_publish_unpublished_offload_grads"

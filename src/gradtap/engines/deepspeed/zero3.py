@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from gradtap.core import measure
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces
-from gradtap.core.placement import Placement
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+from gradtap.kernels import measure
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.layout.placement import Placement
+from gradtap.step.phase import Phase
 
 _PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 

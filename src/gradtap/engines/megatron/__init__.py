@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradtap.core.names import derives_from
 from gradtap.engines.megatron.engine import MegatronEngine
+from gradtap.layout.names import derives_from
 
 
 def adapt(model: Any, optimizer: Any) -> MegatronEngine | None:

@@ -12,10 +12,6 @@ from typing import Any
 
 import torch
 
-from gradtap.core.catalog import Slot, group_label
-from gradtap.core.names import derives_from
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces, Reduction
 from gradtap.engines.base import Engine
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.megatron.buckets import Buckets, Progress, is_finalizing
@@ -23,6 +19,10 @@ from gradtap.engines.megatron.model import shares
 from gradtap.engines.megatron.slots import MegatronSlot, final_placement
 from gradtap.engines.megatron.support import inner_optimizers, require_supported
 from gradtap.errors import BadValueError, PhaseError
+from gradtap.layout.catalog import Slot, group_label
+from gradtap.layout.names import derives_from
+from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.step.phase import Phase
 
 
 class MegatronEngine(Engine):

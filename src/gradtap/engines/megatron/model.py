@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradtap.core.names import Found, derives_from, find_parameters, walk_modules
-from gradtap.core.placement import Placement, fused_spans
 from gradtap.engines.base import Engine
+from gradtap.layout.names import Found, derives_from, find_parameters, walk_modules
+from gradtap.layout.placement import Placement, fused_spans
 
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 

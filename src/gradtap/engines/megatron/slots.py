@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gradtap.core.catalog import Slot
-from gradtap.core.pieces import Piece, Pieces
-from gradtap.core.placement import Placement
 from gradtap.engines.megatron.buckets import Buckets, Progress
 from gradtap.engines.megatron.model import Copies, Share
+from gradtap.layout.catalog import Slot
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.layout.placement import Placement
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

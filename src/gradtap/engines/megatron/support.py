@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gradtap.core.names import derives_from
 from gradtap.engines.base import Engine
 from gradtap.errors import BadValueError
+from gradtap.layout.names import derives_from
 
 # Settings that are refused when they are on, in the model's configuration and in the optimizer's.
 _MODEL_SETTINGS = {

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from gradtap.core.names import derives_from
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.pipeline import PipelineEngine
+from gradtap.layout.names import derives_from
 
 
 def adapt(model: Any, optimizer: Any) -> TorchEngine | None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradtap.core.names import derives_from
-from gradtap.core.pieces import Piece
-from gradtap.core.placement import Placement, chunk_span, fused_spans
 from gradtap.errors import UnsupportedError
+from gradtap.layout.names import derives_from
+from gradtap.layout.pieces import Piece
+from gradtap.layout.placement import Placement, chunk_span, fused_spans
 
 
 class Layout(NamedTuple):

@@ -10,10 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradtap.core.catalog import Slot, group_label
-from gradtap.core.names import derives_from, find_parameters
-from gradtap.core.phase import Phase
-from gradtap.core.pieces import Piece, Pieces, Reduction
 from gradtap.engines.base import Engine
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch import dtensor
@@ -22,6 +18,10 @@ from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
 from gradtap.engines.pytorch.slots import Ddp, Part, TorchSlot, unwrapped_slot
 from gradtap.engines.pytorch.step import Stepping
 from gradtap.errors import BadValueError, PhaseError
+from gradtap.layout.catalog import Slot, group_label
+from gradtap.layout.names import derives_from, find_parameters
+from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.step.phase import Phase
 
 # Marks that other engines leave on a parameter of which this rank has only a share.
 _FOREIGN_MARKS = ("ds_id", "_st_info", "_is_sharded", "_fsdp_flattened", "main_grad", "dist_layout")

@@ -20,13 +20,13 @@ import torch
 from torch import nn
 from torch.utils.weak import TensorWeakRef
 
-from gradtap.core.catalog import Slot
-from gradtap.core.names import derives_from, find_parameters
-from gradtap.core.pieces import Piece, Pieces, Reduction
-from gradtap.core.placement import Placement
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.errors import PhaseError
+from gradtap.layout.catalog import Slot
+from gradtap.layout.names import derives_from, find_parameters
+from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.layout.placement import Placement
 
 if TYPE_CHECKING:
     from gradtap.engines.pytorch.engine import TorchEngine

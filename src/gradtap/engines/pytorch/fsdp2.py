@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from gradtap.core.names import Found, derives_from, find_parameters
-from gradtap.core.pieces import Piece, Pieces, Reduction
-from gradtap.core.placement import Placement
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity, unwrapped_slot
+from gradtap.layout.names import Found, derives_from, find_parameters
+from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.layout.placement import Placement
 
 if TYPE_CHECKING:
     from gradtap.engines.pytorch.engine import TorchEngine

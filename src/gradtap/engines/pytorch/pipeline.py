@@ -9,10 +9,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.core.catalog import Slot
-from gradtap.core.pieces import Pieces, Reduction
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.errors import BadValueError
+from gradtap.layout.catalog import Slot
+from gradtap.layout.pieces import Pieces, Reduction
 
 
 class PipelineEngine(TorchEngine):

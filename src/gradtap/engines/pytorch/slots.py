@@ -12,14 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.core.catalog import Slot
-from gradtap.core.names import Found
-from gradtap.core.pieces import Piece, Pieces, Reduction
-from gradtap.core.placement import Placement
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.receiving import was_assigned
 from gradtap.errors import GradtapWarning
+from gradtap.layout.catalog import Slot
+from gradtap.layout.names import Found
+from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.layout.placement import Placement
 
 if TYPE_CHECKING:
     from gradtap.engines.pytorch.engine import TorchEngine

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.amp.grad_scaler import OptState
 
-from gradtap.core.phase import Phase
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.errors import BadValueError
+from gradtap.step.phase import Phase
 
 if TYPE_CHECKING:
     from gradtap.engines.pytorch.engine import TorchEngine

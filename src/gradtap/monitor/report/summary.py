@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gradtap.monitor.findings import Finding, counted, findings_of, listed
+from gradtap.monitor.findings import Finding, findings_of
 from gradtap.monitor.log import Log
 from gradtap.monitor.report.thinning import span_edges, thin_rows, thin_total
+from gradtap.text import listed, plural
 
 CELLS = 1_100_000
 """The values that all runs' curves and heat maps share. Each takes 11 bytes of the page."""
@@ -81,11 +82,11 @@ def _is_finite(value: object) -> bool:
 
 def _facts(log: Log, rows: int) -> str:
     first, last, header = log.records[0], log.records[-1], log.header
-    facts = [f"steps {first.step} to {last.step}", counted(rows, "group" if last.grouped else "parameter")]
+    facts = [f"steps {first.step} to {last.step}", plural(rows, "group" if last.grouped else "parameter")]
     if len(log.records) <= last.step - first.step:
         facts[0] += f" ({len(log.records):,} recorded)"
     if "engine" in header and isinstance(ranks := header.get("world_size"), int):
-        facts.append(f"{header['engine']} on {counted(ranks, 'rank')}")
+        facts.append(f"{header['engine']} on {plural(ranks, 'rank')}")
     return " · ".join(facts)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradtap.core.names import layer_of
+from gradtap.layout.names import layer_of
 from gradtap.monitor.record import Record
 
 MISSING = -1.0

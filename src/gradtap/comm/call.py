@@ -1,0 +1,127 @@
+"""One collective call: each rank prepares on its own, then all go on together or raise together."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+
+import torch
+
+from gradtap import errors
+from gradtap.comm.agreement import Ballot
+from gradtap.comm.piggyback import Piggyback
+from gradtap.comm.ranks import Ranks
+from gradtap.errors import GradtapError, RankMismatchError
+from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import Source, is_reduced
+
+
+class Flags:
+    """One truth value for each item of a sequence. After the agreement it says whether any rank had it true."""
+
+    def __init__(self, values: Iterable[bool]) -> None:
+        listed = list(values)
+        self._length = len(listed)
+        # All true is sent as -1, so a ballot's size does not usually grow with the model.
+        self.mask = -1 if all(listed) else int("".join("01"[value] for value in listed), 2) if any(listed) else 0
+
+    def resolve(self) -> list[bool]:
+        if self.mask in (0, -1):
+            return [self.mask == -1] * self._length
+        return [digit == "1" for digit in format(self.mask, f"0{self._length}b")]
+
+
+class Call:
+    """A `with` block for all that one rank can get wrong. Leaving it is the agreement.
+
+    The block must not communicate. An exception in it, on any rank, is raised on all of them.
+    """
+
+    def __init__(self, ranks: Ranks, request: str, moment: str, timeout: float) -> None:
+        self.ranks = ranks
+        self._request, self._moment, self._timeout = request, moment, timeout
+        self._detail = hashlib.blake2b(digest_size=8)
+        self._flags: list[Flags] = []
+        self._payloads: list[Piggyback] = []
+
+    def require_same(self, value: object) -> None:
+        """Make it a mismatch if `str(value)` differs between the ranks."""
+        self._detail.update(f"{value}\n".encode(errors="replace"))
+
+    def share(self, values: Iterable[bool]) -> Flags:
+        self._flags.append(Flags(values))
+        return self._flags[-1]
+
+    def piggyback(self, table: torch.Tensor) -> Piggyback:
+        self._payloads.append(Piggyback(table))
+        return self._payloads[-1]
+
+    def read(self, source: Source, entries: Sequence[Entry]) -> Access:
+        source.require_readable(entries)
+        self.require_same((source.kind, source.serial, [entry.index for entry in entries]))
+        return Access(self, source, entries)
+
+    def write(self, source: Source, entries: Sequence[Entry]) -> Access:
+        source.require_writable(entries)
+        return self.read(source, entries)
+
+    def __enter__(self) -> Call:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is not None and not isinstance(error, Exception):
+            return  # an interrupt or an exit must not wait for anyone
+        masks = [hex(flags.mask) for flags in self._flags]
+        texts = [] if error else [payload.text for payload in self._payloads]
+        ballot = Ballot(self._request, self._moment, self._detail.hexdigest(), describe_error(error), masks, texts)
+        try:
+            verdict = self.ranks.agree(ballot, self._timeout)
+            if verdict.mismatch:
+                raise RankMismatchError(verdict.mismatch)
+        except RankMismatchError as mismatch:
+            if error is not None and not isinstance(error, GradtapError):
+                return  # the user's own exception matters more
+            raise mismatch from error
+        if error is not None:
+            return
+        if verdict.error:
+            raise getattr(errors, verdict.error[0], GradtapError)(verdict.error[1])
+        for flags, mask in zip(self._flags, verdict.masks, strict=True):
+            flags.mask = int(mask, 16)
+        for payload, received in zip(self._payloads, verdict.payloads, strict=True):
+            payload.received = received
+
+
+def describe_error(error: BaseException | None) -> tuple[str, ...]:
+    """An exception in the form that a ballot carries to the other ranks."""
+    if error is None:
+        return ()
+    if isinstance(error, GradtapError):
+        return type(error).__name__, str(error)[:2000]
+    return GradtapError.__name__, f"{type(error).__name__}: {error}"[:2000]
+
+
+class Access:
+    """This rank's pieces of some entries, and, once the call is agreed, what the ranks together have of them."""
+
+    def __init__(self, call: Call, source: Source, entries: Sequence[Entry]) -> None:
+        self.ranks, self.source, self.entries = call.ranks, source, entries
+        self.pieces = source.pieces(entries)
+        self._present = call.share(map(bool, self.pieces))
+        unreduced = [not is_reduced(some) for some in self.pieces]
+        if not source.opens_reduced:
+            # A write may add a piece then. And with one data-parallel rank, a local sum shows only by its placement.
+            for at, (entry, some) in enumerate(zip(entries, self.pieces, strict=True)):
+                unreduced[at] |= not some or some[0].placement != source.home(entry)
+        self._unreduced = call.share(unreduced)
+
+    @property
+    def present(self) -> list[bool]:
+        """For each entry, whether it has a value at all."""
+        return self._present.resolve()
+
+    @property
+    def unreduced(self) -> list[bool]:
+        """For each entry, whether pieces must still be summed to get its value."""
+        return self._unreduced.resolve()

@@ -1,0 +1,82 @@
+"""A group of ranks, and every collective that gradtap makes."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradtap.comm.agreement import Ballot, Channel, Verdict
+from gradtap.kernels.blocks import moved
+
+# Attachments on one group share its channel, so that calls on different models meet and are told apart.
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
+class Ranks:
+    """The ranks of `group`; with None, this process alone. `device` is where the model computes."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self.group = group
+        self.members: list[int] = [0] if group is None else dist.get_process_group_ranks(group)
+        """The global rank of each member."""
+        self.size = len(self.members)
+        self.rank = 0 if group is None else dist.get_rank(group)
+        self.backend = "" if group is None else str(dist.get_backend(group))
+        self.device = torch.device("cpu") if self.backend == "gloo" else device
+        """Where tensors must lie to be sent."""
+        if self.backend == "nccl" and device.type != "cuda":
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self.has_peers = self.size > 1 and self.backend != "fake"
+        """False also for torch's fake process group, which stands for ranks that do not exist."""
+
+    def agree(self, ballot: Ballot, timeout: float) -> Verdict:
+        if self.group is None or not self.has_peers:
+            return Verdict(ballot.masks, error=ballot.error)
+        if self.group not in _channels:
+            store = dist.distributed_c10d._get_process_group_store(self.group)
+            _channels[self.group] = Channel(store, self.members[self.rank], self.members)
+        return _channels[self.group].agree(ballot, timeout)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks, on their device. May reuse `tensor`."""
+        return self._all_reduce(tensor, dist.ReduceOp.SUM)
+
+    def max(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Like `sum`. Backends differ on NaN, so pass none."""
+        return self._all_reduce(tensor, dist.ReduceOp.MAX)
+
+    def all_gather_(self, rows: torch.Tensor) -> None:
+        """Fill in the other ranks' rows of a contiguous tensor with one row for each rank."""
+        if self.size > 1:
+            # NCCL gathers in place; other backends make no such promise.
+            mine = rows[self.rank] if self.device.type == "cuda" else rows[self.rank].clone()
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            gather(rows.view(-1), mine, group=self.group)
+
+    def broadcast_(self, parts: Sequence[tuple[int, torch.Tensor]]) -> None:
+        """Send each tensor from the rank that it is paired with to all others. The transfers overlap."""
+        if self.size > 1:
+            for work in [dist.broadcast(part, self.members[owner], self.group, async_op=True) for owner, part in parts]:
+                work.wait()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's JSON value; equal values come once."""
+        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        width = int(self.max(torch.tensor([len(data)])))
+        rows = torch.full((self.size, width), ord(" "), dtype=torch.uint8, device=self.device)
+        rows[self.rank, : len(data)] = data
+        self.all_gather_(rows)
+        received = rows.cpu() if self.has_peers else data[None]
+        return list(map(json.loads, dict.fromkeys(ctypes.string_at(row.data_ptr(), len(row)) for row in received)))
+
+    def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
+        if self.size > 1:
+            tensor = moved(tensor, self.device)
+            dist.all_reduce(tensor, op, self.group)
+        return tensor

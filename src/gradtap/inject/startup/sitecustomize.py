@@ -1,0 +1,118 @@
+"""Python imports this on starting, in every process under `gradtap run`.
+
+Most of those never train, so it imports nothing heavy. It waits for the libraries to be imported, marks the methods
+with which training begins, and loads gradtap when one of them is called.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import ModuleType
+    from typing import Any
+
+_HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib takes longer to import than all the rest
+
+# By module: a class, its methods, and the function in worker.py that is called first.
+_MARKS = {
+    "torch.amp.grad_scaler": [("GradScaler", ["step"], "scaler_steps")],
+    "transformers.trainer": [("Trainer", ["train"], "trainer_starts")],
+    "lightning.pytorch.loops.fit_loop": [("_FitLoop", ["run"], "fit_loop_starts")],
+    "pytorch_lightning.loops.fit_loop": [("_FitLoop", ["run"], "fit_loop_starts")],
+    "deepspeed.runtime.engine": [("DeepSpeedEngine", ["backward", "step"], "engine_trains")],
+    "deepspeed.runtime.pipe.engine": [("PipelineEngine", ["train_batch"], "engine_trains")],
+    "torch.optim.optimizer": [],
+}
+
+
+@functools.cache
+def _worker() -> ModuleType | None:
+    try:
+        if importlib.util.find_spec("gradtap") is None:  # the command's Python is not ours: lend it this one package
+            home = _HERE.rsplit(os.sep, 3)[0]
+            spec: Any = importlib.machinery.PathFinder.find_spec("gradtap", [home])
+            sys.modules["gradtap"] = package = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(package)
+        return importlib.import_module("gradtap.inject.worker")
+    except Exception as error:
+        print(f"gradtap run: not watching, since {sys.executable} cannot import gradtap: {error}", file=sys.stderr)
+        return None
+
+
+def _tell(event: str, /, *args: object, **kwargs: object) -> None:
+    if worker := _worker():
+        worker.handle(event, *args, **kwargs)
+
+
+def _mark(cls: type, name: str, event: str) -> None:
+    original = getattr(cls, name)
+
+    @functools.wraps(original)
+    def marked(self: object, /, *args: object, **kwargs: object) -> object:
+        before = vars(self).get(name)
+        _tell(event, self, *args, **kwargs)
+        if vars(self).get(name) is not before and getattr(type(self), name) is marked:
+            return getattr(self, name)(*args, **kwargs)  # attaching has hooked this very method
+        return original(self, *args, **kwargs)
+
+    setattr(cls, name, marked)
+
+
+def _imported(module: ModuleType) -> None:
+    try:
+        if module.__name__ == "torch.optim.optimizer":
+            module.register_optimizer_step_pre_hook(lambda optimizer, *_: _tell("optimizer_steps", optimizer))
+        for cls, methods, event in _MARKS[module.__name__]:
+            for name in methods:
+                _mark(getattr(module, cls), name, event)
+    except AttributeError as error:
+        print(f"gradtap run: this release of {module.__name__} is not known: {error}", file=sys.stderr)
+
+
+class _Finder:
+    """Lets the other finders find a module, and looks at it once it has run."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _MARKS:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                spec.loader = _Loader(spec.loader)
+                return spec
+        return None
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return getattr(self._loader, name)  # type: ignore[no-any-return]
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _imported(module)
+
+
+def _run_the_next_sitecustomize() -> None:
+    """Python imports only the first on the path, so the user's own would be lost."""
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+    this = sys.modules.pop(__name__)
+    if importlib.util.find_spec(__name__):
+        importlib.import_module(__name__)
+    sys.modules.setdefault(__name__, this)
+
+
+sys.meta_path.insert(0, _Finder())
+for _name in _MARKS.keys() & sys.modules.keys():  # a .pth file may have imported some already
+    _imported(sys.modules[_name])
+_run_the_next_sitecustomize()

@@ -1,0 +1,83 @@
+"""Figures of each entry, from the elements that this rank counts. Over all ranks, each element counts once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+
+from gradtap.comm.call import Access, Call
+from gradtap.comm.piggyback import can_piggyback
+from gradtap.kernels.blocks import numbers_on
+from gradtap.layout.pieces import Piece, Pieces
+from gradtap.ops.gather import Gather, whole_piece
+
+Kernel = Callable[[list[int], list[Piece]], torch.Tensor]
+"""Takes the positions of some entries and a reduced piece of each. Returns a column for each, on the ranks' device."""
+
+
+class MetricTable:
+    """A table with a column for each entry: first `sums` rows that add up over the ranks, then rows of `maxima`.
+
+    Make it inside `call`, or with None after it, and `finish` it afterwards. What is reduced is measured at once. So a
+    rank that fails at it fails together with the others, and a GPU works while the ranks agree.
+    """
+
+    def __init__(self, call: Call | None, access: Access, kernel: Kernel, sums: int, maxima: int = 0) -> None:
+        self._access, self._kernel, self._sums = access, kernel, sums
+        self._blank = [0.0] * sums + [-math.inf] * maxima
+        self._table: torch.Tensor | None = None
+        self._count(zip(itertools.count(), access.pieces, access.unreduced))
+        small = can_piggyback(access.ranks, len(self._blank) * len(access.entries))
+        self._piggyback = call.piggyback(self._own()) if call and small else None
+
+    def finish(self) -> torch.Tensor:
+        """The table of all ranks together. What any rank has not reduced yet is gathered for it."""
+        ranks, sums = self._access.ranks, self._sums
+        if any(unreduced := self._access.unreduced):
+            self._count_gathered([at for at, wait in enumerate(unreduced) if wait])
+        elif self._piggyback:
+            tables = self._piggyback.tables()
+            return self._combined(lambda: tables[:, :sums].sum(0), lambda: tables[:, sums:].amax(0))
+        table = self._own()
+        return self._combined(lambda: ranks.sum(table[:sums]), lambda: ranks.max(table[sums:]))
+
+    def _combined(self, sums: Callable[[], torch.Tensor], maxima: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if self._sums == len(self._blank):
+            return sums()
+        return torch.cat([sums(), maxima()]) if self._sums else maxima()
+
+    def _own(self) -> torch.Tensor:
+        return self._blanks(len(self._access.entries)) if self._table is None else self._table
+
+    def _count_gathered(self, positions: list[int]) -> None:
+        for bucket, wholes in Gather(None, self._access).buckets(positions):
+            self._put(bucket, self._blanks(len(bucket)))
+            found = [(at, whole) for at, whole in zip(bucket, wholes, strict=True) if whole is not None]
+            self._count((at, [whole_piece(whole, self._access.ranks)], False) for at, whole in found)
+
+    def _count(self, candidates: Iterable[tuple[int, Pieces, bool]]) -> None:
+        """Each candidate is a position, this rank's pieces there, and whether they are unreduced."""
+        positions, pieces, entries = [], [], self._access.entries
+        for at, some, unreduced in candidates:
+            if (
+                some
+                and not unreduced
+                and (some[0].placement.replicas == 1 or entries[at].speaks_for(some[0].placement))
+            ):
+                positions.append(at)
+                pieces.append(some[0])
+        if positions:
+            self._put(positions, self._kernel(positions, pieces))
+
+    def _put(self, positions: list[int], columns: torch.Tensor) -> None:
+        if len(positions) == len(self._access.entries):
+            self._table = columns.contiguous()
+            return
+        self._table = self._own()
+        self._table[:, numbers_on(columns.device, positions, torch.int64)] = columns
+
+    def _blanks(self, count: int) -> torch.Tensor:
+        return numbers_on(self._access.ranks.device, self._blank)[:, None].repeat(1, count)

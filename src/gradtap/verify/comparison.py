@@ -1,0 +1,161 @@
+"""From two sets of tensors to sentences about how they differ. `check` and `diff` both speak through this."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gradtap.text import listed, plural
+
+# Relative error against fp32. The 16-bit ones are a few times what the formats' rounding gives in a small model.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 6e-2}
+
+_CHUNK = 1 << 22  # elements that are held in fp64 at a time
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    """One of missing, shape, nonfinite, zero, factor, batches, leftover, differs, overflow, memory, crash, hang."""
+    message: str
+    parameters: Sequence[str] = ()
+    factor: float | None = None
+
+
+@dataclass(frozen=True)
+class Pair:
+    """All that is needed of a tensor and its reference, so that neither has to stay in memory."""
+
+    name: str
+    norm: float
+    reference_norm: float
+    distance: float
+    dot: float
+    nonfinite: tuple[int, int]
+    """How many values of the tensor and of the reference. Those places are left out of the other figures."""
+    slack: float = 0.0
+    """A distance that rounding explains, whatever the tolerance."""
+
+    @classmethod
+    def of(cls, name: str, value: torch.Tensor | None, reference: torch.Tensor | None, slack: float = 0.0) -> Pair:
+        """None counts as zeros: engines with flat buffers have zeros where one process has no gradient."""
+        like = next((tensor for tensor in (value, reference) if tensor is not None), torch.zeros(0))
+        sides = [like.new_zeros(1).expand(like.numel()) if side is None else side for side in (value, reference)]
+        sums = torch.zeros(6, dtype=torch.float64)
+        for a, b in zip(*(side.reshape(-1).split(_CHUNK) for side in sides), strict=True):
+            bad_a, bad_b = ~a.isfinite(), ~b.isfinite()
+            a, b = a.double().masked_fill(bad_a | bad_b, 0), b.double().masked_fill(bad_a | bad_b, 0)
+            sums += torch.stack([a @ a, b @ b, (a - b) @ (a - b), a @ b, bad_a.sum(), bad_b.sum()])
+        aa, bb, dd, ab, bad, bad_reference = sums.tolist()
+        return cls(name, math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), ab, (int(bad), int(bad_reference)), slack)
+
+    def distance_at(self, factor: float) -> float:
+        if factor == 1:
+            return self.distance
+        return math.sqrt(max(self.norm**2 - 2 * factor * self.dot + (factor * self.reference_norm) ** 2, 0.0))
+
+
+@dataclass(frozen=True)
+class Words:
+    """What the two sides are called."""
+
+    value: str
+    reference: str
+    zeros: str
+    """The heading for parameters that are all zeros on the first side alone."""
+
+
+class Comparison:
+    def __init__(self, pairs: Sequence[Pair], tolerance: float) -> None:
+        self.pairs, self.tolerance = pairs, tolerance
+        # A tensor whose terms nearly cancel has the rounding error of its terms, which its own norm does not show.
+        self._floor = max((pair.reference_norm for pair in pairs), default=0.0) / 10
+
+    def error(self, pair: Pair, factor: float = 1.0) -> float:
+        """The distance from `factor` times the reference, relative to that."""
+        if any(pair.nonfinite):
+            return math.inf
+        distance = max(pair.distance_at(factor) - pair.slack, 0.0)
+        size = abs(factor) * max(pair.reference_norm, self._floor)
+        return distance / size if size else math.inf if distance else 0.0
+
+    def worst(self) -> float:
+        return max(map(self.error, self.pairs), default=0.0)
+
+    def ranked(self) -> list[Pair]:
+        return sorted(self.pairs, key=self.error, reverse=True)
+
+    def findings(self, words: Words, causes: Sequence[Mapping[str, float]]) -> list[Finding]:
+        """`causes` are factors by what would explain them, in tiers: a later one is tried if no earlier one fits."""
+        found = []
+        for side, noun in enumerate((words.value, words.reference)):
+            if broken := [pair for pair in self.pairs if pair.nonfinite[side]]:
+                count = plural(sum(pair.nonfinite[side] for pair in broken), "non-finite value")
+                found.append(_about("nonfinite", f"{noun} has {count}, in", broken))
+        rest = [pair for pair in self.pairs if not any(pair.nonfinite)]
+
+        # Exact zeros are no rounding error, so they count far below the tolerance too.
+        noise = self._floor * self.tolerance / 100
+        zeros = [pair for pair in rest if not pair.norm and pair.reference_norm > noise + 4 * pair.slack]
+        extra = [pair for pair in rest if not pair.reference_norm and self.error(pair) > self.tolerance]
+        if zeros:
+            found.append(_about("zero", f"{words.zeros}:", zeros))
+        if extra:
+            found.append(_about("zero", f"{words.reference} is all zeros, and {words.value} is not, for", extra))
+        rest = [pair for pair in rest if pair.norm and pair.reference_norm]
+
+        if wrong := [pair for pair in rest if self.error(pair) > self.tolerance]:
+            found.append(self._factor(rest, wrong, words, causes) or self._differs(wrong, words))
+        return found
+
+    def _factor(
+        self, everything: Sequence[Pair], wrong: Sequence[Pair], words: Words, causes: Sequence[Mapping[str, float]]
+    ) -> Finding | None:
+        for pairs in (everything, wrong):
+            factor = sum(pair.dot for pair in pairs) / sum(pair.reference_norm**2 for pair in pairs)
+            if factor and all(self.error(pair, factor) <= self.tolerance for pair in pairs):
+                factor, cause = name_factor(factor, causes, self.tolerance)
+                text = f"{words.value} is {times(factor)} {words.reference}"
+                text += "" if pairs is everything else f", for {listed([pair.name for pair in pairs])} alone"
+                return Finding("factor", f"{text}: {cause}" if cause else text, [pair.name for pair in pairs], factor)
+        return None
+
+    def _differs(self, wrong: Sequence[Pair], words: Words) -> Finding:
+        wrong = sorted(wrong, key=self.error, reverse=True)
+        text = f"{words.value} differs from {words.reference} by up to {self.error(wrong[0]):.2g} of its norm, in"
+        return _about("differs", text, wrong)
+
+
+def causes_from(counts: Mapping[str, float]) -> list[dict[str, float]]:
+    """Tiers of causes: a count that was applied once too often or too seldom, then two of them."""
+    known = {name: value for name, value in counts.items() if math.isfinite(value) and value > 0 and value != 1}
+    products = {f"{a} times {b}": known[a] * known[b] for a, b in itertools.combinations(known, 2)}
+    return [tier for some in (known, products) for tier in (some, {name: 1 / value for name, value in some.items()})]
+
+
+def name_factor(factor: float, causes: Sequence[Mapping[str, float]], tolerance: float) -> tuple[float, str]:
+    """The measured factor, or the exact one that it stands for, and all the causes of the first tier that fits."""
+    closeness = max(tolerance / 2, 1e-3)
+    for tier in causes:
+        if fits := {cause: value for cause, value in tier.items() if math.isclose(factor, value, rel_tol=closeness)}:
+            return next(iter(fits.values())), " or ".join(fits)
+    for whole in (round(factor), 1 / (round(1 / factor) or 1)):
+        if math.isclose(factor, whole, rel_tol=closeness / 4):
+            return float(whole), ""
+    return factor, ""
+
+
+def times(factor: float) -> str:
+    """`1/128 of`, `6 times`, `0.667 times`."""
+    if 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor), rel_tol=1e-9):
+        return f"1/{round(1 / factor)} of"
+    return f"{factor:.0f} times" if factor == round(factor) else f"{factor:.4g} times"
+
+
+def _about(kind: str, text: str, pairs: Sequence[Pair]) -> Finding:
+    names = [pair.name for pair in pairs]
+    return Finding(kind, f"{text} {listed(names)}", names)

@@ -1,0 +1,166 @@
+"""Makes a DeepSpeed config fit this machine and this test job, and notes each change with its reason."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import math
+
+from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.text import plural
+from gradtap.verify.comparison import TOLERANCES
+from gradtap.verify.config import Config
+from gradtap.verify.plan import ACCUMULATION, BATCH_SIZE, CLIP, Plan
+
+_ZERO = "zero_optimization"
+_TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_KNOWN = [_TOTAL, _MICRO, _ACCUMULATION, _ZERO, "gradient_clipping", "optimizer", "scheduler", "fp16", "bf16"]
+_KNOWN += ["bfloat16", "torch_autocast", "communication_data_type", "data_types", "steps_per_print"]
+_OUTPUTS = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "autotuning")
+_DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfp16": "bf16", "bfloat16": "bf16"}
+
+# In elements. At their usual sizes the built-in model would fill no bucket, and ZeRO-3 would shard none of it.
+_SMALL = {"reduce_bucket_size": 500, "allgather_bucket_size": 500}
+_SMALL_STAGE_3 = {"stage3_prefetch_bucket_size": 500, "stage3_param_persistence_threshold": 50}
+_MOST_DERIVED_MICRO_BATCHES = 8
+
+
+def fit(config: Config, plan: Plan, flags: argparse.Namespace) -> None:
+    """Change `config`, and fill in `plan` from it."""
+    if not any(key in config.values for key in _KNOWN):
+        raise BadValueError(f"{config.source} is no DeepSpeed config: it has none of {', '.join(_KNOWN[:4])}.")
+    for key in config.values:
+        if key not in _KNOWN and (close := difflib.get_close_matches(key, _KNOWN, 1, 0.87)):
+            plan.notes.append(f"DeepSpeed ignores the key {key!r}. Did you mean {close[0]!r}?")
+    for key in ("tensor_parallel.autotp_size", "sequence_parallel_size"):
+        if (config.whole(key, 0) or 1) > 1:
+            raise UnsupportedError(
+                f"{config.source}: check runs data parallelism alone. Remove {key} to check the rest."
+            )
+
+    _fit_batches(config, plan, flags)
+    _fit_precision(config, plan, flags.precision)
+    _fit_zero(config, plan, flags.offload)
+    _fit_step(config, plan, flags.clip)
+    for section in _OUTPUTS:
+        if config.flag(f"{section}.enabled"):
+            config.set(f"{section}.enabled", False, "a check writes nothing")
+    if config.number("steps_per_print") == math.inf:
+        config.set("steps_per_print", 10**9, "JSON has no infinity")
+    for key, value in config.leaves():
+        if value == "auto":
+            config.set(key, None, "DeepSpeed's default stands")
+
+    plan.config = config.values
+    plan.changes += config.changes if config.source else []
+    if plan.device == "cpu":
+        plan.changes.append("DeepSpeed runs on its CPU accelerator, without its compiled optimizers and all-reduce")
+    if plan.device == "cpu" and plan.precision == "fp16":
+        plan.changes.append("DeepSpeed is told that this CPU has fp16, which torch emulates where it has not")
+
+
+def _fit_batches(config: Config, plan: Plan, flags: argparse.Namespace) -> None:
+    total, micro, accumulation = (config.whole(key, 1) for key in (_TOTAL, _MICRO, _ACCUMULATION))
+    if accumulation is None and config.source and config.get(_ACCUMULATION) != "auto":
+        # As DeepSpeed derives it, but a total that was meant for many more ranks must not become hundreds of rounds.
+        accumulation = min(max(total // (micro * plan.ranks), 1), _MOST_DERIVED_MICRO_BATCHES) if total and micro else 1
+    plan.accumulation = flags.accumulation or accumulation or ACCUMULATION
+    derived = total and max(total // (plan.accumulation * plan.ranks), 1)
+    plan.batch_size = flags.batch_size or micro or derived or BATCH_SIZE
+    fitting = plan.batch_size * plan.accumulation * plan.ranks
+    for key, value, flag in (
+        (_MICRO, plan.batch_size, "batch_size"),
+        (_ACCUMULATION, plan.accumulation, "accumulation"),
+    ):
+        option = f"--{flag.replace('_', '-')}"
+        if config.get(key) is not None or key == _MICRO or value > 1:
+            config.set(key, value, option if getattr(flags, flag) else f"{option} sets it")
+    if config.get(_TOTAL) is not None:
+        config.set(_TOTAL, fitting, f"{plan.batch_size} x {plan.accumulation} x {plural(plan.ranks, 'rank')}")
+
+
+def _fit_precision(config: Config, plan: Plan, wanted: str | None) -> None:
+    keys = {"fp16": "fp16.enabled", "bf16": "bf16.enabled"}
+    if config.get("bf16") is None and config.get("bfloat16") is not None:
+        keys["bf16"] = "bfloat16.enabled"
+    enabled = [precision for precision, key in keys.items() if config.flag(key)]
+    if len(enabled) > 1 and not wanted:
+        raise BadValueError(f"{config.source}: {' and '.join(keys.values())} are both true. Keep one.")
+    config.whole("fp16.initial_scale_power", 0, 127)
+    config.number("fp16.loss_scale")
+    plan.precision = wanted or (enabled[0] if enabled else "fp32")
+    for precision, key in keys.items():
+        if config.get(key) is not None or precision == plan.precision:
+            config.set(key, precision == plan.precision, "--precision" if wanted else "--precision sets it")
+    if config.flag("torch_autocast.enabled") and wanted:
+        config.set("torch_autocast.enabled", False, "--precision")
+    if config.flag("torch_autocast.enabled"):
+        default = "bf16" if plan.device == "cpu" else "fp16"
+        plan.precision = _dtype(config, "torch_autocast.dtype") or default
+    others = [_dtype(config, key) for key in ("communication_data_type", "data_types.grad_accum_dtype")]
+    plan.tolerance = max(TOLERANCES[precision] for precision in (plan.precision, *others) if precision)
+
+
+def _dtype(config: Config, key: str) -> str | None:
+    """The 16-bit format that the key names, if any."""
+    return _DTYPES.get(str(config.get(key)).lower().removeprefix("torch."))
+
+
+def _fit_zero(config: Config, plan: Plan, offload: bool) -> None:
+    if isinstance(old_form := config.get(_ZERO), bool):
+        config.set(_ZERO, {"stage": int(old_form)}, "the same in today's form")
+    if config.get(f"{_ZERO}.stage") == "auto":
+        raise config.wrong(f"{_ZERO}.stage", "0, 1, 2 or 3")
+    stage = config.whole(f"{_ZERO}.stage", 0, 3) or 0
+    plan.engine = f"zero{stage}"
+    if offload and config.get(f"{_ZERO}.offload_optimizer.device") in (None, "none", "auto"):
+        config.set(f"{_ZERO}.offload_optimizer.device", "cpu", "--offload")
+    plan.offload = bool(stage and config.flag(f"{_ZERO}.cpu_offload"))
+    for section in (f"{_ZERO}.offload_optimizer", f"{_ZERO}.offload_param"):
+        device = config.choice(f"{section}.device", "none", "cpu", "nvme")
+        plan.offload |= stage > 0 and device in ("cpu", "nvme")
+        if device == "nvme":
+            config.set(f"{section}.device", "cpu", "a check must not write among a running job's swap files")
+        if config.flag(f"{section}.pin_memory") and plan.device == "cpu":
+            config.set(f"{section}.pin_memory", False, "pinning needs a GPU")
+    for name in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
+        if config.flag(f"{_ZERO}.{name}") and plan.device == "cpu":
+            config.set(f"{_ZERO}.{name}", False, "its kernels need a GPU")
+    if plan.ranks % (config.whole(f"{_ZERO}.zero_hpz_partition_size", 0) or 1):
+        config.set(f"{_ZERO}.zero_hpz_partition_size", plan.ranks, "it must divide the number of ranks")
+    for name, small in {**_SMALL, **(_SMALL_STAGE_3 if stage == 3 else {})}.items():
+        size = config.whole(f"{_ZERO}.{name}", 0)
+        has_alias = name.startswith("stage3_") and config.get(f"{_ZERO}.{name.removeprefix('stage3_')}") is not None
+        if stage and not plan.model and not has_alias and (size is None or size > small):
+            config.set(f"{_ZERO}.{name}", small, "in proportion to the built-in model")
+
+
+def _fit_step(config: Config, plan: Plan, clip: float | None) -> None:
+    plan.clip = config.number("gradient_clipping")
+    if clip is not None or config.get("gradient_clipping") == "auto" or not config.source:
+        plan.clip = CLIP if clip is None else clip
+        config.set("gradient_clipping", plan.clip, "--clip sets it" if clip is None else "--clip")
+    if plan.clip == math.inf:
+        plan.clip = 0.0
+        config.set("gradient_clipping", 0.0, "the same, as JSON has no infinity")
+
+    for name in ("lr", "eps", "weight_decay"):
+        config.number(f"optimizer.params.{name}")
+    kind = config.get("optimizer.type")
+    if kind is not None and not isinstance(kind, str):
+        raise config.wrong("optimizer.type", 'a name, such as "AdamW"')
+    why = "Adam is set to make the update proportional to the gradient, so that a wrong factor shows"
+    if kind is None:
+        config.values.pop("optimizer", None)
+        config.changes.append(f"optimizer: torch's AdamW ({why})")
+    else:
+        if kind.lower() not in ("adam", "adamw"):
+            config.set("optimizer.type", "AdamW", f"{kind} itself is not checked")
+        torch_adam = config.flag("optimizer.params.torch_adam")
+        config.values["optimizer"]["params"] = {"torch_adam": True} if torch_adam else {}
+        config.changes.append(f"optimizer.params: lr, betas, eps and weight_decay replaced ({why})")
+        if plan.device == "cpu":
+            config.set("optimizer.params.torch_adam", True, "DeepSpeed's own Adam needs a compiler")
+    if plan.offload and kind is None:
+        config.set("zero_force_ds_cpu_optimizer", False, "the optimizer is torch's")
+    config.set("scheduler", None, "the learning rate must be known, and not start at 0")
