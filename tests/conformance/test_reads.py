@@ -57,6 +57,21 @@ def check_local(run):
         if dist.is_initialized():
             dist.all_reduce(covered)
         assert covered.all() or not value.any()
+    if dist.is_initialized():
+        check_axes(local)
+
+
+def check_axes(local):
+    """The ranks that a placement names as its replicas hold the same piece, and those that it is split over do not."""
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, {name: placement for name, (_, placement) in local.items()})
+    for name, (_, placement) in local.items():
+        holders = {rank for rank, theirs in enumerate(everyone) if theirs.get(name) == placement}
+        assert len(holders) == placement.replicas and not placement.summed_over
+        for axis in (*placement.replicated_over, *placement.split_over):
+            assert axis.ranks[axis.index] == dist.get_rank()
+            same = set(axis.ranks) if axis in placement.replicated_over else {dist.get_rank()}
+            assert holders.intersection(axis.ranks) == same, (name, axis)
 
 
 @conforms("gradient", "accumulation", depth=0)

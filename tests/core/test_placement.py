@@ -7,12 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradtap.layout.axes import Axis
 from gradtap.layout.placement import Placement, chunk_span, fused_spans
 
 pytestmark = pytest.mark.quick
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 shapes = st.lists(st.integers(0, 7), max_size=3).map(tuple)
+
+
+def axis(size, index):
+    return Axis("some", tuple(range(size)), index)
 
 
 @st.composite
@@ -31,7 +36,7 @@ def nests(draw):
                     for section in positions.split(sizes, dim)
                 ]
                 expected = torch.cat([some[index] for some in chunks], dim)
-                cut.append((placement.sliced(dim, fused_spans(sizes, parts, index)), expected))
+                cut.append((placement.sliced(dim, fused_spans(sizes, parts, index), axis(parts, index)), expected))
         ranks = cut
     if draw(st.booleans()):
         parts, offset, spare = draw(st.integers(1, 4)), draw(st.integers(0, 20)), draw(st.integers(1, 5))
@@ -41,7 +46,7 @@ def nests(draw):
             buffer = torch.full((parts * chunk,), -1)
             buffer[offset : offset + positions.numel()] = positions.flatten()
             for index, mine in enumerate(buffer.view(parts, chunk)):
-                sharded = placement.sharded(parts, index, chunk=chunk, offset=offset)
+                sharded = placement.sharded(axis(parts, index), chunk=chunk, offset=offset)
                 assert torch.equal(sharded.in_buffer(mine), mine[mine >= 0])
                 assert (index in sharded.owners) == bool((mine >= 0).any())
                 assert dict(sharded.shares).get(index, 0) == sharded.numel
@@ -74,11 +79,13 @@ def test_the_pieces_tile_the_whole(nest):
 
 
 def test_padding_past_the_end_is_dropped():
-    vocabulary = [Placement((70, 3)).sliced(0, [chunk_span(128, 4, index)]) for index in range(4)]
+    vocabulary = [Placement((70, 3)).sliced(0, [chunk_span(128, 4, index)], axis(4, index)) for index in range(4)]
     assert [placement.region for placement in vocabulary] == [(32, 3), (32, 3), (6, 3), (0, 3)]
     assert vocabulary[2].in_region(torch.zeros(32, 3)).shape == (6, 3)
 
 
 def test_the_description_does_not_grow_with_the_ranks():
-    small, large = (Placement((4096, 4096)).sliced(0, [(0, 512)]).sharded(parts, 0) for parts in (8, 1024))
+    small, large = (
+        Placement((4096, 4096)).sliced(0, [(0, 512)], axis(8, 0)).sharded(axis(parts, 0)) for parts in (8, 1024)
+    )
     assert len(repr(large)) <= len(repr(small)) + 3

@@ -22,8 +22,6 @@ class Piece:
     placement: Placement
     scale: float = 1.0
     """The loss scale, times whatever the engine will still divide by."""
-    addends: int = 1
-    """How many ranks' pieces are still to be summed at this placement. 1 if the piece is reduced."""
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -42,7 +40,7 @@ keeps a reduced sum and a local one. A write goes to the first."""
 
 
 def is_reduced(pieces: Pieces) -> bool:
-    return not pieces or (len(pieces) == 1 and pieces[0].addends == 1)
+    return not pieces or (len(pieces) == 1 and pieces[0].placement.addends == 1)
 
 
 @dataclass(frozen=True)

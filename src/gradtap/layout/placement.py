@@ -3,6 +3,8 @@
 A placement is a nest of splits. Tensor parallelism keeps *spans* of some dimensions, and what remains is the
 *region*. Data-parallel sharding then keeps a *flat range* of the region, in row-major order. The outermost split, the
 pipeline stage, needs no description: a rank has no slot for the parameters of other stages.
+
+A placement also names the ranks that take part in each split, and those that hold replicas or addends.
 """
 
 from __future__ import annotations
@@ -14,6 +16,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+
+from gradtap.layout.axes import Axis, joint_index, joint_size
 
 Span = tuple[int, int]
 """A half-open range of indices."""
@@ -67,26 +71,51 @@ class Placement:
     spans: tuple[tuple[Span, ...], ...] | None = None
     """For each dimension, the spans that the region consists of. None if the region is the whole parameter."""
     flat: FlatSplit | None = None
-    replica: int = field(default=0, compare=False)
-    """This rank's index among the `replicas` ranks that hold the same values."""
-    replicas: int = field(default=1, compare=False)
+    split_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
+    """The ranks along these axes hold other elements."""
+    replicated_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
+    """The ranks along these axes hold the same elements, with the same values."""
+    summed_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
+    """The ranks along these axes hold the same elements, with values that have yet to be added up."""
 
-    def sliced(self, dim: int, spans: Sequence[Span]) -> Placement:
+    def sliced(self, dim: int, spans: Sequence[Span], axis: Axis) -> Placement:
         """Keep these spans of the region along `dim`. Indices past its end are padding, and are dropped."""
         kept = list(self._spans)
         kept[dim] = tuple(part for span in spans for part in _resolve(kept[dim], span))
-        whole = Placement(self.shape)._spans
-        return replace(self, spans=None if tuple(kept) == whole else tuple(kept))
+        narrowed = None if tuple(kept) == Placement(self.shape)._spans else tuple(kept)
+        return replace(self, spans=narrowed, split_over=_extended(self.split_over, [axis]))
 
-    def sharded(self, parts: int, index: int, *, chunk: int | None = None, offset: int = 0) -> Placement:
-        """Keep one flat range of the region. By default the region is padded and cut on its own."""
+    def sharded(self, *axes: Axis, chunk: int | None = None, offset: int = 0) -> Placement:
+        """Keep this rank's flat range of the region. By default the region is padded and cut on its own."""
+        parts = joint_size(axes)
         if chunk is None:
             chunk = -(-math.prod(self.region) // parts)
-        return replace(self, flat=FlatSplit(offset, chunk, parts, index))
+        flat = FlatSplit(offset, chunk, parts, joint_index(axes))
+        return replace(self, flat=flat, split_over=_extended(self.split_over, axes))
 
-    def replicated(self, count: int, index: int) -> Placement:
-        """Note that `count` ranks hold these same values. Several calls multiply."""
-        return replace(self, replica=self.replica * count + index, replicas=self.replicas * count)
+    def replicated(self, *axes: Axis) -> Placement:
+        """Note that the ranks along `axes` hold these same values."""
+        return replace(self, replicated_over=_extended(self.replicated_over, axes))
+
+    def summed(self, *axes: Axis) -> Placement:
+        """Note that the ranks along `axes` each hold an addend, and so are not replicas of each other yet."""
+        others = tuple(axis for axis in self.replicated_over if axis not in axes)
+        return replace(self, replicated_over=others, summed_over=_extended(self.summed_over, axes))
+
+    @cached_property
+    def replicas(self) -> int:
+        """How many ranks hold these same values."""
+        return joint_size(self.replicated_over)
+
+    @cached_property
+    def replica(self) -> int:
+        """This rank's index among them."""
+        return joint_index(self.replicated_over)
+
+    @cached_property
+    def addends(self) -> int:
+        """How many ranks' values are still to be summed. It is 1 once they are reduced."""
+        return joint_size(self.summed_over)
 
     @cached_property
     def region(self) -> tuple[int, ...]:
@@ -199,6 +228,10 @@ class Placement:
             cuts.append([(slice(at, at + b - a), slice(a, b)) for at, (a, b) in zip(offsets, parts, strict=False)])
         for cut in itertools.product(*cuts):
             yield local[tuple(mine for mine, _ in cut)], full[tuple(theirs for _, theirs in cut)]
+
+
+def _extended(axes: tuple[Axis, ...], more: Sequence[Axis]) -> tuple[Axis, ...]:
+    return (*axes, *(axis for axis in more if axis.size > 1))
 
 
 def _resolve(spans: Sequence[Span], wanted: Span) -> Iterator[Span]:

@@ -39,4 +39,4 @@ def _add(piece: Piece, total: torch.Tensor, divisor: float) -> None:
     whole = total.shape == placement.shape
     for pair in placement.pairs(piece.tensor, total) if whole else [(piece.tensor, placement.in_region(total))]:
         for mine, value in in_step(*pair):
-            mine.add_(value.to(mine.device), alpha=piece.scale / piece.addends / divisor)
+            mine.add_(value.to(mine.device), alpha=piece.scale / placement.addends / divisor)

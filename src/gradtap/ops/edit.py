@@ -75,7 +75,7 @@ def assign(source: Source, values: Mapping[Entry, torch.Tensor]) -> None:
 
 
 def _store(piece: Piece, whole: torch.Tensor) -> None:
-    factor = piece.scale / piece.addends
+    factor = piece.scale / piece.placement.addends
     for pair in piece.placement.pairs(piece.tensor, whole):
         for mine, value in (pair,) if factor == 1 else in_step(*pair):
             mine.copy_(value if factor == 1 else scaled(value.to(mine.device), factor))

@@ -13,6 +13,7 @@ from gradtap.comm.call import Access, Call, Flags
 from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError
 from gradtap.kernels.blocks import in_step
+from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import FlatSplit, Placement
@@ -210,7 +211,7 @@ class Gather:
 
 def whole_piece(tensor: torch.Tensor, ranks: Ranks) -> Piece:
     """A gathered tensor as a piece, of which every rank has a replica."""
-    return Piece(tensor, Placement(tuple(tensor.shape), replica=ranks.rank, replicas=ranks.size))
+    return Piece(tensor, Placement(tuple(tensor.shape), replicated_over=(Axis.of("all", ranks.group),)))
 
 
 def _allocate(entry: Entry, device: torch.device) -> torch.Tensor:

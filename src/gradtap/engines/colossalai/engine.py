@@ -123,7 +123,7 @@ class Colossal(Engine):
             )
 
     def reduction(self, slot: Any) -> Reduction:
-        if slot.summed > 1:
+        if slot.partial_over:
             raise self.unsupported(f"delivering to {slot.names[0]!r}, whose gradient other stages or slices add to,")
         return Reduction(self.data_groups, self.loss_scale() * self.mesh.data_size)
 

@@ -40,8 +40,8 @@ class Gemini(Colossal):
             self._chunks[slot] = chunk
             if not chunk.keep_gathered:
                 offset = chunk.tensors_info[slot.parameter].offset
-                ranges = slot.region.sharded(chunk.pg_size, chunk.pg_rank, chunk=chunk.shard_size, offset=offset)
-                slot.placement = ranges.replicated(chunk.extra_dp_size, self.mesh.data_rank // chunk.pg_size)
+                *outer, inner = self.mesh.data_axes
+                slot.placement = slot.region.sharded(inner, chunk=chunk.shard_size, offset=offset).replicated(*outer)
         self._edited = self._overwritten = False
         self._prove_phase()
 

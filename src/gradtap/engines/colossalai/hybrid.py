@@ -26,7 +26,7 @@ class Hybrid(Colossal):
         super().__init__(model, optimizer, mesh, getattr(optimizer, "mixed_precision", None))
         wrapped = isinstance(model.module, torch.nn.parallel.DistributedDataParallel)
         self._ddp = model.module if wrapped and mesh.data_size > 1 else None
-        self._sums = any(slot.summed > 1 for slot in self.slots)
+        self._sums = any(slot.partial_over for slot in self.slots)
         self._armed = False
         self._since_forward: set[Slot] = set()
         if self.has_gradients():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradtap.engines.base import Engine
+from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found, find_parameters, walk_modules
 from gradtap.layout.pieces import Piece
@@ -27,54 +28,40 @@ class Mesh:
     """The data-parallel groups, outermost first."""
     tensor: dist.ProcessGroup | None = None
 
-    @property
-    def data_size(self) -> int:
-        return math.prod(group.size() for group in self.data)
+    @functools.cached_property
+    def data_axes(self) -> list[Axis]:
+        return [Axis.of("data", group) for group in self.data]
 
-    @property
-    def data_rank(self) -> int:
-        rank = 0
-        for group in self.data:
-            rank = rank * group.size() + group.rank()
-        return rank
+    @functools.cached_property
+    def data_size(self) -> int:
+        return joint_size(self.data_axes)
 
 
 @dataclass(eq=False, repr=False)
 class ColossalSlot(Slot):
     region: Placement = field(kw_only=True)
     """The tensor-parallel slice, without the vocabulary's padding, and the other slices and stages that equal it."""
-    summed: int = field(kw_only=True)
-    """How many of those each compute a part of its gradient: stages that share it, or parts of the sequence."""
-
-    def whole(self, mesh: Mesh) -> Placement:
-        """The placement of something that all data-parallel ranks hold whole."""
-        return self.region.replicated(mesh.data_size, mesh.data_rank)
+    partial_over: tuple[Axis, ...] = field(kw_only=True)
+    """The ranks that each compute a part of its gradient: stages that share it, or parts of the sequence."""
 
     def local_sum(self, gradient: torch.Tensor, mesh: Mesh, scale: float) -> Piece:
         """What autograd has accumulated on this rank, and the engine has yet to reduce."""
-        placement = self.addend(self.region)
-        return Piece(
-            placement.in_region(gradient.data), placement, scale * mesh.data_size, self.summed * mesh.data_size
-        )
-
-    def addend(self, placement: Placement) -> Placement:
-        """`placement`, for a gradient that the `summed` ranks have not added up yet. They are its last replicas."""
-        replica, replicas = placement.replica // self.summed, placement.replicas // self.summed
-        return Placement(placement.shape, placement.spans, placement.flat, replica, replicas)
+        placement = self.region.summed(*mesh.data_axes, *self.partial_over)
+        return Piece(placement.in_region(gradient.data), placement, scale * mesh.data_size)
 
 
 def find_slots(engine: Engine, mesh: Mesh) -> list[ColossalSlot]:
     """The slots, placed as if no data-parallel rank had less than the whole slice."""
     model: Any = engine.model
     paths = dict(_paths(model)) if engine.staged else {}
-    slots = []
+    slots, tensor = [], Axis.of("tensor", mesh.tensor)
     for found in find_parameters(model):
         parameter = found.parameter
         if hasattr(parameter, "ep_group"):
             raise engine.unsupported("expert parallelism")
-        region, summed, names = _slice(engine, found, mesh.tensor), 1, found.names
+        region, names, partial = _slice(engine, found, tensor), found.names, []
         if mesh.tensor is not None and getattr(parameter, "partial_derived", False):
-            summed = mesh.tensor.size()
+            partial.append(tensor)
         elif parameter.requires_grad and region.spans is None and _sees_part_of_the_sequence(found):
             raise engine.unsupported(
                 f"with sequence parallelism, training {found.names[0]!r}, whose gradient the engine never sums over "
@@ -83,10 +70,12 @@ def find_slots(engine: Engine, mesh: Mesh) -> list[ColossalSlot]:
             )
         if stages := _sharing_stages(model, parameter):
             names = list(dict.fromkeys([_tied_name(engine, found), *names]))
-            region = region.replicated(len(stages), stages.index(model.stage_manager.stage))
-            summed *= len(stages)
-        slot = ColossalSlot(tuple(names), parameter, tuple(found.sites), region, region=region, summed=summed)
-        slot.placement = slot.whole(mesh)
+            region = region.replicated(stages)
+            partial.append(stages)
+        whole, partial_over = region.replicated(*mesh.data_axes), tuple(axis for axis in partial if axis.size > 1)
+        slot = ColossalSlot(
+            tuple(names), parameter, tuple(found.sites), whole, region=region, partial_over=partial_over
+        )
         if engine.staged:
             module, attribute = found.sites[0]
             slot.order = (*paths[module], -1, list(module._parameters).index(attribute))
@@ -94,9 +83,9 @@ def find_slots(engine: Engine, mesh: Mesh) -> list[ColossalSlot]:
     return slots
 
 
-def _slice(engine: Engine, found: Found, group: dist.ProcessGroup | None) -> Placement:
+def _slice(engine: Engine, found: Found, axis: Axis) -> Placement:
     parameter: Any = found.parameter
-    parts, index = (1, 0) if group is None else (group.size(), group.rank())
+    parts, index = axis.size, axis.index
     shape = list(parameter.shape)
     cut: tuple[int, Sequence[Span]] | None = None
     if hasattr(parameter, "dist_layout"):
@@ -116,7 +105,7 @@ def _slice(engine: Engine, found: Found, group: dist.ProcessGroup | None) -> Pla
             raise engine.unsupported(f"{found.names[0]!r}, which is padded by other than rows,")
         shape[0] = parameter._origin_length
     placement = Placement(tuple(shape))
-    return placement.replicated(parts, index) if cut is None else placement.sliced(*cut)
+    return placement.replicated(axis) if cut is None else placement.sliced(*cut, axis)
 
 
 def _fused_cut(parameter: Any, parts: int) -> tuple[int, list[Span]] | None:
@@ -136,11 +125,13 @@ def _sees_part_of_the_sequence(found: Found) -> bool:
     return any(getattr(site.module, "seq_parallel_mode", None) == "split_gather" for site in found.sites)
 
 
-def _sharing_stages(model: Any, parameter: torch.Tensor) -> list[int]:
-    for shared in getattr(model, "shared_params", None) or ():
+def _sharing_stages(model: Any, parameter: torch.Tensor) -> Axis | None:
+    """The stages that hold a tied weight. The model has a process group for each tie that names any stage."""
+    ties = [shared for shared in getattr(model, "shared_params", None) or () if shared]
+    for shared, group in zip(ties, getattr(model, "shared_param_process_groups", ()), strict=False):
         if len(shared) > 1 and shared.get(model.stage_manager.stage) is parameter:
-            return sorted(shared)
-    return []
+            return Axis.of("pipeline", group)
+    return None
 
 
 def _tied_name(engine: Engine, found: Found) -> str:

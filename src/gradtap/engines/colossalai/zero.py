@@ -28,7 +28,7 @@ class Zero(Colossal):
         for slot in self.slots:
             if slot.group:
                 chunk = -(-slot.parameter.numel() // mesh.data_size)  # of the slice with its padded vocabulary
-                slot.placement = slot.region.sharded(mesh.data_size, mesh.data_rank, chunk=chunk)
+                slot.placement = slot.region.sharded(*mesh.data_axes, chunk=chunk)
         self._prove_phase()
 
     def optimized_parameters(self) -> Iterable[Iterable[torch.Tensor]]:
@@ -115,9 +115,9 @@ class Zero(Colossal):
         pieces = []
         if (values := self._range(slot)) is not None:
             piece = Piece(slot.placement.in_buffer(values), slot.placement, scale)
-            if not self.synced and not self.staged and slot.summed > 1:
+            if not self.synced and not self.staged and slot.partial_over:
                 # Outside a pipeline, it is the store that the engine sums over the parts of the sequence.
-                piece = dataclasses.replace(piece, placement=slot.addend(slot.placement), addends=slot.summed)
+                piece = dataclasses.replace(piece, placement=slot.placement.summed(*slot.partial_over))
             pieces.append(piece)
         if not self.synced and slot.parameter.grad is not None:
             pieces.append(slot.local_sum(slot.parameter.grad, self.mesh, scale))

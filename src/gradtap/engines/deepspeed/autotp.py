@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.share import Share
+from gradtap.layout.axes import Axis
 from gradtap.layout.names import derives_from
 from gradtap.layout.placement import Placement
 
@@ -42,7 +43,7 @@ def place_slice(adapter: Engine, share: Share, group: dist.ProcessGroup) -> Plac
     if hasattr(share.parameter, "_ds_replicated_kv_reducer"):
         raise adapter.unsupported(f"AutoTP with key and value heads that are replicated inside {share.local_name!r}")
     if record is None or record["replicated"]:
-        return share.placement.replicated(group.size(), group.rank())
+        return share.placement.replicated(Axis.of("tensor", group))
 
     shape, dim = tuple(record["original_shape"]), record["partition_dim"]
     # For each of the fused sections, such as Q, K and V, the width that each rank has of it.
@@ -53,7 +54,7 @@ def place_slice(adapter: Engine, share: Share, group: dist.ProcessGroup) -> Plac
             start = offset + sum(widths[: group.rank()])
             spans.append((start, start + widths[group.rank()]))
             offset += sum(widths)
-        placement = Placement(shape).sliced(dim, spans)
+        placement = Placement(shape).sliced(dim, spans, Axis.of("tensor", group))
         if placement.region == share.placement.shape:
             return placement
     raise adapter.unsupported(

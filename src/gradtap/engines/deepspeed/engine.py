@@ -33,7 +33,7 @@ class DeepSpeedSlot(Slot):
 
     def everywhere(self) -> Placement:
         """The placement of something that all data-parallel ranks hold whole."""
-        return self.share.placement.replicated(self.data_group.size(), self.data_group.rank())
+        return self.share.placement.replicated(self.share.data_axis)
 
 
 class DeepSpeed(Engine):
@@ -138,8 +138,8 @@ class DeepSpeed(Engine):
 
     def local_piece(self, slot: DeepSpeedSlot, tensor: torch.Tensor, scale: float) -> Piece:
         """A whole gradient that the data-parallel ranks have not averaged yet."""
-        placement, addends = slot.share.unreduced()
-        return Piece(tensor.view(placement.region), placement, scale * self.divisor(), addends)
+        placement = slot.share.unreduced
+        return Piece(tensor.view(placement.region), placement, scale * self.divisor())
 
     def divisor(self) -> int:
         """What the sum over the ranks is divided by: for an expert too, the size of the whole data-parallel group."""
@@ -147,7 +147,7 @@ class DeepSpeed(Engine):
 
     def reduction(self, slot: Any) -> Reduction:
         share = slot.share
-        if share.stages > 1 and self.synced:
+        if share.stages.size > 1 and self.synced:
             raise self.unsupported(
                 f"delivering to {slot.names[0]!r} after its stages have summed their gradients",
                 "Deliver it from inside the schedule, before ReduceTiedGrads.",
@@ -155,7 +155,7 @@ class DeepSpeed(Engine):
         if getattr(slot.parameter, "_ds_grad_allreduce_registered", False):
             raise self.unsupported(f"delivering to {slot.names[0]!r}, which AutoTP sums in a hook of its own,")
         # A delivery is spread over all addends of a piece, but only this stage's ranks are adding it.
-        return Reduction((share.data_group,), self.loss_scale() * self.divisor() / share.stages)
+        return Reduction((share.data_group,), self.loss_scale() * self.divisor() / share.stages.size)
 
     def delivery_signature(self, slots: Sequence[Any]) -> object:
         return [slot.share.local_name for slot in slots]

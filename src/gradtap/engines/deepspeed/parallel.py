@@ -7,6 +7,7 @@ from typing import Any
 from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.autotp import is_tensor_parallel, place_slice
 from gradtap.engines.deepspeed.share import Share
+from gradtap.layout.axes import Axis
 from gradtap.layout.names import derives_from, find_parameters, walk_modules
 from gradtap.layout.placement import Placement
 
@@ -94,4 +95,5 @@ def _place_stages(adapter: Engine, module: Any, shares: list[Share]) -> None:
                 f"{share.local_name!r}, which each stage of the tied layer trains on its own,",
                 f"Add {'.'.join(path[1:])!r} to the TiedLayerSpec's tied_weight_attr, or freeze it.",
             )
-        share.placement, share.stages = share.placement.replicated(group.size(), group.rank()), group.size()
+        share.stages = Axis.of("pipeline", group)
+        share.placement = share.placement.replicated(share.stages)

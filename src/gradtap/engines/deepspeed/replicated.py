@@ -118,6 +118,6 @@ class Bf16Optimizer(_Replicated):
     def _master(self, slot: Any) -> Piece:
         flat = self.optimizer.bf16_groups_flat[slot.at[0]]
         master = self.optimizer.fp32_groups_flat_partition[slot.at[0]]
-        offset, group = self.offset_in(flat, slot), slot.data_group
-        placement = slot.share.placement.sharded(group.size(), group.rank(), chunk=master.numel(), offset=offset)
+        share, offset = slot.share, self.offset_in(flat, slot)
+        placement = share.placement.sharded(share.data_axis, chunk=master.numel(), offset=offset)
         return Piece(placement.in_buffer(master.data), placement)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
+from gradtap.layout.axes import ALONE, Axis
 from gradtap.layout.names import Site
 from gradtap.layout.placement import Placement
 
@@ -26,10 +28,14 @@ class Share:
     """The ranks that hold this same share, and average its gradient."""
     order: tuple[int, ...] = ()
     """Empty if all ranks have the same parameters."""
-    stages: int = 1
-    """How many pipeline stages hold it. Their gradients are summed just before the data-parallel ranks average."""
+    stages: Axis = ALONE
+    """The pipeline stages that hold it. Their gradients are summed just before the data-parallel ranks average."""
 
-    def unreduced(self) -> tuple[Placement, int]:
-        """The placement of a local gradient, and how many of those will be summed."""
-        placement = self.placement if self.stages == 1 else Placement(self.placement.shape)
-        return placement, self.data_group.size() * self.stages
+    @property
+    def data_axis(self) -> Axis:
+        return Axis.of("data", self.data_group)
+
+    @functools.cached_property
+    def unreduced(self) -> Placement:
+        """The placement of this rank's own gradient, before the engine has reduced it."""
+        return self.placement.summed(self.data_axis, self.stages)

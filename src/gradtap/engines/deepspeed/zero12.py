@@ -54,7 +54,7 @@ class Zero12(DeepSpeed):
                 "Build the groups with deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
             )
         offset = self.offset_in(flat, slot)
-        return slot.share.placement.sharded(group.size(), group.rank(), chunk=len(flat) // group.size(), offset=offset)
+        return slot.share.placement.sharded(slot.share.data_axis, chunk=len(flat) // group.size(), offset=offset)
 
     def proven_phase(self) -> Phase:
         optimizer = self.optimizer

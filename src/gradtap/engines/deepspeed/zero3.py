@@ -9,6 +9,7 @@ import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
 from gradtap.kernels import measure
+from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
 from gradtap.step.phase import Phase
@@ -45,7 +46,7 @@ class Zero3(DeepSpeed):
         if not hasattr(parameter, "ds_tensor"):
             return slot.everywhere()
         group = parameter.ds_process_group or slot.data_group
-        return slot.share.placement.sharded(group.size(), group.rank(), chunk=parameter.ds_tensor.ds_numel)
+        return slot.share.placement.sharded(Axis.of("data", group), chunk=parameter.ds_tensor.ds_numel)
 
     def proven_phase(self) -> Phase:
         optimizer = self.optimizer
@@ -127,7 +128,7 @@ class Zero3(DeepSpeed):
                 copies.append(Piece(parameter.data, whole))
             if (secondary := getattr(parameter, "ds_secondary_tensor", None)) is not None:  # hpZ
                 group = parameter.ds_zero_param_process_group
-                placement = whole.sharded(group.size(), group.rank(), chunk=secondary.numel())
+                placement = whole.sharded(Axis.of("data", group), chunk=secondary.numel())
                 copies.append(Piece(placement.in_buffer(secondary.data), placement))
             result.append(copies)
         return result

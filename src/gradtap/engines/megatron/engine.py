@@ -19,6 +19,7 @@ from gradtap.engines.megatron.model import shares
 from gradtap.engines.megatron.slots import MegatronSlot, final_placement
 from gradtap.engines.megatron.support import inner_optimizers, require_supported
 from gradtap.errors import BadValueError, PhaseError
+from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot, group_label
 from gradtap.layout.names import derives_from
 from gradtap.layout.pieces import Piece, Pieces, Reduction
@@ -116,7 +117,7 @@ class MegatronEngine(Engine):
                 "Deliver it before that.",
             )
         # A delivery is spread over all addends, and those of the other stage get none of it.
-        return Reduction(self.data_groups if tensor.partial else (data,), divisor * tensor.divisor / stages.count)
+        return Reduction(self.data_groups if tensor.partial else (data,), divisor * tensor.divisor / stages.axis.size)
 
     def undelivered(self) -> list[Slot]:
         self._excuse_accumulated(list(self.withheld))
@@ -222,7 +223,7 @@ class MegatronEngine(Engine):
                 final_placement(share, chunk),
                 order=(virtual_stage, chunk.pp_group.rank(), position),
                 share=share,
-                data_size=chunk.dp_cp_group.size(),
+                data_axis=Axis.of("data", chunk.dp_cp_group),
                 buckets=self._buckets.get(group),
             )
 

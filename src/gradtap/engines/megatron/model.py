@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradtap.engines.base import Engine
+from gradtap.layout.axes import ALONE, Axis
 from gradtap.layout.names import Found, derives_from, find_parameters, walk_modules
 from gradtap.layout.placement import Placement, fused_spans
 
@@ -20,8 +21,7 @@ _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 class Copies:
     """Model-parallel ranks that hold the same elements of a parameter."""
 
-    count: int
-    index: int
+    axis: Axis = ALONE
     partial: bool = False
     """Whether their gradients differ until `finalize_model_grads` adds them up."""
     divisor: int = 1
@@ -40,7 +40,7 @@ class Share:
 
 def shares(chunk: Any, engine: Engine) -> Iterator[Share]:
     modules = dict(walk_modules(chunk))  # of a wrapper and what it wraps, the inner one stays
-    tensor_group, pipeline = chunk.tp_group, chunk.pp_group
+    tensor, pipeline = Axis.of("tensor", chunk.tp_group), Axis.of("pipeline", chunk.pp_group)
     tied = _tied_weight(modules[""])
     gated = {
         module.linear_fc1
@@ -50,16 +50,17 @@ def shares(chunk: Any, engine: Engine) -> Iterator[Share]:
     layers = _global_layers(modules)
     for found in find_parameters(chunk):
         found.names = [_renumbered(name, layers) for name in found.names]
-        across_stages = Copies(1, 0)
+        across_stages = Copies()
         if found.parameter is tied:
-            name, last = found.names[0], pipeline.rank() > 0
+            name, last = found.names[0], pipeline.index > 0
             if name.endswith(own := _OUTPUT if last else _EMBEDDING):
                 found.names = [name.removesuffix(own) + each for each in (_EMBEDDING, _OUTPUT)]
-            elif pipeline.size() > 1:
+            elif pipeline.size > 1:
                 raise engine.unsupported(f"tying {name!r} across stages", f"Only {_EMBEDDING} can be, to {_OUTPUT}.")
-            if pipeline.size() > 1:
-                across_stages = Copies(2, int(last), partial=True)
-        parts, index, shape = tensor_group.size(), tensor_group.rank(), list(found.parameter.shape)
+            if pipeline.size > 1:
+                ends = Axis("pipeline", (pipeline.ranks[0], pipeline.ranks[-1]), int(last))
+                across_stages = Copies(ends, partial=True)
+        parts, index, shape = tensor.size, tensor.index, list(found.parameter.shape)
         if (dim := _split_dim(found)) is None:
             yield Share(found, Placement(tuple(shape)), _tensor_copies(found, chunk), across_stages)
             continue
@@ -68,7 +69,7 @@ def shares(chunk: Any, engine: Engine) -> Iterator[Share]:
         shape[dim] *= parts
         spans = fused_spans([shape[dim] // sections] * sections, parts, index)
         region = Placement(tuple(shape))
-        yield Share(found, region.sliced(dim, spans) if parts > 1 else region, Copies(1, 0), across_stages)
+        yield Share(found, region.sliced(dim, spans, tensor) if parts > 1 else region, Copies(), across_stages)
 
 
 def _split_dim(found: Found) -> int | None:
@@ -87,13 +88,13 @@ def _split_dim(found: Found) -> int | None:
 
 
 def _tensor_copies(found: Found, chunk: Any) -> Copies:
-    """By the same tests as `finalize_model_grads`."""
-    config, count, index = chunk.config, chunk.tp_group.size(), chunk.tp_group.rank()
+    """Whether the tensor-parallel ranks hold replicas or addends, by the tests that `finalize_model_grads` makes."""
+    config, axis = chunk.config, Axis.of("tensor", chunk.tp_group)
     if getattr(found.parameter, "average_gradients_across_tp_domain", False):
-        return Copies(count, index, partial=count > 1, divisor=count)
+        return Copies(axis, partial=axis.size > 1, divisor=axis.size)
     by_sequence = config.sequence_parallel and getattr(found.parameter, "sequence_parallel", False)
     by_head = config.qk_layernorm and any(norm in found.names[0] for norm in ("q_layernorm", "k_layernorm"))
-    return Copies(count, index, partial=bool(by_sequence or by_head) and count > 1)
+    return Copies(axis, partial=bool(by_sequence or by_head) and axis.size > 1)
 
 
 def _tied_weight(model: Any) -> torch.Tensor | None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from gradtap.engines.megatron.buckets import Buckets, Progress
-from gradtap.engines.megatron.model import Copies, Share
+from gradtap.engines.megatron.model import Share
+from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
@@ -18,12 +18,12 @@ from gradtap.layout.placement import Placement
 @dataclass(eq=False, repr=False, kw_only=True)
 class MegatronSlot(Slot):
     share: Share
-    data_size: int
+    data_axis: Axis
     buckets: Buckets | None
     """None if the parameter is frozen."""
     master: torch.Tensor | None = None
     """The fp32 copy of a 16-bit weight, or of this rank's range of it."""
-    _layouts: dict[Progress, tuple[Placement, int, int]] = field(default_factory=dict)
+    _layouts: dict[Progress, tuple[Placement, int]] = field(default_factory=dict)
 
     @property
     def progress(self) -> Progress:
@@ -44,8 +44,8 @@ class MegatronSlot(Slot):
             self.buckets.wait_for_gradients()
         if (progress := self.progress) not in self._layouts:
             self._layouts[progress] = self._layout(progress)
-        placement, addends, divisor = self._layouts[progress]
-        return Piece(placement.in_region(self.main_grad), placement, scale * divisor, addends)
+        placement, divisor = self._layouts[progress]
+        return Piece(placement.in_region(self.main_grad), placement, scale * divisor)
 
     def clear_foreign_ranges(self) -> None:
         """Outside its own range a rank keeps leftovers of its local sum, which a second reduction would pick up."""
@@ -65,41 +65,29 @@ class MegatronSlot(Slot):
             return ()
         return (Piece(self.parameter.data, self.share.region),)
 
-    def _layout(self, progress: Progress) -> tuple[Placement, int, int]:
-        """The placement, the number of addends, and what their sum is still to be divided by."""
+    def _layout(self, progress: Progress) -> tuple[Placement, int]:
+        """The placement, and what the sum of its addends is still to be divided by."""
         if progress is Progress.FINALIZED:
-            return self.placement, 1, 1
+            return self.placement, 1
+        placement, divisor = self.placement, 1
         copies = self.share.across_tensor, self.share.across_stages
         if progress is Progress.LOCAL:
-            placement, addends, divisor = self.share.region, self.data_size, self.data_size
-        else:
-            # The model-parallel copies are the innermost, so dividing them out leaves the data-parallel replicas.
-            count, final = copies[0].count * copies[1].count, self.placement
-            placement = dataclasses.replace(final, replica=final.replica // count, replicas=final.replicas // count)
-            addends = divisor = 1
+            placement = self.share.region.replicated(*(some.axis for some in copies)).summed(self.data_axis)
+            divisor = self.data_axis.size
         for some in copies:
             if some.partial:
-                addends, divisor = addends * some.count, divisor * some.divisor
-            else:
-                placement = placement.replicated(some.count, some.index)
-        return placement, addends, divisor
+                placement, divisor = placement.summed(some.axis), divisor * some.divisor
+        return placement, divisor
 
 
 def final_placement(share: Share, chunk: Any) -> Placement:
     """Where the gradient lies after `finalize_model_grads`, and with it the most precise copy of the weight."""
-    placement, parameter, replicas = share.region, share.found.parameter, [_copies(chunk.dp_cp_group)]
+    placement, parameter, replicas = share.region, share.found.parameter, chunk.dp_cp_group
     buffer = next((buffer for buffer in chunk.buffers if parameter in buffer.param_index_map), None)
     if buffer is not None and chunk.ddp_config.use_distributed_optimizer:
         start, _, index = buffer.param_index_map[parameter]
-        bucket, owners = buffer.buckets[index], buffer.data_parallel_group
-        size = bucket.grad_data.numel() // owners.size()
-        placement = placement.sharded(owners.size(), owners.rank(), chunk=size, offset=start - bucket.offset)
-        several = chunk.ddp_config.num_distributed_optimizer_instances > 1
-        replicas = [_copies(chunk.inter_dist_opt_group)] if several else []
-    for some in (*replicas, share.across_tensor, share.across_stages):
-        placement = placement.replicated(some.count, some.index)
-    return placement
-
-
-def _copies(group: Any) -> Copies:
-    return Copies(group.size(), group.rank())
+        bucket, owners = buffer.buckets[index], Axis.of("data", buffer.data_parallel_group)
+        size = bucket.grad_data.numel() // owners.size
+        placement = placement.sharded(owners, chunk=size, offset=start - bucket.offset)
+        replicas = chunk.inter_dist_opt_group if chunk.ddp_config.num_distributed_optimizer_instances > 1 else None
+    return placement.replicated(Axis.of("data", replicas), share.across_tensor.axis, share.across_stages.axis)

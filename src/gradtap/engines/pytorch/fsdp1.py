@@ -23,6 +23,7 @@ from torch.utils.weak import TensorWeakRef
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.errors import PhaseError
+from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import derives_from, find_parameters
 from gradtap.layout.pieces import Piece, Pieces, Reduction
@@ -45,7 +46,8 @@ class Unit:
         self.sharded: bool = self.handle.uses_sharded_strategy
         hybrid = "HYBRID" in wrapper.sharding_strategy.name
         self.groups = (wrapper._inter_node_pg, wrapper.process_group) if hybrid else (wrapper.process_group,)
-        self.size = math.prod(group.size() for group in self.groups)
+        self.axes = [Axis.of("data", group) for group in self.groups]
+        self.size = joint_size(self.axes)
         starts = itertools.accumulate(self.flat._numels_with_padding, initial=0)
         self.offsets = [at for at, padding in zip(starts, self.flat._is_padding_mask, strict=False) if not padding]
         self.synced = not self.flat._post_backward_called  # FSDP resets that after a synchronised backward alone
@@ -53,18 +55,12 @@ class Unit:
         """Whether the unit got a gradient since the last step. A rank that owns none of it has no other sign."""
 
     def placement(self, index: int) -> Placement:
-        *outer, inner = self.groups
+        *outer, inner = self.axes
         placement = Placement(tuple(self.flat._shapes[index]))
         if self.sharded:
             chunk = self.flat._sharded_size.numel()
-            placement = placement.sharded(inner.size(), inner.rank(), chunk=chunk, offset=self.offsets[index])
-        return self.replicated(placement, outer if self.sharded else self.groups)
-
-    @staticmethod
-    def replicated(placement: Placement, groups: Collection[Any]) -> Placement:
-        for group in groups:
-            placement = placement.replicated(group.size(), group.rank())
-        return placement
+            placement = placement.sharded(inner, chunk=chunk, offset=self.offsets[index])
+        return placement.replicated(*(outer if self.sharded else self.axes))
 
     def local_sum(self) -> torch.Tensor | None:
         gradient: torch.Tensor | None = self.flat.grad
@@ -119,7 +115,7 @@ class Fsdp1Slot(TorchSlot):
             reduced = self._reduced()
             return () if reduced is None else (Piece(reduced, self.placement, scale),)
         # The local sum comes first, since it is the one piece that all ranks are sure to have.
-        pieces = [Piece(self._in_unit(local), Placement(self.placement.shape), scale * unit.size, unit.size)]
+        pieces = [Piece(self._in_unit(local), Placement(self.placement.shape).summed(*unit.axes), scale * unit.size)]
         if (saved := getattr(unit.flat, "_saved_grad_shard", None)) is not None:
             pieces.append(Piece(self._in_range(saved), self.placement, scale))
         return pieces
@@ -225,8 +221,8 @@ class Fsdp1(Part):
         slots: list[TorchSlot] = []
         for item in find_parameters(model, parameters_of):
             if id(item.parameter) not in owners:
-                groups = self._units[0].groups if self._units else (wrappers[0].process_group,)
-                placement = Unit.replicated(Placement(tuple(item.parameter.shape)), groups)
+                axes = self._units[0].axes if self._units else [Axis.of("data", wrappers[0].process_group)]
+                placement = Placement(tuple(item.parameter.shape)).replicated(*axes)
                 slots.append(TorchSlot(*identity(item), placement))
                 continue
             unit, index = owners[id(item.parameter)]

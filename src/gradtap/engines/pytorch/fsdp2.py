@@ -6,9 +6,7 @@ reduce-scattered but not all-reduced; and an unsharded local sum, from micro-bat
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +17,7 @@ from torch import nn
 
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity, unwrapped_slot
+from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.names import Found, derives_from, find_parameters
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 from gradtap.layout.placement import Placement
@@ -41,7 +40,8 @@ class Fsdp2Slot(DTensorSlot):
         self._shard_dim, self._replicate_dim = info.shard_mesh_dim, info.replicate_mesh_dim
         dims = [dim for dim in (self._replicate_dim, self._shard_dim) if dim is not None]
         self.data_groups = tuple(info.mesh.get_group(dim) for dim in dims)
-        self._size = math.prod(group.size() for group in self.data_groups)
+        self._data_axes = [dtensor.axes_of(info.mesh)[dim] for dim in dims]
+        self._size = joint_size(self._data_axes)
         self.placement = self.weight().placement
 
     @property
@@ -78,9 +78,9 @@ class Fsdp2Slot(DTensorSlot):
             return reduced
         pieces = [*reduced, *self._scattered(scale)]
         for unsharded in self.local_sums():
-            placement, addends, divisor = self._unsharded_layout(unsharded)
+            placement, divisor = self._unsharded_layout(unsharded)
             total = scale * divisor * self._divisor()
-            pieces.append(Piece(dtensor.local_tensor(unsharded), placement, total, addends * self._size))
+            pieces.append(Piece(dtensor.local_tensor(unsharded), placement.summed(*self._data_axes), total))
         if len(pieces) == 1 and not reduced and self._size == 1:
             # On one rank a local sum has one addend, and would pass for the reduced shard, which a write goes to.
             pieces.insert(0, Piece(pieces[0].values.new_zeros(()).expand(self.placement.local_shape), self.placement))
@@ -104,7 +104,7 @@ class Fsdp2Slot(DTensorSlot):
         if state == "SHARDED_POST_FORWARD":
             info, data = self.state.post_forward_mesh_info, self.state._sharded_post_forward_param_data
             placement = Placement(self.placement.shape).sharded(
-                info.shard_mesh_size, info.shard_mesh_rank, chunk=data.numel()
+                Axis.of("data", info.shard_process_group), chunk=data.numel()
             )
             return [Piece(placement.in_buffer(data), placement)]
         return ()
@@ -150,11 +150,8 @@ class Fsdp2Slot(DTensorSlot):
             )
         position = next(at for at, state in enumerate(trained) if state is self.state)
         local = buffer[sum(sizes[:position]) :][: self.placement.numel].view(self.placement.local_shape)
-        replicas = self.data_groups[0].size()
-        # The replicate dimension is the outermost, so dividing it out leaves the tensor-parallel replicas.
-        others = self.placement.replicas // replicas
-        placement = dataclasses.replace(self.placement, replica=self.placement.replica % others, replicas=others)
-        return [Piece(local, placement, scale * (self._divisor() if summed else replicas), replicas)]
+        replicas = self._data_axes[0]
+        return [Piece(local, self.placement.summed(replicas), scale * (self._divisor() if summed else replicas.size))]
 
 
 class Fsdp2(Part):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from gradtap.engines.hooks import WeakHook
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.receiving import was_assigned
 from gradtap.errors import GradtapWarning
+from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found
 from gradtap.layout.pieces import Piece, Pieces, Reduction
@@ -115,7 +117,11 @@ class DdpSlot(TorchSlot):
             return ()
         if self.ddp.synced:
             return (Piece(_dense(gradient), self.placement, scale),)
-        return (Piece(_dense(gradient), Placement(self.placement.shape), scale * size, addends=size),)
+        return (Piece(_dense(gradient), self._unreduced, scale * size),)
+
+    @functools.cached_property
+    def _unreduced(self) -> Placement:
+        return self.placement.summed(*self.placement.replicated_over)
 
     def reduction(self, scale: float) -> Reduction:
         return Reduction(self.data_groups, scale * self.ddp.size)
@@ -169,7 +175,7 @@ class Ddp(Part):
         self.size, self.uses_views = group.size(), wrapper.gradient_as_bucket_view
         slots = []
         for item in found:
-            placement = Placement(tuple(item.parameter.shape)).replicated(self.size, group.rank())
+            placement = Placement(tuple(item.parameter.shape)).replicated(Axis.of("data", group))
             slots.append(DdpSlot(*identity(item), placement, data_groups=(group,), ddp=self))
         super().__init__(slots)
         self._mine = set(slots)
