@@ -16,21 +16,22 @@ import torch.distributed as dist
 import gradtap
 from benchmarks.workload import llama, say, start, wrap
 from gradtap.engines.hooks import WeakHook
-from gradtap.step.tap import Tap
+from gradtap.step.lifecycle import Lifecycle
 
-inside = 0.0
+inside, depth = 0.0, 0
 
 
 def clocked(function, synchronize=False):
     def call(*args):
-        global inside
+        global inside, depth
         if synchronize:  # a rank that comes early would wait just as long in the engine's next collective
             dist.barrier()
-        began = time.perf_counter()
+        began, depth = time.perf_counter(), depth + 1
         try:
             return function(*args)
         finally:
-            inside += time.perf_counter() - began
+            depth -= 1
+            inside += 0 if depth else time.perf_counter() - began
 
     return call
 
@@ -60,8 +61,10 @@ def measure(engine, rounds):
 
 if __name__ == "__main__":
     arguments = start(__doc__, ["zero2", "zero3", "fsdp2"], repeats=3)
-    WeakHook.__call__, Tap.end_step = clocked(WeakHook.__call__), clocked(Tap.end_step)
-    Tap.begin_step = clocked(Tap.begin_step, synchronize=True)
+    WeakHook.__call__, Lifecycle.end_step = clocked(WeakHook.__call__), clocked(Lifecycle.end_step)
+    # The end of a backward is where `watch` measures.
+    Lifecycle.report = clocked(Lifecycle.report)
+    Lifecycle.begin_step = clocked(Lifecycle.begin_step, synchronize=True)
     say("Engine", "Mode", "Step, ms", "Inside gradtap, ms", "Of an unattached step", header=True)
     for name in arguments.engines:
         measure(name, arguments.repeats)

@@ -24,9 +24,10 @@ def adam(model):
 def test_wrong_arguments():
     model = nn.Linear(2, 2)
     for arguments, options, message in [
-        ((model,), {}, r"attach\(model, optimizer\)"),
+        ((model,), {"keep": True}, r"attach\(model, optimizer\)"),
         ((model, adam(nn.Linear(2, 2))), {}, "none of the model's parameters"),
-        ((model, [adam(model)]), {}, "an optimizer of type list"),
+        ((model, [adam(model), 3]), {}, "an optimizer of type int"),
+        ((model, []), {}, "list of optimizers is empty"),
         ((object(), adam(model)), {}, "no adapter for builtins.object"),
         ((model, adam(model)), {"keep": ["wieght"]}, "Did you mean 'weight'"),
         ((model, adam(model)), {"timeout": 0}, "positive"),

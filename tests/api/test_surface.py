@@ -19,6 +19,7 @@ ERRORS = ["PhaseError", "RankMismatchError", "UnsupportedError"]
 PROPERTIES = ["names", "step", "weights"]
 METHODS = {
     "add_": "(other, alpha=1)",
+    "after_backward": "(fn)",
     "after_step": "(fn)",
     "before_step": "(fn)",
     "clip_norm_": "(max_norm, ord=2)",

@@ -17,8 +17,11 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from examples import muon_fsdp2
 from gradtap import cli
 from gradtap.inject import process, worker
+from gradtap.monitor.log import read_log
+from gradtap.monitor.report.summary import summarise
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.trainers import unaware
@@ -116,6 +119,31 @@ def test_an_optimizer_inside_another_and_a_module_around_the_wrapper(tmp_path):
 
     run_on_ranks(body, 2)
     assert_logged(tmp_path, "DDP", 2, clip=0)
+
+
+def test_the_example_with_muon_and_its_own_clipping(tmp_path):
+    def body():
+        start_as_worker(tmp_path)
+        return muon_fsdp2.train()
+
+    printed, _ = run_on_ranks(body, 2)
+    log = read_log(tmp_path)
+    assert [record.norm for record in log.records] == pytest.approx(printed, rel=1e-5)
+    clips = [min(muon_fsdp2.MAX_NORM / norm, 1) for norm in printed]
+    assert [record.clip for record in log.records] == pytest.approx(clips, rel=1e-4)
+    assert [path.name for path in tmp_path.iterdir()] == ["gradients.jsonl"]
+    first = summarise(log, "muon", 1).remarks[0]
+    assert first.kind == "spike" and f"step {muon_fsdp2.BAD_STEP}" in first.text
+
+
+@on_ranks(0)
+def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
+    start_as_worker(tmp_path)
+    model = Model()
+    for _ in range(2):
+        unaware.loop(model, optimizer_for(model))
+    assert list(logged_norms(tmp_path)) == list(range(2 * STEPS))
+    assert not list(tmp_path.glob("model-*"))
 
 
 def test_a_loop_with_fsdp1(tmp_path):

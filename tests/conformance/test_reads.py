@@ -106,7 +106,17 @@ def test_reads_match_one_process(setup):
             check_local(run)
 
     run.step(None if "between" in setup.lacks else between, after)
+
+    backwards = []
+
+    def after_backward(_):
+        backwards.append(grads.step)
+        if "between" not in setup.lacks or setup.pipeline:
+            run.check_gradients()
+
+    grads.after_backward(after_backward)
     run.step(None if "between" in setup.lacks else run.check_gradients, run.check_gradients)
+    assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
 
 
 @conforms("gradient", "reduced", depth=0, where=lambda setup: GPU and (setup.depth == 2 or "offload" in setup.name))

@@ -60,10 +60,13 @@ class Script:
     clip: float = CLIP
     seen: list = field(default_factory=list)
     finished: list = field(default_factory=list)
+    backwards: list = field(default_factory=list)
 
     def add_to(self, grads):
         self.grads, self.biases = grads, grads.select("*.bias")
+        self.trainer_clips = grads._view.tap.trainer_steps is not None
         gradtap.watch(grads, self.directory / "watched")
+        grads.after_backward(lambda grads: self.backwards.append((grads.step, grads.norm())))
         grads.before_step(self._before_step)
         grads.after_step(lambda grads: self.finished.append(grads.step))
 
@@ -83,9 +86,15 @@ class Script:
         assert [step for step, _ in self.seen] == list(range(first_step, STEPS))
         assert self.finished == list(range(first_step + 1, STEPS + 1))
         assert self.grads.step == STEPS
+        assert [step for step, _ in self.backwards] == sorted([*range(first_step, STEPS)] * RECIPE.accumulation)
+        for step, norm in dict(self.backwards).items():
+            assert norm == pytest.approx(norm_of(gradients[step]), rel=tolerance)
         for step, seen in self.seen:
             assert_all_close(seen, gradients[step], tolerance)
         assert_all_close(self.grads.weights.gather(), weights, tolerance)
         if not dist.is_initialized() or dist.get_rank() == 0:
             expected = {step: norm_of(gradient) for step, gradient in enumerate(gradients)}
             assert logged_norms(self.directory / "watched") == pytest.approx(expected, rel=tolerance)
+            if self.clip and self.trainer_clips and not self.engine.is_deepspeed:
+                last = json.loads((self.directory / "watched" / "gradients.jsonl").read_text().splitlines()[-1])
+                assert last["clip"] == pytest.approx(self.clip / expected[STEPS - 1], rel=max(tolerance, 1e-4))

@@ -9,6 +9,7 @@ import torch
 from lightning import pytorch as pl
 
 import gradtap
+from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.trainers.lightning_engines import Module, fabric_loop, make_trainer, set_up_fabric
 from tests.trainers.script import DDP, DDP_FP16, FSDP1, FSDP2, ONE, ZERO2, ZERO3, Script
@@ -163,13 +164,36 @@ def test_what_cannot_be_followed_is_refused(tmp_path):
     with pytest.raises(gradtap.UnsupportedError, match="ddp_spawn"):
         gradtap.attach(pl.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", logger=False))
 
-    module = Module()
-    module.automatic_optimization = False
-    module.configure_optimizers = lambda: [optimizer_for(block) for block in module.blocks]
-    trainer = make_trainer(ONE, tmp_path, accumulate_grad_batches=1, gradient_clip_val=None)
-    gradtap.attach(trainer)
-    with pytest.raises(gradtap.UnsupportedError, match="2 optimizers"):
-        trainer.fit(module, SAMPLES)
+
+@pytest.mark.parametrize("engine", [DDP, DDP_FP16], ids=str)
+def test_several_optimizers_make_one_step(engine, tmp_path, monkeypatch):
+    for module in "script", "task":  # An overflow would stop only the optimizer that has the infinity.
+        monkeypatch.setattr(f"tests.trainers.{module}.OVERFLOWED", None)
+
+    class Manual(Module):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+
+        def configure_optimizers(self):
+            halves = list(self.parameters())[::2], list(self.parameters())[1::2]
+            return [torch.optim.AdamW(half, **ADAM) for half in halves]
+
+        def training_step(self, batch, index):
+            self.manual_backward(self(**batch)["loss"] / ACCUMULATION)
+            if (index + 1) % ACCUMULATION == 0:
+                for optimizer in self.optimizers()[:: 1 if index % 4 == 1 else -1]:
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    def body():
+        trainer = make_trainer(engine, tmp_path, accumulate_grad_batches=1, gradient_clip_val=None)
+        script = Script(engine, tmp_path, clip=0)
+        script.add_to(gradtap.attach(trainer))
+        trainer.fit(Manual(), own_loader())
+        script.check()
+
+    run_on_ranks(body, engine.ranks)
 
 
 def test_watch_writes_to_the_trainers_logger_beside_the_loss(tmp_path):

@@ -16,17 +16,18 @@ from gradtap.comm.coverage import exchange_catalog
 from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Engine
 from gradtap.engines.detect import detect
+from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.errors import BadValueError
-from gradtap.layout.catalog import Pattern
+from gradtap.layout.catalog import Catalog, Pattern
 from gradtap.layout.names import derives_from
 from gradtap.ops import arguments
-from gradtap.step.tap import Binding, Tap
+from gradtap.step.tap import Tap
 from gradtap.trainers import Link, link_for
 from gradtap.trainers.fabric import follow_direct_steps
 from gradtap.trainers.wrappers import unwrap
 
-# By the ids of model and optimizer. The engine's hooks keep a tap alive, and the tap keeps those ids taken.
-_taps: weakref.WeakValueDictionary[tuple[int, int], Tap] = weakref.WeakValueDictionary()
+# By the ids of model and optimizers. The engine's hooks keep a tap alive, and the tap keeps those ids taken.
+_taps: weakref.WeakValueDictionary[tuple[int, frozenset[int]], Tap] = weakref.WeakValueDictionary()
 
 # By the id of the trainer, whose hooks keep the link alive.
 _links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
@@ -51,7 +52,8 @@ def attach(
     Args:
         model: A DeepSpeed engine; a model as the training loop uses it; a pipeline schedule or a list of this rank's
             chunks; or a Transformers or Lightning trainer, before `train()` or `fit()`.
-        optimizer: The optimizer that the loop steps. DeepSpeed engines and trainers know theirs.
+        optimizer: The optimizer that the loop steps, or a list of those that make one step together. DeepSpeed engines
+            and trainers know theirs. A PyTorch model needs none: its gradient then lasts until it is cleared.
         scaler: The torch `GradScaler`, if the loop uses one. A trainer's, Accelerate's and Fabric's are found.
         keep: True, or patterns as for `select`: gradients that stay readable from the step until the next backward.
             They cost a copy of this rank's share.
@@ -65,7 +67,7 @@ def attach(
         if optimizer is not None or scaler is not None:
             raise BadValueError("a trainer knows its optimizer and its scaler. Call attach(trainer) without them.")
         return Gradients(follow(model, timeout, patterns, group).tap)
-    under_fabric = derives_from(model, "_FabricModule") or derives_from(optimizer, "_FabricOptimizer")
+    under_fabric = any(derives_from(given, "_FabricModule", "_FabricOptimizer") for given in (model, optimizer))
     model, optimizer, own_scaler = unwrap(model, optimizer)
     if own_scaler is not None and scaler is not None and scaler is not own_scaler:
         raise BadValueError(
@@ -73,6 +75,11 @@ def attach(
         )
     fresh.keep(patterns)
     tap = connect(fresh, model, optimizer, scaler=own_scaler or scaler, group=group)
+    if patterns and not tap.engine.optimizers:
+        try:
+            tap.require_steps("keep=")
+        finally:
+            fresh.detach()
     if under_fabric:
         follow_direct_steps(tap)
     tap.keep(patterns)
@@ -115,36 +122,65 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
         raise BadValueError("group= must be a process group that this rank is in. Ranks outside it do not attach.")
     if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
         raise BadValueError(f"scaler= must be a torch GradScaler, not {type(scaler).__name__}.")
-    if group is None and dist.is_available() and dist.is_initialized():
-        group = dist.group.WORLD
+    group = group or world()
 
     with Call(Ranks(group, torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         engine = detect(model, optimizer)
         existing = None if tap.trainer_steps else _taps.get(_key(engine))  # users hold a trainer's tap already
-        if existing is not None and existing.is_bound and _key(existing.binding.engine) == _key(engine):
-            engine = existing.binding.engine
+        if existing is not None and existing.is_bound and _key(existing.engine) == _key(engine):
+            engine = existing.engine
         else:
             existing = None
-        if scaler is not None and scaler.is_enabled() and not engine.takes_scaler:
+        if scaler is not None and scaler.is_enabled() and not (isinstance(engine, TorchEngine) and engine.takes_scaler):
             raise BadValueError(f"{engine.name} scales the loss itself. Attach without scaler=.")
-        described = () if engine.staged else [(slot.names, slot.placement.shape) for slot in engine.slots]
-        call.require_same((existing is None, described))
+        call.require_same((existing is None, _described(engine)))
     if existing is None:
         ranks = Ranks(group, engine.device)
-        catalog = exchange_catalog(
-            ranks, engine.slots, staged=engine.staged, engine=f"{engine.name} (version {engine.version})"
-        )
-        if ranks.has_peers:  # a rank that owns no optimizer state cannot know
-            engine.steps = int(ranks.max(torch.tensor([engine.steps])))
-        number = 1
-        if group is not None:
-            number = _attachments[group] = _attachments.get(group, 0) + 1
-        tap.bind(Binding(engine, ranks, catalog, f"attachment {number}"))
+        tap.bind(engine, ranks, _exchange_catalog(engine, ranks))
+        _join(tap)
         _taps[_key(engine)] = tap
-    if scaler is not None:
-        engine.use_scaler(scaler)
+    if scaler is not None and isinstance(engine, TorchEngine):
+        engine.follow_scaler(scaler)
     return existing or tap
 
 
-def _key(engine: Engine) -> tuple[int, int]:
-    return id(engine.model), id(engine.optimizer)
+def connect_alone(tap: Tap, model: Any, optimizer: Any) -> None:
+    """Bind `tap` without communicating, at a moment at which the ranks may be apart. `confirm` must follow."""
+    engine = detect(model, optimizer)
+    tap.bind(engine, Ranks(world(), engine.device), Catalog(engine.slots))
+
+
+def confirm(tap: Tap) -> None:
+    """The collective part of attaching, for a tap that `connect_alone` has bound."""
+    binding = tap.binding
+    with Call(Ranks(world(), torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
+        call.require_same(_described(binding.engine))
+    _exchange_catalog(binding.engine, binding.ranks)
+    _join(tap)
+
+
+def world() -> dist.ProcessGroup | None:
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def _described(engine: Engine[Any]) -> object:
+    return () if engine.heterogeneous else [(slot.names, slot.placement.shape) for slot in engine.slots]
+
+
+def _exchange_catalog(engine: Engine[Any], ranks: Ranks) -> Catalog:
+    name = f"{engine.name} (version {engine.version})"
+    return exchange_catalog(ranks, engine.slots, heterogeneous=engine.heterogeneous, engine=name)
+
+
+def _join(tap: Tap) -> None:
+    """Give the attachment the number and the step count that it has on the other ranks."""
+    binding, number = tap.binding, 1
+    if binding.ranks.has_peers:  # a rank that owns no optimizer state cannot know the count
+        binding.lifecycle.resume(int(binding.ranks.max(torch.tensor([tap.step]))))
+    if (group := binding.ranks.group) is not None:
+        number = _attachments[group] = _attachments.get(group, 0) + 1
+    binding.label = f"attachment {number}"
+
+
+def _key(engine: Engine[Any]) -> tuple[int, frozenset[int]]:
+    return id(engine.model), frozenset(map(id, engine.optimizers))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -12,18 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap import text
 from gradtap.api import late
 from gradtap.api.reading import Reading
 from gradtap.comm.call import Call
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.kernels.measure import fingerprints
 from gradtap.layout.catalog import Entry, Key, Slot
-from gradtap.layout.pieces import Source
 from gradtap.ops import arguments, combine, edit, statistics
 from gradtap.ops.arguments import shown
 from gradtap.ops.materialize import materialized
 from gradtap.ops.snapshot import TakeSnapshot
-from gradtap.step.tap import Handle
+from gradtap.sources.base import Source
+from gradtap.step.callbacks import Handle
 
 
 class Gradients(Reading):
@@ -43,15 +43,25 @@ class Gradients(Reading):
     @property
     def weights(self) -> Gradients:
         """The same parameters' weights. Edits reach the master weight and its working copies. Local, at any moment."""
-        return Gradients(dataclasses.replace(self._view, of="weights"))
+        return Gradients(self._view.of(self._view.tap.weights))
+
+    def after_backward(self, fn: Callable[[Gradients], object]) -> Handle:
+        """Call `fn(self)` once a micro-batch, when backward and the engine's part in it are over. Local, any moment.
+
+        It runs before backward returns to the script, and so before the script's clipping. Under a pipeline it runs
+        once for the whole schedule.
+        """
+        return Handle((self._view.tap.callbacks.after_backward, self._hook(fn)))
 
     def before_step(self, fn: Callable[[Gradients], object]) -> Handle:
         """Call `fn(self)` once a step, before the engine unscales, checks for overflow or clips. Local, any moment."""
-        return Handle(self._view.tap.before_step, self._hook(fn))
+        self._view.tap.require_steps("before_step")
+        return Handle((self._view.tap.callbacks.before_step, self._hook(fn)))
 
     def after_step(self, fn: Callable[[Gradients], object]) -> Handle:
         """Call `fn(self)` after each step, also after a skipped one. Local, at any moment."""
-        return Handle(self._view.tap.after_step, self._hook(fn))
+        self._view.tap.require_steps("after_step")
+        return Handle((self._view.tap.callbacks.after_step, self._hook(fn)))
 
     def detach(self) -> None:
         """Take all of gradtap's hooks off the engine. Every view of it ends too. Local, at any moment."""
@@ -62,9 +72,9 @@ class Gradients(Reading):
         if not tap.is_bound:
             return f"<Gradients: {'detached' if tap.detached else 'waiting for the trainer to start'}>"
         binding = tap.binding
-        count = len(binding.catalog.trainable if self._view.selection is None else self._view.selection)
-        where = f"{binding.engine.name} on {binding.ranks.size} rank{'s' * (binding.ranks.size > 1)}, step {tap.step}"
-        return f"<Gradients: {self._view.noun} of {count} parameters, {where}>"
+        count = len(self._view.entries_in(binding.catalog))
+        where = f"{binding.engine.name} on {text.plural(binding.ranks.size, 'rank')}, step {tap.step}"
+        return f"<Gradients: {self._view.source.noun} of {count} parameters, {where}>"
 
     # Edits
 
@@ -83,7 +93,7 @@ class Gradients(Reading):
         """Multiply all by a factor, or some by their own. All ranks must call it."""
         with self._view.call(f"scale_({shown(factor)})") as call:
             if isinstance(factor, Mapping):
-                factors = arguments.by_entry(factor, self._view.find_trainable, arguments.factor)
+                factors = arguments.by_entry(factor, self._view.find_editable, arguments.factor)
             else:
                 factors = dict.fromkeys(self._view.entries, arguments.number(factor, "the factor"))
             call.require_same(list(factors.values()))
@@ -135,19 +145,20 @@ class Gradients(Reading):
         """
         tap = self._view.tap
         with tap.call("skip_step()"):
-            tap.binding.gradients.require_writable([])
-        tap.skip = True
+            tap.require_steps("skip_step")
+            tap.gradients.require_writable([])
+        tap.lifecycle.skip_step()
 
     # Between gradients, weights and snapshots
 
     def snapshot(self) -> Gradients:
         """An unscaled copy that stays sharded and outlives the step. All ranks must call it, when a read would work."""
         with self._view.call("snapshot()") as call:
-            access, engine = self._view.read(call), self._view.tap.binding.engine
-            taking = TakeSnapshot(call, access, engine.device, engine.model)
+            access = self._view.read(call)
+            taking = TakeSnapshot(call, access, self._view.tap.engine.device)
         binding, stored = self._view.tap.binding, taking.finish()
         stored.serial = f"snapshot {next(binding.snapshots)} of {binding.label}"
-        return Gradients(dataclasses.replace(self._view.narrowed(access.entries), of=stored))
+        return Gradients(self._view.narrowed(access.entries).of(stored))
 
     def dot(self, other: Gradients) -> float:
         """The inner product with the same parameters of `other`. All ranks must call it."""
@@ -186,11 +197,11 @@ class Gradients(Reading):
         view, binding = self._view, self._view.tap.binding
 
         def choose() -> tuple[list[Entry], list[Source]]:
-            if binding.weights.materialized:
+            if view.tap.materialized:
                 raise PhaseError("materialize() cannot be nested. Select all that is needed in the outer one.")
             entries = view.entries
-            source = view.source(entries)
-            return entries, [source] if source.kind == "weights" else [binding.weights, source]
+            source = view.source.for_reading()
+            return entries, [source] if source.kind == "weights" else [view.tap.weights, source]
 
         @contextlib.contextmanager
         def stand_in(parameters: Mapping[Slot, nn.Parameter]) -> Iterator[None]:
@@ -220,7 +231,7 @@ class Gradients(Reading):
     def _tensors(
         self, call: Call, mapping: object, check: Callable[[Entry, Any], torch.Tensor]
     ) -> dict[Entry, torch.Tensor]:
-        given = arguments.by_entry(mapping, self._view.find_trainable, check)
+        given = arguments.by_entry(mapping, self._view.find_editable, check)
         if call.ranks.has_peers:
             call.require_same(fingerprints(list(given.values())))
         return given

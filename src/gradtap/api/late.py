@@ -9,6 +9,7 @@ import torch
 
 from gradtap.api.view import View
 from gradtap.comm.ranks import Ranks
+from gradtap.engines.events import Event
 from gradtap.engines.receiving import receiving
 from gradtap.errors import BadValueError
 from gradtap.layout.catalog import Entry
@@ -25,8 +26,8 @@ def deliver(view: View, gradients: object) -> None:
 @contextlib.contextmanager
 def delivering(view: View) -> Iterator[None]:
     with _delivery(view, "delivering()") as accept:
-        view.tap.binding.gradients.require_writable([])  # before the block has used up what it stored
-        with receiving(view.tap.binding.engine, [entry.slot for entry in view.entries if entry.slot]) as received:
+        view.tap.gradients.require_writable([])  # before the block has used up what it stored
+        with receiving([entry.slot for entry in view.entries if entry.slot], view.tap.engine.device) as received:
             yield
         accept({slot.names[0]: gradient for slot, gradient in received.items()})
 
@@ -41,25 +42,29 @@ def _delivery(view: View, request: str) -> Iterator[Callable[[object], None]]:
     def check(entry: Entry, value: object) -> tuple[torch.Tensor, Reduction]:
         if entry.slot is None:
             raise BadValueError(f"{entry.name!r} belongs to another stage or expert. Each rank delivers its own.")
-        local = engine.local_gradient(entry.slot, value)
-        return arguments.local(entry, local, engine.autograd_shape(entry.slot)), engine.reduction(entry.slot)
+        local = entry.slot.as_plain(value)
+        return arguments.local(entry, local, entry.slot.autograd_shape()), engine.reduction(entry.slot)
 
     def accept(gradients: object) -> None:
-        if view.of != "gradients":
-            raise BadValueError(f"{request} adds to the engine's gradients, not to {view.noun}. Call it on those.")
+        if view.source is not view.tap.gradients:
+            raise BadValueError(
+                f"{request} adds to the engine's gradients, not to {view.source.noun}. Call it on those."
+            )
         if isinstance(gradients, Mapping) and not gradients:
             return
-        late.update(arguments.by_entry(gradients, view.find_trainable, check))
-        binding.gradients.require_writable(list(late))
+        late.update(arguments.by_entry(gradients, view.find_editable, check))
+        view.tap.gradients.require_writable(list(late))
         for call in calls:
-            call.require_same(engine.delivery_signature([entry.held for entry in late]))
+            call.require_same([entry.held.local_name for entry in late])
 
     # On a mesh the ranks agree along one dimension after the other, and an error spreads from each to the next.
-    rings = [Ranks(group, engine.device) for group in engine.data_groups] or [Ranks(None, engine.device)]
-    rings = [binding.ranks if ring.members == binding.ranks.members else ring for ring in rings]
+    lines = [Ranks(group, engine.device) for group in engine.data_groups] or [Ranks(None, engine.device)]
+    lines = [binding.ranks if line.members == binding.ranks.members else line for line in lines]
     with contextlib.ExitStack() as stack:
-        calls = [stack.enter_context(view.tap.call(request, ring)) for ring in rings]
+        calls = [stack.enter_context(view.tap.call(request, line)) for line in lines]
         yield accept
-    add_reduced(binding.gradients, late, engine.device)
+    add_reduced(view.tap.gradients, late, engine.device)
     for entry in late:
-        engine.withheld.pop(entry.held, None)
+        engine.backward.withheld.pop(entry.held, None)
+    if late:
+        binding.lifecycle.report(Event.SETTLED)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -40,7 +41,7 @@ class Reading:
     """
 
     def __init__(self, view: View | Tap) -> None:
-        self._view = view if isinstance(view, View) else View(view)
+        self._view = view if isinstance(view, View) else View(view, view.gradients)
 
     @property
     def names(self) -> list[str]:
@@ -76,7 +77,7 @@ class Reading:
         with self._view.call(f"__getitem__({shown(known.name if known else key)})") as call:
             entry = self._view.find(key)
             gather = self._view.gather(call, [entry])
-            gather.reserve(self._view.tap.binding.engine.device)
+            gather.reserve(self._view.tap.engine.device)
         return gather.reserved()[entry]
 
     def items(self) -> Iterator[tuple[str, torch.Tensor | None]]:
@@ -115,7 +116,7 @@ class Reading:
         Raises `PhaseError` while the engine has not reduced them.
         """
         entries = self._view.entries
-        source = self._view.source(entries)
+        source = self._view.source.for_reading()
         source.require_readable(entries)
         result = {}
         for entry, pieces in zip(entries, source.pieces(entries), strict=True):
@@ -169,7 +170,8 @@ class Reading:
             # Each write is inside a call, so that a full disk stops all ranks.
             with view.call("save(), at the header"):
                 if writer:
-                    writer.begin(access.entries, access.present, {"kind": access.source.kind, **view.tap.facts()})
+                    facts = {"kind": access.source.kind, **dataclasses.asdict(access.source.origin())}
+                    writer.begin(access.entries, access.present, facts)
             for bucket in in_buckets(access.entries, lambda entry: entry):
                 values = self._gather(f"save() at {bucket[0].name!r}", bucket)
                 with view.call(f"save(), writing {bucket[0].name!r}"):
@@ -184,7 +186,7 @@ class Reading:
     def _gather(self, request: str, entries: Sequence[Entry]) -> dict[Entry, torch.Tensor | None]:
         with self._view.call(request) as call:
             gather = self._view.gather(call, entries)
-            gather.reserve(self._view.tap.binding.engine.device)
+            gather.reserve(self._view.tap.engine.device)
         return gather.reserved()
 
     def _norms(self, name: str, ord: float) -> dict[str, float]:

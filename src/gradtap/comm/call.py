@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import TracebackType
 
 import torch
@@ -13,8 +13,6 @@ from gradtap.comm.agreement import Ballot
 from gradtap.comm.piggyback import Piggyback
 from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError, RankMismatchError
-from gradtap.layout.catalog import Entry
-from gradtap.layout.pieces import Source, is_reduced
 
 
 class Flags:
@@ -57,14 +55,11 @@ class Call:
         self._payloads.append(Piggyback(table))
         return self._payloads[-1]
 
-    def read(self, source: Source, entries: Sequence[Entry]) -> Access:
-        source.require_readable(entries)
-        self.require_same((source.kind, source.serial, [entry.index for entry in entries]))
-        return Access(self, source, entries)
-
-    def write(self, source: Source, entries: Sequence[Entry]) -> Access:
-        source.require_writable(entries)
-        return self.read(source, entries)
+    def include(self, part: Call) -> None:
+        """Take over what was prepared earlier in another call, which is never agreed on by itself."""
+        self.require_same(part._detail.hexdigest())
+        self._flags += part._flags
+        self._payloads += part._payloads
 
     def __enter__(self) -> Call:
         return self
@@ -100,28 +95,3 @@ def describe_error(error: BaseException | None) -> tuple[str, ...]:
     if isinstance(error, GradtapError):
         return type(error).__name__, str(error)[:2000]
     return GradtapError.__name__, f"{type(error).__name__}: {error}"[:2000]
-
-
-class Access:
-    """This rank's pieces of some entries, and, once the call is agreed, what the ranks together have of them."""
-
-    def __init__(self, call: Call, source: Source, entries: Sequence[Entry]) -> None:
-        self.ranks, self.source, self.entries = call.ranks, source, entries
-        self.pieces = source.pieces(entries)
-        self._present = call.share(map(bool, self.pieces))
-        unreduced = [not is_reduced(some) for some in self.pieces]
-        if not source.opens_reduced:
-            # A write may add a piece then. And with one data-parallel rank, a local sum shows only by its placement.
-            for at, (entry, some) in enumerate(zip(entries, self.pieces, strict=True)):
-                unreduced[at] |= not some or some[0].placement != source.home(entry)
-        self._unreduced = call.share(unreduced)
-
-    @property
-    def present(self) -> list[bool]:
-        """For each entry, whether it has a value at all."""
-        return self._present.resolve()
-
-    @property
-    def unreduced(self) -> list[bool]:
-        """For each entry, whether pieces must still be summed to get its value."""
-        return self._unreduced.resolve()

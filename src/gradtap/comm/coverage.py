@@ -11,14 +11,14 @@ from gradtap.errors import UnsupportedError
 from gradtap.layout.catalog import Catalog, Slot
 
 
-def exchange_catalog(ranks: Ranks, slots: Sequence[Slot], *, staged: bool, engine: str) -> Catalog:
+def exchange_catalog(ranks: Ranks, slots: Sequence[Slot], *, heterogeneous: bool, engine: str) -> Catalog:
     """The catalog of the whole model.
 
     Each element must be counted on exactly one rank. That catches any way of splitting or replicating the model that
     the adapter knows nothing of, where one rank's share would otherwise pass for the whole.
     """
     described = None
-    if staged:
+    if heterogeneous:
         described = [row for rows in ranks.exchange([slot.describe() for slot in slots]) for row in rows]
     catalog = Catalog(slots, described)
     if not ranks.has_peers:

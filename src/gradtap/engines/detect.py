@@ -26,14 +26,14 @@ ADAPTERS = {
 WRAPPERS = ("DeepSpeedEngine", "DistributedDataParallel", "FullyShardedDataParallel", "ModelWrapper")
 
 
-def detect(model: Any, optimizer: Any) -> Engine:
+def detect(model: Any, optimizer: Any) -> Engine[Any]:
     if isinstance(model, nn.Module):
         model = _engine_around(model)
     for package, adapter in ADAPTERS.items():
         if package not in sys.modules:
             continue
         try:
-            engine: Engine | None = importlib.import_module(adapter).adapt(model, optimizer)
+            engine: Engine[Any] | None = importlib.import_module(adapter).adapt(model, optimizer)
         except (AttributeError, ImportError) as error:
             version = getattr(sys.modules[package], "__version__", "unknown")
             raise UnsupportedError(

@@ -23,10 +23,10 @@ class WeakHook:
     so a model can still be deep-copied for an EMA, or saved whole.
     """
 
-    __torch_unserializable__ = True  # silences torch's warning that a tensor's hooks are not saved
+    __torch_unserializable__ = True  # This silences torch's warning that a tensor's hooks are not saved.
 
     def __init__(self, method: Any = None, *bound: object) -> None:
-        # Not a WeakMethod, which costs more to call than these methods do. They run twice for each parameter.
+        # A WeakMethod would cost more to call than these methods do, and they run twice for each parameter.
         self._owner = weakref.ref(method.__self__) if method else lambda: None
         self._function, self._bound = method and method.__func__, bound
 
@@ -39,13 +39,16 @@ class WeakHook:
 
 
 class Hooks:
-    """A set of hooks and wrapped methods."""
+    """A set of hooks and wrapped methods. A copy or a pickle of an object has none of what was put on it here."""
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
 
     def add(self, handle: Removable) -> None:
         self._undo.append(handle.remove)
+
+    def on_removal(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
 
     def wrap(self, target: object, name: str, around: Callable[..., Any]) -> None:
         """Make `target.name(...)` call `around(original, ...)`. Only this one object is changed, never its class."""
@@ -53,18 +56,33 @@ class Hooks:
         active = [around]
 
         @functools.wraps(getattr(original, "__func__", original))
-        def wrapper(_: object, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(owner: object, /, *args: Any, **kwargs: Any) -> Any:
+            if owner is not target:  # A class with a `__deepcopy__` of its own has bound this wrapper to the copy.
+                return (previous or types.MethodType(getattr(type(owner), name), owner))(*args, **kwargs)
             return active[0](original, *args, **kwargs) if active else original(*args, **kwargs)
 
-        # A bound method, because torch's LR schedulers take `optimizer.step` apart as one.
-        vars(target)[name] = method = types.MethodType(wrapper, target)
+        # It is a bound method because torch's LR schedulers take `optimizer.step` apart as one.
+        self._put(target, name, wrapper)
+        # If someone has wrapped the wrapper since, it stays in place and passes calls through.
+        self._undo.append(active.clear)
+
+    def keep_alive(self, target: object, value: object) -> None:
+        """Make `target` hold `value`, where no hook does."""
+        self._put(target, f"_gradtap_{id(self)}", lambda _: value)
+
+    def _put(self, target: object, name: str, function: Any) -> None:
+        attributes = vars(target)
+        function.gradtap_replaced = function, attributes.get(name)
+        attributes[name] = method = types.MethodType(function, target)
+        attributes.setdefault("__reduce_ex__", types.MethodType(_reduce_plain, target))
 
         def undo() -> None:
-            active.clear()  # if someone has wrapped the wrapper since, it stays and passes calls through
-            if vars(target).get(name) is method:
-                del vars(target)[name]
-                if previous is not None:
-                    vars(target)[name] = previous
+            if attributes.get(name) is method:
+                del attributes[name]
+                if (previous := function.gradtap_replaced[1]) is not None:
+                    attributes[name] = previous
+            if not any(map(_is_ours, attributes.values())):
+                attributes.pop("__reduce_ex__", None)
 
         self._undo.append(undo)
 
@@ -86,6 +104,29 @@ class Hooks:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+def is_wrapped(target: object, name: str) -> bool:
+    return _is_ours(vars(target).get(name))
+
+
+def _is_ours(value: object) -> bool:
+    # `functools.wraps` hands the mark on to other people's wrappers, so it names the function that it belongs to.
+    return type(value) is types.MethodType and getattr(value, "gradtap_replaced", [None])[0] is value.__func__
+
+
+def _reduce_plain(target: object, protocol: int) -> Any:
+    """What `copy` and `pickle` would get from the object if it had never been attached."""
+    reduced = type(target).__reduce_ex__(target, protocol)
+    if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    state = {name: value for name, value in reduced[2].items() if name != "__reduce_ex__"}
+    for name in [name for name, value in state.items() if _is_ours(value)]:
+        while _is_ours(state[name]):
+            state[name] = state[name].gradtap_replaced[1]
+        if state[name] is None:
+            del state[name]
+    return (*reduced[:2], state, *reduced[3:])
 
 
 def subclasses(cls: type[T]) -> list[type[T]]:

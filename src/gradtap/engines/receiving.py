@@ -8,29 +8,28 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from gradtap.engines.base import Engine
 from gradtap.layout.catalog import Slot
 
 
 @contextlib.contextmanager
-def receiving(engine: Engine, slots: Sequence[Slot]) -> Iterator[dict[Slot, torch.Tensor]]:
+def receiving(slots: Sequence[Slot], device: torch.device) -> Iterator[dict[Slot, torch.Tensor]]:
     """Inside, the slots' parameters have no gradient and accept a full-shaped one. Afterwards the dict holds those."""
     received: dict[Slot, torch.Tensor] = {}
     saved = []
     try:
         for slot in slots:
-            for receiver in engine.receivers(slot):
-                shape = engine.autograd_shape(slot)
+            for receiver in slot.receivers():
+                shape = slot.autograd_shape()
                 # ZeRO-3 leaves a parameter empty, and torch takes no gradient of another shape than the data's.
                 reshape = receiver.shape != shape and not hasattr(receiver, "device_mesh")
                 saved.append((slot, receiver, receiver.grad, receiver.data if reshape else None))
                 receiver.grad = None
                 if reshape:
-                    receiver.data = torch.zeros((), dtype=receiver.dtype, device=engine.device).expand(shape)
+                    receiver.data = torch.zeros((), dtype=receiver.dtype, device=device).expand(shape)
         yield received
         for slot, receiver, _, _ in saved:
             if receiver.grad is not None:
-                late = engine.local_gradient(slot, receiver.grad)
+                late = slot.as_plain(receiver.grad)
                 received[slot] = received[slot] + late if slot in received else late
     finally:
         for _, receiver, gradient, data in saved:
@@ -52,5 +51,8 @@ def restore_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> 
 
 
 def was_assigned(gradient: torch.Tensor | None) -> bool:
-    """Of a weight that autograd handed None. DDP and `zero_grad(set_to_none=False)` leave zeros there."""
+    """Whether late code has set the `.grad` of a weight that autograd handed None.
+
+    Only values other than zero show that, since DDP and `zero_grad(set_to_none=False)` leave zeros there.
+    """
     return gradient is not None and bool(gradient.any())

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
 import os
 import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.api.attach import connect
+from gradtap.api.attach import confirm, connect, connect_alone
 from gradtap.api.gradients import Gradients
-from gradtap.engines.detect import WRAPPERS
+from gradtap.engines.backward import inside_backward
+from gradtap.engines.events import Event, Phase
+from gradtap.engines.hooks import is_wrapped
+from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.errors import GradtapError, RankMismatchError, UnsupportedError
-from gradtap.layout.names import derives_from
+from gradtap.inject import finding
 from gradtap.monitor.watcher import watch
 from gradtap.step.tap import Tap
 from gradtap.trainers import link_for
@@ -39,9 +42,24 @@ _TIMEOUT = 120.0
 # Finding an optimizer's model walks the heap, and some programs make an optimizer for every batch.
 _MOST_SEARCHES = 8
 
+
+@dataclass
+class _Log:
+    """Where one model is logged, whatever optimizers come and go."""
+
+    directory: Path
+    steps: int = 0
+    announced: bool = False
+
+
 _seen: weakref.WeakSet[object] = weakref.WeakSet()
 """The trainers, engines and optimizers that have been dealt with, for better or worse."""
+_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By id, in the order in which they were made."""
+_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those that have scaled a loss since the last backward."""
 _taps: weakref.WeakSet[Tap] = weakref.WeakSet()
+_logs: weakref.WeakKeyDictionary[nn.Module, _Log] = weakref.WeakKeyDictionary()
 _searches, _models = itertools.count(), itertools.count(1)
 _complained: set[str] = set()
 
@@ -76,35 +94,92 @@ def _fit_loop_starts(loop: Any) -> None:
 
 
 def _engine_trains(engine: Any, *_: object, **__: object) -> None:
-    if _is_new(engine) and not any(tap.binding.engine.model is engine for tap in _bound()):
+    if _is_new(engine) and not any(tap.engine.model is engine for tap in _bound()):
         _seen.update(filter(None, [engine.optimizer, engine.basic_optimizer]))
         tap = connect(Tap(_TIMEOUT), engine, None)
         follow_direct_steps(tap)
         _watch(tap)
 
 
+def _optimizer_made(optimizer: Any, *_: object, **__: object) -> None:
+    _optimizers[id(optimizer)] = optimizer
+
+
+def _loss_scaled(scaler: Any, *_: object, **__: object) -> None:
+    _scalers.add(scaler)
+
+
+def _backward_ended() -> None:
+    """A plain loop is attached here, where its first gradient has not been clipped yet."""
+    if inside_backward():
+        return
+    scaler = next((scaler for scaler in _scalers if scaler.is_enabled()), None)
+    _scalers.clear()
+    for key in list(_optimizers):  # This holds no optimizer, or the search could not tell which ones were discarded.
+        if _awaits_attaching(_optimizers.get(key)) and (tap := _attach(key, scaler)):
+            tap.lifecycle.report(Event.BACKWARD_BEGAN)
+            tap.lifecycle.report(Event.BACKWARD_ENDED)
+
+
+def _awaits_attaching(optimizer: Any) -> bool:
+    if optimizer is None or optimizer in _seen:
+        return False
+    return any(parameter.grad is not None for parameter in finding.parameters_of(optimizer))
+
+
 def _scaler_steps(scaler: Any, optimizer: Any, *_: object, **__: object) -> None:
     """The optimizer itself would not hear of first steps that overflow."""
     _optimizer_steps(optimizer, scaler)
+    for tap in _bound() if scaler.is_enabled() and not is_wrapped(scaler, "step") else ():
+        if isinstance(tap.engine, TorchEngine) and optimizer in tap.engine.optimizers and tap.engine.takes_scaler:
+            tap.engine.follow_scaler(scaler)  # The first backward did not go through it.
+            tap.lifecycle.report(Event.SETTLED)
 
 
 def _optimizer_steps(optimizer: Any, scaler: Any = None) -> None:
-    if optimizer in _seen or _is_creating_state():
-        return
+    """Attach to an optimizer whose gradients no backward has brought, or that was copied and not made."""
+    if optimizer not in _seen and not _is_creating_state():
+        _optimizer_made(optimizer)
+        _attach(id(optimizer), scaler)
+
+
+def _attach(key: int, scaler: Any) -> Tap | None:
+    """Attach to an optimizer's model and all its optimizers, unless a trainer or an engine has the model already."""
+    if (optimizer := _optimizers.get(key)) is None:
+        return None
     _seen.add(optimizer)
-    # An optimizer that steps during another's step is part of that one.
-    if any(tap.began or tap.binding.engine.optimizer is optimizer for tap in _bound()):
-        return
+    if any(_is_part_of(tap, optimizer) for tap in _bound()):
+        return None
     if next(_searches) >= _MOST_SEARCHES:
         raise UnsupportedError(f"only the first {_MOST_SEARCHES} optimizers of a process are looked at.")
-    scaler = scaler or torch.amp.GradScaler(enabled=False)  # one that this step does not go through is another model's
-    _watch(connect(Tap(_TIMEOUT), _model_of(optimizer), optimizer, scaler=scaler))
+    for tap in [tap for tap in _bound() if finding.optimizers_of(tap.engine.model, [optimizer])]:
+        tap.detach()  # The model has a further optimizer now, or another one.
+    model = finding.model_of(optimizer)
+    optimizers = finding.optimizers_of(model, list(_optimizers.values()))
+    _seen.update(optimizers)
+    if outside := finding.count_outside(model, optimizers):
+        _say(f"{outside} of the optimizer's parameters are outside {type(model).__name__}, and not logged.")
+    connect_alone(tap := Tap(_TIMEOUT), model, finding.outermost(optimizers))
+    if isinstance(tap.engine, TorchEngine):  # A scaler that this model's loss does not go through is another's.
+        tap.engine.follow_scaler(scaler or torch.amp.GradScaler(enabled=False))
+    _watch(tap, confirmed=False)
+    return tap
+
+
+def _is_part_of(tap: Tap, optimizer: Any) -> bool:
+    """Whether the optimizer is stepped by the trainer or the engine that the tap follows."""
+    if isinstance(tap.engine, TorchEngine) and not tap.trainer_steps:
+        return False
+    return tap.lifecycle.phase is Phase.STEPPING or bool(finding.optimizers_of(tap.engine.model, [optimizer]))
 
 
 _EVENTS: dict[str, Callable[..., None]] = {
     "trainer_starts": _trainer_starts,
     "fit_loop_starts": _fit_loop_starts,
     "engine_trains": _engine_trains,
+    "optimizer_made": _optimizer_made,
+    "loss_scaled": _loss_scaled,
+    "backward_ended": _backward_ended,
     "scaler_steps": _scaler_steps,
     "optimizer_steps": _optimizer_steps,
 }
@@ -121,38 +196,29 @@ def _bound() -> list[Tap]:
 
 
 def _is_creating_state() -> bool:
-    """Distributed checkpointing and older DeepSpeed take a step on zeros, which is no part of the training."""
+    """Distributed checkpointing and older DeepSpeed take a step on zeros, which is no part of the training.
+
+    https://github.com/pytorch/pytorch/issues/164929 and https://github.com/deepspeedai/DeepSpeed/pull/5104
+    """
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
     return not callers.isdisjoint({"_init_optim_state", "initialize_optimizer_states"})
 
 
-def _model_of(optimizer: Any) -> nn.Module:
-    """The module with most of the optimizer's parameters: an engine's wrapper if there is one, and the outermost."""
-    stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-
-    def rank(module: nn.Module) -> tuple[int, bool, int]:
-        held = sum(id(parameter) in stepped for parameter in module.parameters())
-        return held, derives_from(module, *WRAPPERS, "FSDPModule"), len(list(module.modules()))
-
-    gc.collect()
-    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
-    model: nn.Module | None = max(modules, key=rank, default=None)
-    if model is None or not (held := rank(model)[0]):
-        raise UnsupportedError(f"no module holds the parameters of this {type(optimizer).__name__}.")
-    if held < len(stepped):
-        _say(f"{len(stepped) - held} of the optimizer's parameters are outside {type(model).__name__}, and not logged.")
-    return model
-
-
-def _watch(tap: Tap) -> None:
-    """Each further model, or optimizer, gets a directory of its own."""
+def _watch(tap: Tap, *, confirmed: bool = True) -> None:
+    """Each further model gets a directory of its own."""
     _taps.add(tap)
-    grads, number = Gradients(tap), next(_models)
-    directory = Path(os.environ[DIRECTORY], f"model-{number}" if number > 1 else "")
-    handle = watch(grads, directory, int(os.environ.get(EVERY, "1")))
-    record = tap.before_step[handle]
+    if (log := _logs.get(tap.engine.model)) is None:
+        number = next(_models)
+        log = _logs[tap.engine.model] = _Log(Path(os.environ[DIRECTORY], f"model-{number}" if number > 1 else ""))
+    tap.lifecycle.resume(log.steps)
+    handle = watch(Gradients(tap), log.directory, int(os.environ.get(EVERY, "1")))
+    record = tap.callbacks.before_step[handle]
 
     def record_or_stop() -> None:
+        nonlocal confirmed
+        if not confirmed and not (confirmed := _confirm(tap, log)):
+            return
+        log.steps = tap.step + 1
         try:
             record()
         except RankMismatchError as error:  # the other ranks may be there at the next step, but each wait costs
@@ -161,9 +227,26 @@ def _watch(tap: Tap) -> None:
         except Exception as error:
             _complain(f"a step was not logged, and training goes on: {_reason(error)}")
 
-    tap.before_step[handle] = record_or_stop
-    _note(WATCHED)
-    _say(f"watching {len(grads)} parameters under {tap.binding.engine.name}, in {directory}")
+    tap.callbacks.before_step[handle] = record_or_stop
+    if confirmed:
+        _announce(tap, log)
+
+
+def _confirm(tap: Tap, log: _Log) -> bool:
+    """At the first step the ranks are together, and can finish attaching."""
+    with _excused():
+        confirm(tap)
+        _announce(tap, log)
+        return True
+    tap.detach()
+    return False
+
+
+def _announce(tap: Tap, log: _Log) -> None:
+    if not log.announced:
+        log.announced = True
+        _note(WATCHED)
+        _say(f"watching {len(Gradients(tap))} parameters under {tap.engine.name}, in {log.directory}")
 
 
 @contextlib.contextmanager

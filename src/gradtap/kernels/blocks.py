@@ -93,7 +93,8 @@ def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
     pending: dict[tuple[int, torch.dtype, int], Block] = {}
     room: dict[tuple[int, torch.dtype, int], int] = {}
     for owner, tensor in tensors:
-        if not tensor.is_contiguous():  # as with channels_last; flattening it here would copy all of it
+        # This happens with channels_last. Flattening the tensor here would copy all of it.
+        if not tensor.is_contiguous():
             for (view,) in in_step(tensor):
                 width = math.gcd(view.numel(), ROW)
                 yield Block([view], [owner], [view.numel() // width], width)

@@ -75,7 +75,7 @@ def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
             values = block.flat(dtype)
             squared.add(block, vector_norm(values.view(-1, block.width), dim=1))
             others.add(block, _sums(block, values), *_zeros_and_extremes(block, values))
-            if dtype == torch.float64:  # the fast pass need not count these: such a tensor is measured again
+            if dtype == torch.float64:  # The fast pass need not count these, since such a tensor is measured again.
                 nonfinite.add(block, _sums(block, torch.sub(values, values, out=_spare(values)).ne_(0)))
         figures = torch.cat([squared.result(), nonfinite.result(), others.result()])
         figures[MAX:].nan_to_num_(-math.inf, math.inf, -math.inf)
@@ -137,7 +137,7 @@ def fingerprints(tensors: Tensors) -> list[int]:
 
 @functools.cache
 def _hash_weights(device: torch.device) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)  # the user's random state must stay untouched
+    generator = torch.Generator().manual_seed(0)  # The user's random state must stay untouched.
     return (torch.randint(-(2**62), 2**62, (_HASHED,), generator=generator, device="cpu") | 1).to(device)
 
 
@@ -149,7 +149,7 @@ def _sums(block: Block, values: torch.Tensor) -> torch.Tensor:
 def _extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The maxima and the minima, in the form of `_sums`."""
     if len(block.owners) == 1:
-        return values.amax(), values.amin()  # on a CPU, the two are quicker than aminmax
+        return values.amax(), values.amin()  # On a CPU, the two calls are quicker than aminmax.
     rows = values.view(-1, block.width)
     return rows.amax(1), rows.amin(1)
 
@@ -164,10 +164,11 @@ def _zeros_and_extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tenso
     if values.is_cpu and values.dtype is torch.float32 and len(block.owners) == 1 and block.width == ROW:
         least, greatest = values.view(torch.int32).aminmax()
         if least.item() != _NEGATIVE_ZERO and greatest.item() > 0:
-            least_bytes = values.view(torch.uint8).view(-1, 128).amin(0)  # 128 at a time fill the vector registers
+            # Taking 128 values at a time fills the vector registers.
+            least_bytes = values.view(torch.uint8).view(-1, 128).amin(0)
             if all(least_bytes.tolist()[3::4]):
                 return _NO_ZEROS, greatest.view(torch.float32), values.amin()
-    high, low = _extremes(block, values)  # first, as the copy pushes the values out of the cache
+    high, low = _extremes(block, values)  # This comes first, since the copy pushes the values out of the cache.
     return _sums(block, torch.eq(values, 0, out=_spare(values))), high, low
 
 

@@ -41,6 +41,23 @@ class Slot:
         """Engines, and `materialize`, put temporary parameters into the modules. Those count too."""
         return tensor is self.parameter or any(site.get() is tensor for site in self.sites)
 
+    @property
+    def local_name(self) -> str:
+        """What the ranks that reduce it together all call it. Their experts have different global names."""
+        return self.names[0]
+
+    def autograd_shape(self) -> tuple[int, ...]:
+        """The shape that autograd gives the gradient: that of the tensor-parallel slice, with its padding."""
+        return self.placement.region
+
+    def receivers(self) -> list[torch.Tensor]:
+        """The tensors whose `.grad` unmodified code may set for this slot."""
+        return [self.parameter]
+
+    def as_plain(self, gradient: Any) -> Any:
+        """A delivered gradient as a plain tensor, for engines whose autograd produces another type."""
+        return gradient
+
     def describe(self) -> list[Any]:
         """What other ranks need to know, as JSON."""
         wide = self.parameter.dtype == torch.float64

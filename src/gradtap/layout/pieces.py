@@ -1,15 +1,13 @@
-"""Pieces, and the sources that they come from."""
+"""Pieces: the local tensors that a parameter's value is made of."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 
-from gradtap.layout.catalog import Entry
 from gradtap.layout.placement import Placement
 
 
@@ -50,41 +48,3 @@ class Reduction:
     groups: tuple[dist.ProcessGroup, ...]
     divisor: float
     """Includes the loss scale."""
-
-
-class Source(ABC):
-    """Gradients, weights or a snapshot: a value for each parameter, in pieces."""
-
-    kind: str
-    """What the values are, for messages and files: "gradients" or "weights"."""
-    serial = ""
-    """Tells one snapshot from another, alike on all ranks."""
-
-    @property
-    def opens_reduced(self) -> bool:
-        """Whether a piece that `open` makes now would be a reduced one, at the entry's home."""
-        return True
-
-    def require_readable(self, entries: Sequence[Entry]) -> None:  # noqa: B027
-        """Raise if the entries cannot be read now."""
-
-    def require_writable(self, entries: Sequence[Entry]) -> None:  # noqa: B027
-        """Raise if the entries cannot be written now."""
-
-    @abstractmethod
-    def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:
-        """This rank's pieces of each entry. They are valid for one call, since engines reallocate their buffers."""
-
-    @abstractmethod
-    def home(self, entry: Entry) -> Placement:
-        """The placement of an entry that has a slot on this rank, once it is reduced."""
-
-    def open(self, entries: Sequence[Entry]) -> None:  # noqa: B027
-        """Before a write: see to it that each entry has a writable piece. All of them have a slot on this rank."""
-
-    def copies(self, entries: Sequence[Entry]) -> list[Pieces]:
-        """Further pieces that must equal the value after a write, such as the working copy of a master weight."""
-        return [()] * len(entries)
-
-    def written(self, entries: Sequence[Entry]) -> None:  # noqa: B027
-        """After a write: refresh whatever was derived from the old values."""

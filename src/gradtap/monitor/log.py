@@ -59,6 +59,8 @@ def format_step(
     line = f'{{"step":{record.step},"norm":{_number(record.norm)},"time":{time.time():.3f}'
     if record.loss_scale != 1:
         line += f',"loss_scale":{_number(record.loss_scale)}'
+    if record.clip != 1:
+        line += f',"clip":{_number(record.clip)}'
     if record.grouped:
         line += ',"grouped":true'
     for key in _NAME_LISTS:
@@ -235,5 +237,6 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
     if previous and names == previous.names:
         names = previous.names  # one copy serves all steps
     norms = array("d", [float(row["norm"]) for row in stats.values()])
-    lists = [tuple(map(sys.intern, line.get(key, ()))) for key in _NAME_LISTS]
-    return Record(int(step), float(line["norm"]), names, norms, bool(line.get("grouped")), scale, *lists)
+    nonfinite, zero, absent = (tuple(map(sys.intern, line.get(key, ()))) for key in _NAME_LISTS)
+    grouped, clip = bool(line.get("grouped")), float(line.get("clip", 1))
+    return Record(int(step), float(line["norm"]), names, norms, grouped, scale, nonfinite, zero, absent, clip)

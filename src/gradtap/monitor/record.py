@@ -22,3 +22,5 @@ class Record:
     """The parameters whose gradient is all zeros."""
     absent: tuple[str, ...] = ()
     """The parameters that the engine has no gradient for."""
+    clip: float = 1.0
+    """The factor by which the script then scaled the gradient. NaN if the figures include a change of another kind."""

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import math
 import numbers
 import os
-import warnings
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
 from gradtap.engines.base import Engine
-from gradtap.errors import BadValueError, GradtapWarning
-from gradtap.layout.catalog import Entry
-from gradtap.monitor.findings import Finding, Judge
-from gradtap.monitor.log import LogWriter, format_step
-from gradtap.monitor.loggers import PREFIX, Logger, loggers_for
+from gradtap.errors import BadValueError
+from gradtap.layout.catalog import Entry, Slot
+from gradtap.monitor.log import LogWriter
+from gradtap.monitor.loggers import loggers_for
+from gradtap.monitor.meter import Meter
+from gradtap.monitor.outputs import Outputs
 from gradtap.monitor.record import Record
 from gradtap.ops import statistics
-from gradtap.ops.histograms import Histogram, Histograms
-from gradtap.ops.statistics import By, Moments, Norms, Stats
-from gradtap.step.tap import Binding, Handle
+from gradtap.ops.histograms import Histogram
+from gradtap.ops.statistics import By, Norms, Stats
+from gradtap.step.callbacks import Handle
+from gradtap.step.tap import Binding
 
 _STEP_BITS = 48
 
@@ -42,8 +43,9 @@ def watch(
 ) -> Handle:
     """Record the gradient's statistics in `directory/gradients.jsonl`, and warn of NaNs, spikes and dead parameters.
 
-    All ranks must call it, at any moment; the first rank writes. It adds a `before_step` hook, so it sees the edits of
-    the hooks that were added before it. An existing log is continued. If writing fails, it warns and training goes on.
+    All ranks must call it, at any moment; the first rank writes. The gradient is recorded as backward left it, and
+    the script's own clipping as a factor. It adds a `before_step` hook, and sees the edits of the hooks that were added
+    before it. An existing log is continued. If writing fails, it warns and training goes on.
 
     Args:
         grads: What `attach` or `select` returned.
@@ -61,9 +63,9 @@ def watch(
     if not isinstance(grads, Gradients):
         raise BadValueError(f"watch takes what gradtap.attach(...) returns, not {type(grads).__name__}.")
     view = grads._view
-    if view.of != "gradients":
+    if view.source is not view.tap.gradients:
         raise BadValueError(
-            f"watch takes gradients, not {view.noun}. To set them against the weights, pass ratios=True."
+            f"watch takes gradients, not {view.source.noun}. To set them against the weights, pass ratios=True."
         )
     if not isinstance(directory, str | os.PathLike):
         raise BadValueError(f"directory must be a path, not {type(directory).__name__}.")
@@ -74,50 +76,94 @@ def watch(
     home = Path(directory).expanduser().absolute()
     log = LogWriter(home)
     log.require_ours()
-    outputs = _Outputs(log, loggers_for(to, view.tap, home))
-    return grads.before_step(_Watcher(view, outputs, int(every), by, bool(histograms), bool(ratios)))
+    outputs = Outputs(log, loggers_for(to, view.tap, home))
+    view.tap.require_steps("watch()")
+    return _Watcher(view, outputs, int(every), by, bool(histograms), bool(ratios)).handle
 
 
 class _Watcher:
-    def __init__(self, view: View, outputs: _Outputs, every: int, by: By, histograms: bool, ratios: bool) -> None:
-        self._view, self._outputs = view, outputs
-        self._every, self._by, self._histograms, self._ratios = every, by, histograms, ratios
+    def __init__(self, view: View, outputs: Outputs, every: int, by: By, histograms: bool, ratios: bool) -> None:
+        self._view, self._outputs, self._meter = view, outputs, Meter(view, histograms)
+        self._every, self._by, self._ratios = every, by, ratios
+        self._request = f"watch(every={every}, histograms={histograms}, ratios={ratios})"
         self._binding: weakref.ref[Binding] | None = None
         self._due = 0
+        self._unwritten: Callable[[], None] | None = None
+        callbacks = view.tap.callbacks
+        self.handle = Handle(
+            (callbacks.settled, self._backward_ended),
+            (callbacks.announced, self._meter.step_announced),
+            (callbacks.before_step, self._before_step),
+            (callbacks.released, self._write_line),
+        )
 
-    def __call__(self, _: Gradients) -> None:
+    def _is_due(self) -> bool:
+        binding = self._view.tap.binding
+        return not self._binding or self._binding() is not binding or binding.lifecycle.steps_seen >= self._due
+
+    def _backward_ended(self) -> None:
+        if self._is_due():
+            self._meter.backward_ended()
+
+    def _before_step(self) -> None:
+        self._write_line()
+        try:
+            if self._is_due():
+                self._measure()
+        finally:
+            if self._view.tap.is_bound:
+                self._meter.step_passed()
+
+    def _measure(self) -> None:
         view, tap = self._view, self._view.tap
         binding = tap.binding
-        if self._binding and self._binding() is binding and binding.steps_seen < self._due:
-            return
         first = binding.ranks.rank == 0
-        with view.call(f"watch(every={self._every}, histograms={self._histograms}, ratios={self._ratios})") as call:
-            gradients = view.read(call)
-            entries, moments = gradients.entries, Moments(call, gradients)
-            bins = Histograms(call, gradients) if self._histograms else None
-            of_weights = dataclasses.replace(view, of="weights")
-            weights = Norms(call, of_weights.read(call, entries), 2) if self._ratios else None
+        with view.call(self._request) as call:
+            finish = self._meter.prepare(call, after_hooks=next(iter(tap.callbacks.before_step)) is not self.handle)
+            entries = view.entries_in(binding.catalog)
+            weights = Norms(call, view.of(tap.weights).read(call, entries), 2) if self._ratios else None
             labels = None if self._by is None else list(map(str, statistics.labels(entries, self._by)))
             # A checkpoint can leave ranks with different step counts. Going by the first rank's, they still meet.
             digits = call.share(first and digit == "1" for digit in format(tap.step, f"0{_STEP_BITS}b"))
         step = sum(digit << place for place, digit in enumerate(reversed(digits.resolve())))
-        self._binding, self._due = weakref.ref(binding), binding.steps_seen + self._every - step % self._every
+        self._binding = weakref.ref(binding)
+        self._due = binding.lifecycle.steps_seen + self._every - step % self._every
         if step % self._every:
             return
 
-        table = moments.finish()
-        counts = bins.finish() if bins else []
+        reading = finish()
         weight_norms = weights.finish() if weights else []
         if first:
             names = [entry.name for entry in entries]
-            each = table(names)
-            rows = each if labels is None else table(labels)
-            ratios = _ratios(rows, labels or names, weight_norms)
+            each = reading.table(names)
+            rows = each if labels is None else reading.table(labels)
             record = _record(step, binding.engine, entries, each, rows)
-            self._outputs.write(binding, record, rows, ratios, _merged(labels or names, counts))
+            record.clip = reading.clip if math.isfinite(record.norm) else 1.0
+            figures = rows, _ratios(rows, labels or names, weight_norms), _merged(labels or names, reading.histograms)
+            self._log(record, functools.partial(self._outputs.log, binding, record, *figures))
+            self._outputs.announce(record, *figures)
+
+    def _log(self, record: Record, write: Callable[[], None]) -> None:
+        """A trainer clips after the hooks, so there the line waits until the step takes the gradient."""
+        if not self._view.tap.trainer_steps or not math.isfinite(record.norm):
+            write()
+            return
+        before = self._meter.sample()
+
+        def write_with_clip() -> None:
+            with contextlib.suppress(Exception):
+                record.clip *= before.factor_to(self._meter.sample())
+            write()
+
+        self._unwritten = write_with_clip
+
+    def _write_line(self) -> None:
+        write, self._unwritten = self._unwritten, None
+        if write:
+            write()
 
 
-def _record(step: int, engine: Engine, entries: Sequence[Entry], each: Stats, rows: Stats) -> Record:
+def _record(step: int, engine: Engine[Slot], entries: Sequence[Entry], each: Stats, rows: Stats) -> Record:
     norms = [stat.norm for stat in rows.values()]
     total = statistics.total_norm(norms, 2)
     record = Record(step, total, tuple(rows), norms, rows is not each, engine.loss_scale())
@@ -130,11 +176,11 @@ def _record(step: int, engine: Engine, entries: Sequence[Entry], each: Stats, ro
     return record
 
 
-def _backward_order(engine: Engine, entries: Sequence[Entry]) -> list[Entry]:
+def _backward_order(engine: Engine[Slot], entries: Sequence[Entry]) -> list[Entry]:
     """As autograd reached them on this rank. Those of other ranks keep their places in the reversed model."""
     by_slot = {entry.slot: entry for entry in entries}
-    arrived = (by_slot[slot] for slot in engine.arrivals if slot in by_slot)
-    return [next(arrived) if entry.slot in engine.arrivals else entry for entry in reversed(entries)]
+    arrived = (by_slot[slot] for slot in engine.backward.arrivals if slot in by_slot)
+    return [next(arrived) if entry.slot in engine.backward.arrivals else entry for entry in reversed(entries)]
 
 
 def _ratios(rows: Stats, labels: Sequence[str], weight_norms: Sequence[float]) -> dict[str, float]:
@@ -156,57 +202,3 @@ def _merged(labels: Sequence[str], histograms: Sequence[Histogram]) -> dict[str,
             new = Histogram(negative, old.zeros + new.zeros, positive, old.nonfinite + new.nonfinite)
         merged[label] = new
     return merged
-
-
-class _Outputs:
-    """The log, the loggers and the warnings. Each fails on its own, and is tried again at the next step."""
-
-    def __init__(self, log: LogWriter, loggers: Sequence[Logger]) -> None:
-        self._log, self._loggers, self._judge = log, loggers, Judge()
-        self._occurrences: Counter[object] = Counter()
-
-    def write(
-        self, binding: Binding, record: Record, rows: Stats, ratios: dict[str, float], histograms: dict[str, Histogram]
-    ) -> None:
-        with self._excused(self._log, str(self._log.path), record.step):
-            engine = binding.engine
-            facts = {"engine": engine.name, "engine_version": engine.version, "world_size": binding.ranks.size}
-            self._log.append(format_step(record, rows, ratios, histograms), facts)
-        if self._loggers:
-            figures = {f"{PREFIX}norm": record.norm}
-            figures.update((f"{PREFIX}norm/{name}", stat.norm) for name, stat in rows.items())
-            figures.update((f"{PREFIX}ratio/{name}", ratio) for name, ratio in ratios.items())
-            tagged = {f"{PREFIX}histogram/{name}": histogram for name, histogram in histograms.items()}
-            for logger in self._loggers:
-                with self._excused(logger, logger.name, record.step):
-                    logger.write(record.step, figures, tagged)
-        for finding in self._judge.see(record):
-            self._tell(finding)
-
-    @contextlib.contextmanager
-    def _excused(self, output: object, name: str, step: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._occurrences[output] += 1
-            if math.log10(count := self._occurrences[output]).is_integer():
-                lost = f", the {count:,}th that is lost" if count > 1 else ""
-                _warn(
-                    f"watch could not write step {step} to {name}{lost} ({type(error).__name__}: {error}). Training "
-                    "goes on, and later steps are tried again."
-                )
-
-    def _tell(self, finding: Finding) -> None:
-        self._occurrences[finding.kind] += 1
-        count = self._occurrences[finding.kind]
-        if finding.kind == "overflow":
-            if count == 1:
-                _warn(f"{finding} Later routine overflows go to the log alone.")
-        elif count < 8:
-            _warn(str(finding))
-        elif count.bit_count() == 1:
-            _warn(f"{finding} That makes {count} of this kind; the next warning comes at {2 * count}.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, GradtapWarning, stacklevel=2)

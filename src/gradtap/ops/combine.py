@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from gradtap.comm.call import Access, Call
+from gradtap.comm.call import Call
 from gradtap.kernels import measure
 from gradtap.kernels.blocks import in_step, numbers_on, scaled
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement
 from gradtap.ops.edit import Edit, assign
 from gradtap.ops.gather import Gather, whole_piece
+from gradtap.sources.access import Access
 
 Operation = Callable[[Piece, Piece | None], None]
 """Changes the first piece in place. The second holds the same elements, or is None for zeros."""
@@ -85,7 +86,7 @@ def add(alpha: float) -> Operation:
             for target, value in _views(mine, other):
                 if target.dtype.itemsize >= 4 and value.dtype == target.dtype:
                     target.add_(value, alpha=factor)
-                else:  # torch would round the factor to 16 bits, or allocate a converted copy
+                else:  # With `add_`, torch would round the factor to 16 bits, or allocate a converted copy.
                     target.copy_(scaled(target, 1, bank=1).add_(scaled(value, factor)))
 
     return operation

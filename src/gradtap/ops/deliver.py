@@ -10,9 +10,10 @@ import torch
 from gradtap.comm.ranks import Ranks
 from gradtap.kernels.blocks import in_step
 from gradtap.layout.catalog import Entry
-from gradtap.layout.pieces import Piece, Reduction, Source
+from gradtap.layout.pieces import Piece, Reduction
 from gradtap.ops.edit import writing
 from gradtap.ops.gather import in_buckets
+from gradtap.sources.base import Source
 
 
 def deliver(source: Source, late: Mapping[Entry, tuple[torch.Tensor, Reduction]], device: torch.device) -> None:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from gradtap.comm.call import Access, Call
+from gradtap.comm.call import Call
 from gradtap.kernels.blocks import in_step, moved, scaled
 from gradtap.layout.catalog import Entry
-from gradtap.layout.pieces import Piece, Pieces, Source
+from gradtap.layout.pieces import Piece, Pieces
 from gradtap.ops.gather import Gather, whole_piece
+from gradtap.sources.access import Access
+from gradtap.sources.base import Source
 
 Change = Callable[[Entry, Piece], object]
 """Edits a piece in place, minding its scale and placement."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from gradtap.comm.call import Access, Call, Flags
+from gradtap.comm.call import Call, Flags
 from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError
 from gradtap.kernels.blocks import in_step
@@ -17,6 +17,7 @@ from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import FlatSplit, Placement
+from gradtap.sources.access import Access
 
 BUCKET_BYTES = 8 << 20
 
@@ -116,7 +117,7 @@ class Gather:
     def _stage(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         nbytes = numel * dtype.itemsize
         if self._staging is None or len(self._staging) < nbytes:
-            self._staging = None  # free the old one first
+            self._staging = None  # The old buffer is freed first, so that both are never held at once.
             self._staging = torch.empty(nbytes, dtype=torch.uint8, device=self._ranks.device)
         return self._staging[:nbytes].view(dtype)
 
@@ -135,7 +136,7 @@ class Gather:
     def _by_sum(self, items: list[Item]) -> None:
         """Any layout at all: each rank adds its pieces to zeros, and one all-reduce completes them."""
         wire, in_place = self._wire(items)
-        wire.fill_(-0.0)  # unlike 0.0, it leaves the sign of a zero as it is
+        wire.fill_(-0.0)  # Adding -0.0 leaves the sign of a zero as it is, where adding 0.0 would not.
         parts = wire.split([entry.numel for entry, _, _ in items])
         for (entry, pieces, _), part in zip(items, parts, strict=True):
             for piece in pieces:
@@ -215,7 +216,7 @@ def whole_piece(tensor: torch.Tensor, ranks: Ranks) -> Piece:
 
 
 def _allocate(entry: Entry, device: torch.device) -> torch.Tensor:
-    if entry.shape:  # torch parses separate sizes much faster than a tuple
+    if entry.shape:  # Torch parses separate sizes much faster than a tuple.
         return torch.empty(*entry.shape, dtype=entry.dtype, device=device)
     return torch.empty((), dtype=entry.dtype, device=device)
 

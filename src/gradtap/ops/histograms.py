@@ -8,10 +8,11 @@ from typing import ClassVar
 
 import torch
 
-from gradtap.comm.call import Access, Call
+from gradtap.comm.call import Call
 from gradtap.kernels.blocks import blocks, moved, scratch
 from gradtap.layout.pieces import Piece
 from gradtap.ops.metrics import MetricTable
+from gradtap.sources.access import Access
 
 _LOWEST, _HIGHEST = -40, 16
 _BINS = _HIGHEST - _LOWEST + 2

@@ -14,16 +14,17 @@ from gradtap.comm.ranks import Ranks
 from gradtap.errors import BadValueError, RankMismatchError
 from gradtap.kernels.measure import fingerprints
 from gradtap.layout.catalog import Entry, Slot
-from gradtap.layout.pieces import Source
 from gradtap.ops import arguments
 from gradtap.ops.edit import assign
 from gradtap.ops.gather import BUCKET_BYTES, Gather
 from gradtap.ops.memory import require_room
+from gradtap.sources.access import Access
+from gradtap.sources.base import Source
 
 Values = dict[Entry, torch.Tensor | None]
 StandIn = Callable[[Mapping[Slot, nn.Parameter]], AbstractContextManager[None]]
 
-_NOTHING = -(2**62)  # below every fingerprint
+_NOTHING = -(2**62)  # This is lower than any fingerprint, so it loses a maximum.
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def materialized(
     """`choose` gives the entries, and the sources: the weights and, if any, what is shown as their gradients."""
     with new_call("materialize()") as call:
         entries, sources = choose()
-        gathers = [Gather(call, call.read(source, entries)) for source in sources]
+        gathers = [Gather(call, Access(call, source, entries)) for source in sources]
         needed = len(sources) * sum(entry.nbytes for entry in entries if entry.slot) + BUCKET_BYTES
         mend = "Materialize fewer parameters with grads.select(...), or stream them with grads.items()."
         require_room(needed, device, f"materializing {len(entries)} parameters", mend)

@@ -31,7 +31,7 @@ def available_bytes(device: torch.device) -> int | None:
     limits = []
     with contextlib.suppress(OSError, ValueError):
         limits.append(_read_figure("/proc/meminfo", "MemAvailable:") * 1024)
-    with contextlib.suppress(OSError, ValueError):  # a container's limit; "max" if it has none
+    with contextlib.suppress(OSError, ValueError):  # This is the limit of a container, or "max" if it has none.
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         limits.append(limit - _read_figure("/sys/fs/cgroup/memory.stat", "anon"))
     return min(limits, default=None)

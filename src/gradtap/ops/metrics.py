@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from gradtap.comm.call import Access, Call
+from gradtap.comm.call import Call
 from gradtap.comm.piggyback import can_piggyback
 from gradtap.kernels.blocks import numbers_on
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.ops.gather import Gather, whole_piece
+from gradtap.sources.access import Access
 
 Kernel = Callable[[list[int], list[Piece]], torch.Tensor]
 """Takes the positions of some entries and a reduced piece of each. Returns a column for each, on the ranks' device."""

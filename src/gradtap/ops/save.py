@@ -36,7 +36,8 @@ class Writer:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(os.path.realpath(path))  # write through a link, as open() would, and do not replace it
+        # As with open(), a symbolic link is written through and not replaced.
+        self._path = Path(os.path.realpath(path))
         self._partial = self._path.parent / f".{self._path.name[:48]}.{uuid.uuid4().hex[:8]}.partial"
         with self._explained():
             if self._path.is_dir():
@@ -76,7 +77,7 @@ class Writer:
         """Remove the temporary file, if it is still there."""
         with contextlib.suppress(OSError):
             self._file.close()
-        with contextlib.suppress(OSError):  # the error that led here matters more
+        with contextlib.suppress(OSError):  # The error that led here matters more than one in cleaning up.
             self._partial.unlink()
 
     @contextlib.contextmanager

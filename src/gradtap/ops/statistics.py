@@ -10,7 +10,7 @@ from dataclasses import astuple, dataclass, fields
 import torch
 
 from gradtap import text
-from gradtap.comm.call import Access, Call
+from gradtap.comm.call import Call
 from gradtap.errors import BadValueError
 from gradtap.kernels import measure
 from gradtap.kernels.blocks import numbers_on
@@ -19,6 +19,7 @@ from gradtap.layout.catalog import Entry
 from gradtap.layout.names import layer_of, module_of
 from gradtap.layout.pieces import Piece
 from gradtap.ops.metrics import MetricTable
+from gradtap.sources.access import Access
 
 By = str | int | Callable[[str], str] | None
 

@@ -4,34 +4,66 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from typing import Protocol, cast
 
-import torch
-
-from gradtap.engines.base import Engine
+from gradtap.engines.backward import inside_backward
+from gradtap.engines.base import Engine, where
+from gradtap.engines.events import Phase
+from gradtap.engines.refusals import unknown_release
 from gradtap.errors import PhaseError
 from gradtap.layout.catalog import Entry, Slot
-from gradtap.layout.pieces import Pieces, Source
+from gradtap.layout.pieces import Pieces
 from gradtap.layout.placement import Placement
-from gradtap.step.phase import Phase
+from gradtap.sources.base import Origin, Source
 
+_ALREADY_STEPPED = (
+    "the optimizer has already stepped ({where}). Do this in grads.before_step(...); to read after the step, attach "
+    "with keep=True."
+)
+
+# In the phases that are not listed here, the gradient can be used.
 _NO_GRADIENT = {
-    Phase.IDLE: "there has been no backward yet ({}). Call this after backward, or in grads.before_step(...).",
+    Phase.IDLE: "there has been no backward yet ({where}). Call this after backward, or in grads.before_step(...).",
     Phase.UNPROVEN: "gradtap was attached after the last backward, and cannot tell this step's gradient from the "
-    "leftover of a finished one ({}). Attach before backward.",
-    Phase.STEPPED: "the optimizer has already stepped ({}). Do this in grads.before_step(...); to read after the step, "
-    "attach with keep=True.",
+    "leftover of a finished one ({where}). Attach before backward.",
+    Phase.INTERRUPTED: "the last backward raised before it had reached all parameters ({where}). Call {clear}, and "
+    "run backward again.",
+    Phase.CLEARED: "the gradient was cleared after backward ({where}). Do this before {clear}.",
+    **dict.fromkeys((Phase.READY, Phase.STEPPING, Phase.CLOSING, Phase.STEPPED), _ALREADY_STEPPED),
 }
 
 
+class Attachment(Protocol):
+    """What these sources belong to. It outlasts any one engine, since a trainer builds a new one for each run."""
+
+    materialized: bool
+    """True inside `materialize`, where an edit would be hidden by the stand-ins and then overwritten."""
+
+    @property
+    def engine(self) -> Engine[Slot]: ...
+
+    @property
+    def kept(self) -> Source | None: ...
+
+    def origin(self) -> Origin: ...
+
+
 class _EngineSource(Source):
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.materialized = False
-        """Set inside `materialize`, where an edit would be hidden by the stand-ins and then overwritten."""
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+
+    @property
+    def engine(self) -> Engine[Slot]:
+        return self._attachment.engine
+
+    def origin(self) -> Origin:
+        return self._attachment.origin()
+
+    def model(self) -> object:
+        return self.engine.model
 
     def require_writable(self, entries: Sequence[Entry]) -> None:
-        if self.materialized:
+        if self._attachment.materialized:
             raise PhaseError("inside materialize(), change p and p.grad themselves, or edit after the block.")
 
     def _ask(self, question: Callable[[list[Slot]], Sequence[Pieces]], slots: list[Slot | None]) -> list[Pieces]:
@@ -50,24 +82,29 @@ class _EngineSource(Source):
         try:
             yield
         except AttributeError as error:
-            raise self.engine.unknown_release(f"{type(error.obj).__name__}.{error.name}") from error
+            raise unknown_release(self.engine, f"{type(error.obj).__name__}.{error.name}") from error
 
 
 class EngineGradients(_EngineSource):
-    kind = "gradients"
+    kind = noun = "gradients"
+    writes = 0
+    """How many writes there have been, so that what was measured before one is known to be out of date."""
 
     @property
     def opens_reduced(self) -> bool:
         return self.engine.synced
 
-    def where(self) -> str:
-        return f"{self.engine.name}, step {self.engine.steps}"
+    def for_reading(self) -> Source:
+        """After a step that is what `keep` holds, until there is a new gradient."""
+        self._poll()
+        return self._attachment.kept or self
 
     def require_readable(self, entries: Sequence[Entry]) -> None:
         self._require_gradient("read")
 
     def require_writable(self, entries: Sequence[Entry]) -> None:
         super().require_writable(entries)
+        self._poll()
         self._require_gradient("edit")
         self.engine.require_editable([entry.slot for entry in entries if entry.slot])
 
@@ -81,22 +118,31 @@ class EngineGradients(_EngineSource):
         self._tell(self.engine.open_gradients, entries)
 
     def written(self, entries: Sequence[Entry]) -> None:
+        self.writes += 1
         self._tell(self.engine.gradients_written, entries)
+
+    def _poll(self) -> None:
+        if not inside_backward():
+            with self._explained():
+                self.engine.poll()
 
     def _require_gradient(self, verb: str) -> None:
         engine = self.engine
-        if torch._C._current_graph_task_id() != -1:
-            raise PhaseError(f"cannot {verb} gradients from inside backward ({self.where()}). Wait until it returns.")
-        if engine.phase is Phase.GRADIENT:
+        if inside_backward():
+            raise PhaseError(
+                f"cannot {verb} gradients from inside backward ({where(engine)}). Wait until it returns, or use "
+                "grads.after_backward(...)."
+            )
+        if (reason := _NO_GRADIENT.get(engine.listener.phase)) is None:
             with self._explained():
-                engine.require_gradient()
-        elif not engine.staged or any(slot.parameter.requires_grad for slot in engine.slots):
-            # A wholly frozen stage sees no backward, and leaves the judgement to the others.
-            raise PhaseError(f"no gradient to {verb}: " + _NO_GRADIENT[engine.phase].format(self.where()))
+                engine.require_readable()
+        elif not engine.pipelined or any(slot.parameter.requires_grad for slot in engine.slots):
+            # A wholly frozen stage may see no backward, and leaves the judgement to the others.
+            raise PhaseError(f"no gradient to {verb}: {reason.format(where=where(engine), clear=engine.clearing_call)}")
 
 
 class EngineWeights(_EngineSource):
-    kind = "weights"
+    kind = noun = "weights"
 
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:
         slots = [entry.slot for entry in entries]

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap.engines.events import WITHOUT_GRADIENT, Phase
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.errors import UnsupportedError
-from gradtap.step.phase import Phase
+from gradtap.step.lifecycle import Lifecycle
 from gradtap.step.tap import Tap
 from gradtap.trainers.wrappers import unwrap
 
@@ -54,7 +55,7 @@ class Link(ABC):
 
     @abstractmethod
     def engine(self) -> tuple[nn.Module, Any]:
-        """The wrapped model and the optimizer. Raises if it trains in a way that cannot be followed."""
+        """The wrapped model and the optimizer, or several. Raises if its way of training cannot be followed."""
 
     @abstractmethod
     def watch_start(self, hooks: Hooks) -> None:
@@ -81,22 +82,24 @@ class Link(ABC):
         # The trainer runs backward itself, so a scaler that it does not have is some other model's.
         self._connect(model, optimizer, scaler=scaler or torch.amp.GradScaler(enabled=False))
         engine = self.tap.binding.engine
-        engine.steps = self.steps()
-        if isinstance(engine, TorchEngine):  # the others clip inside their own step
+        self.count_steps(self.tap.lifecycle)
+        if isinstance(engine, TorchEngine):  # The other engines clip inside their own step.
             with self._explained():
                 self.watch_clipping(engine.hooks)
 
+    def count_steps(self, lifecycle: Lifecycle) -> None:
+        lifecycle.count_steps_by(self.steps)
+
     def begin_step(self) -> None:
-        engine = self.tap.binding.engine if self.tap.is_bound else None
-        if isinstance(engine, TorchEngine) and engine.phase is Phase.GRADIENT:
-            engine.stepping.begin()
+        if self.tap.is_bound and self.tap.lifecycle.phase not in WITHOUT_GRADIENT - {Phase.CLEARED}:
+            self.tap.lifecycle.prepare_step()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except AttributeError as error:
-            self.tap.unbind()  # half followed, the hooks could see a clipped gradient
+            self.tap.unbind()  # If the trainer were only half followed, the hooks could see a clipped gradient.
             version = getattr(sys.modules.get(self.package), "__version__", "unknown")
             raise UnsupportedError(
                 f"this trainer ({self.package} {version}) lacks something that gradtap needs: {error}. Install a "

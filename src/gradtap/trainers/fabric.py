@@ -8,7 +8,7 @@ from typing import Any
 
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.deepspeed.engine import DeepSpeed
-from gradtap.step.phase import Phase
+from gradtap.engines.events import Event, Phase
 from gradtap.step.tap import Tap
 
 _followed: weakref.WeakSet[DeepSpeed] = weakref.WeakSet()
@@ -21,24 +21,19 @@ def follow_direct_steps(tap: Tap) -> None:
         return
     _followed.add(engine)
 
+    lifecycle = tap.lifecycle
+
     def around(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if tap.began:  # the engine is stepping after all
+        if lifecycle.phase is Phase.STEPPING:  # The engine is taking this step itself, and the adapter follows it.
             return step(*args, **kwargs)
-        if engine.phase is Phase.UNPROVEN:
-            engine.note_backward()
-        result = None
-        if tap.begin_step():
-            result = step(*args, **kwargs)
-        else:
-            engine.drop_gradients()
-            engine.ds.zero_grad()
-        tap.uncounted_steps += 1
-        tap.end_step()
-        return result
+        if lifecycle.phase is Phase.UNPROVEN:
+            lifecycle.report(Event.GRADIENT_FOUND)
+        return lifecycle.run_step(lambda: step(*args, **kwargs))
 
     def recount() -> None:
-        """A checkpoint has the count only in the optimizer's state."""
-        tap.uncounted_steps = 0 if engine.steps else recorded_steps(engine.ds.basic_optimizer)
+        """A checkpoint has the count only in the optimizer's state, unless the engine has been stepping."""
+        loaded = recorded_steps(engine.ds.basic_optimizer)
+        lifecycle.count_steps_by(lambda: int(engine.ds.global_steps) or loaded)
 
     engine.hooks.wrap(engine.optimizer, "step", around)
     engine.hooks.after(engine.ds, "load_checkpoint", recount)

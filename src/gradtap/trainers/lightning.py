@@ -1,6 +1,7 @@
 """Lightning's `Trainer`, from `lightning` or from `pytorch_lightning`.
 
-Its `on_before_optimizer_step` is of no use: under DeepSpeed it fires on every micro-batch.
+Its `on_before_optimizer_step` is of no use: under DeepSpeed it fires on every micro-batch
+(https://github.com/Lightning-AI/pytorch-lightning/issues/19350).
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from torch import nn
 
 from gradtap.engines.hooks import Hooks
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.step.lifecycle import Lifecycle
 from gradtap.trainers.base import Link
 
 
@@ -38,14 +40,21 @@ class LightningLink(Link):
 
     def engine(self) -> tuple[nn.Module, Any]:
         strategy = self.trainer.strategy
-        if len(strategy.optimizers) != 1:
+        if not strategy.optimizers:
             raise UnsupportedError(
-                f"Lightning with {len(strategy.optimizers)} optimizers has no one step to follow. In on_train_start, "
-                "attach to each: gradtap.attach(self.trainer.model, self.optimizers()[i])."
+                "Lightning without an optimizer has no step to follow. In on_train_start, attach to the model: "
+                "gradtap.attach(self.trainer.model)."
             )
         if strategy.root_device.type == "xla":
             raise UnsupportedError("Lightning on XLA is not supported: gradients are reduced in its step.")
-        return strategy.model, strategy._lightning_optimizers[0]
+        return strategy.model, list(strategy._lightning_optimizers)
+
+    def count_steps(self, lifecycle: Lifecycle) -> None:
+        """Lightning counts the step of each optimizer, where gradtap counts one for all that share a gradient."""
+        if len(self.trainer.optimizers) == 1:
+            super().count_steps(lifecycle)
+        else:
+            lifecycle.resume(self.steps() // len(self.trainer.optimizers))
 
     def watch_start(self, hooks: Hooks) -> None:
         trainer = self.trainer
@@ -54,7 +63,8 @@ class LightningLink(Link):
                 "Lightning's ddp_spawn pickles the trainer, and hooks do not survive that. Use strategy='ddp', or call "
                 "gradtap.attach(self.trainer) in the module's on_train_start."
             )
-        hooks.before(trainer, "fit", self.tap.unbind)  # or the last engine would outlive its successor's birth
+        # Otherwise the last run's engine would stay in memory while the next one is built.
+        hooks.before(trainer, "fit", self.tap.unbind)
         hooks.before(trainer.fit_loop, "run", self.bind)
         hooks.before(trainer.fit_loop.epoch_loop, "advance", self._follow_optimizer)
 

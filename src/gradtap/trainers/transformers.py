@@ -68,7 +68,8 @@ class TransformersLink(Link):
         return trainer.model_wrapped, trainer.optimizer
 
     def watch_start(self, hooks: Hooks) -> None:
-        hooks.before(self.trainer, "train", self.tap.unbind)  # or the last engine would outlive its successor's birth
+        # Otherwise the last run's engine would stay in memory while the next one is built.
+        hooks.before(self.trainer, "train", self.tap.unbind)
         hooks.before(self.trainer.callback_handler, "on_train_begin", self.bind)
 
     def watch_clipping(self, hooks: Hooks) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from gradtap.engines.pytorch.optimizers import listed
+from gradtap.errors import BadValueError
 from gradtap.layout.names import derives_from
 
 
@@ -12,13 +14,22 @@ def unwrap(model: Any, optimizer: Any) -> tuple[Any, Any, Any]:
 
     Accelerate calls the wrapper's `step` on every micro-batch, and the inner optimizer's on real steps alone.
     """
-    scaler = None
     if derives_from(model, "_FabricModule"):
         model = model._forward_module
+    if not (found := [_unwrap_optimizer(one) for one in listed(optimizer)]):
+        return model, optimizer, None
+    scalers = {scaler for _, scaler in found if scaler is not None}
+    if len(scalers) > 1:
+        raise BadValueError("these optimizers belong to different scalers, and so not to one step. Attach to each.")
+    return model, [inner for inner, _ in found] if len(found) > 1 else found[0][0], next(iter(scalers), None)
+
+
+def _unwrap_optimizer(optimizer: Any) -> tuple[Any, Any]:
+    scaler = None
     while derives_from(optimizer, "AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"):
         scaler = scaler or _scaler_of(optimizer)
         optimizer = optimizer.optimizer
-    return model, optimizer, scaler
+    return optimizer, scaler
 
 
 def _scaler_of(wrapper: Any) -> Any:

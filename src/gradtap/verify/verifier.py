@@ -108,7 +108,7 @@ class Verifier:
         self._progress(self._stage)
 
     def _before_step(self, grads: Gradients) -> None:
-        facts = grads._view.tap.facts()
+        facts = dataclasses.asdict(grads._view.tap.origin())
         self._outcome.ran = f"{facts['engine']} {facts['engine_version']}"
         self._seen = grads.gather(dst=0, device="cpu"), grads.weights.gather(dst=0, device="cpu"), facts
 

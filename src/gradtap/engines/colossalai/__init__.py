@@ -20,7 +20,7 @@ from gradtap.layout.names import derives_from
 OLDEST = (0, 4, 1)
 
 # By the exact class, since a subclass, such as that for experts, keeps its gradients elsewhere.
-_ADAPTERS: dict[str, Callable[[Any, Any], Engine]] = {
+_ADAPTERS: dict[str, Callable[[Any, Any], Engine[Any]]] = {
     "LowLevelZeroOptimizer": Zero,
     "HybridParallelZeroOptimizer": Zero,
     "HybridParallelNaiveOptimizer": Hybrid,
@@ -30,7 +30,7 @@ _ADAPTERS: dict[str, Callable[[Any, Any], Engine]] = {
 }
 
 
-def adapt(model: Any, optimizer: Any) -> Engine | None:
+def adapt(model: Any, optimizer: Any) -> Engine[Any] | None:
     boosted = _is_colossal(optimizer, "OptimizerWrapper")
     if not isinstance(model, nn.Module) or not (boosted or _is_colossal(model, "ModelWrapper")):
         return None
@@ -60,6 +60,6 @@ def _is_colossal(value: object, class_name: str) -> bool:
 def _require_release() -> None:
     version = installed_version()
     release = tuple(map(int, re.findall(r"\d+", version)[:3]))
-    if any(release) and release < OLDEST:  # a source tree that was never installed calls itself 0.0.0
+    if any(release) and release < OLDEST:  # A source tree that was never installed calls itself 0.0.0.
         oldest = ".".join(map(str, OLDEST))
         raise UnsupportedError(f"ColossalAI (version {version}) is too old for gradtap. Upgrade to {oldest} or later.")

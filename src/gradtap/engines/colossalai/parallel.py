@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradtap.engines.base import Engine
+from gradtap.engines.refusals import unsupported
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found, find_parameters, walk_modules
@@ -44,26 +45,34 @@ class ColossalSlot(Slot):
     partial_over: tuple[Axis, ...] = field(kw_only=True)
     """The ranks that each compute a part of its gradient: stages that share it, or parts of the sequence."""
 
+    def autograd_shape(self) -> tuple[int, ...]:
+        return tuple(self.parameter.shape)
+
+    def as_plain(self, gradient: Any) -> Any:
+        # A ColoTensor turns `add_` into `add`, and passes its class on to whatever it is copied into.
+        return gradient.data if isinstance(gradient, torch.Tensor) else gradient
+
     def local_sum(self, gradient: torch.Tensor, mesh: Mesh, scale: float) -> Piece:
         """What autograd has accumulated on this rank, and the engine has yet to reduce."""
         placement = self.region.summed(*mesh.data_axes, *self.partial_over)
         return Piece(placement.in_region(gradient.data), placement, scale * mesh.data_size)
 
 
-def find_slots(engine: Engine, mesh: Mesh) -> list[ColossalSlot]:
+def find_slots(engine: Engine[Any], mesh: Mesh) -> list[ColossalSlot]:
     """The slots, placed as if no data-parallel rank had less than the whole slice."""
     model: Any = engine.model
-    paths = dict(_paths(model)) if engine.staged else {}
+    paths = dict(_paths(model)) if engine.pipelined else {}
     slots, tensor = [], Axis.of("tensor", mesh.tensor)
     for found in find_parameters(model):
         parameter = found.parameter
         if hasattr(parameter, "ep_group"):
-            raise engine.unsupported("expert parallelism")
+            raise unsupported(engine, "expert parallelism")
         region, names, partial = _slice(engine, found, tensor), found.names, []
         if mesh.tensor is not None and getattr(parameter, "partial_derived", False):
             partial.append(tensor)
         elif parameter.requires_grad and region.spans is None and _sees_part_of_the_sequence(found):
-            raise engine.unsupported(
+            raise unsupported(
+                engine,
                 f"with sequence parallelism, training {found.names[0]!r}, whose gradient the engine never sums over "
                 "the parts of the sequence,",
                 "Freeze the biases of row-parallel layers, or turn sequence parallelism off.",
@@ -76,14 +85,14 @@ def find_slots(engine: Engine, mesh: Mesh) -> list[ColossalSlot]:
         slot = ColossalSlot(
             tuple(names), parameter, tuple(found.sites), whole, region=region, partial_over=partial_over
         )
-        if engine.staged:
+        if engine.pipelined:
             module, attribute = found.sites[0]
             slot.order = (*paths[module], -1, list(module._parameters).index(attribute))
         slots.append(slot)
     return slots
 
 
-def _slice(engine: Engine, found: Found, axis: Axis) -> Placement:
+def _slice(engine: Engine[Any], found: Found, axis: Axis) -> Placement:
     parameter: Any = found.parameter
     parts, index = axis.size, axis.index
     shape = list(parameter.shape)
@@ -92,17 +101,17 @@ def _slice(engine: Engine, found: Found, axis: Axis) -> Placement:
         full = parameter.dist_layout.global_shape
         for dim in (dim for dim, size in enumerate(shape) if size != full[dim]):
             if cut is not None or full[dim] != shape[dim] * parts:
-                raise engine.unsupported(
-                    f"{found.names[0]!r}, which is not split over the tensor-parallel ranks alone,"
+                raise unsupported(
+                    engine, f"{found.names[0]!r}, which is not split over the tensor-parallel ranks alone,"
                 )
             cut = dim, [chunk_span(full[dim], parts, index)]
     elif hasattr(parameter, "shard_fn") and parts > 1 and (cut := _fused_cut(parameter, parts)) is None:
-        raise engine.unsupported(f"{found.names[0]!r}, whose shard_fn does not split it along one dimension,")
+        raise unsupported(engine, f"{found.names[0]!r}, whose shard_fn does not split it along one dimension,")
     if cut is not None:
         shape[cut[0]] *= parts
     if hasattr(parameter, "_padding_dim"):
         if parameter._padding_dim != 0:
-            raise engine.unsupported(f"{found.names[0]!r}, which is padded by other than rows,")
+            raise unsupported(engine, f"{found.names[0]!r}, which is padded by other than rows,")
         shape[0] = parameter._origin_length
     placement = Placement(tuple(shape))
     return placement.replicated(axis) if cut is None else placement.sliced(*cut, axis)
@@ -112,7 +121,7 @@ def _fused_cut(parameter: Any, parts: int) -> tuple[int, list[Span]] | None:
     """A fused weight has no layout, only the function that cut it. Cutting a row of indices shows what that keeps."""
     for dim, size in enumerate(parameter.shape):
         shape = [-1 if other == dim else 1 for other in range(parameter.dim())]
-        with contextlib.suppress(IndexError, RuntimeError):  # it cuts another dimension
+        with contextlib.suppress(IndexError, RuntimeError):  # This layer is cut along another dimension.
             kept = parameter.shard_fn(torch.arange(size * parts, device="cpu").view(shape)).flatten()
             if len(kept) == size:
                 runs = kept.tensor_split((kept.diff() != 1).nonzero().flatten() + 1)
@@ -134,13 +143,13 @@ def _sharing_stages(model: Any, parameter: torch.Tensor) -> Axis | None:
     return None
 
 
-def _tied_name(engine: Engine, found: Found) -> str:
+def _tied_name(engine: Engine[Any], found: Found) -> str:
     """The first name of a weight that stages share. Only for tied embeddings can each stage tell that on its own."""
     prefixes = {module: prefix for prefix, module in reversed(list(walk_modules(engine.model)))}
     owner: Any = next((module for module in engine.model.modules() if hasattr(module, "get_input_embeddings")), None)
     ends = [] if owner is None else [owner.get_input_embeddings(), owner.get_output_embeddings()]
     if not any(site.module in ends and site.attribute == "weight" for site in found.sites):
-        raise engine.unsupported(f"sharing {found.names[0]!r} between stages, where it is not a tied embedding,")
+        raise unsupported(engine, f"sharing {found.names[0]!r} between stages, where it is not a tied embedding,")
     return prefixes[ends[0]] + "weight"
 
 

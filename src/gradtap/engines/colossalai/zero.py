@@ -10,8 +10,9 @@ import torch
 
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
+from gradtap.engines.events import Event, Listener
+from gradtap.engines.refusals import unsupported
 from gradtap.layout.pieces import Piece, Pieces
-from gradtap.step.phase import Phase
 
 
 class Zero(Colossal):
@@ -27,9 +28,7 @@ class Zero(Colossal):
         self._trainable = {slot for slot in self.slots if slot.parameter.requires_grad}
         for slot in self.slots:
             if slot.group:
-                chunk = -(-slot.parameter.numel() // mesh.data_size)  # of the slice with its padded vocabulary
-                slot.placement = slot.region.sharded(*mesh.data_axes, chunk=chunk)
-        self._prove_phase()
+                slot.placement = slot.region.sharded(*mesh.data_axes, chunk=self._chunk(slot))
 
     def optimized_parameters(self) -> Iterable[Iterable[torch.Tensor]]:
         return list(self.optimizer._working_param_groups.values())
@@ -37,11 +36,11 @@ class Zero(Colossal):
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
         if len(self.optimizer.pg_to_grad_store) > 1:
-            raise self.unsupported("a process group for each kind of parameter, as for experts,")
+            raise unsupported(self, "a process group for each kind of parameter, as for experts,")
         if getattr(self.optimizer, "_fp8_communication", False):
-            raise self.unsupported("fp8_communication")
+            raise unsupported(self, "fp8_communication")
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    def gradients(self, slots: Sequence[ColossalSlot]) -> list[Pieces]:
         scale = self.loss_scale()
         return [self._pieces(slot, scale) if slot.group else () for slot in slots]
 
@@ -50,26 +49,28 @@ class Zero(Colossal):
             self._range(slot) is not None or slot.parameter.grad is not None for slot in self.slots if slot.group
         )
 
-    def require_editable(self, slots: Sequence[Any]) -> None:
+    def require_editable(self, slots: Sequence[ColossalSlot]) -> None:
         self.require_optimized(slots)
 
-    def open_gradients(self, slots: Sequence[Any]) -> None:
+    def open_gradients(self, slots: Sequence[ColossalSlot]) -> None:
         """Always in the store: with overlap, what is in `.grad` is reduced only if the last backward reaches it."""
-        count = 1 if self.optimizer._partition_grads else self.mesh.data_size  # ZeRO-1 keeps every rank's range
+        # ZeRO-1 keeps every rank's range, not only its own.
+        count = 1 if self.optimizer._partition_grads else self.mesh.data_size
         for slot in slots:
             if self._range(slot) is None:
                 key = id(slot.parameter)
-                for zeros in slot.parameter.data.new_zeros(count, slot.placement.flat.chunk).unbind():
+                for zeros in slot.parameter.data.new_zeros(count, self._chunk(slot)).unbind():
                     self._store.append_gradients_by_param_id(zeros, self._groups[key], key)
 
-    def gradients_written(self, slots: Sequence[Any]) -> None:
+    def gradients_written(self, slots: Sequence[ColossalSlot]) -> None:
         for slot in slots:
             if self.synced:
-                slot.parameter.grad = None  # left out of the reduction, and so of the value that was edited
+                # This local gradient was left out of the reduction, and so of the value that was edited.
+                slot.parameter.grad = None
             if (values := self._range(slot)) is not None and len(values) > slot.placement.numel:
-                values[slot.placement.numel :] = 0  # the engine would find a NaN in the padding, which no edit reaches
+                values[slot.placement.numel :] = 0  # The engine would find a NaN in the padding, which no edit reaches.
 
-    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+    def weights(self, slots: Sequence[ColossalSlot]) -> list[Piece]:
         self._wait_for_weights()
         masters = self.optimizer.working_to_master_param
         return [
@@ -79,7 +80,7 @@ class Zero(Colossal):
             for slot in slots
         ]
 
-    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+    def working_copies(self, slots: Sequence[ColossalSlot]) -> list[Pieces]:
         self._wait_for_weights()
         return [
             (Piece(slot.region.in_region(slot.parameter.data), slot.region),) if slot.group else () for slot in slots
@@ -87,25 +88,29 @@ class Zero(Colossal):
 
     def parameters_changed(self) -> None:
         """A parameter that is frozen later merely gets no more gradients."""
-        if self.staged or any(slot.parameter.requires_grad and slot not in self._trainable for slot in self.slots):
+        if self.pipelined or any(slot.parameter.requires_grad and slot not in self._trainable for slot in self.slots):
             super().parameters_changed()
 
-    def watch_backward(self) -> None:
-        super().watch_backward()
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
         self.hooks.wrap(self.optimizer, "_add_to_bucket", _unless_withheld)
-        if self.staged:
+        if self.pipelined:
             self.hooks.after(self.optimizer, "sync_dp_grads", self._pipeline_reduced)
 
     def backward_ended(self) -> None:
         self.synced = bool(self.optimizer.require_grad_sync)
 
     def ignores_step(self) -> bool:
-        return not self.optimizer.require_grad_sync  # inside no_sync
+        return not self.optimizer.require_grad_sync  # The backward ran inside no_sync.
 
     def _pipeline_reduced(self) -> None:
         self.synced = True
-        if self.device.type != "cpu":  # unlike the engine's backward, this leaves its side stream running
+        if self.device.type != "cpu":  # Unlike the engine's backward, this call leaves its side stream running.
             torch.get_device_module(self.device).synchronize()
+
+    def _chunk(self, slot: ColossalSlot) -> int:
+        """The length of each rank's range. It is cut from the slice with its padded vocabulary."""
+        return -(-slot.parameter.numel() // self.mesh.data_size)
 
     def _range(self, slot: ColossalSlot) -> torch.Tensor | None:
         values = self._store.get_working_grad_by_param_id(id(slot.parameter))
@@ -115,7 +120,7 @@ class Zero(Colossal):
         pieces = []
         if (values := self._range(slot)) is not None:
             piece = Piece(slot.placement.in_buffer(values), slot.placement, scale)
-            if not self.synced and not self.staged and slot.partial_over:
+            if not self.synced and not self.pipelined and slot.partial_over:
                 # Outside a pipeline, it is the store that the engine sums over the parts of the sequence.
                 piece = dataclasses.replace(piece, placement=slot.placement.summed(*slot.partial_over))
             pieces.append(piece)
@@ -127,10 +132,10 @@ class Zero(Colossal):
         if getattr(self.optimizer, "_overlap_allgather", False):
             self.optimizer._force_wait_all_gather()
 
-    def _prove_phase(self) -> None:
+    def inspect_buffers(self) -> Event | None:
         optimizer = self.optimizer
         if not self.has_gradients():
-            return
+            return None
         local = any(slot.group and slot.parameter.grad is not None for slot in self.slots)
         stored = any(slot.group and self._range(slot) is not None for slot in self.slots)
         # The engine's own backward leaves no bucket half full, and under ZeRO-2 nothing in `.grad`.
@@ -140,7 +145,7 @@ class Zero(Colossal):
         self.synced = not local
         # The store outlives the step, which is also the first to make the buckets for its all-gather.
         fresh = self.bare or not stored or self.awaits_unscaling() or not hasattr(optimizer, "pg_to_tensor_bucket")
-        self.phase = Phase.GRADIENT if fresh else Phase.UNPROVEN
+        return Event.GRADIENT_FOUND if fresh else Event.LEFTOVER_FOUND
 
 
 def _unless_withheld(add: Callable[..., None], parameter: torch.Tensor, *args: Any) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.share import Share
+from gradtap.engines.refusals import Named, unknown_release, unsupported
 from gradtap.layout.axes import Axis
 from gradtap.layout.names import derives_from
 from gradtap.layout.placement import Placement
@@ -32,16 +32,16 @@ def is_tensor_parallel(module: object) -> bool:
     return derives_from(module, "TensorParallel_Layer", "TensorParallelConv2d")
 
 
-def place_slice(adapter: Engine, share: Share, group: dist.ProcessGroup) -> Placement:
+def place_slice(adapter: Named, share: Share, group: dist.ProcessGroup) -> Placement:
     """What this rank of the tensor-parallel `group` holds of the parameter."""
     layers = {type(site.module).__name__ for site in share.sites if is_tensor_parallel(site.module)}
     record: dict[str, Any] | None = getattr(share.parameter, _RECORD, None)
     if layers and record is None:
-        raise adapter.unknown_release(f"a record of how AutoTP cut {share.local_name!r}")
+        raise unknown_release(adapter, f"a record of how AutoTP cut {share.local_name!r}")
     if unknown := layers - _KNOWN_LAYERS:
-        raise adapter.unsupported(f"AutoTP's {min(unknown)}, which holds {share.local_name!r},")
+        raise unsupported(adapter, f"AutoTP's {min(unknown)}, which holds {share.local_name!r},")
     if hasattr(share.parameter, "_ds_replicated_kv_reducer"):
-        raise adapter.unsupported(f"AutoTP with key and value heads that are replicated inside {share.local_name!r}")
+        raise unsupported(adapter, f"AutoTP with key and value heads that are replicated inside {share.local_name!r}")
     if record is None or record["replicated"]:
         return share.placement.replicated(Axis.of("tensor", group))
 
@@ -57,6 +57,8 @@ def place_slice(adapter: Engine, share: Share, group: dist.ProcessGroup) -> Plac
         placement = Placement(shape).sliced(dim, spans, Axis.of("tensor", group))
         if placement.region == share.placement.shape:
             return placement
-    raise adapter.unsupported(
-        f"the way that AutoTP cut {share.local_name!r}", 'Give it the partition_type "skip" in partition_config.'
+    raise unsupported(
+        adapter,
+        f"the way that AutoTP cut {share.local_name!r}",
+        'Give it the partition_type "skip" in partition_config.',
     )

@@ -14,18 +14,37 @@ import torch.distributed as dist
 from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.parallel import find_shares
 from gradtap.engines.deepspeed.share import Share
+from gradtap.engines.events import Event, Listener, Phase
+from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.layout.catalog import Slot, group_label
 from gradtap.layout.pieces import Piece, Reduction
 from gradtap.layout.placement import Placement
-from gradtap.step.phase import Phase
 
 
 @dataclass(eq=False, repr=False)
 class DeepSpeedSlot(Slot):
+    parameter: Any
+    """DeepSpeed keeps its own records as attributes of the parameter."""
     share: Share = field(kw_only=True)
     at: tuple[int, int] | None = field(kw_only=True)
     """Which of the optimizer's lists it is in, and where; None if the optimizer does not have it."""
+
+    @property
+    def local_name(self) -> str:
+        return self.share.local_name
+
+    @property
+    def list_index(self) -> int:
+        """The first half of `at`, for a slot that the optimizer is known to have."""
+        assert self.at is not None
+        return self.at[0]
+
+    @property
+    def position(self) -> int:
+        """The second half."""
+        assert self.at is not None
+        return self.at[1]
 
     @property
     def data_group(self) -> dist.ProcessGroup:
@@ -36,11 +55,10 @@ class DeepSpeedSlot(Slot):
         return self.share.placement.replicated(self.share.data_axis)
 
 
-class DeepSpeed(Engine):
+class DeepSpeed(Engine[DeepSpeedSlot]):
     """The engine reduces in `allreduce_gradients`, and clips and steps in `_take_model_step`."""
 
     name = ""
-    slots: list[DeepSpeedSlot]
     optimizer_class: str | None = None
     """Subclasses of it, such as ZenFlow's and MiCS's, keep their gradients elsewhere."""
 
@@ -48,17 +66,19 @@ class DeepSpeed(Engine):
         super().__init__()
         self.model = self.ds = engine
         self.optimizer = engine.optimizer
+        self.optimizers = (self.optimizer,)
         self.name = self.name or f"DeepSpeed ZeRO-{int(engine.zero_optimization_stage())}"
         self.version = str(sys.modules["deepspeed"].__version__)
         self.device = torch.device(engine.device)
-        self.require_attributes(engine, "_take_model_step", "allreduce_gradients", "global_steps")
+        require_attributes(self, engine, "_take_model_step", "allreduce_gradients", "global_steps")
         self.refuse_unknown_settings()
         shares = find_shares(self, engine)
-        self.staged = any(share.order for share in shares)
+        self.heterogeneous = any(share.order for share in shares)
+        self.pipelined = bool(engine.pipeline_parallelism) and engine.num_stages > 1
         self.data_groups = (engine.data_parallel_group,)
         lists = self.optimized_parameters()
         places = {id(parameter): (i, j) for i, some in enumerate(lists) for j, parameter in enumerate(some)}
-        self.slots = []
+        slots = []
         for share in shares:
             at = places.get(id(share.parameter))
             slot = DeepSpeedSlot(share.names, share.parameter, share.sites, share.placement, share=share, at=at)
@@ -66,13 +86,13 @@ class DeepSpeed(Engine):
             if at is not None:
                 index = self.group_index(at[0])
                 slot.group = group_label(index, self.optimizer.param_groups[index])
-            self.slots.append(slot)
+            slots.append(slot)
+        self.slots = slots
         self.synced = False
         """Whether the engine has reduced at an accumulation boundary since the last backward."""
         self._in_step = self._took_step = False
         self._leftovers: set[DeepSpeedSlot] = set()
         self._trainable = [slot for slot in self.slots if slot.parameter.requires_grad]
-        self.phase = self.proven_phase()
 
     # What each mode answers
 
@@ -85,11 +105,11 @@ class DeepSpeed(Engine):
         """Where this rank's piece of the reduced gradient lies."""
 
     @abstractmethod
-    def proven_phase(self) -> Phase:
-        """What the buffers show, for an attachment that has seen nothing yet."""
+    def inspect_buffers(self) -> Event | None:
+        """What the buffers hold, if anything, for an attachment that has seen no backward yet."""
 
     @abstractmethod
-    def drop_gradients(self) -> None:
+    def clear_buffers(self) -> None:
         """Clean up as the optimizer does after an overflow, without touching the loss scale."""
 
     def stale_buffers(self, slot: DeepSpeedSlot) -> Sequence[torch.Tensor]:
@@ -103,16 +123,16 @@ class DeepSpeed(Engine):
         engine, kind = self.ds, type(self.optimizer).__name__
         inner = type(engine.basic_optimizer).__name__
         if self.optimizer_class not in (None, kind):
-            raise self.unsupported(f"the optimizer {kind}")
+            raise unsupported(self, f"the optimizer {kind}")
         if self.optimizer_class and "muon" in inner.lower():
-            raise self.unsupported("Muon under ZeRO, which overwrites the gradient with its update,")
+            raise unsupported(self, "Muon under ZeRO, which overwrites the gradient with its update,")
         if inner.startswith(("Onebit", "ZeroOne")):
-            raise self.unsupported(f"{inner}, which never forms the reduced gradient,")
+            raise unsupported(self, f"{inner}, which never forms the reduced gradient,")
         if getattr(engine, "sequence_parallel_size", 1) > 1:
-            raise self.unsupported("Ulysses sequence parallelism")
+            raise unsupported(self, "Ulysses sequence parallelism")
         for setting, query in (("amp", "amp_enabled"), ("DeepCompile", "is_deepcompile_enabled")):
             if hasattr(type(engine), query) and getattr(engine, query)():
-                raise self.unsupported(setting)
+                raise unsupported(self, setting)
 
     # Reading and writing
 
@@ -130,7 +150,8 @@ class DeepSpeed(Engine):
         """Where a parameter begins in the flat buffer that the optimizer made it a view of."""
         parameter = slot.parameter
         if parameter.numel() and parameter.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
-            raise self.unsupported(
+            raise unsupported(
+                self,
                 f"{slot.names[0]!r}, which no longer lies in the optimizer's flat buffer,",
                 "Do not convert or replace a parameter's data after deepspeed.initialize.",
             )
@@ -145,33 +166,31 @@ class DeepSpeed(Engine):
         """What the sum over the ranks is divided by: for an expert too, the size of the whole data-parallel group."""
         return int(self.data_groups[0].size()) if getattr(self.ds, "gradient_average", True) else 1
 
-    def reduction(self, slot: Any) -> Reduction:
+    def reduction(self, slot: DeepSpeedSlot) -> Reduction:
         share = slot.share
         if share.stages.size > 1 and self.synced:
-            raise self.unsupported(
+            raise unsupported(
+                self,
                 f"delivering to {slot.names[0]!r} after its stages have summed their gradients",
                 "Deliver it from inside the schedule, before ReduceTiedGrads.",
             )
         if getattr(slot.parameter, "_ds_grad_allreduce_registered", False):
-            raise self.unsupported(f"delivering to {slot.names[0]!r}, which AutoTP sums in a hook of its own,")
+            raise unsupported(self, f"delivering to {slot.names[0]!r}, which AutoTP sums in a hook of its own,")
         # A delivery is spread over all addends of a piece, but only this stage's ranks are adding it.
         return Reduction((share.data_group,), self.loss_scale() * self.divisor() / share.stages.size)
 
-    def delivery_signature(self, slots: Sequence[Any]) -> object:
-        return [slot.share.local_name for slot in slots]
-
-    def require_gradient(self) -> None:
+    def require_readable(self) -> None:
         if vars(self.ds).get("_inside_coalesce_grad_reduction"):
             raise PhaseError(f"inside coalesce_grad_reduction(), {self.name} has no gradient yet. Do this after it.")
 
     def require_boundary(self, marker: str) -> None:
         """Releases whose optimizer lacks `marker` keep no record of what their buffers hold between micro-batches."""
         if not self.synced and not hasattr(self.optimizer, marker):
-            raise self.unsupported(
-                "using the gradient between micro-batches", "Do it after the last backward, or upgrade to 0.20.3."
+            raise unsupported(
+                self, "using the gradient between micro-batches", "Do it after the last backward, or upgrade to 0.20.3."
             )
 
-    def require_editable(self, slots: Sequence[Any]) -> None:
+    def require_editable(self, slots: Sequence[DeepSpeedSlot]) -> None:
         for slot in slots:
             if slot.at is None and self.optimizer_class:
                 raise BadValueError(
@@ -179,68 +198,76 @@ class DeepSpeed(Engine):
                     "or leave it out with select(...)."
                 )
 
-    def gradients_written(self, slots: Sequence[Any]) -> None:
+    def gradients_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
         self._leftovers.update(slots)
 
     def parameters_changed(self) -> None:
         """A parameter that is frozen later merely gets no more gradients."""
-        if self.staged or any(slot.parameter.requires_grad for slot in set(self.slots).difference(self._trainable)):
+        if self.heterogeneous or any(
+            slot.parameter.requires_grad for slot in set(self.slots).difference(self._trainable)
+        ):
             super().parameters_changed()
-
-    @property
-    def steps(self) -> int:
-        return int(self.ds.global_steps)
-
-    @steps.setter
-    def steps(self, count: int) -> None:
-        """The engine's own count stands."""
 
     # The course of a step
 
-    def watch_backward(self) -> None:
-        super().watch_backward()
-        # `loss.backward()` reaches the engine only through its prologue, in releases that allow it.
-        for name in ("backward", "_backward_prologue"):
-            if hasattr(type(self.ds), name):
-                self.hooks.before(self.ds, name, self._backward_begins)
-        self.hooks.after(self.ds, "load_checkpoint", self._loaded)
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        engine, hooks, backward = self.ds, self.hooks, self.backward
+        for slot in self.slots:
+            backward.watch(slot, slot.parameter)
+        # A layer may add to `.grad` itself and then return None. The engine reduces that like any other gradient.
+        backward.is_withheld = lambda slot: slot.parameter.grad is None
+        if engine.pipeline_parallelism:
+            # `train_batch` takes the step too, so its backward ends where that step begins.
+            backward.ends_with_autograd = False
+        else:
+            hooks.wrap(engine, "backward", self._backward)
+        # In releases that allow a plain `loss.backward()`, this is where it enters the engine.
+        if hasattr(type(engine), "_backward_prologue"):
+            hooks.before(engine, "_backward_prologue", self._backward_begins)
+        hooks.after(engine, "load_checkpoint", lambda: listener.report(Event.LOADED))
+        hooks.wrap(engine, "_take_model_step", self._take_step)
+        hooks.wrap(engine, "train_batch" if engine.pipeline_parallelism else "step", self._step)
         self.watch_reduction()
+        listener.count_steps_by(lambda: int(engine.global_steps))
+        if found := self.inspect_buffers():
+            listener.report(found)
 
     def watch_reduction(self) -> None:
         self.hooks.after(self.ds, "allreduce_gradients", self._reduced)
 
-    def watch_step(self) -> None:
-        self.hooks.wrap(self.ds, "_take_model_step", self._take_step)
-        self.hooks.wrap(self.ds, "train_batch" if self.ds.pipeline_parallelism else "step", self._step)
+    def drop_gradients(self) -> None:
+        self.clear_buffers()
+        self.ds.zero_grad()
 
-    def note_step(self) -> None:
-        super().note_step()
+    def step_ended(self) -> None:
         self.synced = False
-        while self._leftovers:  # an edit of an unused parameter must count in one step alone
+        while self._leftovers:  # An edit of an unused parameter must not count again in the next step.
             for buffer in self.stale_buffers(self._leftovers.pop()):
                 buffer.zero_()
 
-    def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
-        # A layer may add to `.grad` itself and then return None. The engine reduces that like any other gradient.
-        super()._offered(name, self._watched[name].parameter.grad if gradient is None else gradient)
+    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.synced = False
+        return self.backward.run(backward, *args, **kwargs)
 
     def _backward_begins(self) -> None:
         self.synced = False
-        self.note_backward()
+        self.backward.begin()
 
     def _reduced(self) -> None:
         self.synced = bool(self.ds.is_gradient_accumulation_boundary())
-
-    def _loaded(self) -> None:
-        if self.phase is not Phase.GRADIENT:
-            self.phase = Phase.IDLE
-            self.listener.backward_began()  # what was kept belongs to another history
+        self.listener.report(Event.SETTLED)  # `coalesce_grad_reduction` reduces after backward has returned.
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`after_step` hooks wait until the engine has finished its bookkeeping, in case one of them raises."""
+        if self.ds.pipeline_parallelism:
+            self._backward_begins()
         self._in_step = True
         try:
             result = step(*args, **kwargs)
+        except BaseException:
+            self.listener.report(Event.BACKWARD_FAILED)
+            raise
         finally:
             self._in_step = False
         if self._took_step:
@@ -250,21 +277,19 @@ class DeepSpeed(Engine):
 
     def _take_step(self, take_step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.synced = True
-        if self.phase is Phase.UNPROVEN:
-            self.note_backward()
+        if self.listener.phase is Phase.UNPROVEN:
+            self.listener.report(Event.GRADIENT_FOUND)  # Whatever the buffers hold, this step consumes it.
         if self.listener.begin_step():
             take_step(*args, **kwargs)
         else:
-            self._skip_step()
+            self._count_as_skipped()
         self._took_step = self._in_step
-        if not self._in_step:  # a schedule of the user's own
+        if not self._in_step:  # A schedule of the user's own takes this step, outside `engine.step`.
             self.listener.end_step()
 
-    def _skip_step(self) -> None:
+    def _count_as_skipped(self) -> None:
         """The engine's bookkeeping for an overflow, after which its LR scheduler does not advance either."""
         engine = self.ds
-        self.drop_gradients()
-        engine.zero_grad()
         engine._step_applied, engine.losses = False, None
         engine.skipped_steps += 1
         engine.global_steps += 1

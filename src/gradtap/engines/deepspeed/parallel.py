@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradtap.engines.base import Engine
 from gradtap.engines.deepspeed.autotp import is_tensor_parallel, place_slice
 from gradtap.engines.deepspeed.share import Share
+from gradtap.engines.refusals import Named, unsupported
 from gradtap.layout.axes import Axis
 from gradtap.layout.names import derives_from, find_parameters, walk_modules
 from gradtap.layout.placement import Placement
 
 
-def find_shares(adapter: Engine, engine: Any) -> list[Share]:
+def find_shares(adapter: Named, engine: Any) -> list[Share]:
     """This rank's parameters, in the order of its own module."""
     shares = []
     for found in find_parameters(engine.module):
@@ -27,29 +27,31 @@ def find_shares(adapter: Engine, engine: Any) -> list[Share]:
     return shares
 
 
-def _place_slices(adapter: Engine, engine: Any, shares: list[Share]) -> None:
+def _place_slices(adapter: Named, engine: Any, shares: list[Share]) -> None:
     size = engine.grid.get_slice_parallel_world_size() if engine.pipeline_parallelism else engine.mp_world_size
     layers = [module for module in engine.module.modules() if is_tensor_parallel(module)]
     if size == 1 and all(getattr(layer, "world_size", 1) == 1 for layer in layers):
         return
     if size == 1:
-        raise adapter.unsupported(
-            "AutoTP's layers in an engine that knows nothing of them", "Set tensor_parallel.autotp_size in its config."
+        raise unsupported(
+            adapter,
+            "AutoTP's layers in an engine that knows nothing of them",
+            "Set tensor_parallel.autotp_size in its config.",
         )
     if not layers:
-        raise adapter.unsupported("tensor parallelism through mpu=, whose slices DeepSpeed keeps no record of,")
+        raise unsupported(adapter, "tensor parallelism through mpu=, whose slices DeepSpeed keeps no record of,")
     if engine.pipeline_parallelism or engine.has_moe_layers:
-        raise adapter.unsupported("AutoTP together with pipeline stages or experts")
+        raise unsupported(adapter, "AutoTP together with pipeline stages or experts")
     group = engine.mpu.get_model_parallel_group()
     for share in shares:
         share.placement = place_slice(adapter, share, group)
 
 
-def _place_experts(adapter: Engine, engine: Any, shares: list[Share]) -> None:
+def _place_experts(adapter: Named, engine: Any, shares: list[Share]) -> None:
     """Every rank numbers its experts from 0. The model with `ep_size=1` has them in the order of the ranks."""
     modules = list(walk_modules(engine.module))
     if any(derives_from(module, "AutoEPMoELayer") for _, module in modules):
-        raise adapter.unsupported("AutoEP, which repacks the experts' weights,", "Use deepspeed.moe.layer.MoE.")
+        raise unsupported(adapter, "AutoEP, which repacks the experts' weights,", "Use deepspeed.moe.layer.MoE.")
     layers: dict[str, Any] = {
         f"{prefix}deepspeed_moe.experts.deepspeed_experts.": module
         for prefix, module in modules
@@ -73,10 +75,10 @@ def _place_experts(adapter: Engine, engine: Any, shares: list[Share]) -> None:
         share.names, share.order = tuple(names), order if is_split else ()
 
 
-def _place_stages(adapter: Engine, module: Any, shares: list[Share]) -> None:
+def _place_stages(adapter: Named, module: Any, shares: list[Share]) -> None:
     """Stages keep the unsplit module's names: "tied_modules.KEY", which come first, and the layers' numbers."""
     if derives_from(module, "DualPipeVModule"):
-        raise adapter.unsupported("the DualPipeV schedule")
+        raise unsupported(adapter, "the DualPipeV schedule")
     if module.num_stages == 1:
         return
     keys = [getattr(spec, "key", None) for spec in module._layer_specs]
@@ -87,11 +89,12 @@ def _place_stages(adapter: Engine, module: Any, shares: list[Share]) -> None:
             share.order = (1, int(first), *(share.order or (position,)))
             continue
         if first != "tied_modules":
-            raise adapter.unsupported(f"{share.local_name!r}, a parameter outside the pipeline's layers,")
+            raise unsupported(adapter, f"{share.local_name!r}, a parameter outside the pipeline's layers,")
         share.order = (0, keys.index(path[0]), *(share.order or (position,)))
         group = module.tied_comms[path[0]]["group"]
         if group.size() > 1 and share.parameter.requires_grad and id(share.parameter) not in summed:
-            raise adapter.unsupported(
+            raise unsupported(
+                adapter,
                 f"{share.local_name!r}, which each stage of the tied layer trains on its own,",
                 f"Add {'.'.join(path[1:])!r} to the TiedLayerSpec's tied_weight_attr, or freeze it.",
             )

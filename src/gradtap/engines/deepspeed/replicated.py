@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+from gradtap.engines.events import Event
+from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
-from gradtap.step.phase import Phase
 
 
 class _Replicated(DeepSpeed):
@@ -19,12 +19,12 @@ class _Replicated(DeepSpeed):
     def place(self, slot: DeepSpeedSlot) -> Placement:
         return slot.everywhere()
 
-    def phase_with(self, has_gradient: bool) -> Phase:
+    def finding(self, has_gradient: bool) -> Event | None:
         """Nothing shows whether the ranks have reduced. That is harmless only where reducing twice changes nothing."""
         if not has_gradient:
-            return Phase.IDLE
+            return None
         is_mean = all(slot.data_group.size() == self.divisor() for slot in self.slots)
-        return Phase.GRADIENT if is_mean else Phase.UNPROVEN
+        return Event.GRADIENT_FOUND if is_mean else Event.LEFTOVER_FOUND
 
     def pieces(self, slot: DeepSpeedSlot, tensor: torch.Tensor | None, scale: float) -> Pieces:
         if tensor is None:
@@ -33,7 +33,7 @@ class _Replicated(DeepSpeed):
             return (Piece(tensor.view(slot.placement.region), slot.placement, scale),)
         return (self.local_piece(slot, tensor, scale),)
 
-    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+    def working_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         has_masters = self.optimizer is not self.ds.basic_optimizer
         return [(Piece(slot.parameter.data, slot.placement),) if slot.at and has_masters else () for slot in slots]
 
@@ -46,40 +46,40 @@ class Zero0(_Replicated):
         kind = type(self.optimizer).__name__
         # 0.17.6 builds one of these where BF16_Optimizer is meant, and so shards nothing at stage 1.
         if self.ds.zero_optimization_stage() > (1 if kind in ("FP16_Optimizer", "FP16_UnfusedOptimizer") else 0):
-            raise self.unsupported(f"the optimizer {kind}")
+            raise unsupported(self, f"the optimizer {kind}")
         if any(getattr(module, "sparse", False) is True for module in self.ds.module.modules()):
-            raise self.unsupported("a sparse embedding", "Build it with sparse=False.")
+            raise unsupported(self, "a sparse embedding", "Build it with sparse=False.")
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
         return getattr(self.optimizer, "fp16_groups", None) or [g["params"] for g in self.optimizer.param_groups]
 
-    def proven_phase(self) -> Phase:
-        return self.phase_with(any(slot.at and slot.parameter.grad is not None for slot in self.slots))
+    def inspect_buffers(self) -> Event | None:
+        return self.finding(any(slot.at and slot.parameter.grad is not None for slot in self.slots))
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    def gradients(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         scale = self.loss_scale()
         return [self.pieces(slot, slot.parameter.grad, scale) for slot in slots]
 
-    def open_gradients(self, slots: Sequence[Any]) -> None:
+    def open_gradients(self, slots: Sequence[DeepSpeedSlot]) -> None:
         for slot in slots:
             if slot.parameter.grad is None:
                 slot.parameter.grad = torch.zeros_like(slot.parameter)
 
-    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+    def weights(self, slots: Sequence[DeepSpeedSlot]) -> list[Piece]:
         return [Piece(self._master(slot).data, slot.placement) for slot in slots]
 
-    def drop_gradients(self) -> None:
+    def clear_buffers(self) -> None:
         self.optimizer.zero_grad()
 
     def parameters_changed(self) -> None:
         """The engine looks at `requires_grad` anew in every reduction."""
-        if self.staged:
+        if self.heterogeneous:
             super().parameters_changed()
 
     def _master(self, slot: DeepSpeedSlot) -> torch.Tensor:
         optimizer, parameter = self.optimizer, slot.parameter
         if slot.at is None or optimizer is self.ds.basic_optimizer:
-            return parameter
+            return slot.parameter
         group, position = slot.at
         if hasattr(optimizer, "fp32_groups"):
             return torch.as_tensor(optimizer.fp32_groups[group][position])
@@ -95,29 +95,29 @@ class Bf16Optimizer(_Replicated):
     optimizer_class = "BF16_Optimizer"
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
-        self.require_attributes(self.optimizer, "fp32_groups_gradients", "fp32_groups_has_gradients")
+        require_attributes(self, self.optimizer, "fp32_groups_gradients", "fp32_groups_has_gradients")
         return list(self.optimizer.bf16_groups)
 
-    def proven_phase(self) -> Phase:
-        return self.phase_with(any(map(any, self.optimizer.fp32_groups_has_gradients)))
+    def inspect_buffers(self) -> Event | None:
+        return self.finding(any(map(any, self.optimizer.fp32_groups_has_gradients)))
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    def gradients(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         buffers = self.optimizer.fp32_groups_gradients
-        return [self.pieces(slot, slot.at and buffers[slot.at[0]][slot.at[1]], 1.0) for slot in slots]
+        return [self.pieces(slot, buffers[slot.list_index][slot.position] if slot.at else None, 1.0) for slot in slots]
 
-    def open_gradients(self, slots: Sequence[Any]) -> None:
-        for slot in slots:  # the engine's norm and clipping pass over those without this flag
-            self.optimizer.fp32_groups_has_gradients[slot.at[0]][slot.at[1]] = True
+    def open_gradients(self, slots: Sequence[DeepSpeedSlot]) -> None:
+        for slot in slots:  # The engine's norm and clipping pass over parameters that lack this flag.
+            self.optimizer.fp32_groups_has_gradients[slot.list_index][slot.position] = True
 
-    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+    def weights(self, slots: Sequence[DeepSpeedSlot]) -> list[Piece]:
         return [self._master(slot) if slot.at else Piece(slot.parameter.data, slot.placement) for slot in slots]
 
-    def drop_gradients(self) -> None:
+    def clear_buffers(self) -> None:
         self.optimizer.clear_hp_grads()
 
-    def _master(self, slot: Any) -> Piece:
-        flat = self.optimizer.bf16_groups_flat[slot.at[0]]
-        master = self.optimizer.fp32_groups_flat_partition[slot.at[0]]
+    def _master(self, slot: DeepSpeedSlot) -> Piece:
+        flat = self.optimizer.bf16_groups_flat[slot.list_index]
+        master = self.optimizer.fp32_groups_flat_partition[slot.list_index]
         share, offset = slot.share, self.offset_in(flat, slot)
         placement = share.placement.sharded(share.data_axis, chunk=master.numel(), offset=offset)
         return Piece(placement.in_buffer(master.data), placement)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+from gradtap.engines.events import Event
+from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.kernels import measure
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
-from gradtap.step.phase import Phase
 
 # Releases with this method record what each buffer holds between micro-batches.
 _RECORDS_WINDOW = "_publish_unpublished_offload_grads"
@@ -25,19 +26,19 @@ class Zero12(DeepSpeed):
 
     def __init__(self, engine: Any) -> None:
         self._has_reduced = False
-        self._awaiting: dict[int, Any] = {}
+        self._awaiting: dict[int, DeepSpeedSlot] = {}
         """By the parameter's id, the slots whose local sum was written and has not joined a reduction yet."""
         super().__init__(engine)
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
         optimizer = self.optimizer
-        self.require_attributes(optimizer, "averaged_gradients", "params_in_partition", "use_grad_accum_attribute")
-        self.require_attributes(optimizer, "independent_gradient_partition_epilogue", "reduce_gradients")
-        self.require_attributes(optimizer, "reduce_independent_p_g_buckets_and_remove_grads")
+        require_attributes(self, optimizer, "averaged_gradients", "params_in_partition", "use_grad_accum_attribute")
+        require_attributes(self, optimizer, "independent_gradient_partition_epilogue", "reduce_gradients")
+        require_attributes(self, optimizer, "reduce_independent_p_g_buckets_and_remove_grads")
         if optimizer.use_grad_accum_attribute and optimizer.gradient_accumulation_dtype != torch.float32:
-            raise self.unsupported(
-                "a 16-bit grad_accum_dtype other than the model's", "Set it to fp32, or leave it out."
+            raise unsupported(
+                self, "a 16-bit grad_accum_dtype other than the model's", "Set it to fp32, or leave it out."
             )
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
@@ -47,22 +48,25 @@ class Zero12(DeepSpeed):
         if slot.at is None:
             return slot.everywhere()
         # The parameter's `_hp_mapping` would do, but is wrong under round_robin_gradients.
-        flat, group = self.optimizer.bit16_groups_flat[slot.at[0]], slot.data_group
-        if self.optimizer.real_dp_process_group[slot.at[0]].size() != group.size():
-            raise self.unsupported(
+        flat, group = self.optimizer.bit16_groups_flat[slot.list_index], slot.data_group
+        if self.optimizer.real_dp_process_group[slot.list_index].size() != group.size():
+            raise unsupported(
+                self,
                 f"{slot.names[0]!r} in a parameter group that is sharded over other ranks than hold it",
                 "Build the groups with deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer.",
             )
         offset = self.offset_in(flat, slot)
         return slot.share.placement.sharded(slot.share.data_axis, chunk=len(flat) // group.size(), offset=offset)
 
-    def proven_phase(self) -> Phase:
+    def inspect_buffers(self) -> Event | None:
         optimizer = self.optimizer
         local = any(slot.at and self._local_sum(slot) is not None for slot in self.slots)
-        if optimizer.micro_step_id < 0:  # it counts up from -1 on every rank, also on one that owns nothing
-            return Phase.GRADIENT if local else Phase.IDLE
+        # The optimizer counts micro-batches up from -1, also on a rank that owns nothing.
+        if optimizer.micro_step_id < 0:
+            return Event.GRADIENT_FOUND if local else None
         if optimizer.partition_gradients:
-            boundary = optimizer.is_gradient_accumulation_boundary  # as it was in the last backward
+            # This records the state during the last backward, which the engine has moved on from.
+            boundary = optimizer.is_gradient_accumulation_boundary
             self.synced = bool(boundary() if callable(boundary) else boundary)
         elif hasattr(optimizer, "ready_for_gradients"):
             # A backward raises this flag and counts, unless the flag is up already. A reduction lowers it.
@@ -71,14 +75,14 @@ class Zero12(DeepSpeed):
         else:
             self.synced = not local
             self._has_reduced = self.synced or any(optimizer.averaged_gradients.values())
-        return Phase.GRADIENT
+        return Event.GRADIENT_FOUND
 
-    def require_gradient(self) -> None:
-        super().require_gradient()
+    def require_readable(self) -> None:
+        super().require_readable()
         if self.optimizer.partition_gradients:
             self.require_boundary(_RECORDS_WINDOW)
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    def gradients(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         scale, trained = self.loss_scale(), [slot for slot in slots if slot.at]
         reduced = dict(zip(trained, self._reduced_ranges(trained), strict=True)) if self._holds_ranges() else {}
         local = not self.optimizer.partition_gradients and not self.synced
@@ -90,7 +94,7 @@ class Zero12(DeepSpeed):
             result.append(pieces)
         return result
 
-    def open_gradients(self, slots: Sequence[Any]) -> None:
+    def open_gradients(self, slots: Sequence[DeepSpeedSlot]) -> None:
         optimizer = self.optimizer
         if self._holds_ranges():
             self._open_ranges(slots)
@@ -103,25 +107,28 @@ class Zero12(DeepSpeed):
             else:
                 slot.parameter.grad = torch.zeros_like(slot.parameter)
 
-    def gradients_written(self, slots: Sequence[Any]) -> None:
+    def gradients_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
         super().gradients_written(slots)
         if self.optimizer.overlap_comm and not self._holds_ranges():
             self._awaiting.update({id(slot.parameter): slot for slot in slots})
         if self.synced and self.optimizer.use_grad_accum_attribute:
-            for slot in slots:  # reduced already, but the engine would add them to a further backward once more
+            # These are reduced already, but the engine would add them to a further backward once more.
+            for slot in slots:
                 slot.parameter.grad_accum = None
 
-    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+    def weights(self, slots: Sequence[DeepSpeedSlot]) -> list[Piece]:
         masters = [master.data for master in self.optimizer.single_partition_of_fp32_groups]
         return [
-            Piece(slot.placement.in_buffer(masters[slot.at[0]]) if slot.at else slot.parameter.data, slot.placement)
+            Piece(
+                slot.placement.in_buffer(masters[slot.list_index]) if slot.at else slot.parameter.data, slot.placement
+            )
             for slot in slots
         ]
 
-    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+    def working_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         return [(Piece(slot.parameter.data, slot.share.placement),) if slot.at else () for slot in slots]
 
-    def drop_gradients(self) -> None:
+    def clear_buffers(self) -> None:
         optimizer = self.optimizer
         optimizer.micro_step_id = -1
         optimizer.zero_grad(set_to_none=True)
@@ -136,8 +143,8 @@ class Zero12(DeepSpeed):
             self.hooks.wrap(optimizer, "reduce_independent_p_g_buckets_and_remove_grads", self._join_reduction)
             self.hooks.before(optimizer, "reduce_gradients", self._reduce_awaiting)
 
-    def note_step(self) -> None:
-        super().note_step()
+    def step_ended(self) -> None:
+        super().step_ended()
         self._has_reduced = False
         self._awaiting.clear()
 
@@ -147,12 +154,12 @@ class Zero12(DeepSpeed):
 
     def _reduce_awaiting(self) -> None:
         """With overlap_comm, ZeRO-1 reduces only what the last backward reaches, and would lose other writes."""
-        for slot in sorted(self._awaiting.values(), key=lambda slot: slot.at):
-            self.optimizer.reduce_ready_partitions_and_remove_grads(slot.parameter, slot.at[0])
+        for slot in sorted(self._awaiting.values(), key=lambda slot: (slot.list_index, slot.position)):
+            self.optimizer.reduce_ready_partitions_and_remove_grads(slot.parameter, slot.list_index)
 
     def _reduced(self) -> None:
+        self._has_reduced |= bool(self.ds.is_gradient_accumulation_boundary())
         super()._reduced()
-        self._has_reduced |= self.synced
 
     def _holds_ranges(self) -> bool:
         """Whether anything has been reduced since the last step. All ranks answer alike."""
@@ -168,13 +175,13 @@ class Zero12(DeepSpeed):
         query = getattr(self.optimizer, "_use_compact_grad_partition_buffer", None)
         return bool(query and query(group))
 
-    def _reduced_ranges(self, slots: Sequence[Any]) -> list[torch.Tensor]:
-        fragments = {group: self._fragments(group) for group in {slot.at[0] for slot in slots}}
+    def _reduced_ranges(self, slots: Sequence[DeepSpeedSlot]) -> list[torch.Tensor]:
+        fragments = {group: self._fragments(group) for group in {slot.list_index for slot in slots}}
         empty = torch.zeros(0, device=self.device)
         ranges = []
         for slot in slots:
             placement = slot.placement
-            fragment = fragments[slot.at[0]].get(placement.buffer_start) if placement.numel else empty
+            fragment = fragments[slot.list_index].get(placement.buffer_start) if placement.numel else empty
             if fragment is None:
                 ranges.append(torch.zeros((), device=self.device).expand(placement.numel))
             else:
@@ -196,8 +203,8 @@ class Zero12(DeepSpeed):
             if id(slot.parameter) in by_parameter and slot.placement.numel
         }
 
-    def _open_ranges(self, slots: Sequence[Any]) -> None:
-        for group in {slot.at[0] for slot in slots}:
+    def _open_ranges(self, slots: Sequence[DeepSpeedSlot]) -> None:
+        for group in {slot.list_index for slot in slots}:
             if self._is_compact(group):
                 self.optimizer._get_compact_grad_partition_buffer(group)
 
@@ -211,15 +218,15 @@ class Zero12Offload(Zero12):
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
-        self.require_attributes(self.optimizer, "norm_for_param_grads", "local_overflow", "reset_cpu_buffers")
+        require_attributes(self, self.optimizer, "norm_for_param_grads", "local_overflow", "reset_cpu_buffers")
 
-    def drop_gradients(self) -> None:
-        super().drop_gradients()
+    def clear_buffers(self) -> None:
+        super().clear_buffers()
         self.optimizer.reset_cpu_buffers()
         for record in ("accumulated", "partition_only", "unpublished"):
             self._record(record).clear()
 
-    def gradients_written(self, slots: Sequence[Any]) -> None:
+    def gradients_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
         super().gradients_written(slots)
         if not self._holds_ranges():
             return
@@ -230,12 +237,13 @@ class Zero12Offload(Zero12):
             key = optimizer.get_param_id(slot.parameter)
             optimizer.norm_for_param_grads[key] = norm
             self._record("accumulated").add(key)
-            if self._on_device(slot.at[0]):
+            if self._on_device(slot.list_index):
                 self._published(slot).copy_(values)
-            elif self._is_compact(slot.at[0]):
-                optimizer._host_owned_compact_partitions.add(slot.at[0])
+            elif self._is_compact(slot.list_index):
+                optimizer._host_owned_compact_partitions.add(slot.list_index)
             elif key not in self._record("unpublished"):
-                self._record("partition_only").add(key)  # a further backward then adds to the published value
+                # A further backward then adds to the value that the step would read.
+                self._record("partition_only").add(key)
         # The engine's own norms lie on the device, and are fetched together.
         known = optimizer.norm_for_param_grads.values()
         by_device = [[norm for norm in known if norm.device == device] for device in {norm.device for norm in known}]
@@ -244,25 +252,25 @@ class Zero12Offload(Zero12):
     def stale_buffers(self, slot: DeepSpeedSlot) -> Sequence[torch.Tensor]:
         return () if hasattr(self.optimizer, _RECORDS_WINDOW) else (self._published(slot),)
 
-    def _reduced_ranges(self, slots: Sequence[Any]) -> list[torch.Tensor]:
+    def _reduced_ranges(self, slots: Sequence[DeepSpeedSlot]) -> list[torch.Tensor]:
         optimizer, unpublished = self.optimizer, self._record("unpublished")
         if hasattr(optimizer, "_wait_for_offload_copies"):
             optimizer._wait_for_offload_copies()
         elif self.device.type != "cpu":
             torch.get_device_module(self.device).synchronize()
-        on_device = [slot for slot in slots if self._on_device(slot.at[0])]
+        on_device = [slot for slot in slots if self._on_device(slot.list_index)]
         ranges = dict(zip(on_device, super()._reduced_ranges(on_device), strict=True))
         for slot in slots:
             if slot not in ranges and unpublished and optimizer.get_param_id(slot.parameter) in unpublished:
                 ranges[slot] = optimizer._get_cpu_offload_accumulator_slice(slot.parameter)
         return [ranges[slot] if slot in ranges else self._published(slot) for slot in slots]
 
-    def _open_ranges(self, slots: Sequence[Any]) -> None:
+    def _open_ranges(self, slots: Sequence[DeepSpeedSlot]) -> None:
         """The published buffer is always there, and holds zeros for what has had no gradient."""
 
-    def _published(self, slot: Any) -> torch.Tensor:
+    def _published(self, slot: DeepSpeedSlot) -> torch.Tensor:
         return torch.as_tensor(
-            slot.placement.in_buffer(self.optimizer.single_partition_of_fp32_groups[slot.at[0]].grad)
+            slot.placement.in_buffer(self.optimizer.single_partition_of_fp32_groups[slot.list_index].grad)
         )
 
     def _on_device(self, group: int) -> bool:

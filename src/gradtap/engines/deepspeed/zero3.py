@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
+from gradtap.engines.events import Event
+from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.kernels import measure
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
-from gradtap.step.phase import Phase
 
 _PARTITIONS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 
@@ -28,12 +29,12 @@ class Zero3(DeepSpeed):
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
         optimizer = self.optimizer
-        self.require_attributes(optimizer, _PARTITIONS, "grad_position", "sub_group_to_group_id", "swap_optimizer")
-        self.require_attributes(optimizer, "independent_gradient_partition_epilogue")
+        require_attributes(self, optimizer, _PARTITIONS, "grad_position", "sub_group_to_group_id", "swap_optimizer")
+        require_attributes(self, optimizer, "independent_gradient_partition_epilogue")
         if optimizer.swap_optimizer or optimizer.params_in_nvme_and_cpu:
-            raise self.unsupported("offload to NVMe", 'Offload to "cpu".')
+            raise unsupported(self, "offload to NVMe", 'Offload to "cpu".')
         if optimizer.zero_quantized_nontrainable_weights:
-            raise self.unsupported("zero_quantized_nontrainable_weights")
+            raise unsupported(self, "zero_quantized_nontrainable_weights")
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
         return list(self.optimizer.fp16_groups)
@@ -48,20 +49,20 @@ class Zero3(DeepSpeed):
         group = parameter.ds_process_group or slot.data_group
         return slot.share.placement.sharded(Axis.of("data", group), chunk=parameter.ds_tensor.ds_numel)
 
-    def proven_phase(self) -> Phase:
+    def inspect_buffers(self) -> Event | None:
         optimizer = self.optimizer
         if not hasattr(optimizer, _RECORDS_WINDOW):
-            return Phase.GRADIENT if optimizer.micro_step_id > 0 else Phase.IDLE
+            return Event.GRADIENT_FOUND if optimizer.micro_step_id > 0 else None
         # The next forward turns the flag into a count.
         begun = optimizer._epilogue_ran_this_backward or optimizer.micro_step_id > 0
-        return Phase.GRADIENT if begun else Phase.IDLE
+        return Event.GRADIENT_FOUND if begun else None
 
-    def require_gradient(self) -> None:
-        super().require_gradient()
+    def require_readable(self) -> None:
+        super().require_readable()
         if self.ds.gradient_accumulation_steps() > 1:
             self.require_boundary(_RECORDS_WINDOW)
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    def gradients(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         scale = self.loss_scale()
         written = getattr(self.optimizer, "_offload_boundary_param_ids", None)
         result: list[Pieces] = []
@@ -75,7 +76,7 @@ class Zero3(DeepSpeed):
                 result.append((Piece(zeros, slot.placement, scale),))
         return result
 
-    def open_gradients(self, slots: Sequence[Any]) -> None:
+    def open_gradients(self, slots: Sequence[DeepSpeedSlot]) -> None:
         written = getattr(self.optimizer, "_offload_boundary_param_ids", None)
         for slot in slots:
             # The optimizer compares the record's length with the number of partitions that hold real elements.
@@ -83,7 +84,7 @@ class Zero3(DeepSpeed):
                 getattr(self.optimizer, _PARTITIONS)[slot.parameter.ds_id].zero_()
                 written.add(slot.parameter.ds_id)
 
-    def gradients_written(self, slots: Sequence[Any]) -> None:
+    def gradients_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
         super().gradients_written(slots)
         optimizer = self.optimizer
         if not optimizer.offload_optimizer:
@@ -93,47 +94,49 @@ class Zero3(DeepSpeed):
         partitions = [self._partition(slot) for slot in owned]
         norms = measure.squares(partitions, self.device).sqrt()
         for slot, partition, norm in zip(owned, partitions, norms, strict=True):
-            self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad).copy_(partition)
+            self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.list_index].grad).copy_(partition)
             optimizer.norm_for_param_grads[optimizer.get_param_id(slot.parameter)] = norm
 
-    def stale_buffers(self, slot: Any) -> Sequence[torch.Tensor]:
+    def stale_buffers(self, slot: DeepSpeedSlot) -> Sequence[torch.Tensor]:
         optimizer = self.optimizer
         if hasattr(optimizer, _RECORDS_WINDOW):
             return ()
         if not optimizer.offload_optimizer:
             return (self._partition(slot),)
-        return self._partition(slot), self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad)
+        return self._partition(slot), self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.list_index].grad)
 
     def watch_reduction(self) -> None:
         self.hooks.after(self.optimizer, "independent_gradient_partition_epilogue", self._reduced)
 
-    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+    def weights(self, slots: Sequence[DeepSpeedSlot]) -> list[Piece]:
         masters = [master.data for master in self.optimizer.fp32_partitioned_groups_flat]
         return [
-            Piece(self._in_flat(slot, masters[slot.at[0]]) if slot.at else self._working(slot), slot.placement)
+            Piece(self._in_flat(slot, masters[slot.list_index]) if slot.at else self._working(slot), slot.placement)
             for slot in slots
         ]
 
-    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+    def working_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         result: list[Pieces] = []
         for slot in slots:
             parameter, whole = slot.parameter, slot.share.placement
             copies = [Piece(self._working(slot), slot.placement)] if slot.at else []
             status = getattr(parameter, "ds_status", None)
             if status is not None and status.name == "INFLIGHT":
-                raise self.unsupported(
-                    f"editing {slot.names[0]!r} while it is being prefetched", "Edit after backward."
+                raise unsupported(
+                    self, f"editing {slot.names[0]!r} while it is being prefetched", "Edit after backward."
                 )
-            if status is not None and status.name == "AVAILABLE":  # small parameters stay gathered
+            # ZeRO-3 keeps small parameters gathered, so they have a whole copy too.
+            if status is not None and status.name == "AVAILABLE":
                 copies.append(Piece(parameter.data, whole))
-            if (secondary := getattr(parameter, "ds_secondary_tensor", None)) is not None:  # hpZ
+            # With hpZ, each node holds a secondary partition of the weights.
+            if (secondary := getattr(parameter, "ds_secondary_tensor", None)) is not None:
                 group = parameter.ds_zero_param_process_group
                 placement = whole.sharded(Axis.of("data", group), chunk=secondary.numel())
                 copies.append(Piece(placement.in_buffer(secondary.data), placement))
             result.append(copies)
         return result
 
-    def drop_gradients(self) -> None:
+    def clear_buffers(self) -> None:
         optimizer = self.optimizer
         optimizer.zero_grad(set_to_none=True)
         if optimizer.offload_optimizer:
@@ -141,19 +144,19 @@ class Zero3(DeepSpeed):
         else:
             optimizer.averaged_gradients = {}
 
-    def _partition(self, slot: Any) -> torch.Tensor:
+    def _partition(self, slot: DeepSpeedSlot) -> torch.Tensor:
         partition: torch.Tensor = getattr(self.optimizer, _PARTITIONS)[slot.parameter.ds_id]
         numel = slot.placement.numel
         if slot.parameter.ds_id in getattr(self.optimizer, "_offload_grad_set_param_ids", ()):
             # `safe_set_full_grad` wrote to the step's buffer alone.
-            return self._in_flat(slot, self.optimizer.fp32_partitioned_groups_flat[slot.at[0]].grad)
+            return self._in_flat(slot, self.optimizer.fp32_partitioned_groups_flat[slot.list_index].grad)
         return partition if partition.numel() == numel else partition[:numel]
 
-    def _in_flat(self, slot: Any, flat: torch.Tensor) -> torch.Tensor:
+    def _in_flat(self, slot: DeepSpeedSlot, flat: torch.Tensor) -> torch.Tensor:
         _, offset, _ = self.optimizer.grad_position[self.optimizer.get_param_id(slot.parameter)]
         return flat[offset : offset + slot.placement.numel]
 
-    def _working(self, slot: Any) -> torch.Tensor:
+    def _working(self, slot: DeepSpeedSlot) -> torch.Tensor:
         parameter = slot.parameter
         working: torch.Tensor = (
             parameter.ds_tensor.data[: slot.placement.numel] if slot.placement.flat else parameter.data

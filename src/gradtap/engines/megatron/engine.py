@@ -12,30 +12,34 @@ from typing import Any
 
 import torch
 
-from gradtap.engines.base import Engine
+from gradtap.engines.base import Engine, where
 from gradtap.engines.counting import recorded_steps
+from gradtap.engines.events import Event, Listener, Phase
+from gradtap.engines.hooks import is_wrapped
 from gradtap.engines.megatron.buckets import Buckets, Progress, is_finalizing
 from gradtap.engines.megatron.model import shares
 from gradtap.engines.megatron.slots import MegatronSlot, final_placement
 from gradtap.engines.megatron.support import inner_optimizers, require_supported
+from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.layout.axes import Axis
-from gradtap.layout.catalog import Slot, group_label
+from gradtap.layout.catalog import group_label
 from gradtap.layout.names import derives_from
 from gradtap.layout.pieces import Piece, Pieces, Reduction
-from gradtap.step.phase import Phase
 
 
-class MegatronEngine(Engine):
+class MegatronEngine(Engine[MegatronSlot]):
     name = "Megatron Core"
-    slots: list[MegatronSlot]
+    clearing_call = "zero_grad_buffer()"
 
     def __init__(self, chunks: Sequence[Any], optimizer: Any) -> None:
         super().__init__()
         self.version = sys.modules["megatron.core"].__version__
         require_supported(self, chunks, optimizer)
         first = chunks[0]
-        self.model, self.optimizer, self._chunks = first, optimizer, chunks
+        self.model: Any = first
+        self.optimizer, self._chunks = optimizer, chunks
+        self.optimizers = (optimizer,)
         self._buckets = {group: Buckets(group) for chunk in chunks for group in chunk.bucket_groups}
         self.slots = [slot for index, chunk in enumerate(chunks) for slot in self._slots(chunk, index)]
         self._follow_optimizer()
@@ -45,31 +49,29 @@ class MegatronEngine(Engine):
         self.data_groups = (first.dp_cp_group,)
         if any(slot.share.across_tensor.partial for slot in self._partial):
             self.data_groups += (first.tp_group,)
+        self.pipelined = first.pp_group.size() > 1
         # The distributed optimizer forgets the groups of what a rank does not own, so its ranks must compare notes too.
-        self.staged = first.pp_group.size() > 1 or first.ddp_config.use_distributed_optimizer
+        self.heterogeneous = self.pipelined or first.ddp_config.use_distributed_optimizer
         self._per_token = first.config.calculate_per_token_loss
         self._token_factor: Any = 1.0
-        self._beginning = self._skipped = False
-        self._count_steps()
-        if any(buffer.grad_data.untyped_storage().nbytes() and buffer.grad_data.any() for buffer in self._buffers()):
-            self.phase = Phase.UNPROVEN
+        self._skipped = False
 
     # Reading and writing
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    def gradients(self, slots: Sequence[MegatronSlot]) -> list[Pieces]:
         scale = self.loss_scale()
         return [(slot.gradient(scale),) for slot in slots]
 
-    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+    def weights(self, slots: Sequence[MegatronSlot]) -> list[Piece]:
         return [slot.weight() for slot in slots]
 
-    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+    def working_copies(self, slots: Sequence[MegatronSlot]) -> list[Pieces]:
         return [slot.working_copies() for slot in slots]
 
     def loss_scale(self) -> float:
         inners = inner_optimizers(self.optimizer)
         if inners and all(getattr(inner, "grad_scaler", None) is None for inner in inners):
-            return 1.0  # Megatron keeps even this on the GPU, and reading it would wait for all work there
+            return 1.0  # Megatron keeps even a constant scale on the GPU, and reading it would wait for all work there.
         return float(self.optimizer.get_loss_scale())
 
     @property
@@ -79,95 +81,123 @@ class MegatronEngine(Engine):
             return False
         return all(slot.progress is Progress.FINALIZED for slot in self._partial)
 
-    def require_gradient(self) -> None:
-        where, everything = f"({self.name}, step {self.steps})", self._buckets.values()
-        if everything and all(buckets.cleared for buckets in everything):
-            raise PhaseError(f"the gradient was cleared after backward {where}. Do this before zero_grad_buffer().")
+    def require_readable(self) -> None:
+        moment, everything = f"({where(self)})", self._buckets.values()
         if self._per_token and any(buckets.progress is not Progress.FINALIZED for buckets in everything):
             raise PhaseError(
-                f"with calculate_per_token_loss, the number of tokens is unknown until finalize_model_grads {where}. "
+                f"with calculate_per_token_loss, the number of tokens is unknown until finalize_model_grads {moment}. "
                 "Do this after it, or in grads.before_step(...)."
             )
         if slot := next((slot for slot in self._partial if slot.progress is Progress.FINISHED), None):
             raise PhaseError(
                 f"finish_grad_sync does not add up the model-parallel parts of the gradient of {slot.names[0]!r} "
-                f"{where}. Call Megatron's finalize_model_grads in its place."
+                f"{moment}. Call Megatron's finalize_model_grads in its place."
             )
-        if self._beginning and not self.synced:
+        if self.listener.phase is Phase.BEFORE_STEP and not self.synced:
             raise PhaseError(
-                f"this step will take an unreduced gradient {where}. Call finalize_model_grads before it; the "
+                f"this step will take an unreduced gradient {moment}. Call finalize_model_grads before it; the "
                 "schedules do so if config.finalize_model_grads_func is set."
             )
 
-    def open_gradients(self, slots: Sequence[Slot]) -> None:
-        self._excuse_accumulated(slots)  # afterwards, zeros would be no evidence
+    def open_gradients(self, slots: Sequence[MegatronSlot]) -> None:
+        # Values in `main_grad` show that a layer has added its gradient itself, but only until an edit writes there.
+        self._excuse_accumulated(slots)
 
-    def gradients_written(self, slots: Sequence[Any]) -> None:
+    def gradients_written(self, slots: Sequence[MegatronSlot]) -> None:
         for slot in slots:
             slot.clear_foreign_ranges()
 
     # Late gradients
 
-    def reduction(self, slot: Any) -> Reduction:
+    def reduction(self, slot: MegatronSlot) -> Reduction:
         data, tensor, stages = self.data_groups[0], slot.share.across_tensor, slot.share.across_stages
         divisor = self.loss_scale() * (1 / float(self._token_factor) if self._per_token else data.size())
         if stages.partial and slot.progress is Progress.FINALIZED:
-            raise self.unsupported(
+            raise unsupported(
+                self,
                 f"delivering {slot.names[0]!r}, which two stages share, after finalize_model_grads",
                 "Deliver it before that.",
             )
         # A delivery is spread over all addends, and those of the other stage get none of it.
         return Reduction(self.data_groups if tensor.partial else (data,), divisor * tensor.divisor / stages.axis.size)
 
-    def undelivered(self) -> list[Slot]:
-        self._excuse_accumulated(list(self.withheld))
-        return list(self.withheld)
+    def undelivered(self) -> list[MegatronSlot]:
+        self._excuse_accumulated(list(self.backward.withheld))
+        return list(self.backward.withheld)
 
-    def _excuse_accumulated(self, slots: Sequence[Any]) -> None:
+    def _excuse_accumulated(self, slots: Sequence[MegatronSlot]) -> None:
         """A layer may add to `main_grad` itself and hand autograd None. Not all such layers say so."""
         doubtful = []
         for slot in slots:
-            if slot in self.withheld:
-                if slot.parameter.grad_added_to_main_grad:
-                    del self.withheld[slot]
-                else:
+            if slot in self.backward.withheld:
+                if slot.parameter.grad_added_to_main_grad:  # type: ignore[attr-defined]
+                    del self.backward.withheld[slot]
+                elif slot.buckets:
                     slot.buckets.wait_for_gradients()
                     doubtful.append(slot)
         if doubtful:
             filled = torch.stack([slot.main_grad.any() for slot in doubtful]).tolist()
             for slot, has_values in zip(doubtful, filled, strict=True):
                 if has_values:
-                    del self.withheld[slot]
+                    del self.backward.withheld[slot]
 
     # Following the training loop
 
-    def watch_backward(self) -> None:
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        hooks, backward = self.hooks, self.backward
         for slot in self._trainable:
-            self.watch_parameter(slot, slot.parameter)
+            backward.watch(slot, slot.parameter)
+        backward.on_arrival, backward.is_withheld = self._reopen, self._handed_none
         for buckets in self._buckets.values():
-            buckets.watch(self.hooks)
+            buckets.watch(hooks)
         if self._per_token:
-            self.hooks.wrap(self.model, "scale_gradients", self._scale_gradients)
-
-    def watch_step(self) -> None:
+            hooks.wrap(self.model, "scale_gradients", self._scale_gradients)
+        if self.pipelined:
+            backward.ends_with_autograd = False
+        for chunk in self._chunks:
+            hooks.before(chunk, "forward", self._watch_finalizing)
         # `step` goes through these two, and some loops call them directly.
-        self.hooks.wrap(self.optimizer, "prepare_grads", self._prepare)
-        self.hooks.wrap(self.optimizer, "step_with_ready_grads", self._update)
-        self.hooks.after(self.optimizer, "load_state_dict", self._count_steps)
+        hooks.wrap(self.optimizer, "prepare_grads", self._prepare)
+        hooks.wrap(self.optimizer, "step_with_ready_grads", self._update)
+        hooks.after(self.optimizer, "load_state_dict", self._count_steps)
+        self._count_steps()
+        if any(buffer.grad_data.untyped_storage().nbytes() and buffer.grad_data.any() for buffer in self._buffers()):
+            listener.report(Event.LEFTOVER_FOUND)
 
-    def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
-        if gradient is None:
-            self._reopen(self._watched[name])
-            self.withheld[self._watched[name]] = None
-            self.note_backward()
+    def poll(self) -> None:
+        super().poll()
+        if self._buckets and all(buckets.cleared for buckets in self._buckets.values()):
+            self.listener.report(Event.CLEARED)
 
-    def note_arrival(self, slot: Slot) -> None:
+    def drop_gradients(self) -> None:
+        for buckets in self._buckets.values():
+            buckets.wait_for_gradients()
+        for chunk in self._chunks:
+            chunk.zero_grad_buffer()
+
+    def _watch_finalizing(self) -> None:
+        """The schedules are free functions, which end by calling this setting. Scripts set it as late as they like."""
+        config = self.model.config
+        if config.finalize_model_grads_func is not None and not is_wrapped(config, "finalize_model_grads_func"):
+            self.hooks.wrap(config, "finalize_model_grads_func", self._finalize)
+
+    def _finalize(self, finalize: Callable[..., Any], chunks: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.model not in chunks:  # The call is for another model, which shares this configuration.
+            return finalize(chunks, *args, **kwargs)
+        if self.pipelined:
+            return self.backward.run(finalize, chunks, *args, **kwargs)
+        result = finalize(chunks, *args, **kwargs)
+        self.listener.report(Event.SETTLED)
+        return result
+
+    def _handed_none(self, slot: MegatronSlot) -> bool:
         self._reopen(slot)
-        super().note_arrival(slot)
+        return True
 
-    def _reopen(self, slot: Any) -> None:
+    def _reopen(self, slot: MegatronSlot) -> None:
         """A backward is adding to the slot. If the last reduction was complete, all buckets will be reduced again."""
-        for buckets in self._buckets.values() if slot.progress >= Progress.FINISHED else (slot.buckets,):
+        for buckets in self._buckets.values() if slot.progress >= Progress.FINISHED else filter(None, [slot.buckets]):
             buckets.progress, buckets.cleared = Progress.LOCAL, False
         self._token_factor = 1.0
 
@@ -178,18 +208,9 @@ class MegatronEngine(Engine):
 
     def _prepare(self, prepare: Callable[[], bool]) -> bool:
         """Returns whether the step is to be left out, which to Megatron means an overflow."""
-        self._beginning = True
-        try:
-            with torch.enable_grad():  # `step` has switched it off, and a hook may run a backward on the weights
-                self._skipped = not self.listener.begin_step()
-        finally:
-            self._beginning = False
-        if self._skipped:
-            for buckets in self._buckets.values():
-                buckets.wait_for_gradients()
-            for chunk in self._chunks:
-                chunk.zero_grad_buffer()
-        elif not prepare():
+        with torch.enable_grad():  # Megatron's `step` has switched autograd off, but a hook may need it.
+            self._skipped = not self.listener.begin_step()
+        if not self._skipped and not prepare():
             return False
         self._end_step()
         return True
@@ -215,7 +236,7 @@ class MegatronEngine(Engine):
             found = share.found
             group = chunk.param_to_bucket_group.get(found.parameter)
             if found.parameter.requires_grad != (group is not None):
-                raise self.unsupported(f"freezing or unfreezing {found.names[0]!r} after DDP was built")
+                raise unsupported(self, f"freezing or unfreezing {found.names[0]!r} after DDP was built")
             yield MegatronSlot(
                 tuple(found.names),
                 found.parameter,
@@ -238,10 +259,11 @@ class MegatronEngine(Engine):
                         raise BadValueError("the optimizer holds parameters that are not this model's. Pass its own.")
                     mine[id(parameter)].master, mine[id(parameter)].group = master, labels[id(group)]
         for slot in self.slots:
-            slot.order += (slot.group is None,)  # the catalog takes a parameter's group from the first rank in order
+            # The catalog takes a parameter's group from whichever rank sorts first.
+            slot.order += (slot.group is None,)
 
     def _count_steps(self) -> None:
-        self.steps = recorded_steps(*(inner.optimizer for inner in inner_optimizers(self.optimizer))) or self.steps
+        self.listener.resume(recorded_steps(*(inner.optimizer for inner in inner_optimizers(self.optimizer))))
 
 
 def _members(optimizer: Any, group: int) -> list[tuple[torch.Tensor, torch.Tensor | None]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradtap.engines.base import Engine
+from gradtap.engines.refusals import Named, unsupported
 from gradtap.layout.axes import ALONE, Axis
 from gradtap.layout.names import Found, derives_from, find_parameters, walk_modules
 from gradtap.layout.placement import Placement, fused_spans
@@ -38,8 +38,8 @@ class Share:
     across_stages: Copies
 
 
-def shares(chunk: Any, engine: Engine) -> Iterator[Share]:
-    modules = dict(walk_modules(chunk))  # of a wrapper and what it wraps, the inner one stays
+def shares(chunk: Any, engine: Named) -> Iterator[Share]:
+    modules = dict(walk_modules(chunk))  # A wrapper has the path of what it wraps, and the inner one is kept.
     tensor, pipeline = Axis.of("tensor", chunk.tp_group), Axis.of("pipeline", chunk.pp_group)
     tied = _tied_weight(modules[""])
     gated = {
@@ -56,7 +56,7 @@ def shares(chunk: Any, engine: Engine) -> Iterator[Share]:
             if name.endswith(own := _OUTPUT if last else _EMBEDDING):
                 found.names = [name.removesuffix(own) + each for each in (_EMBEDDING, _OUTPUT)]
             elif pipeline.size > 1:
-                raise engine.unsupported(f"tying {name!r} across stages", f"Only {_EMBEDDING} can be, to {_OUTPUT}.")
+                raise unsupported(engine, f"tying {name!r} across stages", f"Only {_EMBEDDING} can be, to {_OUTPUT}.")
             if pipeline.size > 1:
                 ends = Axis("pipeline", (pipeline.ranks[0], pipeline.ranks[-1]), int(last))
                 across_stages = Copies(ends, partial=True)
@@ -79,9 +79,11 @@ def _split_dim(found: Found) -> int | None:
         return 0
     if derives_from(module, "RowParallelLinear") and attribute == "weight":
         return 1
-    if attribute == "softmax_offset":  # one for each head, and never marked
+    # This has one value for each attention head, but Megatron never marks it as split.
+    if attribute == "softmax_offset":
         return 0
-    if getattr(module, "parallel_mode", "") is None:  # Transformer Engine marks its duplicated layers too
+    # Transformer Engine marks a layer as split even where it is duplicated.
+    if getattr(module, "parallel_mode", "") is None:
         return None
     parameter: Any = found.parameter
     return int(parameter.partition_dim) if getattr(parameter, "tensor_model_parallel", False) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gradtap.engines.base import Engine
+from gradtap.engines.refusals import Named, unsupported
 from gradtap.errors import BadValueError
 from gradtap.layout.names import derives_from
 
@@ -33,14 +33,14 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
     return [] if optimizer.is_stub_optimizer else [optimizer]
 
 
-def require_supported(engine: Engine, chunks: Sequence[Any], optimizer: Any) -> None:
+def require_supported(engine: Named, chunks: Sequence[Any], optimizer: Any) -> None:
     if optimizer is None:
         raise BadValueError("gradtap needs the optimizer to know where a step begins: attach(model, optimizer).")
     if not derives_from(optimizer, "MegatronOptimizer") or derives_from(optimizer, "LayerWiseDistributedOptimizer"):
         mend = "Pass an Adam or SGD from get_megatron_optimizer."
-        raise engine.unsupported(f"an optimizer of type {type(optimizer).__name__}", mend)
+        raise unsupported(engine, f"an optimizer of type {type(optimizer).__name__}", mend)
     if any(derives_from(chunk, "FullyShardedDataParallel", "TorchFullyShardedDataParallel") for chunk in chunks):
-        raise engine.unsupported("Megatron's FSDP", "Use its DDP, with the distributed optimizer.")
+        raise unsupported(engine, "Megatron's FSDP", "Use its DDP, with the distributed optimizer.")
     if not chunks or not all(derives_from(chunk, "_BaseDataParallel") for chunk in chunks):
         raise BadValueError(
             "with a Megatron optimizer, pass the model in Megatron's DistributedDataParallel, or a list of such chunks."
@@ -52,30 +52,30 @@ def require_supported(engine: Engine, chunks: Sequence[Any], optimizer: Any) -> 
         raise BadValueError(f"this rank has {expected} model chunks, and attach got {len(chunks)}. Pass them all.")
     for inner in inner_optimizers(optimizer):
         if not derives_from(inner, *_OPTIMIZERS):
-            raise engine.unsupported(f"an optimizer of type {type(inner).__name__}")
+            raise unsupported(engine, f"an optimizer of type {type(inner).__name__}")
         _refuse_settings(engine, inner.config, _OPTIMIZER_SETTINGS)
         if derives_from(inner, "DistributedOptimizer") != chunks[0].ddp_config.use_distributed_optimizer:
-            raise engine.unsupported(
-                "use_distributed_optimizer in only one of DDP and the optimizer", "Set it in both."
+            raise unsupported(
+                engine, "use_distributed_optimizer in only one of DDP and the optimizer", "Set it in both."
             )
 
 
-def _require_supported_chunk(engine: Engine, chunk: Any) -> None:
+def _require_supported_chunk(engine: Named, chunk: Any) -> None:
     config = chunk.config
     _refuse_settings(engine, config, _MODEL_SETTINGS)
     if chunk.expert_parallel_buffers:
-        raise engine.unsupported("expert parallelism")
+        raise unsupported(engine, "expert parallelism")
     if config.context_parallel_size > 1:
-        raise engine.unsupported("context parallelism")
+        raise unsupported(engine, "context parallelism")
     if getattr(config, "cuda_graph_impl", "none") != "none":
-        raise engine.unsupported("CUDA graphs, whose replays run no hooks,", 'Set cuda_graph_impl="none".')
+        raise unsupported(engine, "CUDA graphs, whose replays run no hooks,", 'Set cuda_graph_impl="none".')
     if chunk.tp_group.size() > 1 and any(derives_from(m, "MambaMixer", "GatedDeltaNet") for m in chunk.modules()):
-        raise engine.unsupported("tensor parallelism in Mamba or gated delta net layers")
+        raise unsupported(engine, "tensor parallelism in Mamba or gated delta net layers")
     if isinstance(chunk.pp_group, list):
-        raise engine.unsupported("a rank in several pipelines")
+        raise unsupported(engine, "a rank in several pipelines")
 
 
-def _refuse_settings(engine: Engine, config: Any, settings: dict[str, str]) -> None:
+def _refuse_settings(engine: Named, config: Any, settings: dict[str, str]) -> None:
     for setting, meaning in settings.items():
         if getattr(config, setting, None):
-            raise engine.unsupported(f"{meaning} ({setting})")
+            raise unsupported(engine, f"{meaning} ({setting})")

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     def piece(self, tensor: Any, scale: float) -> Piece:
         local = local_tensor(tensor)
         if not self.placement.flat and local.shape != self.placement.region:
-            local = local.view(self.placement.region)  # an empty shard may have lost its other dimensions
+            local = local.view(self.placement.region)  # An empty shard may have lost its other dimensions.
         return Piece(local, self.placement, scale * self.divisor)
 
 

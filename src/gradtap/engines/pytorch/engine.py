@@ -3,232 +3,250 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradtap.engines.base import Engine
-from gradtap.engines.hooks import WeakHook
+from gradtap.engines.base import Engine, where
+from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
+from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
+from gradtap.engines.pytorch.optimizers import Optimizers
+from gradtap.engines.pytorch.scaler import Scaling
 from gradtap.engines.pytorch.slots import Ddp, Part, TorchSlot, unwrapped_slot
-from gradtap.engines.pytorch.step import Stepping
+from gradtap.engines.pytorch.stepping import Stepping
+from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
-from gradtap.layout.catalog import Slot, group_label
+from gradtap.layout.catalog import group_label
 from gradtap.layout.names import derives_from, find_parameters
 from gradtap.layout.pieces import Piece, Pieces, Reduction
-from gradtap.step.phase import Phase
 
 # Marks that other engines leave on a parameter of which this rank has only a share.
 _FOREIGN_MARKS = ("ds_id", "_st_info", "_is_sharded", "_fsdp_flattened", "main_grad", "dist_layout")
 
 
-class TorchEngine(Engine):
+class TorchEngine(Engine[TorchSlot]):
     name = "PyTorch"
     version = str(torch.__version__)
     takes_scaler = True
-    slots: list[TorchSlot]
+    """Whether the user passes the `GradScaler`. A booster has its own."""
 
     def __init__(self, chunks: Sequence[nn.Module], optimizer: Any) -> None:
         super().__init__()
-        self.model, self.optimizer = chunks[0], optimizer
-        if optimizer is None:
-            raise BadValueError("gradtap needs the optimizer to know where a step begins: attach(model, optimizer).")
-        if not isinstance(optimizer, torch.optim.Optimizer) or not hasattr(optimizer, "_optimizer_step_pre_hooks"):
-            raise self.unsupported(
-                f"an optimizer of type {type(optimizer).__name__}",
-                "Pass the one torch optimizer that the loop steps, and the model as its engine returned it.",
-            )
+        self.model, self._optimizers = chunks[0], Optimizers(optimizer, self)
+        self.optimizers = self._optimizers.leaves
         self.parts = [self._part(chunk) for chunk in chunks]
         self.name = " and ".join(dict.fromkeys(part.name for part in self.parts))
         self.slots = [slot for part in self.parts for slot in part.slots]
-        if getattr(optimizer, "_overlap_with_ddp", False):
-            raise self.unsupported("ZeroRedundancyOptimizer with overlap_with_ddp=True, which steps during backward,")
         if any(slot.parameter.is_complex() for slot in self.slots):
-            raise self.unsupported("a complex parameter")
+            raise unsupported(self, "a complex parameter")
         self._follow_parameters()
-        if self.slots and not self._stepped:
-            raise BadValueError(
-                "the optimizer holds none of the model's parameters. Build it after the model is wrapped or sharded; "
-                "if an engine gave it master weights, pass what that engine returned."
-            )
+        self._refuse_strangers()
         self.device = self._find_device()
         self.data_groups = max((slot.data_groups for slot in self.slots), key=_span, default=())
-        self.stepping = Stepping(self)
-        self.stepping.count_steps()
-        self._versions: dict[Slot, int] = {}
-        self._remember_leftovers()
-        if self.has_gradients():
-            self.phase = Phase.GRADIENT if self._gradients_are_fresh() else Phase.UNPROVEN
+        self._scaling = Scaling(self._optimizers)
+        self.stepping = Stepping(self, self._optimizers, self._scaling, self._has_gradients)
+        self._leftovers = Leftovers(self.slots)
+        self._versions: dict[TorchSlot, int] = {}
+        """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    # Reading
+
+    def gradients(self, slots: Sequence[TorchSlot]) -> list[Pieces]:
         scale = self.loss_scale()
-        if len(self.optimizer.param_groups) != self._group_count:
+        if len(self._optimizers.groups()) != self._group_count:
             self._refuse_new_parameters()
             self._follow_parameters()
-        for slot in slots:
-            if slot not in self._stepped and slot in self.arrivals and slot not in self.withheld:
+        for slot in slots if self._versions else ():
+            if slot in self._versions and slot not in self.backward.withheld:
                 self._require_untouched(slot)
-        if not self.stepping.is_unscaled():
+        if not (unscaled := self._scaling.unscaled_leaves()):
             return [slot.gradient(scale) for slot in slots]
-        return [slot.gradient(1.0 if slot in self._stepped else scale) for slot in slots]
+        return [slot.gradient(1.0 if self._steppers.get(slot) in unscaled else scale) for slot in slots]
 
-    def weights(self, slots: Sequence[Any]) -> list[Piece]:
+    def weights(self, slots: Sequence[TorchSlot]) -> list[Piece]:
         return [slot.weight() for slot in slots]
 
-    def working_copies(self, slots: Sequence[Any]) -> list[Pieces]:
+    def working_copies(self, slots: Sequence[TorchSlot]) -> list[Pieces]:
         return [slot.working_copies() for slot in slots]
 
     def loss_scale(self) -> float:
-        return self.stepping.loss_scale()
+        return self._scaling.loss_scale()
 
-    def has_gradients(self) -> bool:
-        return any(slot.gradient(1.0) for slot in self.slots if slot.parameter.requires_grad)
+    @property
+    def synced(self) -> bool:  # type: ignore[override]
+        return all(part.synced for part in self.parts)
 
-    def require_gradient(self) -> None:
-        self.stepping.require_known_scale()
-        if reason := next(filter(None, (part.unfinished() for part in self.parts)), ""):
-            raise PhaseError(f"the gradient was not reduced ({self.name}, step {self.steps}): {reason}")
-        if not self.withheld and not self.stepping.beginning and self._was_cleared():
-            raise PhaseError(
-                f"the gradient was cleared after backward ({self.name}, step {self.steps}). Do this before zero_grad()."
-            )
-        if self.stepping.beginning and (reason := next(filter(None, (part.unconsumed() for part in self.parts)), "")):
-            raise PhaseError(f"this step will miss some of the gradient ({self.name}, step {self.steps}): {reason}")
+    def require_readable(self) -> None:
+        self._scaling.require_known()
+        for part in self.parts:
+            if reason := part.unfinished():
+                raise PhaseError(f"the gradient was not reduced ({where(self)}): {reason}")
+            if self.listener.phase is Phase.BEFORE_STEP and (reason := part.unconsumed()):
+                raise PhaseError(f"this step will miss some of the gradient ({where(self)}): {reason}")
 
-    def notice(self) -> None:
-        """Gradients from `autograd.grad` or `torch.func` are put into `.grad` by hand, and pass no hook."""
-        if self.phase is Phase.GRADIENT or self.listener.began:
-            return
-        for slot, leftover in self._leftovers.items():
-            if (gradient := slot.parameter.grad) is not None and (leftover is None or leftover() is not gradient):
-                self.note_backward()
-                return
+    # Writing
 
-    def require_editable(self, slots: Sequence[Any]) -> None:
-        for slot, version in self._versions.items() if self.stepping.beginning else ():
+    def require_editable(self, slots: Sequence[TorchSlot]) -> None:
+        for slot, version in self._versions.items() if self.listener.phase is Phase.BEFORE_STEP else ():
             if slot.parameter._version != version and (not slots or slot in slots):
-                raise self.unsupported(
+                raise unsupported(
+                    self,
                     f"editing or skipping after another optimizer has stepped {slot.names[0]!r}",
-                    "Attach to the optimizer that steps first.",
+                    "Attach to a list of all the optimizers, or to the one that steps first.",
                 )
         for slot in slots:
             if (gradient := slot.optimized.grad) is not None and gradient.is_sparse:
                 mend = "Leave it out with select(...), or build the embedding with sparse=False."
-                raise self.unsupported(f"editing the sparse gradient of {slot.names[0]!r}", mend)
+                raise unsupported(self, f"editing the sparse gradient of {slot.names[0]!r}", mend)
 
-    def open_gradients(self, slots: Sequence[Any]) -> None:
+    def open_gradients(self, slots: Sequence[TorchSlot]) -> None:
         for slot in slots:
             slot.open()
 
-    def gradients_written(self, slots: Sequence[Slot]) -> None:
-        self.stepping.edited = True
+    def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
+        self._scaling.note_write()
 
     @contextlib.contextmanager
-    def standing_in(self, parameters: Mapping[Slot, nn.Parameter]) -> Iterator[None]:
+    def standing_in(self, parameters: Mapping[TorchSlot, nn.Parameter]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for part in self.parts:
                 stack.enter_context(part.making_way(parameters))
             with super().standing_in(parameters):
                 yield
 
+    # Late gradients
+
+    def reduction(self, slot: TorchSlot) -> Reduction:
+        return slot.reduction(self.loss_scale())
+
+    def undelivered(self) -> list[TorchSlot]:
+        # Without data parallelism, a gradient that late code put into `.grad` is stepped on as it is.
+        shared = any(group.size() > 1 for group in self.data_groups)
+        return [slot for slot in self.backward.withheld if shared or not slot.steps_on_assigned()]
+
+    # Following the training loop
+
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        backward = self.backward
+        backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
+        backward.on_arrival = self._arrived
+        for part in self.parts:
+            part.watch(backward, self.hooks)
+        self.stepping.install()
+        if not self.optimizers:  # With optimizers, their hooks keep the attachment alive.
+            self.hooks.keep_alive(self.model, self)
+        if self._has_gradients():
+            listener.report(Event.GRADIENT_FOUND if self._gradients_are_fresh() else Event.LEFTOVER_FOUND)
+
+    def follow_scaler(self, scaler: Any) -> None:
+        """Call this after `install`, as often as needed. A scaler that is disabled says that there is none."""
+        if self._scaling.follow(scaler, self.hooks, sees_losses=not self.pipelined):
+            self.hooks.wrap(scaler, "step", self.stepping.scaler_step)
+
+    def poll(self) -> None:
+        super().poll()
+        phase = self.listener.phase
+        if phase in WITHOUT_GRADIENT:
+            if self._leftovers.were_replaced():
+                self._scaling.note_backward(first=True)
+                self.listener.report(Event.GRADIENT_FOUND)
+        elif phase in (Phase.GRADIENT, Phase.INTERRUPTED) and not self.backward.withheld and self._was_cleared():
+            self._report_cleared()
+
+    def commit_edits(self) -> None:
+        self._scaling.commit_edits()
+
     def drop_gradients(self) -> None:
+        self._scaling.check_before_dropping()
         for slot in self.slots:
             slot.drop()
-        self.optimizer.zero_grad(set_to_none=True)
+        # Not every optimizer's `zero_grad` takes `set_to_none`: https://github.com/NVIDIA/apex/issues/1196
+        for _, group in self._optimizers.groups():
+            for parameter in group["params"]:
+                parameter.grad = None
 
-    def reduction(self, slot: Any) -> Reduction:
-        reduction: Reduction = slot.reduction(self.loss_scale())
-        return reduction
-
-    def autograd_shape(self, slot: Any) -> tuple[int, ...]:
-        return tuple(slot.autograd_shape())
-
-    def receivers(self, slot: Any) -> list[torch.Tensor]:
-        return list(slot.receivers())
-
-    def local_gradient(self, slot: Slot, value: Any) -> Any:
-        if not dtensor.is_dtensor(value):
-            return value
-        if any(split.is_partial() for split in value.placements):
-            raise BadValueError(f"the gradient for {slot.names[0]!r} is Partial. Redistribute it as the parameter is.")
-        return dtensor.local_tensor(value)
-
-    def watch_backward(self) -> None:
+    def step_ended(self) -> None:
+        self._versions.clear()
+        self._leftovers.remember()
+        self.stepping.step_ended()
         for part in self.parts:
-            part.watch(self)
+            part.step_ended()
 
-    def watch_temporary(self, slot: Slot, tensor: torch.Tensor) -> None:
-        """Notice if autograd hands None to what stands for the slot in one forward. The hook goes with the tensor."""
-        self._watched[slot.names[0]] = slot
-        tensor.register_hook(WeakHook(self._offered, slot.names[0]))
+    def parameters_changed(self) -> None:
+        self._follow_parameters()
 
-    def watch_step(self) -> None:
-        self.stepping.watch()
+    def _backward_nears(self) -> None:
+        """This is the last moment at which it shows that the script has thrown the earlier micro-batches away."""
+        arrived = self.backward.arrivals
+        if self.listener.phase not in (Phase.GRADIENT, Phase.INTERRUPTED) or self.backward.withheld or not arrived:
+            return
+        if not any(slot.holds_gradient() for slot in arrived) or (self._scaling.changes_course and self._was_zeroed()):
+            self._report_cleared()
 
-    def use_scaler(self, scaler: Any) -> None:
-        self.stepping.use_scaler(scaler)
+    def _backward_begins(self) -> None:
+        if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):
+            self._scaling.note_backward(first=self.listener.phase not in (Phase.GRADIENT, Phase.INTERRUPTED))
+            self.stepping.close_open_step()
 
-    def note_backward(self) -> None:
-        if not self.stepping.reevaluating:
-            super().note_backward()
-
-    def note_arrival(self, slot: Slot) -> None:
-        super().note_arrival(slot)
-        if slot not in self._stepped:
+    def _arrived(self, slot: TorchSlot) -> None:
+        if slot not in self._steppers and self.optimizers:
             self._versions[slot] = slot.parameter._version
         for part in self.parts:
             part.note_arrival(slot)
 
-    def note_step(self) -> None:
-        super().note_step()
+    def _report_cleared(self) -> None:
         self._versions.clear()
-        self._remember_leftovers()
-        for part in self.parts:
-            part.note_step()
+        self._leftovers.remember()
+        self.listener.report(Event.CLEARED)
 
-    @property
-    def synced(self) -> bool:  # type: ignore[override]
-        return all(part.synced for part in self.parts)
+    # Taking stock
 
-    def undelivered(self) -> list[Slot]:
-        # Without data parallelism, a gradient that late code put into `.grad` is stepped on as it is.
-        shared = any(group.size() > 1 for group in self.data_groups)
-        withheld: list[Any] = list(self.withheld)
-        return [slot for slot in withheld if shared or not slot.steps_on_assigned()]
+    def _has_gradients(self) -> bool:
+        return any(slot.gradient(1.0) for slot in self.slots if slot.parameter.requires_grad)
 
-    def parameters_changed(self) -> None:
-        if self.staged:
-            raise self.unsupported("freezing or unfreezing parameters of a pipeline", "Detach, and attach again.")
-        self._follow_parameters()
-
-    def _remember_leftovers(self) -> None:
-        grads = ((slot, slot.parameter.grad) for slot in self.slots if slot.assigned_by_hand)
-        self._leftovers = {slot: None if grad is None else weakref.ref(grad) for slot, grad in grads}
+    def _was_zeroed(self) -> bool:
+        """Whether `zero_grad(set_to_none=False)` has been called. To find out, the host waits for the device."""
+        gradients = [slot.optimized.grad for slot in self.backward.arrivals if slot.placement.numel]
+        found = [gradient for gradient in gradients if gradient is not None]
+        return bool(found) and not any_nonzero(found)
 
     def _require_untouched(self, slot: TorchSlot) -> None:
-        if self.stepping.unscaled_another() or (slot.placement.numel and not slot.gradient(1.0)):
-            raise self.unsupported(
+        if self._scaling.unscaled_another() or (slot.placement.numel and not slot.gradient(1.0)):
+            raise unsupported(
+                self,
                 f"reading {slot.names[0]!r} after another optimizer has unscaled or cleared it",
-                "Read before that, or narrow the call to this optimizer's parameters with select(...).",
+                "Attach to a list of all the optimizers, or narrow the call to this one's parameters with select(...).",
+            )
+
+    def _refuse_strangers(self) -> None:
+        if self.slots and self.optimizers and not self._steppers:
+            raise BadValueError(
+                "the optimizer holds none of the model's parameters. Build it after the model is wrapped or sharded; "
+                "if an engine gave it master weights, pass what that engine returned."
             )
 
     def _refuse_new_parameters(self) -> None:
         known = {id(slot.optimized) for slot in self.slots}
-        new = {id(p) for group in self.optimizer.param_groups[self._group_count :] for p in group["params"]} - known
+        new = {id(p) for _, group in self._optimizers.groups() for p in group["params"]} - known
         if any(id(p) in new for p in self.model.parameters()):
-            raise self.unsupported("adding parameters to the model after attaching", "Detach, and attach again.")
+            raise unsupported(self, "adding parameters to the model after attaching", "Detach, and attach again.")
 
     def _follow_parameters(self) -> None:
-        groups = self.optimizer.param_groups
-        labels = {id(p): group_label(index, group) for index, group in enumerate(groups) for p in group["params"]}
+        groups = self._optimizers.groups()
+        found = {
+            id(p): (leaf, group_label(at, group)) for at, (leaf, group) in enumerate(groups) for p in group["params"]
+        }
+        self._steppers: dict[TorchSlot, torch.optim.Optimizer] = {}
         for slot in self.slots:
-            slot.group = labels.get(id(slot.optimized))
-        self._stepped = {slot for slot in self.slots if slot.group}
+            slot.group = None
+            if id(slot.optimized) in found:
+                self._steppers[slot], slot.group = found[id(slot.optimized)]
         self._group_count = len(groups)
         for part in self.parts:
             part.parameters_changed(self)
@@ -247,16 +265,17 @@ class TorchEngine(Engine):
         found = find_parameters(chunk)
         for item in found:
             if mark := next((mark for mark in _FOREIGN_MARKS if hasattr(item.parameter, mark)), None):
-                raise self.unsupported(
+                raise unsupported(
+                    self,
                     f"a parameter that another engine manages ({item.names[0]!r} has .{mark})",
                     "Pass the model and the optimizer as that engine returned them.",
                 )
         span = largest_mesh(found)
         if isinstance(chunk, nn.parallel.DistributedDataParallel):
             if span is not None:
-                raise self.unsupported("DDP around tensor parallelism", "Use fully_shard for the data-parallel part.")
+                raise unsupported(self, "DDP around tensor parallelism", "Use fully_shard for the data-parallel part.")
             if getattr(chunk, "mixed_precision", None) is not None:
-                raise self.unsupported("DDP's mixed_precision argument", "Use torch.autocast.")
+                raise unsupported(self, "DDP's mixed_precision argument", "Use torch.autocast.")
             return Ddp(chunk, found)
         part = Part([unwrapped_slot(item, span) for item in found])
         part.name = "PyTorch" if span is None else "PyTorch tensor parallelism"
@@ -264,7 +283,7 @@ class TorchEngine(Engine):
 
     def _was_cleared(self) -> bool:
         """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
-        if not any(slot.placement.numel for slot in self.arrivals):
+        if not any(slot.placement.numel for slot in self.backward.arrivals):
             return False
         trainable = (slot for slot in self.slots if slot.parameter.requires_grad)
         return not any(piece.tensor.numel() for slot in trainable for piece in slot.gradient(1.0))
@@ -273,16 +292,22 @@ class TorchEngine(Engine):
         if device := next((part.device for part in self.parts if part.device), None):
             return device
         for slot in self.slots:
-            if dtensor.is_dtensor(slot.parameter):  # its shard may be offloaded
+            # Its shard may be offloaded, so the mesh tells where the model computes.
+            if dtensor.is_dtensor(slot.parameter):
                 return torch.empty(0, device=slot.parameter.device_mesh.device_type).device  # type: ignore[attr-defined]
         return self.slots[0].parameter.device if self.slots else torch.device("cpu")
 
     def _gradients_are_fresh(self) -> bool:
-        """Whether the optimizer has provably never stepped. Plain SGD keeps no state that would show it."""
-        optimizer = getattr(self.optimizer, "optim", self.optimizer)
-        stateless = isinstance(optimizer, torch.optim.SGD) and not all(g["momentum"] for g in optimizer.param_groups)
-        known = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.Adagrad)
-        return (known and not stateless and not optimizer.state) or any(part.unconsumed() for part in self.parts)
+        """Whether no step can have consumed them. Without an optimizer, they last until they are cleared."""
+        return all(map(_has_never_stepped, self.optimizers)) or any(part.unconsumed() for part in self.parts)
+
+
+def _has_never_stepped(optimizer: Any) -> bool:
+    """Whether that can be proven. Plain SGD keeps no state that would show it, and Adagrad is born with state."""
+    optimizer = getattr(optimizer, "optim", optimizer)
+    stateless = isinstance(optimizer, torch.optim.SGD) and not all(g["momentum"] for g in optimizer.param_groups)
+    known = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.Adagrad)
+    return known and not stateless and not optimizer.state
 
 
 def _span(groups: Sequence[Any]) -> int:

@@ -14,23 +14,22 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import TensorWeakRef
 
-from gradtap.engines.hooks import WeakHook
+from gradtap.engines.backward import Backward
+from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
+from gradtap.engines.refusals import Named, unsupported
 from gradtap.errors import PhaseError
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import derives_from, find_parameters
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 from gradtap.layout.placement import Placement
-
-if TYPE_CHECKING:
-    from gradtap.engines.pytorch.engine import TorchEngine
 
 _FLAT_PARAM = "_flat_param"
 
@@ -50,7 +49,7 @@ class Unit:
         self.size = joint_size(self.axes)
         starts = itertools.accumulate(self.flat._numels_with_padding, initial=0)
         self.offsets = [at for at, padding in zip(starts, self.flat._is_padding_mask, strict=False) if not padding]
-        self.synced = not self.flat._post_backward_called  # FSDP resets that after a synchronised backward alone
+        self.synced = not self.flat._post_backward_called  # FSDP resets this state only after a synchronised backward.
         self.reached = self.flat.grad is not None
         """Whether the unit got a gradient since the last step. A rank that owns none of it has no other sign."""
 
@@ -67,7 +66,7 @@ class Unit:
         if gradient is None or self.size == 1 or (self.synced and gradient.shape == self.flat._sharded_size):
             return None
         if self.originals is not None and all(original.grad is None for original in self.originals):
-            return None  # zero_grad() has been called, and the next forward drops the buffer
+            return None  # The script has called zero_grad(), and the next forward will drop the buffer.
         return gradient
 
     def allocate_gradient(self) -> torch.Tensor:
@@ -81,7 +80,7 @@ class Unit:
 
     def drop(self) -> None:
         if self.reached and (host := getattr(self.flat, "_cpu_grad", None)) is not None:
-            host.zero_()  # the next forward shows it as the original parameters' gradient again
+            host.zero_()  # The next forward would show this buffer as the original parameters' gradient again.
         self.flat.grad, self.reached = None, False
         vars(self.flat).pop("_saved_grad_shard", None)
 
@@ -102,11 +101,16 @@ class Fsdp1Slot(TorchSlot):
     """Its position in the unit."""
     views: list[TensorWeakRef] = field(default_factory=list)
     """What the forwards since the last step have used. Code that computes a gradient late holds on to these."""
+    shows_assignments = False  # FSDP gives `.grad` a new view in each forward and each backward.
 
     def answers_to(self, tensor: torch.Tensor) -> bool:
         if tensor is self.unit.flat:
             return False
         return super().answers_to(tensor) or any(view is tensor for view in self._live_views())
+
+    def holds_gradient(self) -> bool:
+        flat = self.unit.flat  # Before a backward, FSDP moves the gradient out of `.grad`.
+        return any(getattr(flat, name, None) is not None for name in ("grad", "_saved_grad_shard", "_cpu_grad"))
 
     def gradient(self, scale: float) -> Pieces:
         unit = self.unit
@@ -199,7 +203,7 @@ class Fsdp1Slot(TorchSlot):
 class Fsdp1(Part):
     name = "FSDP1"
 
-    def __init__(self, model: nn.Module, engine: TorchEngine) -> None:
+    def __init__(self, model: nn.Module, engine: Named) -> None:
         wrappers: list[Any] = [module for module in model.modules() if derives_from(module, "FullyShardedDataParallel")]
         self.device = wrappers[0].compute_device
         self._units = [Unit(wrapper) for wrapper in wrappers if wrapper._handle]
@@ -237,20 +241,20 @@ class Fsdp1(Part):
     def synced(self) -> bool:
         return all(unit.local_sum() is None for unit in self._units)
 
-    def watch(self, engine: TorchEngine) -> None:
-        self._engine = engine
+    def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
+        self._backward = backward
         for slot in self.slots:
             if not isinstance(slot, Fsdp1Slot):
-                engine.watch_parameter(slot, slot.parameter)
+                backward.watch(slot, slot.parameter)
         watch_views = torch.compiler.disable(self._watch_views)
         for position, unit in enumerate(self._units):
             trainable = unit.flat.requires_grad
-            unit.flat.requires_grad = True  # torch hooks no frozen tensor, but this one may be unfrozen later
-            engine.hooks.add(unit.flat.register_post_accumulate_grad_hook(WeakHook(self._accumulated, position)))
+            unit.flat.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
+            hooks.add(unit.flat.register_post_accumulate_grad_hook(WeakHook(self._accumulated, position)))
             unit.flat.requires_grad = trainable
-            engine.hooks.after(unit.handle, "_use_unsharded_views", functools.partial(watch_views, unit))
+            hooks.after(unit.handle, "_use_unsharded_views", functools.partial(watch_views, unit))
 
-    def note_step(self) -> None:
+    def step_ended(self) -> None:
         for unit in self._units:
             unit.reached = False
             for slot in unit.slots:
@@ -263,10 +267,11 @@ class Fsdp1(Part):
             "no backward outside no_sync() has reached some parameters since one inside did. Run the last one outside."
         )
 
-    def parameters_changed(self, engine: TorchEngine) -> None:
+    def parameters_changed(self, engine: Named) -> None:
         for slot in self.slots:
             if slot.parameter.requires_grad and slot.placement.replicas > 1 and not isinstance(slot, Fsdp1Slot):
-                raise engine.unsupported(
+                raise unsupported(
+                    engine,
                     f"training {slot.names[0]!r}, which FSDP does not manage and so never reduces,",
                     "Freeze it, take it out of ignored_modules and ignored_states, or wrap the root module too.",
                 )
@@ -292,10 +297,10 @@ class Fsdp1(Part):
 
     def _accumulated(self, position: int, _: torch.Tensor) -> None:
         unit = self._units[position]
-        unit.synced, unit.reached = unit.wrapper._sync_gradients, True
         for slot in unit.slots:
             if slot.parameter.requires_grad:
-                self._engine.note_arrival(slot)
+                self._backward.arrive(slot)
+        unit.synced, unit.reached = unit.wrapper._sync_gradients, True
 
     def _watch_views(self, unit: Unit) -> None:
         """Only a view can tell that its gradient was withheld: the unit gets zeros there."""
@@ -305,20 +310,21 @@ class Fsdp1(Part):
             view = slot.shown_view() if slot.parameter.requires_grad else None
             if view is not None and view.requires_grad:
                 slot.views = [*(old for old in slot.views if old() is not None), TensorWeakRef(view)]
-                self._engine.watch_temporary(slot, view)
+                self._backward.watch_temporary(slot, view)
 
 
-def _require_supported(unit: Unit, engine: TorchEngine) -> None:
+def _require_supported(unit: Unit, engine: Named) -> None:
     flat = unit.flat
     unit.require_resharded()
     if any(extension is not None for extension in flat._param_extensions):
-        raise engine.unsupported("FSDP1 around tensor parallelism", "Use fully_shard for the data-parallel part.")
+        raise unsupported(engine, "FSDP1 around tensor parallelism", "Use fully_shard for the data-parallel part.")
     if any(hasattr(original, "_in_backward_optimizers") for original in unit.originals or ()):
-        raise engine.unsupported("FSDP1 with an optimizer that steps during backward")
+        raise unsupported(engine, "FSDP1 with an optimizer that steps during backward")
     # Newer releases flatten a parameter in the order of its memory; older ones, which keep no strides, row by row.
     for name, shape, stride in zip(flat._fqns, flat._shapes, getattr(flat, "_strides", ()), strict=False):
         if not torch.empty_strided(shape, stride, device="meta").is_contiguous():
-            raise engine.unsupported(
+            raise unsupported(
+                engine,
                 f"FSDP1 with a parameter that is not contiguous ({name!r}), as under channels_last,",
                 "Make the parameters contiguous before wrapping the model.",
             )

@@ -10,20 +10,20 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
+from gradtap.engines.backward import Backward
+from gradtap.engines.hooks import Hooks
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity, unwrapped_slot
+from gradtap.engines.refusals import Named, unsupported
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.names import Found, derives_from, find_parameters
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 from gradtap.layout.placement import Placement
-
-if TYPE_CHECKING:
-    from gradtap.engines.pytorch.engine import TorchEngine
 
 
 @dataclass(eq=False, repr=False)
@@ -71,7 +71,8 @@ class Fsdp2Slot(DTensorSlot):
         if gradient is None:
             reduced: Pieces = ()
         elif placement.flat and getattr(gradient, "_spec", None) is state._sharding_spec:
-            reduced = (Piece(gradient._local_tensor, placement, scale),)  # FSDP's own: the usual case
+            # In the usual case, the gradient is laid out as FSDP itself makes it.
+            reduced = (Piece(gradient._local_tensor, placement, scale),)
         else:
             reduced = (self.piece(gradient, scale),)
         if not self.holds_back and bundle.reduce_grads:
@@ -85,6 +86,9 @@ class Fsdp2Slot(DTensorSlot):
             # On one rank a local sum has one addend, and would pass for the reduced shard, which a write goes to.
             pieces.insert(0, Piece(pieces[0].values.new_zeros(()).expand(self.placement.local_shape), self.placement))
         return pieces
+
+    def holds_gradient(self) -> bool:
+        return super().holds_gradient() or bool(self.local_sums()) or self.bundle._partial_reduce_output is not None
 
     def local_sums(self) -> list[torch.Tensor]:
         wide, own = self.state.unsharded_accumulated_grad, getattr(self.unsharded, "grad", None)
@@ -157,7 +161,7 @@ class Fsdp2Slot(DTensorSlot):
 class Fsdp2(Part):
     name = "FSDP2"
 
-    def __init__(self, model: nn.Module, engine: TorchEngine) -> None:
+    def __init__(self, model: nn.Module, engine: Named) -> None:
         states = {module._get_fsdp_state() for module in model.modules() if derives_from(module, "FSDPModule")}  # type: ignore[operator]
         bundles = [bundle for state in states for bundle in _bundles(state)]
         owners = {id(state.sharded_param): (state, bundle) for bundle in bundles for state in bundle.fsdp_params}
@@ -168,7 +172,7 @@ class Fsdp2(Part):
             if id(item.parameter) in owners:
                 state, bundle = owners[id(item.parameter)]
                 if getattr(state.mesh_info, "is_spmd_mesh", False):
-                    raise engine.unsupported("fully_shard with dp_mesh_dims")
+                    raise unsupported(engine, "fully_shard with dp_mesh_dims")
                 whole = Placement(tuple(item.parameter.shape))
                 slots.append(Fsdp2Slot(*identity(item), whole, span=span, state=state, bundle=bundle))
             else:
@@ -177,42 +181,43 @@ class Fsdp2(Part):
         self._sharded = [slot for slot in slots if isinstance(slot, Fsdp2Slot)]
         self._watched: set[Fsdp2Slot] = set()
 
-    def watch(self, engine: TorchEngine) -> None:
+    def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         # A hook on the sharded parameter would make FSDP's copies to the host blocking, and miss unsynced backwards.
         by_bundle: dict[int, list[Fsdp2Slot]] = {}
         for slot in self.slots:
             if isinstance(slot, Fsdp2Slot):
                 by_bundle.setdefault(id(slot.bundle), []).append(slot)
             else:
-                engine.watch_parameter(slot, slot.parameter)
+                backward.watch(slot, slot.parameter)
         for slots in by_bundle.values():
             # Weakly, or the model would keep a discarded optimizer and its state alive.
-            watch = functools.partial(self._watch_unsharded, weakref.ref(engine), slots)
-            engine.hooks.after(slots[0].bundle, "pre_backward", watch)
+            watch = functools.partial(self._watch_unsharded, weakref.ref(backward), slots)
+            hooks.after(slots[0].bundle, "pre_backward", watch)
 
     def unconsumed(self) -> str:
         if any(slot.local_sums() or slot.bundle._partial_reduce_output is not None for slot in self._sharded):
             return "the last backward ran without gradient sync. Call set_requires_gradient_sync(True) before it."
         return ""
 
-    def parameters_changed(self, engine: TorchEngine) -> None:
+    def parameters_changed(self, engine: Named) -> None:
         shared = any(group.size() > 1 for slot in self._sharded for group in slot.data_groups)
         for slot in self.slots:
             if shared and slot.parameter.requires_grad and not isinstance(slot, Fsdp2Slot):
-                raise engine.unsupported(
+                raise unsupported(
+                    engine,
                     f"training {slot.names[0]!r}, which FSDP2 does not manage and so never reduces,",
                     "Freeze it, take it out of ignored_params, or apply fully_shard to the root module too.",
                 )
 
-    def _watch_unsharded(self, owner: weakref.ref[TorchEngine], slots: Sequence[Fsdp2Slot]) -> None:
-        if (engine := owner()) is None:
+    def _watch_unsharded(self, owner: weakref.ref[Backward[TorchSlot]], slots: Sequence[Fsdp2Slot]) -> None:
+        if (backward := owner()) is None:
             return
         holds_back = not (slots[0].bundle.reduce_grads and slots[0].bundle.all_reduce_grads)
         for slot in slots:
             slot.holds_back = holds_back
             if slot not in self._watched and slot.unsharded is not None:
                 self._watched.add(slot)
-                engine.watch_parameter(slot, slot.unsharded)
+                backward.watch(slot, slot.unsharded)
 
 
 def largest_mesh(found: Sequence[Found]) -> Any:

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
+from gradtap.engines.events import Listener
+from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.slots import TorchSlot
+from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError
 from gradtap.layout.catalog import Slot
 from gradtap.layout.pieces import Pieces, Reduction
 
 
 class PipelineEngine(TorchEngine):
-    staged = True
+    heterogeneous = pipelined = True
     _running = False
 
     def __init__(self, stages: Sequence[tuple[tuple[int, ...], nn.Module]], optimizer: Any, schedule: Any) -> None:
         """`stages` are this rank's chunks, each with a key that sorts it among those of all ranks."""
         super().__init__([chunk for _, chunk in stages], optimizer)
-        self._schedule = schedule
+        self._given_schedule = schedule is not None
+        self._schedule = schedule or _schedule_of([chunk for _, chunk in stages])
         self.name = "PyTorch pipelining" + ("" if self.name == "PyTorch" else f" with {self.name}")
         owners: dict[str, Slot] = {}
         for (key, _), part in zip(stages, self.parts, strict=True):
@@ -36,8 +42,7 @@ class PipelineEngine(TorchEngine):
 
     @classmethod
     def of_schedule(cls, schedule: Any, optimizer: Any) -> PipelineEngine:
-        stages = getattr(schedule, "_stages", None) or [schedule._stage]
-        return cls([((stage.stage_index,), stage.submod) for stage in stages], optimizer, schedule)
+        return cls([((stage.stage_index,), stage.submod) for stage in _stages(schedule)], optimizer, schedule)
 
     @classmethod
     def of_chunks(cls, chunks: Sequence[nn.Module], optimizer: Any) -> PipelineEngine:
@@ -45,22 +50,26 @@ class PipelineEngine(TorchEngine):
         rank = dist.get_rank() if dist.is_initialized() else 0
         return cls([((index, rank), chunk) for index, chunk in enumerate(chunks)], optimizer, None)
 
-    @property
-    def backwards(self) -> int:
-        return super().backwards if self._schedule is None else int(self._schedule._n_microbatches)
-
-    def watch_backward(self) -> None:
-        super().watch_backward()
-        if self._schedule is not None:
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        self.backward.ends_with_autograd = False
+        if self._schedule is None:
+            # Zero-bubble schedules assign what `torch.autograd.grad` returns, so that is all that shows of them.
+            self.backward.on_first_offer = self.backward.begin
+        else:
+            self.backward.fixed_count = int(self._schedule._n_microbatches)
             self.hooks.wrap(self._schedule, "step", self._run)
 
-    def reduction(self, slot: Slot) -> Reduction:
-        if self._schedule is None:
+    def parameters_changed(self) -> None:
+        raise unsupported(self, "freezing or unfreezing parameters of a pipeline", "Detach, and attach again.")
+
+    def reduction(self, slot: TorchSlot) -> Reduction:
+        if not self._given_schedule:
             raise BadValueError("delivering needs the schedule's scaling. Attach to the schedule, not to its chunks.")
         reduction = super().reduction(slot)
         return dataclasses.replace(reduction, divisor=reduction.divisor * self._micro_batch_divisor())
 
-    def gradients(self, slots: Sequence[Any]) -> list[Pieces]:
+    def gradients(self, slots: Sequence[TorchSlot]) -> list[Pieces]:
         """While the schedule runs, it has yet to divide by the number of micro-batches."""
         found = super().gradients(slots)
         if self._running and (divisor := self._micro_batch_divisor()) != 1:
@@ -70,9 +79,32 @@ class PipelineEngine(TorchEngine):
     def _micro_batch_divisor(self) -> int:
         return int(self._schedule._n_microbatches) if getattr(self._schedule, "scale_grads", False) else 1
 
-    def _run(self, step: Any, *args: Any, **kwargs: Any) -> Any:
-        self._running = True
-        try:
+    def _run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._schedule._has_backward:  # The schedule is only evaluating.
             return step(*args, **kwargs)
-        finally:
-            self._running = False
+
+        def run_schedule() -> Any:
+            self._running = True
+            try:
+                return step(*args, **kwargs)
+            finally:
+                self._running = False
+
+        return self.backward.run(run_schedule)
+
+
+def _stages(schedule: Any) -> list[Any]:
+    return getattr(schedule, "_stages", None) or [schedule._stage]
+
+
+def _schedule_of(chunks: Sequence[nn.Module]) -> Any:
+    """The one schedule that trains these chunks, if it has been built. Only it can tell when backward is over."""
+    if (module := sys.modules.get("torch.distributed.pipelining.schedules")) is None:
+        return None
+
+    def trains_them(schedule: Any) -> bool:
+        built = "_stage" in vars(schedule) or "_stages" in vars(schedule)
+        return built and schedule._has_backward and {stage.submod for stage in _stages(schedule)} == set(chunks)
+
+    found = live_instances(subclasses(module._PipelineSchedule), trains_them)
+    return found[0] if len(found) == 1 else None

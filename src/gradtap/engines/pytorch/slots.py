@@ -7,24 +7,23 @@ import functools
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.engines.hooks import WeakHook
+from gradtap.engines.backward import Backward
+from gradtap.engines.hooks import Hooks
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.receiving import was_assigned
-from gradtap.errors import GradtapWarning
+from gradtap.engines.refusals import Named, unsupported
+from gradtap.errors import BadValueError, GradtapWarning
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 from gradtap.layout.placement import Placement
-
-if TYPE_CHECKING:
-    from gradtap.engines.pytorch.engine import TorchEngine
 
 
 @dataclass(eq=False, repr=False)
@@ -32,16 +31,21 @@ class TorchSlot(Slot):
     """A parameter that nothing reduces. The base of the other kinds."""
 
     data_groups: tuple[dist.ProcessGroup, ...] = ()
+    shows_assignments = True
+    """Whether a change to `.grad` that no backward made can only be the user's."""
 
     @property
     def optimized(self) -> torch.Tensor:
         """The tensor that the optimizer holds."""
         return self.parameter
 
-    @property
-    def assigned_by_hand(self) -> bool:
-        """Whether a new tensor in `.grad`, with no backward, can only be the user's. Some wrappers rebuild views."""
-        return type(self) in (TorchSlot, DTensorSlot)
+    def is_engines_view(self, gradient: torch.Tensor) -> bool:
+        """Whether this is a view of the wrapper's buffer, which the wrapper may make anew without any backward."""
+        return False
+
+    def holds_gradient(self) -> bool:
+        """Whether an earlier backward's gradient is still there. It is cheap, and may be asked during backward."""
+        return self.optimized.grad is not None
 
     def gradient(self, scale: float) -> Pieces:
         gradient = self.parameter.grad
@@ -63,11 +67,12 @@ class TorchSlot(Slot):
     def reduction(self, scale: float) -> Reduction:
         return Reduction((), scale)
 
-    def autograd_shape(self) -> tuple[int, ...]:
-        return self.placement.region
-
-    def receivers(self) -> list[torch.Tensor]:
-        return [self.parameter]
+    def as_plain(self, gradient: Any) -> Any:
+        if not dtensor.is_dtensor(gradient):
+            return gradient
+        if any(split.is_partial() for split in gradient.placements):
+            raise BadValueError(f"the gradient for {self.names[0]!r} is Partial. Redistribute it as the parameter is.")
+        return dtensor.local_tensor(gradient)
 
     def steps_on_assigned(self) -> bool:
         """Whether a gradient that late code has put into `.grad` is there, where the optimizer finds it."""
@@ -107,9 +112,8 @@ class DdpSlot(TorchSlot):
 
     ddp: Ddp = field(kw_only=True)
 
-    @property
-    def assigned_by_hand(self) -> bool:
-        return not self.ddp.uses_views
+    def is_engines_view(self, gradient: torch.Tensor) -> bool:
+        return self.ddp.uses_views and gradient._is_view()
 
     def gradient(self, scale: float) -> Pieces:
         gradient, size = self.parameter.grad, self.ddp.size
@@ -141,14 +145,14 @@ class Part:
     def synced(self) -> bool:
         return True
 
-    def watch(self, engine: TorchEngine) -> None:
+    def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         for slot in self.slots:
-            engine.watch_parameter(slot, slot.parameter)
+            backward.watch(slot, slot.parameter)
 
     def note_arrival(self, slot: Slot) -> None:
         """Autograd has accumulated into a slot, of this part or of another."""
 
-    def note_step(self) -> None:
+    def step_ended(self) -> None:
         """A step is over."""
 
     def making_way(self, slots: Collection[Slot]) -> contextlib.AbstractContextManager[None]:
@@ -163,7 +167,7 @@ class Part:
         """Why a step that began now would miss some of the gradient, or nothing."""
         return ""
 
-    def parameters_changed(self, engine: TorchEngine) -> None:
+    def parameters_changed(self, engine: Named) -> None:
         """Raise if the wrapper does not follow a parameter that was unfrozen."""
 
 
@@ -193,9 +197,10 @@ class Ddp(Part):
     def synced(self) -> bool:
         return self._synced or self.size == 1
 
-    def watch(self, engine: TorchEngine) -> None:
-        super().watch(engine)
-        engine.hooks.add(self._wrapper.register_forward_pre_hook(WeakHook(self._forward)))
+    def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
+        super().watch(backward, hooks)
+        # Unlike a forward hook, this is left out of a pickle, and also runs when the script calls `forward` itself.
+        hooks.before(self._wrapper, "_pre_forward", torch.compiler.disable(self._forward))
 
     def note_arrival(self, slot: Slot) -> None:
         # A forward outside no_sync arms DDP for one backward. A second one through the same graph is not reduced.
@@ -205,7 +210,7 @@ class Ddp(Part):
             self._since_forward.add(slot)
             self._synced, self._without_sync = self._armed, not self._wrapper.require_backward_grad_sync
 
-    def note_step(self) -> None:
+    def step_ended(self) -> None:
         if self._without_sync and not self.synced and not self._warned:
             self._warned = True  # no error, since an all-reduce by hand would look the same
             warnings.warn(
@@ -216,10 +221,11 @@ class Ddp(Part):
             )
         self._synced = self._without_sync = False
 
-    def parameters_changed(self, engine: TorchEngine) -> None:
+    def parameters_changed(self, engine: Named) -> None:
         for slot in self.slots:
             if slot.parameter.requires_grad and slot not in self._reduced and self.size > 1:
-                raise engine.unsupported(
+                raise unsupported(
+                    engine,
                     f"training {slot.names[0]!r}, which DDP ignores or found frozen and so never reduces,",
                     "Freeze it, or wrap the model in DDP again.",
                 )
@@ -231,7 +237,7 @@ class Ddp(Part):
             return "DDP is still waiting for parameters that backward did not reach. Set find_unused_parameters=True."
         return ""
 
-    def _forward(self, *_: object) -> None:
+    def _forward(self) -> None:
         if torch.is_grad_enabled():
             self._armed, self._since_forward = self._wrapper.require_backward_grad_sync, set()
 

@@ -22,13 +22,15 @@ _HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib takes longer to impo
 
 # By module: a class, its methods, and the function in worker.py that is called first.
 _MARKS = {
-    "torch.amp.grad_scaler": [("GradScaler", ["step"], "scaler_steps")],
+    "torch.amp.grad_scaler": [("GradScaler", ["step"], "scaler_steps"), ("GradScaler", ["scale"], "loss_scaled")],
+    "torch.distributed.fsdp.sharded_grad_scaler": [("ShardedGradScaler", ["scale"], "loss_scaled")],
     "transformers.trainer": [("Trainer", ["train"], "trainer_starts")],
     "lightning.pytorch.loops.fit_loop": [("_FitLoop", ["run"], "fit_loop_starts")],
     "pytorch_lightning.loops.fit_loop": [("_FitLoop", ["run"], "fit_loop_starts")],
     "deepspeed.runtime.engine": [("DeepSpeedEngine", ["backward", "step"], "engine_trains")],
     "deepspeed.runtime.pipe.engine": [("PipelineEngine", ["train_batch"], "engine_trains")],
-    "torch.optim.optimizer": [],
+    "torch.optim.optimizer": [("Optimizer", ["__init__"], "optimizer_made")],
+    "torch.autograd": [],
 }
 
 
@@ -65,10 +67,24 @@ def _mark(cls: type, name: str, event: str) -> None:
     setattr(cls, name, marked)
 
 
+def _mark_backward(autograd: Any) -> None:
+    original = autograd.backward
+
+    @functools.wraps(original)
+    def backward(*args: object, **kwargs: object) -> None:
+        original(*args, **kwargs)
+        if _worker.cache_info().currsize:  # a process that has made no optimizer need not load gradtap
+            _tell("backward_ended")
+
+    autograd.backward = backward
+
+
 def _imported(module: ModuleType) -> None:
     try:
         if module.__name__ == "torch.optim.optimizer":
             module.register_optimizer_step_pre_hook(lambda optimizer, *_: _tell("optimizer_steps", optimizer))
+        if module.__name__ == "torch.autograd":
+            _mark_backward(module)
         for cls, methods, event in _MARKS[module.__name__]:
             for name in methods:
                 _mark(getattr(module, cls), name, event)

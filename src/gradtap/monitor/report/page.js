@@ -99,6 +99,10 @@ function strip(steps, labels, name, colour) {
 function drawTotal() {
   const curves = runs.map((run) => run.total.curve("total"));
   const traces = runs.map((run, at) => line(run, curves[at]));
+  for (const run of runs.filter((run) => run.total.names.includes("clipped"))) {
+    const trace = line(run, run.total.curve("clipped"));
+    traces.push({ ...trace, name: `${trace.name}, after clipping`, showlegend: true, line: { ...trace.line, dash: "dot" } });
+  }
   const yaxis = normAxis(traces);
   const events = (wanted) => runs.flatMap((run, at) =>
     run.events.filter(([kind]) => kind === wanted).map(([, first, last]) => ({ run, first, last, ...curves[at] })));

@@ -22,6 +22,7 @@ BADGES = {
     "absent": "absent",
     "zero": "zero",
     "overflow": "overflow",
+    "clip": "clipping",
     "note": "log",
     "fine": "fine",
     "trend": "trend",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gradtap.monitor.findings import Finding, findings_of
 from gradtap.monitor.log import Log
+from gradtap.monitor.record import Record
 from gradtap.monitor.report.thinning import span_edges, thin_rows, thin_total
 from gradtap.text import listed, plural
 
@@ -102,6 +103,7 @@ def _remarks(log: Log, findings: Sequence[Finding]) -> Iterator[Remark]:
     if overflows := of_kind["overflow"]:
         later = f" It came again at {listed([one.when for one in overflows[1:]])}." if overflows[1:] else ""
         yield Remark("overflow", f"{overflows[0]}{later}")
+    yield from _clipping(log.records)
     if not math.isfinite(log.records[-1].norm):
         yield Remark("note", f"The log ends at step {log.records[-1].step} with a gradient that is not finite.")
     if log.restarts:
@@ -115,3 +117,20 @@ def _remarks(log: Log, findings: Sequence[Finding]) -> Iterator[Remark]:
         tenth = max(len(norms) // 10, 1)
         early, late = statistics.median(norms[:tenth]), statistics.median(norms[-tenth:])
         yield Remark("trend", f"The total norm went from about {early:.3g} at the start to {late:.3g} at the end.")
+
+
+def _clipping(records: Sequence[Record]) -> Iterator[Remark]:
+    if scaled := [record for record in records if math.isfinite(record.clip) and record.clip != 1]:
+        most = min(scaled, key=lambda record: record.clip)
+        yield Remark(
+            "clip",
+            f"The script scaled the gradient at {len(scaled):,} of {plural(len(records), 'recorded step')}, by a "
+            f"median of {statistics.median(record.clip for record in scaled):.3g}. The smallest factor was "
+            f"{most.clip:.3g}, at step {most.step}. All norms are from before that, except for the dotted curve.",
+        )
+    if unknown := [record.step for record in records if not math.isfinite(record.clip)]:
+        yield Remark(
+            "clip",
+            f"At step {listed(unknown)} the script changed the gradient by no one factor, and the norms may be from "
+            "after that.",
+        )

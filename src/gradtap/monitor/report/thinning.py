@@ -40,10 +40,12 @@ class Peaks:
 
 
 def thin_total(records: Sequence[Record], most: int) -> Peaks:
+    """The total norm; and, if the script ever clipped, the norm that it handed to the step."""
     spans = list(_spans(records, most))
-    peaks = Peaks(["total"], len(spans))
+    peaks = Peaks(["total", "clipped"] if any(record.clip != 1 for record in records) else ["total"], len(spans))
     for at, span in enumerate(spans):
-        peaks.fill(at, _steps(span), np.array([[record.norm] for record in span]))
+        norms = np.array([[record.norm, record.norm * abs(record.clip)] for record in span])
+        peaks.fill(at, _steps(span), norms[:, : len(peaks.names)])
     return peaks
 
 

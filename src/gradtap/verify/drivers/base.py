@@ -62,7 +62,7 @@ class Driver(ABC):
     def before_clipping(self) -> None:
         """For a loop that clips by itself: run the `before_step` hooks now, as under a trainer."""
         if self._grads is not None:
-            self._grads._view.tap.begin_step()
+            self._grads._view.tap.lifecycle.prepare_step()
 
     def train(self, course: Course) -> None:
         for _ in range(course.most_attempts):

@@ -1,0 +1,170 @@
+"""Watching autograd: when a backward begins and ends, and which parameters it reaches."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.autograd import Variable
+
+from gradtap.engines.events import Event
+from gradtap.engines.hooks import Hooks, WeakHook
+from gradtap.layout.catalog import Slot
+
+S = TypeVar("S", bound=Slot)
+T = TypeVar("T")
+
+# Autograd calls one run of backward, or of `torch.autograd.grad`, a graph task. Outside any, the id is -1.
+_current_task = torch._C._current_graph_task_id
+_NO_TASK = -1
+
+_thread = threading.local()
+
+
+def inside_backward() -> bool:
+    """Whether autograd is still at work around this call. That is no longer so in the hooks that run at its end."""
+    return _current_task() not in (_NO_TASK, getattr(_thread, "ending", _NO_TASK))
+
+
+class Backward(Generic[S]):
+    """Reports each backward of one model. An adapter adjusts it through the attributes that `__init__` describes."""
+
+    def __init__(self, hooks: Hooks) -> None:
+        self.arrivals: dict[S, int] = {}
+        """How often autograd has accumulated into each slot since the last step, in the order of backward."""
+        self.withheld: dict[S, None] = {}
+        """Trainable slots that autograd handed None, and that nothing has been written to since."""
+        self.report: Callable[[Event], None] = lambda event: None
+        self.on_first_offer: Callable[[], None] = lambda: None
+        """Called once in each graph task, before autograd has accumulated anything. It may never do so."""
+        self.on_begin: Callable[[], None] = lambda: None
+        """Called before a beginning is reported, and perhaps again during the same backward."""
+        self.on_arrival: Callable[[S], None] = lambda slot: None
+        self.is_withheld: Callable[[S], bool] = lambda slot: True
+        """Asked when autograd hands a slot None. Some layers have stored the gradient themselves by then."""
+        self.ends_with_autograd = True
+        """False under a pipeline, where one backward consists of many of autograd's."""
+        self.muted = False
+        """Set while an optimizer evaluates its closure again, as L-BFGS does. Those backwards are part of its step."""
+        self.fixed_count: int | None = None
+        """The number of micro-batches, where a schedule states it."""
+        self._hooks = hooks
+        self._slots: dict[str, S] = {}  # Hooks know their slot by name, or they would keep the model alive.
+        self._engine_calls = 0
+        self._offered_in: int | None = None
+        self._began_in: int | None = None
+        self._awaited: set[int] = set()
+
+    @property
+    def count(self) -> int:
+        """The number of micro-batches since the last step."""
+        return self.fixed_count or max(self.arrivals.values(), default=0)
+
+    def watch(self, slot: S, leaf: torch.Tensor) -> None:
+        """Notice when autograd reaches `leaf`, which is the slot's parameter or what stands for it in forward."""
+        if not leaf.is_floating_point() or leaf.is_inference():
+            return
+        trainable = leaf.requires_grad
+        leaf.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
+        self._hooks.add(self.watch_temporary(slot, leaf))
+        self._hooks.add(leaf.register_post_accumulate_grad_hook(WeakHook(self._accumulated, slot.names[0])))
+        leaf.requires_grad = trainable
+
+    def watch_temporary(self, slot: S, tensor: torch.Tensor) -> Any:
+        """Notice if autograd hands None to what stands for the slot in one forward. The hook goes with the tensor."""
+        self._slots[slot.names[0]] = slot
+        return tensor.register_hook(WeakHook(self._offered, slot.names[0]))
+
+    def run(self, backward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call the engine's own backward or schedule. Its return is the end, since it goes on after autograd does."""
+        self._engine_calls += 1
+        try:
+            self.begin()
+            result = backward(*args, **kwargs)
+        except BaseException:
+            self.report(Event.BACKWARD_FAILED)
+            raise
+        finally:
+            self._engine_calls -= 1
+        if not self._engine_calls:
+            self.report(Event.BACKWARD_ENDED)
+        return result
+
+    def begin(self) -> None:
+        """Report that a backward is under way, and see to it that its end is reported too."""
+        if self.muted:
+            return
+        self._began_in = task = _current_task()
+        self.on_begin()
+        if self._engine_calls or not self.ends_with_autograd:
+            self.report(Event.BACKWARD_BEGAN)
+        elif task == _NO_TASK:  # Something other than autograd is calling the parameters' hooks.
+            self.report(Event.GRADIENT_FOUND)
+        else:
+            self.report(Event.BACKWARD_BEGAN)
+            self._await_end()
+
+    def arrive(self, slot: S) -> None:
+        """Note that autograd has accumulated into a slot."""
+        if _current_task() != self._began_in:
+            self.begin()
+        self.arrivals[slot] = self.arrivals.get(slot, 0) + 1
+        self.on_arrival(slot)
+
+    def poll(self) -> None:
+        """Autograd calls nothing back when it raises, so a backward that is gone without having ended has failed."""
+        if self._awaited and _current_task() == _NO_TASK:
+            self._awaited.clear()
+            self.report(Event.BACKWARD_FAILED)
+
+    def forget(self) -> None:
+        """The gradient has been consumed or thrown away."""
+        self.arrivals, self.withheld, self._began_in = {}, {}, None
+
+    def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
+        # This also runs under `torch.autograd.grad`, which leaves no gradient behind, so it is no sign of a backward.
+        if (task := _current_task()) != self._offered_in:
+            self._offered_in = task
+            self.on_first_offer()
+        if gradient is None and self.is_withheld(slot := self._slots[name]):
+            self.begin()
+            self.withheld[slot] = None
+
+    def _accumulated(self, name: str, _: torch.Tensor) -> None:
+        self.arrive(self._slots[name])
+
+    def _await_end(self, *_: object) -> None:
+        if (task := _current_task()) not in self._awaited:
+            self._awaited.add(task)
+            # DDP and FSDP finish in callbacks of their own, which may be queued later than this one. A callback that
+            # is queued by a callback comes after them all.
+            queue = Variable._execution_engine.queue_callback
+            queue(functools.partial(queue, self._task_ended))
+
+    def _task_ended(self) -> None:
+        if (outer := torch._C._current_autograd_node()) is not None:
+            # Reentrant checkpointing runs a backward inside a node of the real one, which goes on in the next nodes.
+            for node, _ in outer.next_functions:
+                if node is not None:
+                    _once(node, self._await_end)
+            return
+        self._awaited.clear()
+        previous, _thread.ending = getattr(_thread, "ending", _NO_TASK), _current_task()
+        try:
+            self.report(Event.BACKWARD_ENDED)
+        finally:
+            _thread.ending = previous
+
+
+def _once(node: Any, action: Callable[[], None]) -> None:
+    """Call `action` before the node's next run. A node that accumulates into a parameter outlives its graph."""
+
+    def hook(_: object) -> None:
+        if pending:
+            pending.pop().remove()
+            action()
+
+    pending = [node.register_prehook(hook)]

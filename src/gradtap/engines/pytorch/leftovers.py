@@ -1,0 +1,47 @@
+"""Noticing gradients that pass no hook: those from `autograd.grad` or `torch.func`, put into `.grad` by hand."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.slots import TorchSlot
+
+
+class Leftovers:
+    """What was in `.grad` when the last step ended, or the gradient was cleared."""
+
+    def __init__(self, slots: Sequence[TorchSlot]) -> None:
+        self._slots = [slot for slot in slots if slot.shows_assignments]
+        self.remember()
+
+    def remember(self) -> None:
+        gradients = [slot.optimized.grad for slot in self._slots]
+        self._seen = [None if grad is None else (weakref.ref(grad), _version(grad)) for grad in gradients]
+
+    def were_replaced(self) -> bool:
+        """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
+        written = []
+        for slot, seen in zip(self._slots, self._seen, strict=True):
+            if (gradient := slot.optimized.grad) is None or slot.is_engines_view(gradient):
+                continue
+            if seen is None or seen[0]() is not gradient:
+                return True
+            if _version(gradient) != seen[1]:
+                written.append(gradient)
+        return any_nonzero(written)
+
+
+def any_nonzero(tensors: Sequence[torch.Tensor]) -> bool:
+    """This waits for each device once."""
+    found = [(tensor._values() if tensor.is_sparse else dtensor.local_tensor(tensor)).any() for tensor in tensors]
+    devices = {flag.device for flag in found}
+    return any(torch.stack([flag for flag in found if flag.device == device]).any() for device in devices)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """The number of writes in place, which tensors from inference mode do not keep."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,101 @@
+"""Taking apart what the loop steps: one torch optimizer or several, perhaps inside containers and wrappers.
+
+A *leaf* is a torch optimizer that updates parameters itself. A *wrapper* is an object whose `step` does more around
+that of a leaf: Lookahead, SAM, torchtitan's container, or a subclass that calls `super().step()`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from gradtap.engines.refusals import Named, unsupported
+from gradtap.errors import BadValueError
+
+# A wrapper with one of these scales the loss in a way of its own, which a read would have to undo.
+_SCALING_MARKS = ("loss_scale", "cur_scale", "loss_scaler", "scaler", "grad_scaler")
+
+
+class Optimizers:
+    def __init__(self, given: object, engine: Named) -> None:
+        self._engine = engine
+        self._members: dict[int, tuple[Any, list[Optimizer]]] = {}
+        self.wrappers: list[Any] = []
+        if given is not None and not listed(given):
+            raise BadValueError("the list of optimizers is empty. Pass those that the loop steps, or none at all.")
+        found = [leaf for optimizer in listed(given) for leaf in self._open(optimizer)]
+        self.leaves: tuple[Optimizer, ...] = tuple({id(leaf): leaf for leaf in found}.values())
+
+    def __iter__(self) -> Iterator[Any]:
+        """Everything that has a `step`: the leaves and the wrappers."""
+        return (member for member, _ in self._members.values())
+
+    def leaves_of(self, optimizer: object) -> list[Optimizer]:
+        """What a call of its `step` steps. That is nothing for an optimizer of some other model."""
+        return self._members[id(optimizer)][1] if id(optimizer) in self._members else []
+
+    def groups(self) -> list[tuple[Optimizer, dict[str, Any]]]:
+        """The parameter groups of all leaves, in the order in which statistics number them."""
+        return [(leaf, group) for leaf in self.leaves for group in leaf.param_groups]
+
+    def _open(self, optimizer: Any) -> list[Optimizer]:
+        if id(optimizer) not in self._members:
+            # The entry is made early, since an inner optimizer may point back to its wrapper.
+            self._members[id(optimizer)] = optimizer, (leaves := [])
+            inner = inner_optimizers(optimizer)
+            leaves += [leaf for one in inner for leaf in self._open(one)] or [self._require_leaf(optimizer)]
+            if inner or _extends_a_step(type(optimizer)):
+                self.wrappers.append(self._require_wrapper(optimizer))
+        return self._members[id(optimizer)][1]
+
+    def _require_leaf(self, optimizer: Any) -> Optimizer:
+        if not isinstance(optimizer, Optimizer) or not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            raise unsupported(
+                self._engine,
+                f"an optimizer of type {type(optimizer).__name__}",
+                "Pass the torch optimizers that the loop steps, and the model as its engine returned it.",
+            )
+        if getattr(optimizer, "_overlap_with_ddp", False):
+            setting = "ZeroRedundancyOptimizer with overlap_with_ddp=True, which steps during backward,"
+            raise unsupported(self._engine, setting)
+        return optimizer
+
+    def _require_wrapper(self, wrapper: Any) -> Any:
+        if not isinstance(wrapper, Optimizer) and any(getattr(wrapper, mark, None) for mark in _SCALING_MARKS):
+            raise unsupported(
+                self._engine,
+                f"an optimizer of type {type(wrapper).__name__}, which scales the loss itself,",
+                "Pass the model as its engine returned it, or use a torch GradScaler.",
+            )
+        return wrapper
+
+
+def listed(given: object) -> list[Any]:
+    """The items of a plain list, tuple or dict; or else the one thing that was given."""
+    if isinstance(given, Mapping | list | tuple) and not hasattr(given, "step"):
+        return list(given.values() if isinstance(given, Mapping) else given)
+    return [] if given is None else [given]
+
+
+def inner_optimizers(optimizer: object) -> list[Any]:
+    """The optimizers among its attributes, if between them they step all of its parameters."""
+    if type(optimizer).__module__.startswith("torch.") or not callable(getattr(optimizer, "step", None)):
+        return []
+    values = [*getattr(optimizer, "__dict__", {}).values(), *(optimizer if isinstance(optimizer, list) else ())]
+    items = (item for value in values for item in listed(value) if item is not optimizer)
+    inner = [item for item in items if hasattr(type(item), "step") and hasattr(item, "param_groups")]
+    covered = {key for item in inner for key in _parameter_ids(item)}
+    return inner if inner and covered.issuperset(_parameter_ids(optimizer)) else []
+
+
+def _parameter_ids(optimizer: object) -> list[int]:
+    return [id(parameter) for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+
+
+def _extends_a_step(cls: type) -> bool:
+    """Whether its `step` overrides a real one. Torch may have put its hooks around both, and would run them twice."""
+    steps = (vars(base).get("step") for base in cls.__mro__ if base is not Optimizer)
+    return len({inspect.unwrap(step) for step in steps if step}) > 1

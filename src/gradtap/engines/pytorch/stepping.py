@@ -1,0 +1,183 @@
+"""Where the step of torch optimizers begins and ends. It begins with the first of them, and ends with the last."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradtap.engines.backward import inside_backward
+from gradtap.engines.base import Engine
+from gradtap.engines.counting import recorded_steps
+from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
+from gradtap.engines.pytorch.optimizers import Optimizers
+from gradtap.engines.pytorch.scaler import Scaling
+
+
+class _Skipped(BaseException):
+    """Carries a closure's loss out of a wrapper, whose own part of a skipped step must not run either."""
+
+
+class Stepping:
+    """Leaves are followed through their own hooks, since LR schedulers and Accelerate replace `step` at will.
+
+    Hooks cannot cancel a step, so a skipped leaf runs on gradients of None, which torch optimizers pass over.
+    """
+
+    def __init__(
+        self, engine: Engine[Any], optimizers: Optimizers, scaling: Scaling, has_gradients: Callable[[], bool]
+    ) -> None:
+        self._engine, self._optimizers, self._scaling, self._has_gradients = engine, optimizers, scaling, has_gradients
+        self._done: set[Optimizer] = set()
+        """The leaves that have had their turn in this step."""
+        self._depth = 0
+        """How many calls of a wrapper's or the scaler's `step` are under way. The step cannot end inside them."""
+        self._counters: dict[Optimizer, list[Any]] = {}
+
+    def install(self) -> None:
+        hooks = self._engine.hooks
+        for leaf in self._optimizers.leaves:
+            hooks.add(leaf.register_step_pre_hook(torch.compiler.disable(self._leaf_begins)))
+            hooks.add(leaf.register_step_post_hook(torch.compiler.disable(self._leaf_ended)))
+            hooks.add(leaf.register_load_state_dict_post_hook(self.count_steps))
+        for wrapper in self._optimizers.wrappers:
+            hooks.wrap(wrapper, "step", functools.partial(self._wrapper_step, wrapper))
+        self.count_steps()
+
+    def count_steps(self, *_: object) -> None:
+        # ZeroRedundancyOptimizer keeps its state in an inner optimizer.
+        self._engine.listener.resume(recorded_steps(*(getattr(one, "optim", one) for one in self._optimizers.leaves)))
+
+    def close_open_step(self) -> None:
+        """A new gradient is coming although some optimizers have not stepped. They have sat this step out."""
+        if self._done and self._engine.listener.phase is Phase.STEPPING:
+            if inside_backward():
+                self._engine.listener.report(Event.STEP_ABANDONED)
+            else:
+                self._engine.listener.end_step()
+
+    def step_ended(self) -> None:
+        self._done.clear()
+
+    def scaler_step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """The optimizer's own hooks would miss a step that the scaler leaves out for an overflow."""
+        if not self._optimizers.leaves_of(optimizer):
+            return step(optimizer, *args, **kwargs)
+        self._scaling.is_applied = True  # This step divides by the scale, whether or not the loss was multiplied by it.
+        with self._turn_of(optimizer):
+            if self._begin():
+                return step(optimizer, *args, **kwargs)
+            self._scaling.pass_over(optimizer)
+            return None
+
+    def _wrapper_step(self, wrapper: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if all(map(self._is_warm_up, self._optimizers.leaves_of(wrapper))):
+            return step(*args, **kwargs)
+        with self._turn_of(wrapper):
+            try:
+                # With a closure there is no gradient yet, or not the final one, so the step begins at the leaf.
+                if _closure(args, kwargs) or self._begin():
+                    return step(*args, **kwargs)
+            except _Skipped as skipped:
+                if self._depth > 1:
+                    raise
+                return skipped.args[0]
+            return None
+
+    @contextlib.contextmanager
+    def _turn_of(self, optimizer: Any) -> Iterator[None]:
+        leaves = self._optimizers.leaves_of(optimizer)
+        if not self._depth and self._done.issuperset(leaves):
+            self.close_open_step()
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._engine.backward.muted &= bool(self._depth)
+        self._finish(leaves)
+
+    def _leaf_begins(self, leaf: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_warm_up(leaf):
+            return None
+        if not self._depth and leaf in self._done:
+            self.close_open_step()
+        if (closure := _closure(args[1:], kwargs)) is None:
+            self._begin_leaf(leaf, None)
+            return None
+        calls = 0
+
+        def evaluate() -> Any:
+            nonlocal calls
+            calls += 1
+            backward = self._engine.backward
+            was_muted, backward.muted = backward.muted, backward.muted or calls > 1
+            try:
+                loss = closure()
+            finally:
+                backward.muted = was_muted
+            if calls == 1:
+                self._begin_leaf(leaf, loss)
+            return loss
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": evaluate}
+        return (args[0], evaluate, *args[2:]), kwargs
+
+    def _begin_leaf(self, leaf: Optimizer, loss: object) -> None:
+        if self._begin():
+            return
+        if self._depth:
+            raise _Skipped(loss)
+        # Fused optimizers from Apex and its relatives count steps by group, with or without gradients.
+        self._counters[leaf] = [_copy(group.get("step")) for group in leaf.param_groups]
+
+    def _leaf_ended(self, leaf: Optimizer, *_: object) -> None:
+        for group, counter in zip(leaf.param_groups, self._counters.pop(leaf, ()), strict=False):
+            if counter is not None:
+                group["step"] = counter
+            else:
+                group.pop("step", None)
+        self._finish([leaf])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin(self) -> bool:
+        """Begin the step, unless that has been done. False if it is to be skipped."""
+        engine, listener = self._engine, self._engine.listener
+        if listener.phase is not Phase.STEPPING and not inside_backward():
+            engine.poll()
+        if listener.phase in WITHOUT_GRADIENT and self._has_gradients():
+            # No backward has brought these gradients, but this step consumes them.
+            listener.report(Event.GRADIENT_FOUND)
+        proceed = listener.begin_step()
+        engine.backward.muted = bool(self._depth)  # A wrapper's further backwards are part of this step.
+        return proceed
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _finish(self, leaves: list[Optimizer]) -> None:
+        if self._engine.listener.phase is Phase.STEPPING:
+            self._done.update(leaves)
+            if not self._depth and len(self._done) == len(self._optimizers.leaves):
+                self._engine.listener.end_step()
+
+    def _is_warm_up(self, leaf: Optimizer) -> bool:
+        """Distributed checkpointing makes a fresh optimizer create its state by a step at a learning rate of zero.
+
+        https://github.com/pytorch/pytorch/issues/164929
+        """
+        if self._engine.listener.phase not in WITHOUT_GRADIENT or leaf.state:
+            return False
+        return all(group.get("lr") == 0 for group in leaf.param_groups) and self._has_gradients()
+
+
+def _closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    closure = kwargs.get("closure", args[0] if args else None)
+    return closure if callable(closure) else None
+
+
+def _copy(counter: Any) -> Any:
+    return counter.clone() if isinstance(counter, torch.Tensor) else counter

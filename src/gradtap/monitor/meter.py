@@ -1,0 +1,160 @@
+"""Measuring the gradient as backward left it, although the ranks meet only at the step, after the script's clipping.
+
+No rank knows which backward is the last of a step. So each takes a small sample after every backward, and measures in
+full after the one that is likely to be the last. At the step, a second sample shows what the script has done since. If
+the guess was wrong, the gradient is measured then, and the script's factor is divided out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradtap.api.view import View
+from gradtap.comm.call import Call
+from gradtap.layout.catalog import Catalog, Entry
+from gradtap.layout.pieces import is_reduced
+from gradtap.monitor.sample import Sample, common_factor, sampled
+from gradtap.ops.histograms import Histogram, Histograms
+from gradtap.ops.statistics import Moments, Norms, Stats, total_norm
+
+_SAME = 1e-6
+"""A factor this near to 1 is rounding, as from averaging by hand."""
+
+
+class Reading(NamedTuple):
+    entries: Sequence[Entry]
+    table: Callable[[Sequence[str]], Stats]
+    histograms: list[Histogram]
+    clip: float
+    """The factor by which the script has scaled the gradient since, or NaN if the figures include what it did."""
+
+
+class _Measurement:
+    """This rank's part of the figures. It is prepared in a call of its own, which another call then includes."""
+
+    def __init__(self, view: View, histograms: bool, divisor: float = 1.0) -> None:
+        self.call = view.call("watch")
+        self.access = access = view.read(self.call)
+        if divisor != 1:
+            access.pieces = [[dataclasses.replace(p, scale=p.scale * divisor) for p in some] for some in access.pieces]
+        self._moments = Moments(self.call, access)
+        self._histograms = Histograms(self.call, access) if histograms else None
+
+    def finish(self) -> Reading:
+        table = self._moments.finish()
+        return Reading(self.access.entries, table, self._histograms.finish() if self._histograms else [], 1.0)
+
+
+class Meter:
+    """`backward_ended` and `step_announced` look on without communicating, and `prepare` is part of a call."""
+
+    def __init__(self, view: View, histograms: bool) -> None:
+        self._view, self._histograms = view, histograms
+        self._chosen: tuple[Catalog, list[Entry]] | None = None
+        self._usual_backwards: int | None = None
+        self._was_unsynced = False
+        self._early: _Measurement | None = None
+        self._left: Sample | None = None
+        """Of the gradient as backward left it."""
+        self._handed: Sample | None = None
+        """Of the gradient as the script handed it to the step."""
+        self._writes = 0
+
+    def backward_ended(self) -> None:
+        self._early = self._left = self._handed = None
+        with contextlib.suppress(Exception):  # The same fault will be met at the step, where all ranks hear of it.
+            self._left = self.sample()
+            if self._may_be_last() and all(map(is_reduced, self._view.source.pieces(self._sampled()))):
+                early = _Measurement(self._view, self._histograms)
+                if not any(early.access.unreduced):
+                    early.access.pieces = []  # If the script drops this gradient, its memory must come free.
+                    self._early = early
+
+    def step_announced(self) -> None:
+        tap, self._handed = self._view.tap, None
+        if self._left and tap.lifecycle.is_settled:
+            with contextlib.suppress(Exception):
+                self._handed, self._writes = self.sample(), tap.gradients.writes
+
+    def prepare(self, call: Call, *, after_hooks: bool) -> Callable[[], Reading]:
+        """Returns what finishes the reading once the call is agreed. The edits of earlier hooks are part of it."""
+        left, handed, early = self._left, self._handed, self._early
+        if not left or not handed or (after_hooks and self._was_edited(handed)) or self._is_outdated(early):
+            early = None
+        measurement = early or _Measurement(self._view, self._histograms)
+        call.include(measurement.call)
+        changed = bool(left and handed and not left.equals(handed))
+        flags = call.share([changed, bool(early), not early, bool(left and left.is_coarse)])
+
+        def finish() -> Reading:
+            any_changed, any_early, any_late, coarse = flags.resolve()
+            factor = self._factor(left, handed, coarse) if any_changed else 1.0
+            if any_late and 0 < factor < math.inf and (any_early or factor != 1):
+                return self._measure_now(factor)._replace(clip=factor)
+            if any_late:
+                reading = self._measure_now(1.0) if any_early else measurement.finish()
+                return reading if factor == 1 else reading._replace(clip=math.nan)
+            reading = measurement.finish()
+            return reading._replace(clip=self._ratio_to(reading) if math.isnan(factor) else factor)
+
+        return finish
+
+    def step_passed(self) -> None:
+        """Call this once for each step, whether it is measured or not."""
+        self._usual_backwards = self._view.tap.lifecycle.backwards
+        self._early = self._left = self._handed = None
+        self._was_unsynced = False
+
+    def sample(self) -> Sample:
+        return Sample(self._view.source, self._sampled(), self._view.tap.engine.device)
+
+    def _sampled(self) -> list[Entry]:
+        catalog = self._view.tap.binding.catalog
+        if self._chosen is None or self._chosen[0] is not catalog:
+            self._chosen = catalog, sampled(self._view.entries_in(catalog))
+        return self._chosen[1]
+
+    def _may_be_last(self) -> bool:
+        tap = self._view.tap
+        count, was_unsynced, self._was_unsynced = tap.lifecycle.backwards, self._was_unsynced, not tap.engine.synced
+        if self._was_unsynced or tap.engine.backward.withheld:
+            return False
+        if self._usual_backwards is None:
+            return was_unsynced or count.bit_count() == 1
+        return was_unsynced or count == self._usual_backwards
+
+    def _was_edited(self, handed: Sample) -> bool:
+        return self._view.tap.gradients.writes != self._writes or not handed.equals(self.sample())
+
+    def _is_outdated(self, early: _Measurement | None) -> bool:
+        """Parameters may have been frozen since. Whatever forbids a read now is raised here."""
+        if early is None:
+            return True
+        self._view.source.for_reading().require_readable(early.access.entries)
+        return early.access.entries != self._view.entries_in(self._view.tap.binding.catalog)
+
+    def _factor(self, left: Sample | None, handed: Sample | None, coarse: bool) -> float:
+        """Summed over the ranks, a gradient that the script has averaged by hand is seen to be the same one."""
+        pair = torch.stack([left.values(), handed.values()]) if left and handed else Sample.nothing(2)
+        before, after = self._view.tap.binding.ranks.sum(pair).cpu()
+        factor = common_factor(before, after, coarse=coarse)
+        return 1.0 if abs(factor - 1) < _SAME else factor
+
+    def _measure_now(self, divisor: float) -> Reading:
+        with self._view.call("watch(), measuring again") as call:
+            measurement = _Measurement(self._view, self._histograms, divisor)
+            call.include(measurement.call)
+        return measurement.finish()
+
+    def _ratio_to(self, reading: Reading) -> float:
+        """Where the script has scaled parts by factors of their own, what it has done to the total norm."""
+        with self._view.call("watch(), measuring the clipped norm") as call:
+            norms = Norms(call, self._view.read(call), 2)
+        after, before = total_norm(norms.finish(), 2), reading.table([""] * len(reading.entries))[""].norm
+        return after / before if before else math.nan

@@ -1,0 +1,67 @@
+"""A few thousand of the gradient's values: enough to tell whether it was scaled since, and by how much."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from gradtap.layout.catalog import Entry
+from gradtap.sources.base import Source
+
+_TENSORS, _VALUES = 16, 256
+
+# How far the values may lie from one common factor, relative to their norm. Scaling rounds each of them once.
+_ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-2
+
+
+def sampled(entries: Sequence[Entry]) -> list[Entry]:
+    """The entries to take samples from, spread evenly over those of this rank."""
+    held = [entry for entry in entries if entry.slot]
+    count = min(len(held), _TENSORS)
+    return [held[(2 * at + 1) * len(held) // (2 * count)] for at in range(count)]
+
+
+class Sample:
+    """It has one shape on all ranks and is linear in the gradient, so the ranks' samples can be added up."""
+
+    def __init__(self, source: Source, entries: Sequence[Entry], device: torch.device) -> None:
+        self._raw = torch.zeros(_TENSORS, _VALUES, dtype=torch.float64, device=device)
+        self._scales = [1.0] * _TENSORS
+        self.is_coarse = False
+        """Whether some of the values have only 16 bits."""
+        for at, pieces in enumerate(source.pieces(entries)):
+            if pieces and (values := pieces[0].values.detach()).numel():
+                while values.dim() > 1 and not values.is_contiguous():
+                    values = values[0]
+                count = min(values.numel(), _VALUES)
+                stride = values.numel() // count * (values.stride(0) if values.dim() == 1 else 1)
+                self._raw[at, :count] = values.as_strided((count,), (stride,))
+                self._scales[at] = pieces[0].scale
+                self.is_coarse |= values.dtype.itemsize < 4
+
+    @staticmethod
+    def nothing(count: int) -> torch.Tensor:
+        """What a rank without samples adds to those of the others."""
+        return torch.zeros(count, _TENSORS * _VALUES, dtype=torch.float64, device="cpu")
+
+    def values(self) -> torch.Tensor:
+        """Without the loss scale, on the host."""
+        return (self._raw.cpu() / torch.tensor(self._scales, dtype=torch.float64, device="cpu")[:, None]).view(-1)
+
+    def factor_to(self, later: Sample) -> float:
+        """What this rank's values were multiplied by, or 1 if that was no one factor."""
+        factor = 1.0 if self.equals(later) else common_factor(self.values(), later.values(), coarse=self.is_coarse)
+        return 1.0 if math.isnan(factor) else factor
+
+    def equals(self, other: Sample) -> bool:
+        return other is self or torch.equal(self.values().nan_to_num(), other.values().nan_to_num())
+
+
+def common_factor(before: torch.Tensor, after: torch.Tensor, *, coarse: bool) -> float:
+    """The factor that turns `before` into `after`, by least squares. It is NaN if no one factor does."""
+    factor = float(before.dot(after) / before.dot(before))
+    misfit = float((after - factor * before).norm())
+    is_common = misfit <= (_ROUNDING_IN_16_BITS if coarse else _ROUNDING) * float(after.norm())
+    return factor if is_common else math.nan

@@ -1,0 +1,37 @@
+"""A source's part in one collective call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradtap.comm.call import Call
+from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import is_reduced
+from gradtap.sources.base import Source
+
+
+class Access:
+    """This rank's pieces of some entries, and, once the call is agreed, what the ranks together have of them."""
+
+    def __init__(self, call: Call, source: Source, entries: Sequence[Entry]) -> None:
+        source.require_readable(entries)
+        call.require_same((source.kind, source.serial, [entry.index for entry in entries]))
+        self.ranks, self.source, self.entries = call.ranks, source, entries
+        self.pieces = source.pieces(entries)
+        self._present = call.share(map(bool, self.pieces))
+        unreduced = [not is_reduced(some) for some in self.pieces]
+        if not source.opens_reduced:
+            # A write may add a piece then. And with one data-parallel rank, a local sum shows only by its placement.
+            for at, (entry, some) in enumerate(zip(entries, self.pieces, strict=True)):
+                unreduced[at] |= not some or some[0].placement != source.home(entry)
+        self._unreduced = call.share(unreduced)
+
+    @property
+    def present(self) -> list[bool]:
+        """For each entry, whether it has a value at all."""
+        return self._present.resolve()
+
+    @property
+    def unreduced(self) -> list[bool]:
+        """For each entry, whether pieces must still be summed to get its value."""
+        return self._unreduced.resolve()

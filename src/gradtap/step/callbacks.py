@@ -1,0 +1,45 @@
+"""The functions that are called as a step goes by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+Callback = Callable[[], object]
+
+
+class Handle:
+    """A hook that was added with `after_backward`, `before_step` or `after_step`, or a watch."""
+
+    def __init__(self, *places: tuple[Callbacks, Callback]) -> None:
+        self._lists = [callbacks for callbacks, _ in places]
+        for callbacks, callback in places:
+            callbacks[self] = callback
+
+    def remove(self) -> None:
+        """Take the hook off. Never communicates, and may be called again."""
+        for callbacks in self._lists:
+            callbacks.pop(self, None)
+
+
+class Callbacks(dict[Handle, Callback]):
+    def run(self) -> None:
+        """Call each in the order in which they were added. They may add and remove callbacks."""
+        for callback in list(self.values()):
+            callback()
+
+
+class StepCallbacks:
+    """The callbacks of each moment. Observers come before users' hooks, only look, and never raise or communicate."""
+
+    def __init__(self) -> None:
+        self.after_backward, self.before_step, self.after_step = Callbacks(), Callbacks(), Callbacks()
+        self.settled = Callbacks()
+        """Observers of the gradient as backward and the engine have left it."""
+        self.announced = Callbacks()
+        """Observers of the gradient as the script hands it to the step."""
+        self.released = Callbacks()
+        """Observers of the gradient after the hooks and a trainer's clipping, or after a hook has raised."""
+
+    def clear(self) -> None:
+        for callbacks in vars(self).values():
+            callbacks.clear()

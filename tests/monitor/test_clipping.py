@@ -1,0 +1,143 @@
+"""`watch` logs the gradient as backward left it, and what the script then did to it as `clip`."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+import gradtap
+from gradtap.kernels import measure
+from gradtap.monitor.log import read_log
+from gradtap.monitor.report.summary import summarise
+from tests.harness.ranks import on_ranks
+from tests.monitor.common import Loop, record, strict_lines, write_log
+
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")]
+
+
+def norm_of(model):
+    return math.hypot(*(float(p.grad.double().norm()) for p in model.parameters()))
+
+
+def train(loop, treat, micro_batches):
+    """The norms before and after `treat`, for each step."""
+    norms, dtype = [], loop.model[0].weight.dtype
+    scaler = loop.scaler or torch.amp.GradScaler(enabled=False)
+    for count in micro_batches:
+        for _ in range(count):
+            scaler.scale((loop.model(torch.randn(32, 4, dtype=dtype)) - 1).square().mean()).backward()
+        scaler.unscale_(loop.optimizer)
+        before = norm_of(loop.model)
+        treat(loop)
+        norms.append((before, norm_of(loop.model)))
+        scaler.step(loop.optimizer)
+        scaler.update()
+        loop.optimizer.zero_grad()
+    return norms
+
+
+def assert_logged(directory, norms, tolerance=1e-5):
+    lines = strict_lines(directory)[1:]
+    assert [line["norm"] for line in lines] == pytest.approx([before for before, _ in norms], rel=tolerance)
+    assert [line.get("clip", 1) for line in lines] == pytest.approx([b / a for a, b in norms], rel=tolerance)
+
+
+def by_norm(loop):
+    clip_grad_norm_(loop.model.parameters(), 0.1)
+
+
+@on_ranks(0)
+def test_each_way_to_clip(tmp_path):
+    ways = {
+        "not at all": lambda loop: None,
+        "under the threshold": lambda loop: clip_grad_norm_(loop.model.parameters(), 100.0),
+        "by norm": by_norm,
+        "with gradtap": lambda loop: loop.grads.clip_norm_(0.1),
+        "by value": lambda loop: clip_grad_value_(loop.model.parameters(), 0.05),
+        "by layer": lambda loop: [clip_grad_norm_(layer.parameters(), 0.1) for layer in loop.model[::2]],
+        "to zero": lambda loop: loop.grads.zero_(),
+    }
+    for name, treat in ways.items():
+        for scaler in None, torch.amp.GradScaler("cpu"):
+            loop, directory = Loop(scaler=scaler), tmp_path / f"{name} {bool(scaler)}"
+            gradtap.watch(loop.grads, directory)
+            assert_logged(directory, train(loop, treat, [2, 2, 2]))
+    assert not any("clip" in line for line in strict_lines(tmp_path / "under the threshold True"))
+
+
+@on_ranks(0)
+def test_a_step_of_unforeseen_length(tmp_path):
+    for dtype, tolerance in (torch.float32, 1e-5), (torch.bfloat16, 1e-2):
+        loop, directory = Loop(Loop().model.to(dtype)), tmp_path / str(dtype)
+        gradtap.watch(loop.grads, directory, histograms=True)
+        assert_logged(directory, train(loop, by_norm, [3, 1, 5, 5, 2]), tolerance)
+
+    # What was clipped by value cannot be undone, and the line says so.
+    gradtap.watch((loop := Loop()).grads, tmp_path)
+    norms = train(loop, lambda loop: clip_grad_value_(loop.model.parameters(), 0.05), [3, 3])
+    first, second = strict_lines(tmp_path)[1:]
+    assert (first["norm"], first["clip"]) == (pytest.approx(norms[0][1]), "NaN")
+    assert second["norm"] == pytest.approx(norms[1][0])
+
+
+@on_ranks(0)
+def test_one_pass_a_step_however_many_micro_batches(tmp_path, monkeypatch):
+    loop, passes, moments = Loop(), [], measure.moments
+    gradtap.watch(loop.grads, tmp_path, every=2)
+    train(loop, by_norm, [8])
+    monkeypatch.setattr(measure, "moments", lambda *args: passes.append(loop.grads.step) or moments(*args))
+    train(loop, by_norm, [8] * 4)
+    assert passes == [2, 4]
+
+
+@on_ranks(0)
+def test_a_nan_that_clipping_spreads_is_logged_where_it_began(tmp_path):
+    loop = Loop()
+    gradtap.watch(loop.grads, tmp_path)
+    loop.model[0].bias.register_hook(lambda gradient: gradient * math.nan)
+    train(loop, by_norm, [1])
+    assert strict_lines(tmp_path)[1]["nonfinite"] == ["0.bias"]
+
+
+@on_ranks(0)
+def test_hooks_and_keep_still_see_the_clipped_gradient(tmp_path):
+    loop, seen = Loop(), []
+    grads = gradtap.attach(loop.model, loop.optimizer, keep=True)
+    grads.before_step(lambda grads: grads.scale_(3.0))
+    gradtap.watch(grads, tmp_path)
+    grads.before_step(lambda grads: seen.append(grads.norm()))
+    norms = train(loop, by_norm, [1, 1])
+    assert_logged(tmp_path, [(3 * before, 3 * after) for before, after in norms])
+    assert [*seen, grads.norm()] == pytest.approx([0.3] * 3, rel=1e-5)
+
+
+@on_ranks(2)
+def test_ranks_that_average_by_hand_or_only_at_the_last_micro_batch(tmp_path):
+    for by_hand in False, True:
+        loop, directory, norms = Loop(DistributedDataParallel(torch.nn.Linear(4, 2))), tmp_path / str(by_hand), []
+        gradtap.watch(loop.grads, directory)
+        torch.manual_seed(dist.get_rank())
+        for count in 3, 2, 3:
+            for micro in range(count):
+                with loop.model.no_sync() if by_hand or micro < count - 1 else contextlib.nullcontext():
+                    loop.model(torch.randn(32, 4)).square().mean().backward()
+            for p in loop.model.parameters() if by_hand else ():
+                dist.all_reduce(p.grad.div_(2))
+            norms.append((float(clip_grad_norm_(loop.model.parameters(), 0.1)), norm_of(loop.model)))
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            assert_logged(directory, norms)
+
+
+def test_the_report_tells_of_clipping(tmp_path):
+    clips = [1.0, 0.5, 0.02, math.nan]
+    write_log(tmp_path, [record(step, {"w": 2.0}, clip=clip) for step, clip in enumerate(clips)])
+    summary = summarise(read_log(tmp_path), "a", 1)
+    scaled, unknown = (remark.text for remark in summary.remarks if remark.kind == "clip")
+    assert "at 2 of 4 recorded steps" in scaled and "0.02, at step 2" in scaled and "At step 3" in unknown
+    assert summary.drawing["total"]["names"] == ["total", "clipped"]
