@@ -25,7 +25,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import gradtap
 from benchmarks.workload import say
-from gradtap.comm.agreement import Ballot, Channel
+from gradtap.comm.agreement import Channel
+from gradtap.comm.ballots import Ballot
 
 WORLDS, ROUNDS = (8, 64, 256, 1024), 20
 

@@ -87,5 +87,15 @@ def hanging():
     return _upon_forward(lambda _: threading.Event().wait())
 
 
+def telling_timeouts():
+    """Fails with the time limits, in days, of the world and of a group that is made as an engine would make it."""
+
+    def tell(_):
+        groups = dist.group.WORLD, dist.new_group([1], use_local_synchronization=True)
+        raise RuntimeError([group._get_backend(torch.device("cpu")).options._timeout.days for group in groups])
+
+    return _upon_forward(tell)
+
+
 def too_large_for_fsdp2():
     return _upon_forward(lambda module: torch.empty(1 << 60, dtype=torch.uint8) if hasattr(module, "unshard") else None)

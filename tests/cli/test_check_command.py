@@ -96,6 +96,11 @@ def test_a_hang_is_a_finding_that_says_where_each_rank_is():
     assert_gone(ranks)
 
 
+def test_no_group_gives_up_before_the_timeout():
+    _, out, _ = command("check", "--engine", "ddp", "--model", f"{MODELS}:telling_timeouts", "--timeout", 2 * 86400)
+    assert "RuntimeError: [3, 3]" in out
+
+
 def test_under_torchrun_a_segfault_on_another_rank_is_reported_once():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

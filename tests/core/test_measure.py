@@ -103,3 +103,22 @@ def test_fingerprints_tell_signs_and_places():
     variants = [values, -values, values.flip(0), swapped, values > 0, (values > 0).roll(1), values.double()]
     assert len(set(measure.fingerprints(variants))) == len(variants)
     assert measure.fingerprints([values.view(500, 600).T.contiguous().T]) == measure.fingerprints([values.cpu()])
+
+
+def test_tensors_on_several_gpus_go_to_separate_kernels(monkeypatch):
+    """As under `device_map`. These tensors only claim to be on a GPU, and their first value says on which."""
+
+    class Claiming(torch.Tensor):
+        is_cuda = True
+
+        def get_device(self):
+            return int(self[0])
+
+    def on_one_device(some, *arguments):
+        assert len({tensor.get_device() for tensor in some}) == 1
+        return norms(some, *arguments)
+
+    norms = torch._foreach_norm
+    monkeypatch.setattr(torch, "_foreach_norm", on_one_device)
+    tensors = [torch.tensor([at % 2, 2.0]).as_subclass(Claiming) for at in range(4)]
+    assert measure.squares(tensors, torch.device("cpu")).tolist() == pytest.approx([4, 5, 4, 5])

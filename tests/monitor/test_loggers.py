@@ -68,13 +68,17 @@ def history(path):
     return rows
 
 
+def offline(directory):
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_CONSOLE="off")
+    os.environ.update({f"WANDB_{name}DIR": str(directory) for name in ("", "CACHE_", "CONFIG_", "DATA_")})
+    return wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True)
+
+
 def test_wandb_loses_neither_its_own_rows_nor_the_scripts(tmp_path):
     scripts = {"silent": lambda run, step: None, "counting": lambda run, step: run.log({"loss": step}, step=step)}
 
     def body():
-        os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", WANDB_CONSOLE="off")
-        os.environ.update({f"WANDB_{name}DIR": str(tmp_path) for name in ("", "CACHE_", "CONFIG_", "DATA_")})
-        settings, norms = wandb.Settings(x_disable_stats=True, x_disable_meta=True, disable_git=True), {}
+        settings, norms = offline(tmp_path), {}
         try:
             for name, script in scripts.items():
                 run, loop = wandb.init(id=name, settings=settings), Loop()
@@ -88,6 +92,7 @@ def test_wandb_loses_neither_its_own_rows_nor_the_scripts(tmp_path):
                 with told() as texts:
                     loop.train()
                 assert "could not write step 3 to Weights & Biases" in texts[0]
+                assert name == "silent" or "is finished" in texts[0]
                 norms[name] = [of_step["0.bias"] for of_step in loop.norms[:3]]
         finally:
             wandb.teardown()
@@ -100,6 +105,35 @@ def test_wandb_loses_neither_its_own_rows_nor_the_scripts(tmp_path):
         assert [row.get("loss") for row in rows] == ([0, 1, 2] if name == "counting" else [None] * 3)
         assert sum(rows[0]["gradtap/histogram/0.weight.values"]) == 32
         assert logged_steps(tmp_path / name) == [0, 1, 2, 3]
+
+
+def test_wandb_in_shared_mode(tmp_path):
+    """`mode` is "offline" or "shared", never both. W&B's service takes them as two flags, and here it is given both."""
+
+    def body():
+        wandb.Settings._shared = property(lambda _: True)
+        try:
+            run, loop = wandb.init(settings=offline(tmp_path)), Loop()
+            with pytest.raises(Exception, match="step in shared mode"):
+                run.step  # noqa: B018
+            gradtap.watch(loop.grads, tmp_path, to=run)
+            run._settings.mode = "shared"
+            with told() as texts:
+                loop.train(2)
+                run.log({"loss": 1.0})
+                loop.train()
+            run._settings.mode = "offline"
+            run.finish()
+        finally:
+            wandb.teardown()
+        assert texts == []
+        return [of_step["0.bias"] for of_step in loop.norms]
+
+    (norms,) = run_on_ranks(body, 0)
+    rows = history(next(tmp_path.glob("wandb/offline-*/run-*.wandb")))
+    assert [row.get("gradtap/step") for row in rows] == [0, 1, None, 2]
+    assert rows.pop(2)["loss"] == 1.0
+    assert [row["gradtap/norm/0.bias"] for row in rows] == pytest.approx(norms)
 
 
 def test_the_trainers_log_gets_the_figures_and_the_step(tmp_path):

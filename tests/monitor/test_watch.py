@@ -14,7 +14,7 @@ from gradtap.api.attach import connect
 from gradtap.comm.ranks import Ranks
 from gradtap.monitor.log import read_log
 from gradtap.step.tap import Tap
-from tests.harness.ranks import run_on_ranks
+from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import Run
 from tests.harness.traffic import traffic, without_piggybacking
 from tests.monitor.common import Loop, logged_steps, strict_lines, told
@@ -248,3 +248,33 @@ def test_warnings_of_one_kind_thin_out(tmp_path):
 def test_bad_arguments(options, words, tmp_path):
     with pytest.raises(gradtap.GradtapError, match=words):
         gradtap.watch(**{"grads": Loop().grads, "directory": tmp_path, **options})
+
+
+@on_ranks(0)
+def test_two_watches_never_share_a_log(tmp_path):
+    first, second = Loop(), Loop()
+    for _ in range(2):  # The same watch again replaces the first.
+        gradtap.watch(first.grads, tmp_path)
+    for grads in first.grads.select("*.bias"), second.grads:
+        with pytest.raises(ValueError, match="directory of its own"):
+            gradtap.watch(grads, tmp_path / "." / "x" / "..")
+    first.train(2)
+    assert logged_steps(tmp_path) == [0, 1]
+
+    gradtap.watch(second.grads, tmp_path)  # This looks like a resumed run, until the first goes on too.
+    with told() as warnings:
+        for _ in range(2):
+            second.train()
+            first.train()
+    assert (logged_steps(tmp_path), logged_steps(tmp_path / "watch-2")) == ([0, 1, 0, 1], [2, 3])
+    assert len(warnings) == 1 and "watch-2" in warnings[0]
+
+
+@on_ranks(0)
+def test_a_step_that_cannot_be_measured_is_a_gap(tmp_path):
+    loop = Loop()
+    gradtap.watch(loop.grads, tmp_path, by=lambda name: 1 / (loop.grads.step not in (1, 2)))
+    with told() as warnings:
+        loop.train(4)
+    assert [(line["step"], line.get("gap")) for line in strict_lines(tmp_path)[1:]] == [(0, None), (3, 2)]
+    assert len(warnings) == 1 and "ZeroDivisionError" in warnings[0]

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from gradtap.api.gradients import Gradients
 from gradtap.comm.call import Call
+from gradtap.comm.clock import Clock
 from gradtap.comm.coverage import exchange_catalog
 from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Engine
@@ -127,16 +128,20 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
     with Call(Ranks(group, torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         engine = detect(model, optimizer)
         existing = None if tap.trainer_steps else _taps.get(_key(engine))  # users hold a trainer's tap already
-        if existing is not None and existing.is_bound and _key(existing.engine) == _key(engine):
-            engine = existing.engine
-        else:
+        if existing is None or not existing.is_bound or _key(existing.engine) != _key(engine):
             existing = None
+        elif not existing.materialized and existing.engine.structure.changes():
+            tap, existing = existing, None  # It is bound anew, and keeps its hooks and its count of steps.
+        else:
+            engine = existing.engine
         if scaler is not None and scaler.is_enabled() and not (isinstance(engine, TorchEngine) and engine.takes_scaler):
             raise BadValueError(f"{engine.name} scales the loss itself. Attach without scaler=.")
         call.require_same((existing is None, _described(engine)))
     if existing is None:
         ranks = Ranks(group, engine.device)
+        steps = tap.step if tap.is_bound else 0
         tap.bind(engine, ranks, _exchange_catalog(engine, ranks))
+        tap.lifecycle.resume(steps)
         _join(tap)
         _taps[_key(engine)] = tap
     if scaler is not None and isinstance(engine, TorchEngine):
@@ -179,7 +184,8 @@ def _join(tap: Tap) -> None:
         binding.lifecycle.resume(int(binding.ranks.max(torch.tensor([tap.step]))))
     if (group := binding.ranks.group) is not None:
         number = _attachments[group] = _attachments.get(group, 0) + 1
-    binding.label = f"attachment {number}"
+    groups = () if binding.engine.heterogeneous else binding.engine.data_groups
+    binding.lifecycle.clock = Clock(f"attachment {number}", groups)
 
 
 def _key(engine: Engine[Any]) -> tuple[int, frozenset[int]]:

@@ -157,7 +157,7 @@ class Gradients(Reading):
             access = self._view.read(call)
             taking = TakeSnapshot(call, access, self._view.tap.engine.device)
         binding, stored = self._view.tap.binding, taking.finish()
-        stored.serial = f"snapshot {next(binding.snapshots)} of {binding.label}"
+        stored.serial = f"snapshot {next(binding.snapshots)} of {binding.clock.label}"
         return Gradients(self._view.narrowed(access.entries).of(stored))
 
     def dot(self, other: Gradients) -> float:

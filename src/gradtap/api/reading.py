@@ -119,7 +119,8 @@ class Reading:
         source = self._view.source.for_reading()
         source.require_readable(entries)
         result = {}
-        for entry, pieces in zip(entries, source.pieces(entries), strict=True):
+        for entry, found in zip(entries, source.pieces(entries), strict=True):
+            pieces = [piece.presumed or piece for piece in found]
             if not is_reduced(pieces):
                 raise PhaseError(
                     f"the engine has not reduced {entry.name!r} yet, so this rank's values are not the gradient. Call "

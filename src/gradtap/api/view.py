@@ -72,9 +72,10 @@ class View:
             )
         return entry
 
-    def call(self, request: str) -> Call:
+    def call(self, request: str, *, optional: bool = False) -> Call:
         self.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen, before any is looked up
-        return self.tap.call(request if self.source is self.tap.gradients else f"{self.source.noun}.{request}")
+        request = request if self.source is self.tap.gradients else f"{self.source.noun}.{request}"
+        return self.tap.call(request, optional=optional)
 
     def read(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:
         entries = self.entries_in(self.tap.binding.catalog) if entries is None else entries

@@ -9,7 +9,8 @@ from types import TracebackType
 import torch
 
 from gradtap import errors
-from gradtap.comm.agreement import Ballot
+from gradtap.comm.ballots import Ballot
+from gradtap.comm.clock import Clock
 from gradtap.comm.piggyback import Piggyback
 from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError, RankMismatchError
@@ -34,11 +35,24 @@ class Call:
     """A `with` block for all that one rank can get wrong. Leaving it is the agreement.
 
     The block must not communicate. An exception in it, on any rank, is raised on all of them.
+    With a `clock` the ranks must be at the same step, and one that has left steps out takes over the others' count.
+    Such a call can be `optional`, as a monitor's is, which gives up soon and silently (see `agreement`).
     """
 
-    def __init__(self, ranks: Ranks, request: str, moment: str, timeout: float) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        request: str,
+        moment: str,
+        timeout: float,
+        clock: Clock | None = None,
+        *,
+        optional: bool = False,
+    ) -> None:
         self.ranks = ranks
         self._request, self._moment, self._timeout = request, moment, timeout
+        self._clock, self._optional = clock, optional
+        self._left_by: int | None = None
         self._detail = hashlib.blake2b(digest_size=8)
         self._flags: list[Flags] = []
         self._payloads: list[Piggyback] = []
@@ -46,6 +60,10 @@ class Call:
     def require_same(self, value: object) -> None:
         """Make it a mismatch if `str(value)` differs between the ranks."""
         self._detail.update(f"{value}\n".encode(errors="replace"))
+
+    def require_same_last_step(self) -> None:
+        """Make it a mismatch if the ranks' last steps were not the same one, for a call that reads what it left."""
+        self._left_by = self._clock.last_step.collectives if self._clock else None
 
     def share(self, values: Iterable[bool]) -> Flags:
         self._flags.append(Flags(values))
@@ -68,10 +86,15 @@ class Call:
         if error is not None and not isinstance(error, Exception):
             return  # an interrupt or an exit must not wait for anyone
         masks = [hex(flags.mask) for flags in self._flags]
-        texts = [] if error else [payload.text for payload in self._payloads]
+        payloads = [] if error else [payload for payload in self._payloads if payload.pays(self.ranks)]
+        texts = [payload.text() for payload in payloads]
         ballot = Ballot(self._request, self._moment, self._detail.hexdigest(), describe_error(error), masks, texts)
+        if self._clock:
+            ballot = ballot._replace(time=self._clock.now(), optional=self._optional, left_by=self._left_by)
         try:
             verdict = self.ranks.agree(ballot, self._timeout)
+            if self._clock:
+                self._clock.catch_up(verdict.steps)
             if verdict.mismatch:
                 raise RankMismatchError(verdict.mismatch)
         except RankMismatchError as mismatch:
@@ -84,7 +107,7 @@ class Call:
             raise getattr(errors, verdict.error[0], GradtapError)(verdict.error[1])
         for flags, mask in zip(self._flags, verdict.masks, strict=True):
             flags.mask = int(mask, 16)
-        for payload, received in zip(self._payloads, verdict.payloads, strict=True):
+        for payload, received in zip(payloads, verdict.payloads, strict=True):
             payload.received = received
 
 

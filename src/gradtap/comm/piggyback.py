@@ -14,20 +14,22 @@ STORE_BYTES = 1 << 17
 """The most that the store is to send for one table. It sends every rank's to every rank, so only few ranks qualify."""
 
 
-def can_piggyback(ranks: Ranks, figures: int) -> bool:
-    """Not on an accelerator, which is to go on working while the ranks agree."""
-    return ranks.has_peers and ranks.device.type == "cpu" and 0 < 8 * figures * ranks.size**2 <= STORE_BYTES
-
-
 class Piggyback:
-    """An fp64 table on the host, of one shape on all ranks."""
+    """An fp64 table of one shape on all ranks. It is offered to a call, which takes it along if that pays."""
 
     def __init__(self, table: torch.Tensor) -> None:
-        table = table.contiguous()
-        self.text = base64.b64encode(ctypes.string_at(table.data_ptr(), table.nbytes)).decode()
+        self._table, self._shape = table, table.shape
         self.received: Sequence[str] = ()
-        """After the agreement, each rank's text."""
-        self._shape = table.shape
+        """After the agreement, each rank's text; or nothing, if it was not taken along."""
+
+    def pays(self, ranks: Ranks) -> bool:
+        """Not on an accelerator, which is to go on working while the ranks agree."""
+        nbytes = 8 * self._table.numel() * ranks.size**2
+        return ranks.has_peers and ranks.device.type == "cpu" and 0 < nbytes <= STORE_BYTES
+
+    def text(self) -> str:
+        table = self._table.contiguous()
+        return base64.b64encode(ctypes.string_at(table.data_ptr(), table.nbytes)).decode()
 
     def tables(self) -> torch.Tensor:
         """Each rank's table, along the first dimension."""

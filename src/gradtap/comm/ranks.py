@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradtap.comm.agreement import Ballot, Channel, Verdict
+from gradtap.comm.agreement import Channel
+from gradtap.comm.ballots import Ballot, Verdict
 from gradtap.kernels.blocks import moved
 
 # Attachments on one group share its channel, so that calls on different models meet and are told apart.

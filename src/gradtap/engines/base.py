@@ -15,6 +15,7 @@ from gradtap.engines.backward import Backward, S
 from gradtap.engines.events import Listener
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.structure import Structure
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
 
@@ -26,6 +27,8 @@ class Engine(ABC, Generic[S]):
     version: str
     model: nn.Module
     """What identifies the attachment, together with `optimizers`."""
+    modules: Sequence[nn.Module] = ()
+    """All that this rank trains, where that is more than `model`."""
     optimizers: tuple[Any, ...]
     """What the loop steps. It is empty where there are no steps to follow."""
     device: torch.device
@@ -33,6 +36,7 @@ class Engine(ABC, Generic[S]):
     slots: Sequence[S]
     """All of this rank's parameters, frozen ones too, in the order of `named_parameters()`."""
     listener: Listener
+    structure: Structure
     data_groups: tuple[dist.ProcessGroup, ...] = ()
     """The groups that together span the ranks which reduce this rank's gradients with it."""
     heterogeneous = False
@@ -111,6 +115,7 @@ class Engine(ABC, Generic[S]):
     def install(self, listener: Listener) -> None:
         """Put hooks in place, all through `self.hooks`, and report what the buffers hold already. Extend this."""
         self.listener, self.backward.report = listener, listener.report
+        self.structure = Structure(self.modules or [self.model], self.slots)
 
     def poll(self) -> None:
         """Before the gradient is used: report what has happened without passing a hook."""
@@ -122,6 +127,10 @@ class Engine(ABC, Generic[S]):
     @abstractmethod
     def drop_gradients(self) -> None:
         """The step is skipped. Clean up as after an overflow, without touching the loss scale."""
+
+    def unreduced_cause(self) -> str:
+        """As a step begins: why it may consume each rank's own gradient, and the mend. Nothing, if it cannot."""
+        return ""
 
     def step_ended(self) -> None:
         """Forget what was noted about the gradient that has just been consumed."""

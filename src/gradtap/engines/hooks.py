@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+import torch
+
 T = TypeVar("T")
 
 
@@ -104,6 +106,16 @@ class Hooks:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+def revive_hooks(tensor: torch.Tensor) -> None:
+    """After `torch.utils.swap_tensors`, a tensor still lists its hooks, and autograd no longer calls them.
+
+    Assigning the list registers it anew. One with the user's own hooks is left alone, since those would be dead too.
+    """
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) and all(isinstance(hook, WeakHook) for hook in hooks.values()):
+            setattr(tensor, name, hooks)
 
 
 def is_wrapped(target: object, name: str) -> bool:

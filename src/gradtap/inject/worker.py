@@ -24,7 +24,7 @@ from gradtap.engines.backward import inside_backward
 from gradtap.engines.events import Event, Phase
 from gradtap.engines.hooks import is_wrapped
 from gradtap.engines.pytorch.engine import TorchEngine
-from gradtap.errors import GradtapError, RankMismatchError, UnsupportedError
+from gradtap.errors import GradtapError, UnsupportedError
 from gradtap.inject import finding
 from gradtap.monitor.watcher import watch
 from gradtap.step.tap import Tap
@@ -214,20 +214,17 @@ def _watch(tap: Tap, *, confirmed: bool = True) -> None:
     handle = watch(Gradients(tap), log.directory, int(os.environ.get(EVERY, "1")))
     record = tap.callbacks.before_step[handle]
 
-    def record_or_stop() -> None:
+    def record_quietly() -> None:
         nonlocal confirmed
         if not confirmed and not (confirmed := _confirm(tap, log)):
             return
         log.steps = tap.step + 1
         try:
             record()
-        except RankMismatchError as error:  # the other ranks may be there at the next step, but each wait costs
-            handle.remove()
-            _say(f"no longer watching, and training goes on: {error}")
-        except Exception as error:
+        except Exception as error:  # The script may have turned the watch's warnings into errors.
             _complain(f"a step was not logged, and training goes on: {_reason(error)}")
 
-    tap.callbacks.before_step[handle] = record_or_stop
+    tap.callbacks.before_step[handle] = record_quietly
     if confirmed:
         _announce(tap, log)
 

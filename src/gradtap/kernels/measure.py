@@ -52,11 +52,12 @@ def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
 def _squares_on_cuda(
     tensors: Tensors, device: torch.device, general: Callable[[Tensors], torch.Tensor]
 ) -> torch.Tensor:
-    """There, one kernel sums many tensors in fp64 and copies none, if they are dense and of one dtype."""
-    kinds: dict[torch.dtype | None, list[int]] = defaultdict(list)
+    """There, one kernel sums many tensors in fp64 and copies none, if they are dense, of one dtype and on one GPU."""
+    kinds: dict[tuple[torch.dtype, int] | None, list[int]] = defaultdict(list)
     for at, tensor in enumerate(tensors):
         if tensor.numel():
-            kinds[tensor.dtype if tensor.is_cuda and tensor.is_contiguous() else None].append(at)
+            is_dense = tensor.is_cuda and tensor.is_contiguous()
+            kinds[(tensor.dtype, tensor.get_device()) if is_dense else None].append(at)
     totals = torch.zeros(len(tensors), dtype=torch.float64, device=device)
     for kind, positions in kinds.items():
         some = [tensors[at] for at in positions]

@@ -36,6 +36,8 @@ class Slot:
     """The optimizer's parameter group; see `group_label`."""
     order: tuple[int, ...] = ()
     """Sorts the parameters of different stages or experts as the unsplit model has them."""
+    is_steady = False
+    """Whether the modules always show this very parameter, in one shape, unless the script itself changes that."""
 
     def answers_to(self, tensor: torch.Tensor) -> bool:
         """Engines, and `materialize`, put temporary parameters into the modules. Those count too."""
@@ -121,13 +123,18 @@ class Catalog:
         self.held = [entry for entry in self.entries if entry.slot is not None]
         self._parameters = [entry.held.parameter for entry in self.held]
         self._flags = [entry.trainable for entry in self.held]
+        self._was_wide = self._is_wide()
         self._by_identity = {id(entry.held.parameter): entry for entry in self.held}
         self.trainable = [entry for entry in self.entries if entry.trainable]
 
     def is_current(self) -> bool:
-        """False if a parameter has been frozen or unfrozen since the catalog was made."""
+        """False if a parameter has been frozen or unfrozen, or the model converted to or from fp64."""
         with torch._C.DisableTorchFunctionSubclass():  # on a subclass, looking for its override is most of the cost
-            return [parameter.requires_grad for parameter in self._parameters] == self._flags
+            flags = [parameter.requires_grad for parameter in self._parameters]
+            return flags == self._flags and self._is_wide() == self._was_wide
+
+    def _is_wide(self) -> bool:
+        return bool(self._parameters) and self._parameters[0].dtype == torch.float64
 
     def get(self, key: object) -> Entry | None:
         if isinstance(key, str):

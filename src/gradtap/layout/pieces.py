@@ -20,11 +20,19 @@ class Piece:
     placement: Placement
     scale: float = 1.0
     """The loss scale, times whatever the engine will still divide by."""
+    presumed: Piece | None = None
+    """The same values as a reduced piece, where only a communication hook of the user's may have left them unreduced.
+
+    Calls that communicate take the mean, which is right either way. `local` cannot, and shows what this rank steps on.
+    """
 
     @property
     def tensor(self) -> torch.Tensor:
         """The values in `placement.local_shape`. Making a view costs more than measuring a small tensor does."""
         return self.values.view(-1) if self.placement.flat and self.values.dim() != 1 else self.values
+
+    def with_values(self, values: torch.Tensor) -> Piece:
+        return Piece(values, self.placement, self.scale, self.presumed and self.presumed.with_values(values))
 
     def unscaled(self, dtype: torch.dtype) -> torch.Tensor:
         """A contiguous copy without the scale."""

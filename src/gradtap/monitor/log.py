@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import functools
+import itertools
 import json
 import math
 import os
@@ -61,6 +62,8 @@ def format_step(
         line += f',"loss_scale":{_number(record.loss_scale)}'
     if record.clip != 1:
         line += f',"clip":{_number(record.clip)}'
+    if record.gap:
+        line += f',"gap":{record.gap}'
     if record.grouped:
         line += ',"grouped":true'
     for key in _NAME_LISTS:
@@ -118,6 +121,8 @@ class LogWriter:
 
     def __init__(self, directory: Path) -> None:
         self.path = directory / FILE_NAME
+        self._left: os.stat_result | None = None
+        """The file as the last line left it."""
 
     def require_ours(self) -> None:
         """Raise if something else is in the log's place. What cannot be looked at is left to `append`."""
@@ -137,6 +142,8 @@ class LogWriter:
     def append(self, line: str, facts: Mapping[str, object]) -> None:
         """Add a whole line or nothing. `facts` go into the header, if the file is new."""
         self.require_ours()
+        if self._has_other_writer():
+            self._move_aside()
         if not self.path.parent.is_dir():
             self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.open("a+b", buffering=0) as file:
@@ -151,6 +158,22 @@ class LogWriter:
                 with contextlib.suppress(OSError):
                     file.truncate(end)
                 raise
+            finally:
+                self._left = os.fstat(file.fileno())
+
+    def _has_other_writer(self) -> bool:
+        if self._left is None or not self.path.is_file():
+            return False
+        now = self.path.stat()
+        return os.path.samestat(now, self._left) and now.st_size > self._left.st_size
+
+    def _move_aside(self) -> None:
+        """Of two writers, the one that notices gives way. Making the directory claims it, also between processes."""
+        for number in itertools.count(2):
+            with contextlib.suppress(FileExistsError):
+                (directory := self.path.parent / f"watch-{number}").mkdir()
+                self.path, self._left = directory / FILE_NAME, None
+                return
 
 
 def _mend_tail(file: BinaryIO) -> int:
@@ -238,5 +261,5 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
         names = previous.names  # one copy serves all steps
     norms = array("d", [float(row["norm"]) for row in stats.values()])
     nonfinite, zero, absent = (tuple(map(sys.intern, line.get(key, ()))) for key in _NAME_LISTS)
-    grouped, clip = bool(line.get("grouped")), float(line.get("clip", 1))
-    return Record(int(step), float(line["norm"]), names, norms, grouped, scale, nonfinite, zero, absent, clip)
+    grouped, clip, gap = bool(line.get("grouped")), float(line.get("clip", 1)), int(line.get("gap", 0))
+    return Record(int(step), float(line["norm"]), names, norms, grouped, scale, nonfinite, zero, absent, clip, gap)

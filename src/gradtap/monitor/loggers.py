@@ -98,6 +98,7 @@ class WeightsAndBiases:
         self._given, self._shift = run, shift
         self._run: Any = None
         self._open_row: int | None = None
+        self._shared = False
 
     def write(self, step: int, figures: dict[str, float], histograms: Mapping[str, Histogram]) -> None:
         wandb = sys.modules.get("wandb")
@@ -107,13 +108,19 @@ class WeightsAndBiases:
         if run is not self._run:
             run.define_metric(f"{PREFIX}step", hidden=True)
             run.define_metric(f"{PREFIX}*", step_metric=f"{PREFIX}step")
-            self._run, self._open_row = run, None
+            self._run, self._open_row, self._shared = run, None, run.settings.mode == "shared"
+        drawn = {tag: wandb.Histogram(np_histogram=_bins(histogram)) for tag, histogram in histograms.items()}
+        values = {**figures, **drawn, f"{PREFIX}step": step + self._shift}
+        if self._shared:
+            # A run that several processes write has no counter to leave alone, and `run.step` raises.
+            run.log(values, commit=True)
+            return
+        run.log({}, commit=False)  # On a finished run this raises at once, and `run.step` only after 30 s.
         # The figures join the script's own row. Only if it has logged nothing since does the counter move for them.
         if (row := run.step) == self._open_row:
             run.log({}, commit=True)
             row = run.step
-        drawn = {tag: wandb.Histogram(np_histogram=_bins(histogram)) for tag, histogram in histograms.items()}
-        run.log({**figures, **drawn, f"{PREFIX}step": step + self._shift}, commit=False)
+        run.log(values, commit=False)
         self._open_row = row
 
 

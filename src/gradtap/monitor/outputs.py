@@ -1,4 +1,4 @@
-"""Where a watch's figures go: the log, the loggers and the warnings. Only the first rank has anything to do here."""
+"""Where a watch's figures go: the log, the loggers and the warnings."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from gradtap.errors import GradtapWarning
 from gradtap.monitor.findings import Finding, Judge
@@ -18,6 +19,15 @@ from gradtap.ops.statistics import Stats
 from gradtap.step.tap import Binding
 
 
+class Line(NamedTuple):
+    """All that is known of one step."""
+
+    record: Record
+    rows: Stats
+    ratios: dict[str, float]
+    histograms: dict[str, Histogram]
+
+
 class Outputs:
     """The log, the loggers and the warnings. Each fails on its own, and is tried again at the next step."""
 
@@ -25,16 +35,25 @@ class Outputs:
         self._log, self._loggers, self._judge = log, loggers, Judge()
         self._occurrences: Counter[object] = Counter()
 
-    def log(
-        self, binding: Binding, record: Record, rows: Stats, ratios: dict[str, float], histograms: dict[str, Histogram]
-    ) -> None:
-        with self._excused(self._log, str(self._log.path), record.step):
-            engine = binding.engine
+    def log(self, binding: Binding, line: Line) -> None:
+        path, engine = self._log.path, binding.engine
+        with self._excused(self._log, str(path), line.record.step):
             facts = {"engine": engine.name, "engine_version": engine.version, "world_size": binding.ranks.size}
-            self._log.append(format_step(record, rows, ratios, histograms), facts)
+            self._log.append(format_step(*line), facts)
+        if self._log.path != path:
+            _warn(f"another watch or job has written to {path}. This watch goes on in {self._log.path}.")
 
-    def announce(self, record: Record, rows: Stats, ratios: dict[str, float], histograms: dict[str, Histogram]) -> None:
+    def tell_of_gap(self, step: int, error: Exception) -> None:
+        self._occurrences["gap"] += 1
+        if self._occurrences["gap"] == 1:
+            _warn(
+                f"watch could not measure step {step} ({type(error).__name__}: {error}) Training goes on, and later "
+                "steps are tried again. The log counts such gaps, and they are not warned of again."
+            )
+
+    def announce(self, line: Line) -> None:
         """Tell the loggers, and warn of what is found."""
+        record, rows, ratios, histograms = line
         if self._loggers:
             figures = {f"{PREFIX}norm": record.norm}
             if record.clip != 1:

@@ -24,3 +24,5 @@ class Record:
     """The parameters that the engine has no gradient for."""
     clip: float = 1.0
     """The factor by which the script then scaled the gradient. NaN if the figures include a change of another kind."""
+    gap: int = 0
+    """How many steps before this one were to be recorded, and could not be measured."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import gc
 import math
 import numbers
 import os
@@ -11,24 +11,30 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
+from gradtap.comm.clock import Clock
 from gradtap.engines.base import Engine
 from gradtap.errors import BadValueError
 from gradtap.layout.catalog import Entry, Slot
 from gradtap.monitor.log import LogWriter
 from gradtap.monitor.loggers import loggers_for
 from gradtap.monitor.meter import Meter
-from gradtap.monitor.outputs import Outputs
+from gradtap.monitor.outputs import Line, Outputs
 from gradtap.monitor.record import Record
 from gradtap.ops import statistics
 from gradtap.ops.histograms import Histogram
 from gradtap.ops.statistics import By, Norms, Stats
 from gradtap.step.callbacks import Handle
-from gradtap.step.tap import Binding
 
 _STEP_BITS = 48
+_NO_LEAD = 1 << (_STEP_BITS - 1)
+"""The first rank sends how far its step is ahead of the clock. This is added, since it may also be behind."""
+
+# The latest watch of each directory. Its attachment's callbacks keep it alive.
+_watchers: weakref.WeakValueDictionary[str, _Watcher] = weakref.WeakValueDictionary()
 
 
 def watch(
@@ -45,7 +51,7 @@ def watch(
 
     All ranks must call it, at any moment; the first rank writes. The gradient is recorded as backward left it, and
     the script's own clipping as a factor. It adds a `before_step` hook, and sees the edits of the hooks that were added
-    before it. An existing log is continued. If writing fails, it warns and training goes on.
+    before it. An existing log is continued. If measuring or writing fails, it warns and training goes on.
 
     Args:
         grads: What `attach` or `select` returned.
@@ -78,16 +84,45 @@ def watch(
     log.require_ours()
     outputs = Outputs(log, loggers_for(to, view.tap, home))
     view.tap.require_steps("watch()")
-    return _Watcher(view, outputs, int(every), by, bool(histograms), bool(ratios)).handle
+    options = _Options(int(every), by, bool(histograms), bool(ratios))
+    _make_way(home, view, options)
+    _watchers[os.path.realpath(home)] = watcher = _Watcher(view, outputs, options)
+    return watcher.handle
+
+
+class _Options(NamedTuple):
+    every: int
+    by: By
+    histograms: bool
+    ratios: bool
+
+
+def _make_way(home: Path, view: View, options: _Options) -> None:
+    """Two watches cannot share a log. One that is repeated replaces itself, and a later run continues the log."""
+    key = os.path.realpath(home)
+    if key in _watchers:
+        gc.collect()  # The watch of a model that was discarded is no obstacle.
+    if (other := _watchers.get(key)) is None or other.handle not in other.view.tap.callbacks.before_step:
+        return
+    if other.view.tap is view.tap and (other.view.chosen, other.options) == (view.chosen, options):
+        other.handle.remove()
+    elif other.view.tap is view.tap or not other.has_begun:
+        raise BadValueError(
+            f"another watch writes to {home}, and their steps would overwrite each other. Give this one a directory of "
+            "its own, or call remove() on the handle of the other."
+        )
 
 
 class _Watcher:
-    def __init__(self, view: View, outputs: Outputs, every: int, by: By, histograms: bool, ratios: bool) -> None:
-        self._view, self._outputs, self._meter = view, outputs, Meter(view, histograms)
-        self._every, self._by, self._ratios = every, by, ratios
-        self._request = f"watch(every={every}, histograms={histograms}, ratios={ratios})"
-        self._binding: weakref.ref[Binding] | None = None
+    def __init__(self, view: View, outputs: Outputs, options: _Options) -> None:
+        self.view, self.options, self.has_begun = view, options, False
+        self._outputs, self._meter = outputs, Meter(view, options.histograms)
+        self._request = f"watch(every={options.every}, histograms={options.histograms}, ratios={options.ratios})"
+        self._clock: Clock | None = None
         self._due = 0
+        """By the clock, the next step to record. While that cannot be done, each later step is tried."""
+        self._gap = 0
+        """How many steps were due since the last line, and could not be measured."""
         self._unwritten: Callable[[], None] | None = None
         callbacks = view.tap.callbacks
         self.handle = Handle(
@@ -98,62 +133,74 @@ class _Watcher:
         )
 
     def _is_due(self) -> bool:
-        binding = self._view.tap.binding
-        return not self._binding or self._binding() is not binding or binding.lifecycle.steps_seen >= self._due
+        if (clock := self.view.tap.binding.clock) is not self._clock:  # A trainer has built a new engine.
+            self._clock, self._due = clock, clock.steps
+        return clock.steps >= self._due
 
     def _backward_ended(self) -> None:
         if self._is_due():
             self._meter.backward_ended()
 
     def _before_step(self) -> None:
+        self.has_begun = True
         self._write_line()
+        if not self.view.tap.is_bound:  # An earlier hook has detached.
+            return
         try:
-            if self._is_due():
-                self._measure()
+            line = self._measure() if self._is_due() else None
+        except Exception as error:
+            self._outputs.tell_of_gap(self.view.tap.step, error)
+            return
         finally:
-            if self._view.tap.is_bound:
-                self._meter.step_passed()
+            self._meter.step_passed()
+        if line:
+            self._log(line)
+            self._outputs.announce(line)
 
-    def _measure(self) -> None:
-        view, tap = self._view, self._view.tap
-        binding = tap.binding
+    def _measure(self) -> Line | None:
+        """Collective. Returns nothing except on the first rank, and at a step that is to be recorded."""
+        view, tap, (every, by, _, ratios) = self.view, self.view.tap, self.options
+        binding, clock = tap.binding, tap.binding.clock
         first = binding.ranks.rank == 0
-        with view.call(self._request) as call:
+        with view.call(self._request, optional=True) as call:
             finish = self._meter.prepare(call, after_hooks=next(iter(tap.callbacks.before_step)) is not self.handle)
             entries = view.entries_in(binding.catalog)
-            weights = Norms(call, view.of(tap.weights).read(call, entries), 2) if self._ratios else None
-            labels = None if self._by is None else list(map(str, statistics.labels(entries, self._by)))
+            weights = Norms(call, view.of(tap.weights).read(call, entries), 2) if ratios else None
+            labels = None if by is None else list(map(str, statistics.labels(entries, by)))
             # A checkpoint can leave ranks with different step counts. Going by the first rank's, they still meet.
-            digits = call.share(first and digit == "1" for digit in format(tap.step, f"0{_STEP_BITS}b"))
-        step = sum(digit << place for place, digit in enumerate(reversed(digits.resolve())))
-        self._binding = weakref.ref(binding)
-        self._due = binding.lifecycle.steps_seen + self._every - step % self._every
-        if step % self._every:
-            return
+            lead = format(_NO_LEAD + tap.step - clock.steps, f"0{_STEP_BITS}b")
+            digits = call.share(first and digit == "1" for digit in lead)
+        step = sum(digit << place for place, digit in enumerate(reversed(digits.resolve()))) - _NO_LEAD + clock.steps
+        if step % every:
+            self._gap += -((self._due - clock.steps) // every)
+            self._due = clock.steps + every - step % every
+            return None
 
         reading = finish()
         weight_norms = weights.finish() if weights else []
-        if first:
-            names = [entry.name for entry in entries]
-            each = reading.table(names)
-            rows = each if labels is None else reading.table(labels)
-            record = _record(step, binding.engine, entries, each, rows)
-            record.clip = reading.clip if math.isfinite(record.norm) else 1.0
-            figures = rows, _ratios(rows, labels or names, weight_norms), _merged(labels or names, reading.histograms)
-            self._log(record, functools.partial(self._outputs.log, binding, record, *figures))
-            self._outputs.announce(record, *figures)
+        gap, self._gap, self._due = self._gap + (clock.steps - self._due) // every, 0, clock.steps + every
+        if not first:
+            return None
+        names = [entry.name for entry in entries]
+        each = reading.table(names)
+        rows = each if labels is None else reading.table(labels)
+        record = _record(step, binding.engine, entries, each, rows)
+        record.clip, record.gap = reading.clip if math.isfinite(record.norm) else 1.0, gap
+        labels = labels or names
+        return Line(record, rows, _ratios(rows, labels, weight_norms), _merged(labels, reading.histograms))
 
-    def _log(self, record: Record, write: Callable[[], None]) -> None:
+    def _log(self, line: Line) -> None:
         """A trainer clips after the hooks, so there the line waits until the step takes the gradient."""
-        if not self._view.tap.trainer_steps or not math.isfinite(record.norm):
-            write()
+        binding = self.view.tap.binding
+        if not self.view.tap.trainer_steps or not math.isfinite(line.record.norm):
+            self._outputs.log(binding, line)
             return
         before = self._meter.sample()
 
         def write_with_clip() -> None:
             with contextlib.suppress(Exception):
-                record.clip *= before.factor_to(self._meter.sample())
-            write()
+                line.record.clip *= before.factor_to(self._meter.sample())
+            self._outputs.log(binding, line)
 
         self._unwritten = write_with_clip
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable
 import torch
 
 from gradtap.comm.call import Call
-from gradtap.comm.piggyback import can_piggyback
 from gradtap.kernels.blocks import numbers_on
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.ops.gather import Gather, whole_piece
@@ -31,15 +30,15 @@ class MetricTable:
         self._blank = [0.0] * sums + [-math.inf] * maxima
         self._table: torch.Tensor | None = None
         self._count(zip(itertools.count(), access.pieces, access.unreduced))
-        small = can_piggyback(access.ranks, len(self._blank) * len(access.entries))
-        self._piggyback = call.piggyback(self._own()) if call and small else None
+        self._table = self._own()
+        self._piggyback = call.piggyback(self._table) if call else None
 
     def finish(self) -> torch.Tensor:
         """The table of all ranks together. What any rank has not reduced yet is gathered for it."""
         ranks, sums = self._access.ranks, self._sums
         if any(unreduced := self._access.unreduced):
             self._count_gathered([at for at, wait in enumerate(unreduced) if wait])
-        elif self._piggyback:
+        elif self._piggyback and self._piggyback.received:
             tables = self._piggyback.tables()
             return self._combined(lambda: tables[:, :sums].sum(0), lambda: tables[:, sums:].amax(0))
         table = self._own()

@@ -6,12 +6,15 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, cast
 
+import torch
+
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.base import Engine, where
 from gradtap.engines.events import Phase
-from gradtap.engines.refusals import unknown_release
+from gradtap.engines.refusals import unknown_release, unsupported
 from gradtap.errors import PhaseError
 from gradtap.layout.catalog import Entry, Slot
+from gradtap.layout.names import derives_from
 from gradtap.layout.pieces import Pieces
 from gradtap.layout.placement import Placement
 from gradtap.sources.base import Origin, Source
@@ -144,6 +147,21 @@ class EngineGradients(_EngineSource):
 class EngineWeights(_EngineSource):
     kind = noun = "weights"
 
+    def require_readable(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if entry.slot in self.engine.structure.gone:
+                raise unsupported(self.engine, f"replacing {entry.name!r} after attaching", "Detach, and attach again.")
+            if not entry.trainable and entry.slot and _is_quantized(entry.slot):
+                raise unsupported(
+                    self.engine,
+                    f"reading or editing {entry.name!r}, which bitsandbytes has quantized,",
+                    "Its values are packed. Dequantize it with bitsandbytes.functional, or leave it out.",
+                )
+
+    def require_writable(self, entries: Sequence[Entry]) -> None:
+        super().require_writable(entries)
+        self.require_readable(entries)
+
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:
         slots = [entry.slot for entry in entries]
         return self._ask(lambda held: [(piece,) for piece in self.engine.weights(held)], slots)
@@ -156,3 +174,10 @@ class EngineWeights(_EngineSource):
 
     def written(self, entries: Sequence[Entry]) -> None:
         self._tell(self.engine.weights_written, entries)
+
+
+def _is_quantized(slot: Slot) -> bool:
+    """Sharding takes the class away from the parameter, so its modules are asked too."""
+    holders = [slot.parameter, *(site.module for site in slot.sites if site.attribute == "weight")]
+    in_4_bits = any(getattr(holder, "quant_state", None) is not None for holder in holders)
+    return in_4_bits or (slot.parameter.dtype == torch.int8 and derives_from(slot.parameter, "Int8Params"))

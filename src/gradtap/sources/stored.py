@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from gradtap.errors import UnknownNameError
+from gradtap.errors import BadValueError, UnknownNameError
 from gradtap.layout.catalog import Catalog, Entry
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
@@ -26,6 +26,7 @@ class Stored(Source):
         self.kind, self._device = source.kind, device
         self.values: dict[str, Pieces] = dict.fromkeys((entry.name for entry in entries), ())
         self._origin, self._model = source.origin(), weakref.ref(source.model())
+        self._shapes = {entry.name: entry.shape for entry in entries}
         self._homes = {entry.name: source.home(entry) for entry in entries if entry.slot}
 
     def origin(self) -> Origin:
@@ -42,6 +43,11 @@ class Stored(Source):
             if entry.name not in self.values:
                 raise UnknownNameError(
                     f"the snapshot does not hold {entry.name!r}. Use select(...) to narrow the call to what it holds."
+                )
+            if (shape := self._shapes[entry.name]) != entry.shape:
+                raise BadValueError(
+                    f"the snapshot holds {entry.name!r} in the shape {shape}, and the model now has {entry.shape}. "
+                    "Leave it out with select(...), or take a new snapshot."
                 )
 
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:

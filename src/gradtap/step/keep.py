@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from gradtap.engines.base import where
@@ -29,7 +28,7 @@ class Kept(Stored):
         try:
             gradients.require_readable(entries)
             for entry, pieces in zip(entries, gradients.pieces(entries), strict=True):
-                self.values[entry.name] = [dataclasses.replace(piece, values=piece.tensor.clone()) for piece in pieces]
+                self.values[entry.name] = [piece.with_values(piece.tensor.clone()) for piece in pieces]
         except GradtapError as error:
             self._failure = error.with_traceback(None)  # keeping must not stop the step, so a later read raises it
 

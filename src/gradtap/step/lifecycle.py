@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from gradtap import text
+from gradtap.comm.clock import Clock
 from gradtap.engines.base import Engine
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.errors import GradtapWarning
@@ -52,6 +53,9 @@ class Owner(Protocol):
     def copy_kept(self) -> Source | None:
         """A copy of the gradients that are to stay readable after this step."""
 
+    def check_reduction(self) -> None:
+        """Warn if the ranks are about to step on different gradients."""
+
     def all_ranks_failed(self, error: Exception) -> bool:
         """Whether the `before_step` hooks of all other ranks have raised too."""
 
@@ -67,8 +71,8 @@ class Lifecycle:
         """How many backwards have ended since the last step. A pipeline's schedule counts as one."""
         self.is_settled = False
         """Whether nothing but the script's own code has touched the gradient since the `settled` observers saw it."""
-        self.steps_seen = 0
-        """The steps since attaching. Unlike `steps`, this is alike on all ranks whatever checkpoints they load."""
+        self.clock = Clock("attaching")
+        """Counts the steps since attaching. Unlike `steps`, it is alike on all ranks whatever checkpoints they load."""
         self._steps = self._counted = self._this_step = 0
         self._counter: Callable[[], int] | None = None
         self._skip = self._in_after_backward = False
@@ -119,7 +123,7 @@ class Lifecycle:
         self._engine.backward.poll()
         if self._phase in (Phase.BACKWARD, Phase.CLOSING):  # the schedule takes the step itself, or is not known
             self.report(Event.BACKWARD_ENDED)
-        self._this_step = self.steps
+        self._this_step = self.steps - self._missed
         self.report(Event.STEP_ANNOUNCED)
         # A frozen stage of a pipeline cannot tell whether the others had a backward, so there the hooks always run.
         if self.phase is Phase.BEFORE_STEP or self._engine.pipelined:
@@ -157,7 +161,12 @@ class Lifecycle:
         """An engine or a trainer counts a step at a moment of its own, so its count is adopted whenever it moves."""
         if self._counter and (count := self._counter()) != self._counted:
             self._steps = self._counted = count
-        return self._steps
+        return self._steps + self._missed
+
+    @property
+    def _missed(self) -> int:
+        """The steps that other ranks took after this one had run out of input. A trainer's own count stays its own."""
+        return 0 if self._counter else self.clock.missed
 
     def count_steps_by(self, counter: Callable[[], int]) -> None:
         self._counter = counter
@@ -165,12 +174,12 @@ class Lifecycle:
 
     def resume(self, steps: int) -> None:
         if steps and not self._counter:
-            self._steps = steps
+            self._steps = steps - self._missed
 
     def _count_step(self) -> None:
         self._counted = self._counter() if self._counter else 0
         self._steps = self._this_step + 1
-        self.steps_seen += 1
+        self.clock.tick()
         self.backwards, self._skip = 0, False
         self._engine.backward.forget()
         self._engine.step_ended()
@@ -198,6 +207,8 @@ class Lifecycle:
             self._failure = error
         if self._phase is not Phase.DETACHED:
             self._warn_of_withheld()
+            if self._failure is None and not self._skip:
+                self._owner.check_reduction()
             self.kept = self._owner.copy_kept()
 
     def _run_after_step(self) -> None:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from gradtap.comm.agreement import WARN_AFTER, Ballot
+from gradtap.comm import agreement
+from gradtap.comm.agreement import WARN_AFTER
+from gradtap.comm.ballots import Ballot
 from gradtap.comm.call import Call, describe_error
+from gradtap.comm.clock import Clock
 from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Engine
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks
+from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatchError
 from gradtap.layout.catalog import Catalog, Slot
 from gradtap.layout.names import find_parameters
@@ -24,6 +29,7 @@ from gradtap.sources.engine import EngineGradients, EngineWeights
 from gradtap.step.callbacks import StepCallbacks
 from gradtap.step.keep import Kept, kept_entries
 from gradtap.step.lifecycle import Lifecycle
+from gradtap.step.reduction import ReductionCheck
 
 
 @dataclass
@@ -34,9 +40,12 @@ class Binding:
     ranks: Ranks
     catalog: Catalog
     lifecycle: Lifecycle
-    label: str = ""
-    """Tells this model from others in messages and in the agreement."""
     snapshots: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    reduction_check: ReductionCheck = field(default_factory=ReductionCheck)
+
+    @property
+    def clock(self) -> Clock:
+        return self.lifecycle.clock
 
 
 class Tap:
@@ -133,6 +142,9 @@ class Tap:
             found = find_parameters(model)
             return Catalog([Slot(tuple(f.names), f.parameter, tuple(f.sites), Placement(())) for f in found])
         binding = self.binding
+        if not self.materialized and (change := binding.engine.structure.changes()):
+            mend = "Once the model is wrapped and the optimizer has its new parameters, attach again; hooks stay."
+            raise unsupported(binding.engine, f"{change} after attaching", mend)
         if not binding.catalog.is_current():
             binding.engine.parameters_changed()
             binding.catalog = Catalog(binding.engine.slots)
@@ -175,9 +187,13 @@ class Tap:
     def copy_kept(self) -> Source | None:
         return Kept(self.gradients, self.catalog, self._keep) if self._keep else None
 
+    def check_reduction(self) -> None:
+        self.binding.reduction_check.run(self.engine, functools.partial(self.call, optional=True))
+
     def all_ranks_failed(self, error: Exception) -> bool:
         """Meet each call that the other ranks' hooks still make, which fails it, until they fail too or go on."""
         ballot = Ballot("an exception in a before_step hook", self._moment(), error=describe_error(error))
+        ballot = ballot._replace(time=self.binding.clock.now())
         with contextlib.suppress(RankMismatchError):
             while True:
                 verdict = self.binding.ranks.agree(ballot, min(self.timeout, WARN_AFTER))
@@ -187,14 +203,19 @@ class Tap:
 
     # Calls
 
-    def call(self, request: str, ranks: Ranks | None = None) -> Call:
-        return Call(ranks or self.binding.ranks, request, self._moment(), self.timeout)
+    def call(self, request: str, ranks: Ranks | None = None, *, optional: bool = False) -> Call:
+        """An `optional` call is a monitor's, which soon gives up. Only a pipeline's stages may well be far apart."""
+        binding, timeout = self.binding, self.timeout
+        if optional and not binding.engine.pipelined:
+            timeout = min(timeout, agreement.OPTIONAL_TIMEOUT)
+        call = Call(ranks or binding.ranks, request, self._moment(), timeout, binding.clock, optional=optional)
+        if self.kept is not None:
+            call.require_same_last_step()
+        return call
 
     def _moment(self) -> str:
-        binding = self.binding
-        engine = binding.engine
-        moment = f"{binding.label}, {binding.lifecycle.steps_seen} steps after attaching"
-        return moment if engine.synced or engine.heterogeneous else f"{moment}, backward {binding.lifecycle.backwards}"
+        engine, label = self.engine, self.binding.clock.label
+        return label if engine.synced or engine.heterogeneous else f"{label}, backward {self.lifecycle.backwards}"
 
 
 def _same(pattern: object, other: object) -> bool:

@@ -87,6 +87,8 @@ def main(prefix: str, parent: str, timeout: str, scratch: str) -> None:
     rank, stage = int(os.environ["RANK"]), "starting"
     # The watcher decides what a hang is. No other limit may run out before its own.
     limit = timedelta(seconds=float(timeout), days=1)
+    # A group that an engine makes takes torch's default, not the world's limit. For NCCL that is ten minutes.
+    dist.distributed_c10d._get_default_timeout = lambda backend: limit
     client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=limit)
     store = dist.PrefixStore(prefix, client)
     tempfile.tempdir = scratch  # this process is killed in the end, and cleans up nothing

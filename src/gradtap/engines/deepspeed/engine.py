@@ -31,6 +31,10 @@ class DeepSpeedSlot(Slot):
     """Which of the optimizer's lists it is in, and where; None if the optimizer does not have it."""
 
     @property
+    def is_steady(self) -> bool:  # type: ignore[override]
+        return not hasattr(self.parameter, "ds_id")
+
+    @property
     def local_name(self) -> str:
         return self.share.local_name
 
@@ -145,6 +149,11 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
             "torch_autocast_z0_gradscaler"
         )
         return scale * float(scaler.get_scale()) if scaler else scale
+
+    def wait_for_streams(self) -> None:
+        """DeepSpeed keeps its side streams private, so this waits for the whole device."""
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).synchronize(self.device)
 
     def offset_in(self, flat: torch.Tensor, slot: DeepSpeedSlot) -> int:
         """Where a parameter begins in the flat buffer that the optimizer made it a view of."""

@@ -77,9 +77,10 @@ class Zero0(_Replicated):
             super().parameters_changed()
 
     def _master(self, slot: DeepSpeedSlot) -> torch.Tensor:
-        optimizer, parameter = self.optimizer, slot.parameter
+        optimizer = self.optimizer
+        parameter: torch.Tensor = slot.parameter
         if slot.at is None or optimizer is self.ds.basic_optimizer:
-            return slot.parameter
+            return parameter
         group, position = slot.at
         if hasattr(optimizer, "fp32_groups"):
             return torch.as_tensor(optimizer.fp32_groups[group][position])

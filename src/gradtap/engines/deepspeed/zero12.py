@@ -256,8 +256,8 @@ class Zero12Offload(Zero12):
         optimizer, unpublished = self.optimizer, self._record("unpublished")
         if hasattr(optimizer, "_wait_for_offload_copies"):
             optimizer._wait_for_offload_copies()
-        elif self.device.type != "cpu":
-            torch.get_device_module(self.device).synchronize()
+        else:
+            self.wait_for_streams()
         on_device = [slot for slot in slots if self._on_device(slot.list_index)]
         ranges = dict(zip(on_device, super()._reduced_ranges(on_device), strict=True))
         for slot in slots:

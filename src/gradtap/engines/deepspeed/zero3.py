@@ -115,7 +115,12 @@ class Zero3(DeepSpeed):
             for slot in slots
         ]
 
+    def weights_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
+        super().weights_written(slots)
+        self.wait_for_streams()  # The next forward gathers on a stream that does not wait for the current one.
+
     def working_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
+        self.wait_for_streams()  # A gather that was queued earlier may still be reading the partitions.
         result: list[Pieces] = []
         for slot in slots:
             parameter, whole = slot.parameter, slot.share.placement

@@ -38,7 +38,8 @@ class MegatronEngine(Engine[MegatronSlot]):
         require_supported(self, chunks, optimizer)
         first = chunks[0]
         self.model: Any = first
-        self.optimizer, self._chunks = optimizer, chunks
+        self.optimizer = optimizer
+        self.modules: Sequence[Any] = chunks
         self.optimizers = (optimizer,)
         self._buckets = {group: Buckets(group) for chunk in chunks for group in chunk.bucket_groups}
         self.slots = [slot for index, chunk in enumerate(chunks) for slot in self._slots(chunk, index)]
@@ -155,7 +156,7 @@ class MegatronEngine(Engine[MegatronSlot]):
             hooks.wrap(self.model, "scale_gradients", self._scale_gradients)
         if self.pipelined:
             backward.ends_with_autograd = False
-        for chunk in self._chunks:
+        for chunk in self.modules:
             hooks.before(chunk, "forward", self._watch_finalizing)
         # `step` goes through these two, and some loops call them directly.
         hooks.wrap(self.optimizer, "prepare_grads", self._prepare)
@@ -173,7 +174,7 @@ class MegatronEngine(Engine[MegatronSlot]):
     def drop_gradients(self) -> None:
         for buckets in self._buckets.values():
             buckets.wait_for_gradients()
-        for chunk in self._chunks:
+        for chunk in self.modules:
             chunk.zero_grad_buffer()
 
     def _watch_finalizing(self) -> None:
@@ -229,7 +230,7 @@ class MegatronEngine(Engine[MegatronSlot]):
     # Taking stock
 
     def _buffers(self) -> Iterator[Any]:
-        return (buffer for chunk in self._chunks for buffer in chunk.buffers)
+        return (buffer for chunk in self.modules for buffer in chunk.buffers)
 
     def _slots(self, chunk: Any, virtual_stage: int) -> Iterator[MegatronSlot]:
         for position, share in enumerate(shares(chunk, self)):

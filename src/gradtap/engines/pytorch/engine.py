@@ -11,13 +11,15 @@ from torch import nn
 
 from gradtap.engines.base import Engine, where
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
+from gradtap.engines.hooks import WeakHook, revive_hooks
 from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.ddp import Ddp
 from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
 from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.scaler import Scaling
-from gradtap.engines.pytorch.slots import Ddp, Part, TorchSlot, unwrapped_slot
+from gradtap.engines.pytorch.slots import Part, TorchSlot, unwrapped_slot
 from gradtap.engines.pytorch.stepping import Stepping
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
@@ -37,7 +39,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     def __init__(self, chunks: Sequence[nn.Module], optimizer: Any) -> None:
         super().__init__()
-        self.model, self._optimizers = chunks[0], Optimizers(optimizer, self)
+        self.model, self.modules, self._optimizers = chunks[0], chunks, Optimizers(optimizer, self)
         self.optimizers = self._optimizers.leaves
         self.parts = [self._part(chunk) for chunk in chunks]
         self.name = " and ".join(dict.fromkeys(part.name for part in self.parts))
@@ -59,7 +61,6 @@ class TorchEngine(Engine[TorchSlot]):
     def gradients(self, slots: Sequence[TorchSlot]) -> list[Pieces]:
         scale = self.loss_scale()
         if len(self._optimizers.groups()) != self._group_count:
-            self._refuse_new_parameters()
             self._follow_parameters()
         for slot in slots if self._versions else ():
             if slot in self._versions and slot not in self.backward.withheld:
@@ -139,6 +140,9 @@ class TorchEngine(Engine[TorchSlot]):
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
+        for module in self.modules:  # `.to()`, `.cuda()`, `.half()` and their like all go through this method.
+            self.hooks.before(module, "_apply", WeakHook(self.poll))
+            self.hooks.after(module, "_apply", WeakHook(self._converted))
         if not self.optimizers:  # With optimizers, their hooks keep the attachment alive.
             self.hooks.keep_alive(self.model, self)
         if self._has_gradients():
@@ -171,6 +175,9 @@ class TorchEngine(Engine[TorchSlot]):
             for parameter in group["params"]:
                 parameter.grad = None
 
+    def unreduced_cause(self) -> str:
+        return next(filter(None, (part.unreduced_cause() for part in self.parts)), "")
+
     def step_ended(self) -> None:
         self._versions.clear()
         self._leftovers.remember()
@@ -199,6 +206,12 @@ class TorchEngine(Engine[TorchSlot]):
             self._versions[slot] = slot.parameter._version
         for part in self.parts:
             part.note_arrival(slot)
+
+    def _converted(self) -> None:
+        self._leftovers.remember()
+        self.device = self._find_device()
+        for slot in self.slots:
+            revive_hooks(slot.parameter)
 
     def _report_cleared(self) -> None:
         self._versions.clear()
@@ -230,12 +243,6 @@ class TorchEngine(Engine[TorchSlot]):
                 "the optimizer holds none of the model's parameters. Build it after the model is wrapped or sharded; "
                 "if an engine gave it master weights, pass what that engine returned."
             )
-
-    def _refuse_new_parameters(self) -> None:
-        known = {id(slot.optimized) for slot in self.slots}
-        new = {id(p) for _, group in self._optimizers.groups() for p in group["params"]} - known
-        if any(id(p) in new for p in self.model.parameters()):
-            raise unsupported(self, "adding parameters to the model after attaching", "Detach, and attach again.")
 
     def _follow_parameters(self) -> None:
         groups = self._optimizers.groups()

@@ -22,6 +22,7 @@ from torch.utils.weak import TensorWeakRef
 
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks, WeakHook
+from gradtap.engines.pytorch.ddp import doubtful_hook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.errors import PhaseError
@@ -69,6 +70,12 @@ class Unit:
             return None  # The script has called zero_grad(), and the next forward will drop the buffer.
         return gradient
 
+    def doubtful_hook(self) -> str:
+        """Replicas may differ after a communication hook. Shards are whatever the hook makes of them."""
+        if self.sharded or self.size == 1 or (hook := self.wrapper._comm_hook) is None:
+            return ""
+        return doubtful_hook(hook, self.wrapper._comm_hook_state, self.groups[0])
+
     def allocate_gradient(self) -> torch.Tensor:
         """The buffer of the reduced range, which the next backward adds to."""
         if self.flat.grad is None or self.flat.grad.shape != self.flat._sharded_size:
@@ -101,6 +108,7 @@ class Fsdp1Slot(TorchSlot):
     """Its position in the unit."""
     views: list[TensorWeakRef] = field(default_factory=list)
     """What the forwards since the last step have used. Code that computes a gradient late holds on to these."""
+    is_steady = False
     shows_assignments = False  # FSDP gives `.grad` a new view in each forward and each backward.
 
     def answers_to(self, tensor: torch.Tensor) -> bool:
@@ -117,7 +125,12 @@ class Fsdp1Slot(TorchSlot):
         unit.require_resharded()
         if (local := unit.local_sum()) is None:
             reduced = self._reduced()
-            return () if reduced is None else (Piece(reduced, self.placement, scale),)
+            if reduced is None:
+                return ()
+            piece = Piece(reduced, self.placement, scale)
+            if unit.doubtful_hook():
+                piece = Piece(reduced, self.placement.summed(*unit.axes), scale * unit.size, piece)
+            return (piece,)
         # The local sum comes first, since it is the one piece that all ranks are sure to have.
         pieces = [Piece(self._in_unit(local), Placement(self.placement.shape).summed(*unit.axes), scale * unit.size)]
         if (saved := getattr(unit.flat, "_saved_grad_shard", None)) is not None:
@@ -239,7 +252,10 @@ class Fsdp1(Part):
 
     @property
     def synced(self) -> bool:
-        return all(unit.local_sum() is None for unit in self._units)
+        return all(unit.local_sum() is None and not unit.doubtful_hook() for unit in self._units)
+
+    def unreduced_cause(self) -> str:
+        return next(filter(None, (unit.doubtful_hook() for unit in self._units)), "")
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         self._backward = backward
@@ -261,7 +277,7 @@ class Fsdp1(Part):
                 slot.views.clear()
 
     def unconsumed(self) -> str:
-        if self.synced:
+        if all(unit.local_sum() is None for unit in self._units):
             return ""
         return (
             "no backward outside no_sync() has reached some parameters since one inside did. Run the last one outside."

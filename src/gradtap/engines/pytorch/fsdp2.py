@@ -32,6 +32,7 @@ class Fsdp2Slot(DTensorSlot):
     """FSDP's record of the parameter."""
     bundle: Any = field(kw_only=True)
     """FSDP's record of the parameters that it communicates together."""
+    is_steady = False
     holds_back = True
     """False after a backward with full sync, when there is nothing but `.grad` to look at."""
 

@@ -20,7 +20,9 @@ class Leftovers:
 
     def remember(self) -> None:
         gradients = [slot.optimized.grad for slot in self._slots]
-        self._seen = [None if grad is None else (weakref.ref(grad), _version(grad)) for grad in gradients]
+        self._seen = [
+            None if grad is None else (id(grad), weakref.ref(_storage(grad)), _version(grad)) for grad in gradients
+        ]
 
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
@@ -28,18 +30,27 @@ class Leftovers:
         for slot, seen in zip(self._slots, self._seen, strict=True):
             if (gradient := slot.optimized.grad) is None or slot.is_engines_view(gradient):
                 continue
-            if seen is None or seen[0]() is not gradient:
+            # The weak reference is to the storage, since `.to()` cannot swap a tensor that has one.
+            if seen is None or seen[0] != id(gradient) or seen[1]() is not _storage(gradient):
                 return True
-            if _version(gradient) != seen[1]:
+            if _version(gradient) != seen[2]:
                 written.append(gradient)
         return any_nonzero(written)
 
 
 def any_nonzero(tensors: Sequence[torch.Tensor]) -> bool:
     """This waits for each device once."""
-    found = [(tensor._values() if tensor.is_sparse else dtensor.local_tensor(tensor)).any() for tensor in tensors]
+    found = [_plain(tensor).any() for tensor in tensors]
     devices = {flag.device for flag in found}
     return any(torch.stack([flag for flag in found if flag.device == device]).any() for device in devices)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else dtensor.local_tensor(tensor)
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return _plain(tensor).untyped_storage()
 
 
 def _version(tensor: torch.Tensor) -> int:

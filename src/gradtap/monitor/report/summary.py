@@ -106,6 +106,9 @@ def _remarks(log: Log, findings: Sequence[Finding]) -> Iterator[Remark]:
     yield from _clipping(log.records)
     if not math.isfinite(log.records[-1].norm):
         yield Remark("note", f"The log ends at step {log.records[-1].step} with a gradient that is not finite.")
+    if gaps := [record for record in log.records if record.gap]:
+        lost, steps = plural(sum(record.gap for record in gaps), "step"), listed([record.step for record in gaps])
+        yield Remark("note", f"{lost} could not be measured, just before step {steps}, and so went unchecked.")
     if log.restarts:
         yield Remark("note", f"The run went back to step {listed(log.restarts)}. Of a repeated step, the later counts.")
     if log.damaged:

@@ -1,0 +1,90 @@
+"""Noticing that the model is no longer the one that was attached to."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.layout.catalog import Slot
+from gradtap.layout.names import Found, find_parameters
+
+_SHAPE = operator.attrgetter("shape")
+
+
+class Structure:
+    """The modules and parameters of a model. `changes` is quick while they stay the same, so each call can ask."""
+
+    def __init__(self, models: Sequence[nn.Module], slots: Sequence[Slot]) -> None:
+        self._models, self._slots = models, slots
+        # An engine that shards a parameter may show other tensors in its place, or give it other shapes.
+        self._steady = [slot for slot in slots if slot.is_steady]
+        self._parameters = [slot.parameter for slot in self._steady]
+        self._shapes = list(map(_SHAPE, self._parameters))
+        self._sites = {site for slot in slots for site in slot.sites}.union(*(item.sites for item in self._find()))
+        self.gone: set[Slot] = set()
+        """Frozen parameters that have left the model. No gradient depends on them, so only their weights are refused."""
+        self._remember([])
+
+    def changes(self) -> str:
+        """What has changed in a way that cannot be followed, in words, or nothing.
+
+        A parameter that has only moved, as under `prune` or `parametrize`, keeps its name and gets its new sites.
+        """
+        if (shapes := list(map(_SHAPE, self._parameters))) != self._shapes:
+            slot, old, new = next(
+                row for row in zip(self._steady, self._shapes, shapes, strict=True) if row[1] != row[2]
+            )
+            return f"changing the shape of {slot.names[0]!r} from {tuple(old)} to {tuple(new)}"
+        if self._looks_the_same():
+            return ""
+        found = self._find()
+        by_identity = {id(item.parameter): item for item in found}
+        modules = {module for model in self._models for module in model.modules()}
+        for slot in self._slots:
+            if (item := by_identity.get(id(slot.parameter))) and (slot.is_steady or _has_left(slot, item)):
+                slot.sites = tuple(item.sites)
+                self._sites.update(item.sites)
+            elif slot.is_steady or (slot.sites and modules.isdisjoint(site.module for site in slot.sites)):
+                shown = [slot.parameter, *(site.get() for site in slot.sites)]
+                if any(parameter is not None and parameter.requires_grad for parameter in shown):
+                    return f"replacing or removing {slot.names[0]!r}"
+                self.gone.add(slot)
+        own = {id(slot.parameter) for slot in self._slots}
+        added = [item for item in found if id(item.parameter) not in own and self._sites.isdisjoint(item.sites)]
+        if trained := [item for item in added if item.parameter.requires_grad]:
+            return f"adding {trained[0].names[0]!r}"
+        self._remember([item.parameter for item in added])
+        return ""
+
+    def _find(self) -> list[Found]:
+        found = (item for model in self._models for item in find_parameters(model))
+        return [item for item in found if not getattr(item.parameter, "_is_flat_param", False)]
+
+    def _remember(self, frozen_additions: list[torch.Tensor]) -> None:
+        modules = [module for model in self._models for module in model.modules()]
+        self._tables: list[dict[str, Any]] = [table for m in modules for table in (m._modules, m._parameters)]
+        self._sizes = list(map(len, self._tables))
+        steady = {site.module for slot in self._steady for site in slot.sites}
+        self._watched: list[dict[str, Any]] = [m._modules for m in modules if m._modules]
+        self._watched += [m._parameters for m in modules if m in steady]
+        self._members = list(self._present_members())
+        self._frozen_additions = frozen_additions
+
+    def _present_members(self) -> itertools.chain[Any]:
+        return itertools.chain.from_iterable(map(dict.values, self._watched))
+
+    def _looks_the_same(self) -> bool:
+        return (
+            list(map(len, self._tables)) == self._sizes
+            and all(map(operator.is_, self._present_members(), self._members))
+            and not any(parameter.requires_grad for parameter in self._frozen_additions)
+        )
+
+
+def _has_left(slot: Slot, found: Found) -> bool:
+    return any(site.get() is None for site in slot.sites) and not set(found.sites) <= set(slot.sites)
