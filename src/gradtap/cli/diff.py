@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradtap.cli import values
@@ -14,6 +14,7 @@ from gradtap.text import listed, plural, printable, table
 from gradtap.verify.comparison import TOLERANCES, Comparison, Finding, Pair, Words, causes_from
 
 _COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
+_COLUMNS = {"error": "error", "own_error": "own error", "norm_a": "norm in A", "norm_b": "norm in B"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,12 +33,10 @@ def main(arguments: argparse.Namespace) -> int:
     comparison, findings = _compare(a, b, tolerance)
     ranked = comparison.ranked()
     if arguments.json:
-        rows = [
-            {"name": pair.name, "error": comparison.error(pair), "norm_a": pair.reference_norm, "norm_b": pair.norm}
-            for pair in ranked
-        ]
+        rows = [_row(comparison, pair) for pair in ranked]
         result = {"format_version": 1, "ok": not findings, "a": a.metadata, "b": b.metadata, "tolerance": tolerance}
-        print(json.dumps(jsonable({**result, "findings": findings, "parameters": rows}), indent=2))
+        found = {"own_tolerance": comparison.own_tolerance, "findings": findings, "parameters": rows}
+        print(json.dumps(jsonable({**result, **found}), indent=2))
         return int(bool(findings))
 
     print(f"A: {_describe(a)}\nB: {_describe(b)}\n")
@@ -45,19 +44,26 @@ def main(arguments: argparse.Namespace) -> int:
         worst = comparison.worst()
         print(f"OK: {plural(len(ranked), 'parameter')} agree, to {worst:.2g} at worst (tolerance {tolerance:g}).")
         return 0
-    if wrong := [pair for pair in ranked if comparison.error(pair) > tolerance]:
-        cells = [
-            [printable(pair.name), *(f"{x:.3g}" for x in (comparison.error(pair), pair.reference_norm, pair.norm))]
-            for pair in wrong[: arguments.top]
-        ]
-        print(table([["parameter", "error", "norm in A", "norm in B"], *cells]))
-        print(f"{len(wrong)} of {len(ranked)} are beyond the tolerance of {tolerance:g}.\n")
+    if wrong := [_row(comparison, pair) for pair in ranked if comparison.is_wrong(pair)]:
+        cells = [[printable(row["name"]), *(f"{row[key]:.3g}" for key in _COLUMNS)] for row in wrong[: arguments.top]]
+        print(table([["parameter", *_COLUMNS.values()], *cells]))
+        limits = f"{tolerance:g}, or {comparison.own_tolerance:g} on their own scale"
+        print(f"{len(wrong)} of {len(ranked)} are beyond the tolerance of {limits}.\n")
     for finding in findings:
         print(f"FINDING: {finding.message}")
-    enough = next((name for name, limit in TOLERANCES.items() if tolerance < comparison.worst() <= limit), None)
+    enough = next((name for name, limit in TOLERANCES.items() if _agree(comparison.pairs, limit)), None)
     if enough and {finding.kind for finding in findings} == {"differs"}:
         print(f"Rounding in {enough} would explain that. If either run used it, pass --precision {enough}.")
     return 1
+
+
+def _row(comparison: Comparison, pair: Pair) -> dict[str, Any]:
+    norms = {"norm_a": pair.reference_norm, "norm_b": pair.norm}
+    return {"name": pair.name, "error": comparison.error(pair), **norms, "own_error": comparison.own_error(pair)}
+
+
+def _agree(pairs: Sequence[Pair], tolerance: float) -> bool:
+    return not any(map(Comparison(pairs, tolerance).is_wrong, pairs))
 
 
 def _compare(a: Saved, b: Saved, tolerance: float) -> tuple[Comparison, list[Finding]]:

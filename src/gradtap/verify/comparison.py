@@ -1,4 +1,10 @@
-"""From two sets of tensors to sentences about how they differ. `check` and `diff` both speak through this."""
+"""From two sets of tensors to sentences about how they differ. `check` and `diff` both speak through this.
+
+Each tensor is judged twice. Its *error* is relative to its norm or to a tenth of the largest norm, whichever is more,
+and is held to the tolerance. That says little about a small tensor, so its *own error*, relative to its norm alone, is
+held to a wider limit. The second test must spare a tensor whose terms cancel, such as the bias of attention's keys:
+its true gradient is zero, and all that a run holds of it is rounding noise.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +21,14 @@ from gradtap.text import listed, plural
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 6e-2}
 
 _CHUNK = 1 << 22  # elements that are held in fp64 at a time
+
+# The limit of the own error, in tolerances. A small tensor is often the remainder of larger terms, so it is noisier.
+_OWN_LIMIT = 5
+# The most that rounding leaves in a tensor whose terms cancel, as a share of the tolerance times the largest norm.
+# A softmax or a normalization removes a shift, so it is biases whose terms cancel although they are large.
+_BIAS_NOISE, _WEIGHT_NOISE = 1 / 30, 1 / 900
+# With fewer values than this, a tensor may be small by chance, and noise may look like a multiple of other noise.
+_FEW = 6
 
 
 @dataclass(frozen=True)
@@ -39,19 +53,22 @@ class Pair:
     """How many values of the tensor and of the reference. Those places are left out of the other figures."""
     slack: float = 0.0
     """A distance that rounding explains, whatever the tolerance."""
+    nonzero: int = 0
+    """How many values of the reference are not zero."""
 
     @classmethod
     def of(cls, name: str, value: torch.Tensor | None, reference: torch.Tensor | None, slack: float = 0.0) -> Pair:
         """None counts as zeros: engines with flat buffers have zeros where one process has no gradient."""
         like = next((tensor for tensor in (value, reference) if tensor is not None), torch.zeros(0))
         sides = [like.new_zeros(1).expand(like.numel()) if side is None else side for side in (value, reference)]
-        sums = torch.zeros(6, dtype=torch.float64)
+        sums = torch.zeros(7, dtype=torch.float64)
         for a, b in zip(*(side.reshape(-1).split(_CHUNK) for side in sides), strict=True):
             bad_a, bad_b = ~a.isfinite(), ~b.isfinite()
             a, b = a.double().masked_fill(bad_a | bad_b, 0), b.double().masked_fill(bad_a | bad_b, 0)
-            sums += torch.stack([a @ a, b @ b, (a - b) @ (a - b), a @ b, bad_a.sum(), bad_b.sum()])
-        aa, bb, dd, ab, bad, bad_reference = sums.tolist()
-        return cls(name, math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), ab, (int(bad), int(bad_reference)), slack)
+            sums += torch.stack([a @ a, b @ b, (a - b) @ (a - b), a @ b, bad_a.sum(), bad_b.sum(), b.count_nonzero()])
+        aa, bb, dd, ab, bad, bad_reference, nonzero = sums.tolist()
+        nonfinite = int(bad), int(bad_reference)
+        return cls(name, math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), ab, nonfinite, slack, int(nonzero))
 
     def distance_at(self, factor: float) -> float:
         if factor == 1:
@@ -72,22 +89,53 @@ class Words:
 class Comparison:
     def __init__(self, pairs: Sequence[Pair], tolerance: float) -> None:
         self.pairs, self.tolerance = pairs, tolerance
+        self.own_tolerance = _OWN_LIMIT * tolerance
+        self._largest = max((pair.reference_norm for pair in pairs), default=0.0)
         # A tensor whose terms nearly cancel has the rounding error of its terms, which its own norm does not show.
-        self._floor = max((pair.reference_norm for pair in pairs), default=0.0) / 10
+        self._floor = self._largest / 10
 
     def error(self, pair: Pair, factor: float = 1.0) -> float:
         """The distance from `factor` times the reference, relative to that."""
-        if any(pair.nonfinite):
-            return math.inf
-        distance = max(pair.distance_at(factor) - pair.slack, 0.0)
-        size = abs(factor) * max(pair.reference_norm, self._floor)
-        return distance / size if size else math.inf if distance else 0.0
+        return _relative(pair, factor, max(pair.reference_norm, self._floor))
+
+    def own_error(self, pair: Pair, factor: float = 1.0) -> float:
+        """The same, on the tensor's own scale however small that is."""
+        return _relative(pair, factor, pair.reference_norm)
+
+    def is_wrong(self, pair: Pair, factor: float = 1.0) -> bool:
+        """Whether the tensor is further from `factor` times the reference than rounding explains."""
+        if self.error(pair, factor) > self.tolerance:
+            return True
+        if self.own_error(pair, factor) <= self.own_tolerance:
+            return False
+        if self._is_multiple(pair):
+            return True
+        unit, distance = self.tolerance * self._largest, (pair.distance_at(factor) - pair.slack) / abs(factor)
+        if distance > _BIAS_NOISE * unit:
+            return True
+        if pair.nonzero < _FEW or "bias" in pair.name.rpartition(".")[2]:
+            return False
+        # If one side is nearly zero, this may be a bias under another name, and the other side its noise.
+        return min(pair.reference_norm, pair.norm / abs(factor), distance) > _WEIGHT_NOISE * unit
+
+    def too_small(self) -> list[str]:
+        """The tensors that disagree on their own scale, and pass only because they cannot be told from noise."""
+        return [
+            pair.name for pair in self.pairs if self.own_error(pair) > self.own_tolerance and not self.is_wrong(pair)
+        ]
+
+    def _is_multiple(self, pair: Pair) -> bool:
+        """Whether the tensor lies along its reference, as one with a wrong sign or factor does, and noise does not."""
+        if pair.nonzero < _FEW or not (pair.norm and pair.reference_norm):
+            return False
+        cosine = pair.dot / pair.norm / pair.reference_norm
+        return 1 - cosine**2 <= (2 * min(self.tolerance, TOLERANCES["bf16"])) ** 2
 
     def worst(self) -> float:
         return max(map(self.error, self.pairs), default=0.0)
 
     def ranked(self) -> list[Pair]:
-        return sorted(self.pairs, key=self.error, reverse=True)
+        return sorted(self.pairs, key=lambda pair: (self.is_wrong(pair), self.error(pair)), reverse=True)
 
     def findings(self, words: Words, causes: Sequence[Mapping[str, float]]) -> list[Finding]:
         """`causes` are factors by what would explain them, in tiers: a later one is tried if no earlier one fits."""
@@ -101,14 +149,14 @@ class Comparison:
         # Exact zeros are no rounding error, so they count far below the tolerance too.
         noise = self._floor * self.tolerance / 100
         zeros = [pair for pair in rest if not pair.norm and pair.reference_norm > noise + 4 * pair.slack]
-        extra = [pair for pair in rest if not pair.reference_norm and self.error(pair) > self.tolerance]
+        extra = [pair for pair in rest if not pair.reference_norm and self.is_wrong(pair)]
         if zeros:
             found.append(_about("zero", f"{words.zeros}:", zeros))
         if extra:
             found.append(_about("zero", f"{words.reference} is all zeros, and {words.value} is not, for", extra))
         rest = [pair for pair in rest if pair.norm and pair.reference_norm]
 
-        if wrong := [pair for pair in rest if self.error(pair) > self.tolerance]:
+        if wrong := [pair for pair in rest if self.is_wrong(pair)]:
             found.append(self._factor(rest, wrong, words, causes) or self._differs(wrong, words))
         return found
 
@@ -117,7 +165,10 @@ class Comparison:
     ) -> Finding | None:
         for pairs in (everything, wrong):
             factor = sum(pair.dot for pair in pairs) / sum(pair.reference_norm**2 for pair in pairs)
-            if factor and all(self.error(pair, factor) <= self.tolerance for pair in pairs):
+            if not factor or any(self.is_wrong(pair, factor) for pair in pairs):
+                continue
+            # Any factor brings a small tensor within the tolerance, so one is named only if it fits on its own scale.
+            if all(self.error(pair) > self.tolerance or self._is_multiple(pair) or pair.nonzero == 1 for pair in wrong):
                 factor, cause = name_factor(factor, causes, self.tolerance)
                 text = f"{words.value} is {times(factor)} {words.reference}"
                 text += "" if pairs is everything else f", for {listed([pair.name for pair in pairs])} alone"
@@ -125,8 +176,11 @@ class Comparison:
         return None
 
     def _differs(self, wrong: Sequence[Pair], words: Words) -> Finding:
-        wrong = sorted(wrong, key=self.error, reverse=True)
-        text = f"{words.value} differs from {words.reference} by up to {self.error(wrong[0]):.2g} of its norm, in"
+        def failed(pair: Pair) -> float:
+            return self.error(pair) if self.error(pair) > self.tolerance else self.own_error(pair)
+
+        wrong = sorted(wrong, key=failed, reverse=True)
+        text = f"{words.value} differs from {words.reference} by up to {failed(wrong[0]):.2g} of its norm, in"
         return _about("differs", text, wrong)
 
 
@@ -154,6 +208,13 @@ def times(factor: float) -> str:
     if 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor), rel_tol=1e-9):
         return f"1/{round(1 / factor)} of"
     return f"{factor:.0f} times" if factor == round(factor) else f"{factor:.4g} times"
+
+
+def _relative(pair: Pair, factor: float, norm: float) -> float:
+    if any(pair.nonfinite):
+        return math.inf
+    distance, size = max(pair.distance_at(factor) - pair.slack, 0.0), abs(factor) * norm
+    return distance / size if size else math.inf if distance else 0.0
 
 
 def _about(kind: str, text: str, pairs: Sequence[Pair]) -> Finding:
