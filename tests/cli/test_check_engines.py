@@ -68,6 +68,26 @@ def test_autocast_in_fp16_clips_by_a_scaled_norm(tmp_path):
     assert message.endswith("the norm that it was clipped by still holds the loss scale")
 
 
+def with_16_bit_masters(tmp_path, **options):
+    bf16 = {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+    config = {"train_micro_batch_size_per_gpu": 4, "bf16": bf16, "zero_optimization": {"stage": 3}}
+    (tmp_path / "ds.json").write_text(json.dumps({**config, "torch_autocast": {"enabled": True, "dtype": "bfloat16"}}))
+    return checked("--config", tmp_path / "ds.json", **options)
+
+
+def test_a_16_bit_master_weight_may_stay_if_its_update_is_below_its_rounding(tmp_path):
+    outcome = with_16_bit_masters(tmp_path)
+    assert_passes(outcome, "DeepSpeed ZeRO-3")
+    assert "blocks.2.norm.weight" in outcome.steps[2].small_updates
+    assert "blocks.0.down.weight" not in outcome.steps[1].small_updates
+
+
+def test_16_bit_master_weights_that_all_stay_are_a_finding(tmp_path):
+    stop = after_start(lambda driver: driver.optimizer.param_groups[0].update(lr=0.0))
+    (message,) = messages(with_16_bit_masters(tmp_path, sabotage=stop))
+    assert message.startswith("these weights never moved: embed.weight")
+
+
 def test_a_value_that_deepspeed_refuses_is_named_by_its_key(tmp_path):
     outcome = with_config(tmp_path, zero_optimization={"stage": 2, "overlap_comm": "sometimes"})
     assert "refuses the config: zero_optimization.overlap_comm: " in outcome.refusal

@@ -29,6 +29,8 @@ _OWN_LIMIT = 5
 _BIAS_NOISE, _WEIGHT_NOISE = 1 / 30, 1 / 900
 # With fewer values than this, a tensor may be small by chance, and noise may look like a multiple of other noise.
 _FEW = 6
+# How many times its slack a tensor must be, to stand clear of it.
+_CLEAR = 4
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,12 @@ class Comparison:
         return min(pair.reference_norm, pair.norm / abs(factor), distance) > _WEIGHT_NOISE * unit
 
     def too_small(self) -> list[str]:
-        """The tensors that disagree on their own scale, and pass only because they cannot be told from noise."""
+        """The tensors that pass only because they cannot be told from rounding, so that nothing is known of them."""
         return [
-            pair.name for pair in self.pairs if self.own_error(pair) > self.own_tolerance and not self.is_wrong(pair)
+            pair.name
+            for pair in self.pairs
+            if not self.is_wrong(pair)
+            and (self.own_error(pair) > self.own_tolerance or 0 < pair.reference_norm <= _CLEAR * pair.slack)
         ]
 
     def _is_multiple(self, pair: Pair) -> bool:
@@ -148,7 +153,7 @@ class Comparison:
 
         # Exact zeros are no rounding error, so they count far below the tolerance too.
         noise = self._floor * self.tolerance / 100
-        zeros = [pair for pair in rest if not pair.norm and pair.reference_norm > noise + 4 * pair.slack]
+        zeros = [pair for pair in rest if not pair.norm and pair.reference_norm > noise + _CLEAR * pair.slack]
         extra = [pair for pair in rest if not pair.reference_norm and self.is_wrong(pair)]
         if zeros:
             found.append(_about("zero", f"{words.zeros}:", zeros))

@@ -18,7 +18,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -47,6 +47,9 @@ class Step:
     update: float
     clipped: bool
     overflows: int
+    small_gradients: Sequence[str] = ()
+    """The parameters whose gradient could not be told from rounding."""
+    small_updates: Sequence[str] = ()
 
 
 @dataclass

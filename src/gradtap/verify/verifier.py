@@ -20,6 +20,7 @@ from gradtap.verify.drivers.base import Driver
 from gradtap.verify.exchange import from_each_rank
 from gradtap.verify.launch import Outcome, Step
 from gradtap.verify.reference import Reference, Tensors
+from gradtap.verify.rounding import slacks
 
 MOST_OVERFLOWS = 64  # in a row; enough for a loss scale to come down from 2**32
 
@@ -167,20 +168,18 @@ class Verifier:
         findings += [each for each in updates.findings(_UPDATE, tiers) if each.kind != "differs" or not findings]
         if self._number > 1:
             findings[:] = [dataclasses.replace(f, message=f"on step {self._number}, {f.message}") for f in findings]
+        small = gradients.too_small(), updates.too_small()
         self._outcome.steps.append(
-            Step(self._number, gradients.worst(), updates.worst(), clipping < 1, self._overflows)
+            Step(self._number, gradients.worst(), updates.worst(), clipping < 1, self._overflows, *small)
         )
         return True
 
     def _updates(self, expected: Tensors, clipping: float, before: Tensors, after: Tensors) -> Iterable[Pair]:
+        slack = slacks(before, after, self._plan.precision)
         for name, gradient in expected.items():
             old, new = before[name], after[name]
             assert old is not None and new is not None
-            # An update is a difference of stored weights, so it carries their rounding. Some engines store 16 bits.
-            fits = [kind for kind in (torch.bfloat16, torch.float16) if new.to(kind).to(new.dtype).equal(new)]
-            stored = fits[0] if fits and self._plan.precision != "fp32" and not new.equal(old) else torch.float32
-            slack = torch.finfo(stored).eps / 2 * _norm([old])
-            yield Pair.of(name, new - old, self.probe.update(gradient, clipping), slack)
+            yield Pair.of(name, new - old, self.probe.update(gradient, clipping), slack[name])
 
 
 def _was_skipped(gradient: Tensors, before: Tensors, after: Tensors) -> bool:
