@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gradtap.cli import check, options
+from gradtap.cli import check
 from gradtap.verify import worker
 from gradtap.verify.estimate import estimate
 from gradtap.verify.verifier import Probe
@@ -44,8 +44,7 @@ def command(*arguments, **options):
 def plan_of(*arguments):
     parser = argparse.ArgumentParser()
     check.add_arguments(parser)
-    flags = parser.parse_args(list(map(str, arguments)))
-    return options.make_plan(flags, flags.engine, config=flags.config, trainer=flags.trainer)
+    return check.make_plan(parser.parse_args(list(map(str, arguments))))
 
 
 def checked(*arguments, sabotage=lambda driver_class: None):

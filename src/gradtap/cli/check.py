@@ -6,25 +6,35 @@ import argparse
 import json
 from pathlib import Path
 
-from gradtap.cli import options, values
+from gradtap.cli import options, values, verdict
 from gradtap.cli.as_json import jsonable
 from gradtap.errors import BadValueError
 from gradtap.text import plural, printable
 from gradtap.verify.launch import Launcher, Outcome
+from gradtap.verify.omissions import omissions
 from gradtap.verify.plan import ENGINES, Plan
+
+_NOT_SETUP = ("changes", "notes", "left_out", "measure")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
-    what.add_argument("--config", type=Path, metavar="FILE", help="a DeepSpeed config; the flags below override it")
+    about = "a DeepSpeed or Accelerate config; the flags below override it"
+    what.add_argument("file", nargs="?", type=Path, metavar="FILE", help=about)
+    what.add_argument("--config", type=Path, metavar="FILE", help="the same as FILE")
     what.add_argument("--engine", type=options.engine, help=f"one of: {', '.join(ENGINES)}")
     parser.add_argument("--trainer", choices=["transformers"], help="train through that library's Trainer")
     parser.add_argument("--steps", type=values.positive_int, default=3, help="steps to compare (default: 3)")
     options.add_arguments(parser, default_precision="the config's, or fp32 (fp16 for gemini)")
 
 
+def make_plan(arguments: argparse.Namespace) -> Plan:
+    config = arguments.file or arguments.config
+    return options.make_plan(arguments, arguments.engine, config=config, trainer=arguments.trainer)
+
+
 def main(arguments: argparse.Namespace) -> int:
-    plan = options.make_plan(arguments, arguments.engine, config=arguments.config, trainer=arguments.trainer)
+    plan = make_plan(arguments)
     with Launcher(plan.ranks, arguments.timeout, arguments.logs) as launcher:
         outcome = launcher.run(plan)
         if outcome.refusal and launcher.speaks:
@@ -35,10 +45,11 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _as_json(plan: Plan, outcome: Outcome) -> str:
-    setup = {name: value for name, value in vars(plan).items() if name not in ("changes", "notes", "measure")}
+    setup = {name: value for name, value in vars(plan).items() if name not in _NOT_SETUP}
     result = {"format_version": 1, "ok": not outcome.findings, "setup": setup, "changes": plan.changes}
     found = {"ran": outcome.ran, "steps": outcome.steps, "findings": outcome.findings}
-    return json.dumps(jsonable({**result, "notes": _notes(plan), **found}), indent=2)
+    left_out = verdict.as_json(omissions(plan, outcome))
+    return json.dumps(jsonable({**result, "notes": _notes(plan), **found, "left_out": left_out}), indent=2)
 
 
 def _as_text(plan: Plan, outcome: Outcome, logs: Path | None) -> str:
@@ -54,7 +65,7 @@ def _as_text(plan: Plan, outcome: Outcome, logs: Path | None) -> str:
         lines.append("OK: the gradients and the updates agree with one process.")
     if any(finding.kind in ("crash", "hang") for finding in outcome.findings):
         lines.append(f"The ranks' output is in {logs}." if logs else "--logs DIR keeps the ranks' output and stacks.")
-    return "\n".join(map(printable, lines + _notes(plan)))
+    return "\n".join(map(printable, lines + _notes(plan) + verdict.as_lines(omissions(plan, outcome))))
 
 
 def _notes(plan: Plan) -> list[str]:

@@ -6,12 +6,13 @@ import argparse
 import json
 from dataclasses import dataclass, field
 
-from gradtap.cli import options, values
+from gradtap.cli import options, values, verdict
 from gradtap.cli.as_json import jsonable
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.text import format_bytes, plural, printable, table
 from gradtap.verify.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
 from gradtap.verify.launch import Launcher, Outcome
+from gradtap.verify.omissions import omissions
 from gradtap.verify.plan import ENGINES, Plan
 
 _TIE = 1.05  # step times or peaks this close are within the noise of a few steps
@@ -26,6 +27,7 @@ class Row:
     seconds: float | None = None
     peak_bytes: list[int] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
+    left_out: list[dict[str, str]] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,7 +88,8 @@ def _row(plan: Plan, outcome: Outcome) -> Row:
     elif outcome.findings:
         status = "out of memory" if outcome.findings[0].kind == "memory" else "finding"
         detail = outcome.findings[0].message
-    return Row(plan.engine, status, detail, outcome.seconds, outcome.peak_bytes, plan.changes)
+    left_out = [] if outcome.refusal else verdict.as_json(omissions(plan, outcome))
+    return Row(plan.engine, status, detail, outcome.seconds, outcome.peak_bytes, plan.changes, left_out)
 
 
 def _recommendation(rows: list[Row]) -> tuple[str | None, str]:
@@ -119,7 +122,17 @@ def _print_measured(plan: Plan, rows: list[Row], as_json: bool) -> None:
     if not plan.model:
         lines.append("The built-in model is tiny, so this shows the engines' overhead alone. Pass yours with --model.")
     lines += dict.fromkeys(f"Changed to run here: {change}" for row in rows for change in row.changes)
-    print("\n".join(lines), flush=True)
+    print("\n".join(lines + verdict.as_lines(_left_out(rows))), flush=True)
+
+
+def _left_out(rows: list[Row]) -> dict[str, str]:
+    """What only some engines left out carries their names."""
+    ran = [row for row in rows if row.left_out]
+    merged = {}
+    for item in (item for row in ran for item in row.left_out):
+        engines = [row.engine for row in ran if item in row.left_out]
+        merged[item["what"] + f" under {', '.join(engines)}" * (len(engines) < len(ran))] = item["why"]
+    return merged
 
 
 def _estimate(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gradtap.cli import values
+from gradtap.cli import values, verdict
 from gradtap.cli.as_json import jsonable
 from gradtap.ops.save import Saved, load
 from gradtap.text import listed, plural, printable, table
@@ -31,21 +31,28 @@ def main(arguments: argparse.Namespace) -> int:
     a, b = load(arguments.a), load(arguments.b)
     tolerance = TOLERANCES[arguments.precision] if arguments.tolerance is None else arguments.tolerance
     comparison, findings = _compare(a, b, tolerance)
-    ranked = comparison.ranked()
+    ranked, left_out = comparison.ranked(), _left_out(a, b, comparison)
     if arguments.json:
         rows = [_row(comparison, pair) for pair in ranked]
         result = {"format_version": 1, "ok": not findings, "a": a.metadata, "b": b.metadata, "tolerance": tolerance}
         found = {"own_tolerance": comparison.own_tolerance, "findings": findings, "parameters": rows}
-        print(json.dumps(jsonable({**result, **found}), indent=2))
+        print(json.dumps(jsonable({**result, **found, "left_out": verdict.as_json(left_out)}), indent=2))
         return int(bool(findings))
 
     print(f"A: {_describe(a)}\nB: {_describe(b)}\n")
-    if not findings:
+    if findings:
+        _print_findings(comparison, findings, arguments.top)
+    else:
         worst = comparison.worst()
         print(f"OK: {plural(len(ranked), 'parameter')} agree, to {worst:.2g} at worst (tolerance {tolerance:g}).")
-        return 0
+    print("\n".join(verdict.as_lines(left_out)))
+    return int(bool(findings))
+
+
+def _print_findings(comparison: Comparison, findings: Sequence[Finding], top: int) -> None:
+    ranked, tolerance = comparison.ranked(), comparison.tolerance
     if wrong := [_row(comparison, pair) for pair in ranked if comparison.is_wrong(pair)]:
-        cells = [[printable(row["name"]), *(f"{row[key]:.3g}" for key in _COLUMNS)] for row in wrong[: arguments.top]]
+        cells = [[printable(row["name"]), *(f"{row[key]:.3g}" for key in _COLUMNS)] for row in wrong[:top]]
         print(table([["parameter", *_COLUMNS.values()], *cells]))
         limits = f"{tolerance:g}, or {comparison.own_tolerance:g} on their own scale"
         print(f"{len(wrong)} of {len(ranked)} are beyond the tolerance of {limits}.\n")
@@ -54,7 +61,18 @@ def main(arguments: argparse.Namespace) -> int:
     enough = next((name for name, limit in TOLERANCES.items() if _agree(comparison.pairs, limit)), None)
     if enough and {finding.kind for finding in findings} == {"differs"}:
         print(f"Rounding in {enough} would explain that. If either run used it, pass --precision {enough}.")
-    return 1
+
+
+def _left_out(a: Saved, b: Saved, comparison: Comparison) -> dict[str, str]:
+    compared = {pair.name for pair in comparison.pairs}
+    empty = [pair.name for pair in comparison.pairs if not (pair.norm or pair.reference_norm or any(pair.nonfinite))]
+    return {
+        **dict.fromkeys([name for name in (*a, *b) if name not in compared], "not in both files with one shape"),
+        **dict.fromkeys(empty, "all zeros or without a gradient in both files"),
+        **dict.fromkeys(comparison.too_small(), "too small beside the largest tensor to be told from rounding"),
+        "other steps, the optimizer, and parameters that were not saved": "the files do not hold them",
+        "whether the runs had the same weights and data": "the files do not record it",
+    }
 
 
 def _row(comparison: Comparison, pair: Pair) -> dict[str, Any]:

@@ -12,9 +12,11 @@ import torch
 
 from gradtap.cli import values
 from gradtap.errors import BadValueError, UnsupportedError
-from gradtap.text import plural
+from gradtap.text import listed, plural
+from gradtap.verify.accelerate_config import AccelerateConfig, is_accelerate
 from gradtap.verify.comparison import TOLERANCES
 from gradtap.verify.config import Config
+from gradtap.verify.deepspeed_keys import is_deepspeed
 from gradtap.verify.fit import fit
 from gradtap.verify.launch import joined_ranks
 from gradtap.verify.plan import ACCUMULATION, BATCH_SIZE, CLIP, ENGINES, Plan
@@ -51,20 +53,25 @@ def is_installed(package: str) -> bool:
 def make_plan(
     arguments: argparse.Namespace, name: str | None, *, config: Path | None = None, trainer: str | None = None
 ) -> Plan:
-    """For the engine `name`, or else for the DeepSpeed config in the file `config`."""
-    kind = ENGINES[name or "zero0"]
+    """For the engine `name`, or else for the DeepSpeed or Accelerate config in the file `config`."""
+    deepspeed, accelerate = _read(config) if config else (None, None)
+    name = accelerate.engine if accelerate else name or "zero0"  # under DeepSpeed, `fit` finds the stage
+    kind = ENGINES[name]
     for package in (kind.package, *("transformers", "accelerate") * bool(trainer)):
         if not is_installed(package):
             raise UnsupportedError(f"{package} is not installed. Run: pip install {package}")
     if arguments.model is not None and not re.fullmatch(r".+:[\w.]+", arguments.model):
         raise BadValueError(f"--model takes package.module:factory or file.py:factory, not {arguments.model!r}.")
-    plan = Plan(name or "zero0", 0, model=arguments.model, trainer=trainer, steps=arguments.steps)
-    _place(plan, arguments.ranks, arguments.device)
+    plan = Plan(name, 0, precision=kind.precisions[0], model=arguments.model, trainer=trainer, steps=arguments.steps)
+    ranks, device = accelerate.placement() if accelerate and not joined_ranks() else (None, None)
+    _place(plan, arguments.ranks or ranks, arguments.device or device)
 
+    if accelerate:
+        deepspeed = accelerate.apply(plan, arguments.precision)
     if kind.package == "deepspeed":
-        fit(Config.read(config) if config else Config.of_stage(int(plan.engine[-1])), plan, arguments)
+        fit(deepspeed or Config.of_stage(int(plan.engine[-1])), plan, arguments)
     else:
-        plan.precision, plan.offload = arguments.precision or kind.precisions[0], arguments.offload
+        plan.precision, plan.offload = arguments.precision or plan.precision, arguments.offload or plan.offload
         plan.accumulation = arguments.accumulation or ACCUMULATION
         plan.batch_size = arguments.batch_size or BATCH_SIZE
         plan.clip = CLIP if arguments.clip is None else arguments.clip
@@ -82,6 +89,19 @@ def make_plan(
     return plan
 
 
+def _read(path: Path) -> tuple[Config | None, AccelerateConfig | None]:
+    """The file as DeepSpeed's config or as Accelerate's, whichever it is."""
+    config = Config.read(path)
+    if is_accelerate(config.values):
+        return None, AccelerateConfig(config)
+    if is_deepspeed(config.values):
+        return config, None
+    raise BadValueError(
+        f"{path} is no DeepSpeed config and no Accelerate config: it has {listed(list(config.values), 3)}, and neither "
+        "zero_optimization nor distributed_type. Pass the file that goes to DeepSpeed or to `accelerate launch`."
+    )
+
+
 def _place(plan: Plan, ranks: int | None, device: str | None) -> None:
     gpus, joined = torch.cuda.device_count() if torch.cuda.is_available() else 0, joined_ranks()
     if joined and ranks not in (None, joined):
@@ -94,6 +114,8 @@ def _place(plan: Plan, ranks: int | None, device: str | None) -> None:
     plan.device = device or ("cuda" if gpus >= here else "cpu")
     if device is None and 0 < gpus < here:
         plan.changes.append(f"the ranks run on the CPU ({shortage})")
+    if here == plan.ranks:
+        plan.left_out["several machines"] = "all ranks ran on one; put the command under torchrun"
 
 
 def _require_possible(plan: Plan, offload: bool) -> None:

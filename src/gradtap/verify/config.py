@@ -1,4 +1,4 @@
-"""Reads a DeepSpeed config as people have it, and keeps a list of all that is changed in it."""
+"""Reads a config file, in JSON or YAML, as people have it, and keeps a list of all that is changed in it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+# hjson would take such a file too, and lose its nesting without a word.
+_ACCELERATE_YAML = re.compile(rb"^distributed_type *:", re.MULTILINE)
 _NUMBER = re.compile(r"[-+]?((\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
 
@@ -32,6 +34,8 @@ class Config:
     def __init__(self, values: dict[str, Any], source: str | None = None) -> None:
         self.values, self.source = values, source
         self.changes: list[str] = []
+        self.replaced: list[str] = []
+        """The keys whose value, as the user gave it, will not run."""
 
     @classmethod
     def of_stage(cls, stage: int) -> Config:
@@ -45,10 +49,11 @@ class Config:
         except OSError as error:
             raise BadValueError(f"cannot read {path}: {error.strerror}.") from error
         if len(data) > _MAX_BYTES:
-            raise BadValueError(f"{path} is larger than 1 MB, so it is no DeepSpeed config.")
-        values = _parse(_decode(data), path)
+            raise BadValueError(f"{path} is larger than 1 MB, so it is no DeepSpeed config and no Accelerate config.")
+        is_yaml = path.suffix.lower() in (".yaml", ".yml") or _ACCELERATE_YAML.search(data)
+        values = _parse_yaml(data, path) if is_yaml else _parse(_decode(data), path)
         if not isinstance(values, dict) or not values:
-            raise BadValueError(f'{path} holds no settings. A DeepSpeed config is an object: {{"key": value, ...}}.')
+            raise BadValueError(f"{path} holds no settings, so it is no DeepSpeed config and no Accelerate config.")
         return cls(values, str(path))
 
     def get(self, key: str) -> Any:
@@ -61,10 +66,18 @@ class Config:
             node = node.get(part)
         return node
 
-    def set(self, key: str, value: object, reason: str) -> None:
-        """None removes the key."""
+    def set(self, key: str, value: object, reason: str, *, same: bool = False) -> None:
+        """None removes the key. `same` says that the new value is another way to write the old."""
         if (old := self.get(key)) == value and type(old) is type(value):
             return
+        self.put(key, value)
+        if old not in (None, "auto", value) and not same:
+            self.replaced.append(key)
+        before = "" if old is None or isinstance(old, dict) else f"{_shown(old)} -> "
+        self.changes.append(f"{key}: {before}{'removed' if value is None else _shown(value)} ({reason})")
+
+    def put(self, key: str, value: object) -> None:
+        """As `set`, for a value that the user asked for and that is therefore no change."""
         *sections, last = key.split(".")
         node = self.values
         for section in sections:
@@ -74,8 +87,6 @@ class Config:
             del node[last]
         else:
             node[last] = value
-        before = "" if old is None or isinstance(old, dict) else f"{_shown(old)} -> "
-        self.changes.append(f"{key}: {before}{'removed' if value is None else _shown(value)} ({reason})")
 
     def leaves(self, node: dict[str, Any] | None = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in list((self.values if node is None else node).items()):
@@ -143,9 +154,30 @@ def _parse(text: str, path: Path) -> Any:
     try:
         return hjson.loads(_TOKEN.sub(translate, text), object_pairs_hook=without_repeats)
     except hjson.HjsonDecodeError as error:
-        raise BadValueError(f"{path}, line {error.lineno}: {error.msg}. A DeepSpeed config is JSON.") from error
+        raise BadValueError(
+            f"{path}, line {error.lineno}: {error.msg}. A config is JSON, or YAML in a file named *.yaml."
+        ) from error
     except (OverflowError, RecursionError, IndexError) as error:
         raise BadValueError(f"{path} cannot be read as JSON: {error}.") from error
+
+
+def _parse_yaml(data: bytes, path: Path) -> Any:
+    try:
+        import yaml
+    except ImportError as error:
+        raise UnsupportedError(f'reading {path} needs PyYAML. Run: pip install "gradtap[yaml]"') from error
+
+    try:
+        # By way of JSON, which is how the values will reach the ranks: keys and dates become strings.
+        text = json.dumps(yaml.safe_load(data), default=str)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadValueError(f"{path}{line} is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise BadValueError(f"{path} is not text in UTF-8, or has control characters. Save it as UTF-8.") from error
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadValueError(f"{path} holds more than plain settings: {error}.") from error
+    return json.loads(text, object_pairs_hook=lambda pairs: {name: _plain(value) for name, value in pairs})
 
 
 def _plain(value: Any) -> Any:

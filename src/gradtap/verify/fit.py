@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import math
 
-from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.errors import BadValueError
 from gradtap.text import plural
 from gradtap.verify.comparison import TOLERANCES
 from gradtap.verify.config import Config
-from gradtap.verify.plan import ACCUMULATION, BATCH_SIZE, CLIP, Plan
+from gradtap.verify.deepspeed_keys import OUTPUTS, ZERO, list_unused, require_judgeable, require_runnable
+from gradtap.verify.plan import ACCUMULATION, BATCH_SIZE, CLIP, REPLACED, Plan
 
-_ZERO = "zero_optimization"
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_KNOWN = [_TOTAL, _MICRO, _ACCUMULATION, _ZERO, "gradient_clipping", "optimizer", "scheduler", "fp16", "bf16"]
-_KNOWN += ["bfloat16", "torch_autocast", "communication_data_type", "data_types", "steps_per_print"]
-_OUTPUTS = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "autotuning")
 _DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfp16": "bf16", "bfloat16": "bf16"}
 
 # In elements. At their usual sizes the built-in model would fill no bucket, and ZeRO-3 would shard none of it.
@@ -27,34 +23,28 @@ _MOST_DERIVED_MICRO_BATCHES = 8
 
 def fit(config: Config, plan: Plan, flags: argparse.Namespace) -> None:
     """Change `config`, and fill in `plan` from it."""
-    if not any(key in config.values for key in _KNOWN):
-        raise BadValueError(f"{config.source} is no DeepSpeed config: it has none of {', '.join(_KNOWN[:4])}.")
-    for key in config.values:
-        if key not in _KNOWN and (close := difflib.get_close_matches(key, _KNOWN, 1, 0.87)):
-            plan.notes.append(f"DeepSpeed ignores the key {key!r}. Did you mean {close[0]!r}?")
-    for key in ("tensor_parallel.autotp_size", "sequence_parallel_size"):
-        if (config.whole(key, 0) or 1) > 1:
-            raise UnsupportedError(
-                f"{config.source}: check runs data parallelism alone. Remove {key} to check the rest."
-            )
-
+    require_judgeable(config)
+    list_unused(config, plan)
     _fit_batches(config, plan, flags)
     _fit_precision(config, plan, flags.precision)
     _fit_zero(config, plan, flags.offload)
     _fit_step(config, plan, flags.clip)
-    for section in _OUTPUTS:
-        if config.flag(f"{section}.enabled"):
-            config.set(f"{section}.enabled", False, "a check writes nothing")
+    _fit_extras(config, plan)
     if config.number("steps_per_print") == math.inf:
-        config.set("steps_per_print", 10**9, "JSON has no infinity")
+        config.set("steps_per_print", 10**9, "JSON has no infinity", same=True)
     for key, value in config.leaves():
         if value == "auto":
             config.set(key, None, "DeepSpeed's default stands")
 
+    require_runnable(config, plan)
+
     plan.config = config.values
-    plan.changes += config.changes if config.source else []
+    if config.source:
+        plan.changes += config.changes
+        plan.left_out |= dict.fromkeys(config.replaced, REPLACED)
     if plan.device == "cpu":
         plan.changes.append("DeepSpeed runs on its CPU accelerator, without its compiled optimizers and all-reduce")
+        plan.left_out["DeepSpeed's compiled optimizers"] = "torch's Adam ran"
     if plan.device == "cpu" and plan.precision == "fp16":
         plan.changes.append("DeepSpeed is told that this CPU has fp16, which torch emulates where it has not")
 
@@ -107,16 +97,16 @@ def _dtype(config: Config, key: str) -> str | None:
 
 
 def _fit_zero(config: Config, plan: Plan, offload: bool) -> None:
-    if isinstance(old_form := config.get(_ZERO), bool):
-        config.set(_ZERO, {"stage": int(old_form)}, "the same in today's form")
-    if config.get(f"{_ZERO}.stage") == "auto":
-        raise config.wrong(f"{_ZERO}.stage", "0, 1, 2 or 3")
-    stage = config.whole(f"{_ZERO}.stage", 0, 3) or 0
+    if isinstance(old_form := config.get(ZERO), bool):
+        config.set(ZERO, {"stage": int(old_form)}, "the same in today's form", same=True)
+    if config.get(f"{ZERO}.stage") == "auto":
+        raise config.wrong(f"{ZERO}.stage", "0, 1, 2 or 3")
+    stage = config.whole(f"{ZERO}.stage", 0, 3) or 0
     plan.engine = f"zero{stage}"
-    if offload and config.get(f"{_ZERO}.offload_optimizer.device") in (None, "none", "auto"):
-        config.set(f"{_ZERO}.offload_optimizer.device", "cpu", "--offload")
-    plan.offload = bool(stage and config.flag(f"{_ZERO}.cpu_offload"))
-    for section in (f"{_ZERO}.offload_optimizer", f"{_ZERO}.offload_param"):
+    if offload and config.get(f"{ZERO}.offload_optimizer.device") in (None, "none", "auto"):
+        config.set(f"{ZERO}.offload_optimizer.device", "cpu", "--offload")
+    plan.offload = bool(stage and config.flag(f"{ZERO}.cpu_offload"))
+    for section in (f"{ZERO}.offload_optimizer", f"{ZERO}.offload_param"):
         device = config.choice(f"{section}.device", "none", "cpu", "nvme")
         plan.offload |= stage > 0 and device in ("cpu", "nvme")
         if device == "nvme":
@@ -124,15 +114,30 @@ def _fit_zero(config: Config, plan: Plan, offload: bool) -> None:
         if config.flag(f"{section}.pin_memory") and plan.device == "cpu":
             config.set(f"{section}.pin_memory", False, "pinning needs a GPU")
     for name in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
-        if config.flag(f"{_ZERO}.{name}") and plan.device == "cpu":
-            config.set(f"{_ZERO}.{name}", False, "its kernels need a GPU")
-    if plan.ranks % (config.whole(f"{_ZERO}.zero_hpz_partition_size", 0) or 1):
-        config.set(f"{_ZERO}.zero_hpz_partition_size", plan.ranks, "it must divide the number of ranks")
+        if config.flag(f"{ZERO}.{name}") and plan.device == "cpu":
+            config.set(f"{ZERO}.{name}", False, "its kernels need a GPU")
+    if config.whole(key := f"{ZERO}.stage3_module_granularity_threshold", 0) and plan.device == "cpu":
+        config.set(key, 0, "modules that are fetched whole need a GPU's streams")
+    if plan.ranks % (config.whole(f"{ZERO}.zero_hpz_partition_size", 0) or 1):
+        config.set(f"{ZERO}.zero_hpz_partition_size", plan.ranks, "it must divide the number of ranks")
     for name, small in {**_SMALL, **(_SMALL_STAGE_3 if stage == 3 else {})}.items():
-        size = config.whole(f"{_ZERO}.{name}", 0)
-        has_alias = name.startswith("stage3_") and config.get(f"{_ZERO}.{name.removeprefix('stage3_')}") is not None
+        size = config.whole(f"{ZERO}.{name}", 0)
+        has_alias = name.startswith("stage3_") and config.get(f"{ZERO}.{name.removeprefix('stage3_')}") is not None
         if stage and not plan.model and not has_alias and (size is None or size > small):
-            config.set(f"{_ZERO}.{name}", small, "in proportion to the built-in model")
+            config.set(f"{ZERO}.{name}", small, "in proportion to the built-in model")
+
+
+def _fit_extras(config: Config, plan: Plan) -> None:
+    """Turn off what has no part in the gradient, and would write files or fail for want of the real job around it."""
+    for section in OUTPUTS:
+        if config.flag(f"{section}.enabled"):
+            config.set(f"{section}.enabled", False, "a check writes nothing")
+    for key in ("checkpoint.writer", "datastates_ckpt"):
+        config.set(key, None, "a check writes nothing")
+    if config.flag("data_efficiency.enabled"):
+        config.set("data_efficiency", None, "a check brings its own batches")
+    if config.flag("deterministic_mode") and plan.device == "cpu":
+        config.set("deterministic_mode", False, "it needs a GPU")
 
 
 def _fit_step(config: Config, plan: Plan, clip: float | None) -> None:
@@ -142,7 +147,7 @@ def _fit_step(config: Config, plan: Plan, clip: float | None) -> None:
         config.set("gradient_clipping", plan.clip, "--clip sets it" if clip is None else "--clip")
     if plan.clip == math.inf:
         plan.clip = 0.0
-        config.set("gradient_clipping", 0.0, "the same, as JSON has no infinity")
+        config.set("gradient_clipping", 0.0, "the same, as JSON has no infinity", same=True)
 
     for name in ("lr", "eps", "weight_decay"):
         config.number(f"optimizer.params.{name}")
@@ -157,6 +162,7 @@ def _fit_step(config: Config, plan: Plan, clip: float | None) -> None:
         if kind.lower() not in ("adam", "adamw"):
             config.set("optimizer.type", "AdamW", f"{kind} itself is not checked")
         torch_adam = config.flag("optimizer.params.torch_adam")
+        config.replaced += ["optimizer.params"] * bool(config.get("optimizer.params"))
         config.values["optimizer"]["params"] = {"torch_adam": True} if torch_adam else {}
         config.changes.append(f"optimizer.params: lr, betas, eps and weight_decay replaced ({why})")
         if plan.device == "cpu":

@@ -33,6 +33,8 @@ ACCUMULATION = 3  # a first, a middle and a last micro-batch, and not to be mist
 BATCH_SIZE = 2
 CLIP = 1.0
 
+REPLACED = "changed to run here"  # why a setting is left out, if `changes` has the details
+
 
 @dataclass
 class Plan:
@@ -53,9 +55,14 @@ class Plan:
     """How many steps to time, before the check."""
     config: dict[str, Any] | None = None
     """DeepSpeed's, as it will run, but for the settings of the optimizer."""
+    fsdp: dict[str, Any] = field(default_factory=dict)
+    """Where FSDP differs from full sharding of each layer: `sharding_strategy`, `backward_prefetch` and
+    `forward_prefetch` for FSDP1, `reshard_after_forward` and `replicas` for FSDP2, and `wrap_layers` for both."""
     changes: list[str] = field(default_factory=list)
     """All that differs from what the user asked for."""
     notes: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The settings and set-ups that the job will not exercise, each with the reason."""
 
     def describe(self) -> str:
         parts = [

@@ -45,6 +45,10 @@ class _Torch(Driver):
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=self.drops_gradients)
 
+    def units(self, model: nn.Module) -> list[nn.Module]:
+        """The modules that FSDP shards one by one, besides the root."""
+        return layers(model) if self.plan.fsdp.get("wrap_layers", True) else []
+
     def accumulating(self) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
@@ -76,9 +80,13 @@ class Fsdp1(_Torch):
             torch.cpu.Stream.synchronize = lambda stream: None  # type: ignore[attr-defined]
             # With the host as its device, FSDP1 takes the last step's offloaded gradient for an earlier micro-batch's.
             self.drops_gradients = False
-        units = set(layers(model))
+        units, settings = set(self.units(model)), self.plan.fsdp
+        prefetch = settings.get("backward_prefetch", "BACKWARD_PRE")
         return fsdp.FullyShardedDataParallel(
             model,
+            sharding_strategy=fsdp.ShardingStrategy[settings.get("sharding_strategy", "FULL_SHARD")],
+            backward_prefetch=None if prefetch == "NO_PREFETCH" else fsdp.BackwardPrefetch[prefetch],
+            forward_prefetch=settings.get("forward_prefetch", False),
             auto_wrap_policy=CustomPolicy(units.__contains__),
             mixed_precision=fsdp.MixedPrecision(self.dtype, self.dtype, self.dtype),
             cpu_offload=fsdp.CPUOffload(self.plan.offload),
@@ -99,13 +107,16 @@ class Fsdp2(_Torch):
         api: Any = fsdp
         if not hasattr(fsdp, "fully_shard"):  # torch 2.5
             from torch.distributed._composable import fsdp as api
+        ranks, replicas = self.plan.ranks, self.plan.fsdp.get("replicas", 1)
+        sizes = {"replicate": replicas, "shard": ranks // replicas} if replicas > 1 else {"shard": ranks}
         options = {
-            "mesh": init_device_mesh(self.device.type, (self.plan.ranks,)),
+            "mesh": init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)),
             "mp_policy": api.MixedPrecisionPolicy(param_dtype=self.dtype),
             "offload_policy": api.CPUOffloadPolicy(self.on_gpu) if self.plan.offload else api.OffloadPolicy(),
         }
-        for module in (*layers(model), model):
-            api.fully_shard(module, **options)
+        for module in self.units(model):
+            api.fully_shard(module, reshard_after_forward=self.plan.fsdp.get("reshard_after_forward", True), **options)
+        api.fully_shard(model, **options)
         return model
 
 

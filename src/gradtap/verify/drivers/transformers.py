@@ -71,9 +71,14 @@ class Transformers(Driver):
         if not self.plan.engine.startswith("fsdp"):
             return {}
         config: dict[str, Any] = {"version": int(self.plan.engine[-1]), "sync_module_states": False}
-        if classes := sorted({type(layer).__name__ for layer in layers(model)}):
+        settings = dict(self.plan.fsdp)
+        if "sharding_strategy" in settings:  # Trainer takes FSDP1's strategy under this name
+            settings["reshard_after_forward"] = settings.pop("sharding_strategy")
+        if not settings.pop("wrap_layers", True):
+            config["auto_wrap_policy"] = "NO_WRAP"
+        elif classes := sorted({type(layer).__name__ for layer in layers(model)}):
             config["transformer_layer_cls_to_wrap"] = classes
-        return {"fsdp": True, "fsdp_config": config}
+        return {"fsdp": True, "fsdp_config": config | settings}
 
     def attach(self) -> Gradients:
         return attach(self.model, timeout=PATIENCE)
