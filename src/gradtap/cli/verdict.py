@@ -1,4 +1,4 @@
-"""How a verdict ends: with what it does not cover. The commands give that as a mapping from each thing to the reason."""
+"""How a verdict ends: with what it does not cover. That comes as a mapping from each thing to the reason."""
 
 from __future__ import annotations
 

@@ -165,7 +165,7 @@ def _parse_yaml(data: bytes, path: Path) -> Any:
     try:
         import yaml
     except ImportError as error:
-        raise UnsupportedError(f'reading {path} needs PyYAML. Run: pip install "gradtap[yaml]"') from error
+        raise UnsupportedError(f"reading {path} needs PyYAML, the extra `yaml`. Run: pip install pyyaml") from error
 
     try:
         # By way of JSON, which is how the values will reach the ranks: keys and dates become strings.

@@ -132,17 +132,14 @@ def cannot_judge(config: Config, key: str, reason: str, mend: str = "Remove") ->
 
 def _needing_cpu_adam(config: Config, plan: Plan) -> list[str]:
     keys = []
+    offloads = config.get(f"{ZERO}.offload_optimizer.device") == "cpu" or config.flag(f"{ZERO}.cpu_offload")
     if plan.precision == "fp16" and config.flag(key := "fp16.fp16_master_weights_and_grads"):
         keys.append(key)
     for section in ("bf16", "bfloat16") if plan.precision == "bf16" else ():
-        on_device = config.flag(f"{section}.bf16_optimizer_states") and not plan.offload
+        on_device = config.flag(f"{section}.bf16_optimizer_states") and not offloads
         if config.flag(key := f"{section}.bf16_master_weights_and_grads") and not on_device:
             keys.append(key)
-    if (
-        plan.offload
-        and plan.engine == "zero3"
-        and config.number(key := f"{ZERO}.offload_optimizer.ratio") not in (None, 1)
-    ):
+    if offloads and plan.engine == "zero3" and config.number(key := f"{ZERO}.offload_optimizer.ratio") not in (None, 1):
         keys.append(key)
     return keys
 
