@@ -24,6 +24,7 @@ def test_zero0_in_fp16_is_a_finding_that_names_the_loss_scale(tmp_path):
     assert "FINDING: the update is 1/128 of the reference: the loss scale\n" in out
     assert "No trainer was checked" in out
     assert "starting the ranks" in err
+    assert "\n  2 steps of 3: the check ends at the first finding\n" in out
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,7 @@ def test_sound_configs_pass(name, stage, changed, tmp_path):
     assert result["ran"] == f"DeepSpeed ZeRO-{stage} 0.20.3"
     assert len(result["steps"]) == 3
     assert all(any(change.startswith(text) for change in result["changes"]) for text in changed)
+    assert {"optimizer.params", "GPUs and NCCL"} <= {item["what"] for item in result["left_out"]}
 
 
 def test_an_old_release_loses_micro_batches_under_offload(tmp_path):

@@ -43,6 +43,30 @@ def test_the_engine_passes_under_trainer(flags):
     assert_passes(checked("--trainer", "transformers", "--engine", *flags.split()), NAMES[flags.split()[0]])
 
 
+@pytest.mark.parametrize(
+    ("engine", "text"),
+    [
+        ("zero1", "distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 1}"),
+        ("fsdp2", "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2, fsdp_auto_wrap_policy: NO_WRAP}"),
+    ],
+)
+def test_an_accelerate_config_passes_in_bf16(engine, text, tmp_path):
+    (tmp_path / "launch.yaml").write_text(f"{text}\nmixed_precision: bf16")
+    outcome = checked(tmp_path / "launch.yaml")
+    assert_passes(outcome, NAMES[engine])
+    assert min(step.gradient for step in outcome.steps) > 1e-3  # as neither fp32 nor fp16 would be
+
+
+def test_fsdp1_gets_the_strategy_of_an_accelerate_config(tmp_path):
+    def look(driver):
+        assert (driver.model.sharding_strategy.name, driver.model.forward_prefetch) == ("SHARD_GRAD_OP", True)
+        assert len(driver.model.fsdp_modules(driver.model)) == 1
+
+    settings = "{fsdp_sharding_strategy: SHARD_GRAD_OP, fsdp_forward_prefetch: true}"
+    (tmp_path / "launch.yaml").write_text(f"distributed_type: FSDP\nfsdp_config: {settings}")
+    assert_passes(checked(tmp_path / "launch.yaml", sabotage=after_start(look)), "FSDP1")
+
+
 def with_config(tmp_path, **config):
     (tmp_path / "ds.json").write_text(json.dumps({"train_micro_batch_size_per_gpu": 2, **config}))
     return checked("--config", tmp_path / "ds.json")

@@ -19,6 +19,7 @@ def test_engines_are_measured_and_running_out_of_memory_is_a_row():
     assert (fsdp2["status"], fsdp2["seconds"]) == ("out of memory", None)
     assert "rank 1 ran out of memory while warming up" in fsdp2["detail"]
     assert (ddp["status"], len(ddp["peak_bytes"])) == ("passed", 2)
+    assert "GPUs and NCCL" in [item["what"] for item in ddp["left_out"]]
     assert min(ddp["seconds"], *ddp["peak_bytes"]) > 0
     assert (gemini["status"], gemini["detail"]) == (
         "not run",

@@ -47,6 +47,13 @@ def test_equal_files_agree(diff):
     assert "OK: " in out
 
 
+def test_a_verdict_says_what_was_not_compared(diff):
+    assert "\nNot checked:\n  unused.weight, unused.bias: all zeros or without a gradient in both" in diff(dict)[1]
+    result = json.loads(diff(lambda tensors: dict(list(tensors.items())[1:]), "--json")[1])
+    assert result["format_version"] == 1
+    assert {"what": "gain", "why": "not in both files with one shape"} in result["left_out"]
+
+
 def test_no_gradient_agrees_with_zeros(diff):
     assert diff(one("unused.bias", lambda _: torch.zeros(3)))[0] == 0
 

@@ -53,6 +53,13 @@ def test_a_small_tensor_with_the_wrong_sign_is_a_finding(diff, name, share, size
     assert (result["parameters"][0]["name"], round(result["parameters"][0]["own_error"], 1)) == (name, 2)
 
 
+def test_a_wrong_sign_shows_through_more_noise_than_the_precision_usually_has(diff):
+    a = of_norms({"up.weight": 1.0, "up.bias": 1e-5})
+    noisy = a["up.bias"] + 0.04 * a["up.bias"].roll(1)
+    (finding,) = diff(a, {**a, "up.bias": -noisy}, "fp16")["findings"]
+    assert finding["parameters"] == ["up.bias"]
+
+
 def test_a_small_tensor_that_is_out_of_order_gets_no_invented_factor(diff):
     a = of_norms({"up.weight": 1.0, "norm.weight": 2e-4})
     (finding,) = diff(a, rounded({**a, "norm.weight": a["norm.weight"].roll(1)}), "bf16")["findings"]
@@ -103,3 +110,4 @@ def test_sound_runs_agree_although_some_tensors_are_all_noise(diff, precision, d
         result = diff(a, b, precision)
         assert messages(result) == []
         assert max(row["own_error"] for row in result["parameters"]) > result["own_tolerance"]
+        assert "key.bias" in [item["what"] for item in result["left_out"]]

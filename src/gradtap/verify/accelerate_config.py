@@ -43,7 +43,7 @@ class AccelerateConfig:
             raise BadValueError(f"{config.source} launches on SageMaker, which check cannot. Use --engine instead.")
         for key in config.values:
             if key not in _KNOWN:
-                close = difflib.get_close_matches(key, _KNOWN, 1)
+                close = difflib.get_close_matches(key, _KNOWN, 1, 0.8)
                 mend = f"Did you mean {close[0]}?" if close else "Indent it under its section, or remove it."
                 raise BadValueError(f"{config.source}: {key!r} is no top-level key of an Accelerate config. {mend}")
         self._type = word(config, "distributed_type", "DEEPSPEED", "FSDP", *_REPLICATED, *_WITHOUT_LAUNCHER)

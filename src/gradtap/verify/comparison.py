@@ -29,6 +29,8 @@ _OWN_LIMIT = 5
 _BIAS_NOISE, _WEIGHT_NOISE = 1 / 30, 1 / 900
 # With fewer values than this, a tensor may be small by chance, and noise may look like a multiple of other noise.
 _FEW = 6
+# Below this cosine a tensor points against its reference, which noise does not do in any precision.
+_OPPOSITE = -0.99
 # How many times its slack a tensor must be, to stand clear of it.
 _CLEAR = 4
 
@@ -110,7 +112,7 @@ class Comparison:
             return True
         if self.own_error(pair, factor) <= self.own_tolerance:
             return False
-        if self._is_multiple(pair):
+        if self._is_multiple(pair) or math.copysign(1, factor) * _cosine(pair) < _OPPOSITE:
             return True
         unit, distance = self.tolerance * self._largest, (pair.distance_at(factor) - pair.slack) / abs(factor)
         if distance > _BIAS_NOISE * unit:
@@ -131,10 +133,7 @@ class Comparison:
 
     def _is_multiple(self, pair: Pair) -> bool:
         """Whether the tensor lies along its reference, as one with a wrong sign or factor does, and noise does not."""
-        if pair.nonzero < _FEW or not (pair.norm and pair.reference_norm):
-            return False
-        cosine = pair.dot / pair.norm / pair.reference_norm
-        return 1 - cosine**2 <= (2 * min(self.tolerance, TOLERANCES["bf16"])) ** 2
+        return 1 - _cosine(pair) ** 2 <= (2 * min(self.tolerance, TOLERANCES["bf16"])) ** 2
 
     def worst(self) -> float:
         return max(map(self.error, self.pairs), default=0.0)
@@ -213,6 +212,13 @@ def times(factor: float) -> str:
     if 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor), rel_tol=1e-9):
         return f"1/{round(1 / factor)} of"
     return f"{factor:.0f} times" if factor == round(factor) else f"{factor:.4g} times"
+
+
+def _cosine(pair: Pair) -> float:
+    """0 where the tensors have no direction, or too few values for theirs to mean anything."""
+    if pair.nonzero < _FEW or not (pair.norm and pair.reference_norm):
+        return 0.0
+    return pair.dot / pair.norm / pair.reference_norm
 
 
 def _relative(pair: Pair, factor: float, norm: float) -> float:

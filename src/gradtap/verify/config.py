@@ -25,6 +25,7 @@ _TOKEN = re.compile(
 )
 # hjson would take such a file too, and lose its nesting without a word.
 _ACCELERATE_YAML = re.compile(rb"^distributed_type *:", re.MULTILINE)
+_YAML_MEND = "Look there and a line above for a tab, a no-break space, or a missing colon or quote."
 _NUMBER = re.compile(r"[-+]?((\d[\d_]*\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)", re.IGNORECASE)
 
 
@@ -168,11 +169,11 @@ def _parse_yaml(data: bytes, path: Path) -> Any:
         raise UnsupportedError(f"reading {path} needs PyYAML, the extra `yaml`. Run: pip install pyyaml") from error
 
     try:
-        # By way of JSON, which is how the values will reach the ranks: keys and dates become strings.
-        text = json.dumps(yaml.safe_load(data), default=str)
+        # A Markdown fence is dropped. The values go by way of JSON, as they will to the ranks, so dates become strings.
+        text = json.dumps(yaml.safe_load(re.sub(rb"(?m)^```\w*\s*?$", b"", data)), default=str)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadValueError(f"{path}{line} is not valid YAML: {error.problem}.") from error
+        raise BadValueError(f"{path}{line} is not valid YAML: {error.problem}. {_YAML_MEND}") from error
     except yaml.YAMLError as error:
         raise BadValueError(f"{path} is not text in UTF-8, or has control characters. Save it as UTF-8.") from error
     except (TypeError, ValueError, RecursionError) as error:
