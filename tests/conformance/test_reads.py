@@ -61,16 +61,22 @@ def check_local(run):
         check_axes(local)
 
 
+def part_of(placement):
+    return placement.spans, placement.flat and placement.flat.index
+
+
 def check_axes(local):
     """The ranks that a placement names as its replicas hold the same piece, and those that it is split over do not."""
     everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, {name: placement for name, (_, placement) in local.items()})
+    dist.all_gather_object(everyone, {name: part_of(placement) for name, (_, placement) in local.items()})
     for name, (_, placement) in local.items():
-        holders = {rank for rank, theirs in enumerate(everyone) if theirs.get(name) == placement}
-        assert len(holders) == placement.replicas and not placement.summed_over
+        holders = {rank for rank, theirs in enumerate(everyone) if theirs.get(name) == part_of(placement)}
+        # Another flat buffer may be cut so that its rank has none of this parameter.
+        empty = {rank for rank, theirs in enumerate(everyone) if placement.flat and name not in theirs}
+        assert len(holders) <= placement.replicas and not placement.summed_over
         for axis in (*placement.replicated_over, *placement.split_over):
             assert axis.ranks[axis.index] == dist.get_rank()
-            same = set(axis.ranks) if axis in placement.replicated_over else {dist.get_rank()}
+            same = set(axis.ranks) - empty if axis in placement.replicated_over else {dist.get_rank()}
             assert holders.intersection(axis.ranks) == same, (name, axis)
 
 

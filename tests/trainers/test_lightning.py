@@ -3,6 +3,7 @@
 import copy
 import csv
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -157,6 +158,17 @@ def test_attaching_twice_stacks_nothing_and_detach_leaves_nothing(tmp_path):
     assert not {"fit", "run", "advance", "_clip_gradients"} & {name for part in parts for name in vars(part)}
     assert not trainer.optimizers[0]._optimizer_step_pre_hooks
     assert not any(parameter._backward_hooks for parameter in module.parameters())
+
+
+@on_ranks(0)
+def test_a_copy_of_the_trainer_is_plain(tmp_path):
+    trainer, module, twin_module, calls = make_trainer(ONE, tmp_path), Module(), Module(), []
+    gradtap.attach(trainer).before_step(calls.append)
+    copy.deepcopy(trainer).fit(twin_module, own_loader())
+    assert not calls and trainer.global_step == 0
+    trainer.fit(module, own_loader())
+    assert len(calls) == STEPS and all(map(torch.equal, module.parameters(), twin_module.parameters()))
+    assert b"gradtap" not in pickle.dumps(module).replace(str(tmp_path).encode(), b"")
 
 
 @on_ranks(0)

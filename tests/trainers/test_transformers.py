@@ -152,6 +152,16 @@ def test_looking_changes_nothing(tmp_path):
 
 
 @on_ranks(0)
+def test_a_copy_of_the_trainer_trains_its_own_model_unattached(tmp_path):
+    trainer, calls = make_trainer(ONE, tmp_path), []
+    gradtap.attach(trainer).before_step(calls.append)
+    (twin := copy.deepcopy(trainer)).train()
+    assert not calls and all(map(torch.equal, trainer.model.parameters(), Model().parameters()))
+    trainer.train()
+    assert len(calls) == STEPS and all(map(torch.equal, trainer.model.parameters(), twin.model.parameters()))
+
+
+@on_ranks(0)
 def test_each_training_of_a_fresh_model_is_followed(tmp_path):
     trainer, norms = InOrder(model_init=lambda: Model(), args=arguments(tmp_path), train_dataset=SAMPLES), []
     gradtap.attach(trainer).before_step(lambda grads: norms.append((grads.step, pytest.approx(grads.norm(), 1e-5))))

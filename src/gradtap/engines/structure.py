@@ -27,7 +27,7 @@ class Structure:
         self._shapes = list(map(_SHAPE, self._parameters))
         self._sites = {site for slot in slots for site in slot.sites}.union(*(item.sites for item in self._find()))
         self.gone: set[Slot] = set()
-        """Frozen parameters that have left the model. No gradient depends on them, so only their weights are refused."""
+        """Frozen parameters that have left the model. They have no gradient, so only their weights are refused."""
         self._remember([])
 
     def changes(self) -> str:

@@ -74,7 +74,8 @@ class Placement:
     split_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
     """The ranks along these axes hold other elements."""
     replicated_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
-    """The ranks along these axes hold the same elements, with the same values."""
+    """The ranks along these axes hold the same values. Tensor-parallel ranks and stages each have a flat buffer of
+    their own, so along their axes it is the region that is the same, and its flat ranges may be cut at other places."""
     summed_over: tuple[Axis, ...] = field(default=(), compare=False, repr=False)
     """The ranks along these axes hold the same elements, with values that have yet to be added up."""
 

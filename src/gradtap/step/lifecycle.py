@@ -133,6 +133,8 @@ class Lifecycle:
                 self.report(Event.HOOKS_FAILED)
                 raise
             self.report(Event.HOOKS_RAN)
+        if self.phase is Phase.READY and not self._skip:  # A trainer's clipping by value could hide an overflow.
+            self._engine.commit_edits()
 
     def begin_step(self) -> bool:
         self.prepare_step()
@@ -140,8 +142,6 @@ class Lifecycle:
             self.report(Event.STEP_BEGAN)
             if self._skip:
                 self._engine.drop_gradients()
-            else:
-                self._engine.commit_edits()
         return not (self._skip and self._phase is Phase.STEPPING)
 
     def end_step(self) -> None:

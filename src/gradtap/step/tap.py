@@ -19,7 +19,7 @@ from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Engine
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks
-from gradtap.engines.refusals import unsupported
+from gradtap.engines.refusals import unknown_release, unsupported
 from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatchError
 from gradtap.layout.catalog import Catalog, Slot
 from gradtap.layout.names import find_parameters
@@ -79,8 +79,10 @@ class Tap:
         self._binding = Binding(engine, ranks, catalog, Lifecycle(engine, self))
         try:
             engine.install(self._binding.lifecycle)
-        except BaseException:
+        except BaseException as error:
             self.unbind()
+            if isinstance(error, AttributeError):
+                raise unknown_release(engine, f"{type(error.obj).__name__}.{error.name}") from error
             raise
 
     def unbind(self) -> None:
