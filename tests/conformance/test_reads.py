@@ -110,6 +110,9 @@ def test_reads_match_one_process(setup):
             assert_all_close(on_last, expected, run.tolerance)
         if "local" not in setup.lacks:
             check_local(run)
+        # The tolerance for 16 bits could hide a small tensor that is wrong. Loss scales are powers of two.
+        for name, own in run.job.own_gradients().items() if setup.precision != "fp32" and not setup.pipeline else ():
+            assert torch.equal(grads[name].cpu(), own.cpu()), name
 
     run.step(None if "between" in setup.lacks else between, after)
 

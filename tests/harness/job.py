@@ -45,6 +45,10 @@ class Job:
     def load(self, folder):
         raise NotImplementedError
 
+    def own_gradients(self):
+        """After the last backward: whole gradients by name, from the engine's own getters, without the loss scale."""
+        return {}
+
     def named_parameters(self):
         """Of the modules on this rank, as user code finds them."""
         return self.model.named_parameters()

@@ -91,6 +91,15 @@ class Zero(Boosted):
         plugin.zero_optim_kwargs["reduce_bucket_size"] = 100  # its own argument counts in millions
         return plugin
 
+    def own_gradients(self):
+        scale = getattr(self.optimizer.mixed_precision_mixin, "loss_scale", 1)
+        found = {
+            name: self.optimizer.get_param_grad(p)
+            for name, p in self.model.unwrap().named_parameters()
+            if p.requires_grad
+        }
+        return {name: grad.float() / float(scale) for name, grad in found.items() if grad is not None}
+
 
 class Gemini(Boosted):
     """Its optimizer must be one of ColossalAI's, such as `HybridAdam`."""

@@ -9,6 +9,7 @@ from functools import partial
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import safe_get_full_grad
 
 import gradtap
 from tests.harness.job import Job, Setup
@@ -95,6 +96,15 @@ class DeepSpeed(Job):
         self.model.backward(loss)
         self._unfinished = not last
         return loss
+
+    def own_gradients(self):
+        scale = getattr(self.optimizer, "loss_scale", 1)
+        if scaler := getattr(self.optimizer, "torch_autocast_gradscaler", None) or vars(self.model).get(
+            "torch_autocast_z0_gradscaler"
+        ):
+            scale *= scaler.get_scale()
+        found = {name: safe_get_full_grad(p) for name, p in self.model.module.named_parameters() if p.requires_grad}
+        return {name: grad.float() / scale for name, grad in found.items() if grad is not None}
 
     def step(self):
         self.model.step()

@@ -78,6 +78,12 @@ class Fsdp1(TorchJob):
         synced = last or self.sync == "always" or (first and self.sync == "ends")
         return contextlib.nullcontext() if synced else self.model.no_sync()
 
+    def own_gradients(self):
+        if self.flat or self.model.cpu_offload.offload_params:  # FSDP has no getter for these.
+            return {}
+        with FullyShardedDataParallel.summon_full_params(self.model, writeback=False, with_grads=True):
+            return super().own_gradients()
+
     def clip(self):
         self.model.clip_grad_norm_(self.recipe.clip)
 

@@ -94,6 +94,12 @@ class Megatron(Job):
             finalize_model_grads(self.chunks)
         return loss
 
+    def own_gradients(self):
+        if type(self) is not Megatron or self.finalize != "backward" or self.model.ddp_config.use_distributed_optimizer:
+            return {}
+        scale, parameters = float(self.optimizer.get_loss_scale()), self.model.module.module.named_parameters()
+        return {name: p.main_grad.float() / scale for name, p in parameters if p.requires_grad}
+
     def step(self):
         if self.finalize == "step":
             finalize_model_grads(self.chunks)

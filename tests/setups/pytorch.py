@@ -46,6 +46,11 @@ class TorchJob(Job):
             self.scaler.unscale_(self.optimizer)
         return loss
 
+    def own_gradients(self):
+        scale = self.scaler.get_scale() if self.scaler and not self.unscale_early else 1
+        found = {name: p.grad for name, p in self.named_parameters() if p.grad is not None}
+        return {name: getattr(grad, "full_tensor", grad.clone)().float() / scale for name, grad in found.items()}
+
     def clip(self):
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip)
 
