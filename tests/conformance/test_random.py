@@ -73,7 +73,7 @@ def test_random_training(seed):
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_random_habits(launch, tmp_path):
     """Starting ranks costs more than a draw, so a launch makes several."""
-    ranks = [2, 3, 1, 2, 4, 2, 3, 2][launch % 8]
+    ranks = [2, 3, 1, 2, 4, 1, 2, 2][launch % 8]
 
     def body():
         warnings.filterwarnings("error", "watch could not|each rank steps on its own")
@@ -89,6 +89,7 @@ def check_habits(seed, directory):
     alone = dist.get_world_size() == 1
     setup = draw.choice([one for one in IN_ANY_PRECISION if (one.ranks or alone) and "rebuild" not in one.lacks])
     recipe = draw_recipe(draw, setup, seed)
+    recipe["accumulation"] = draw.randint(1, 3)
     only_looks = draw.random() < 0.5
     print(seed, setup, recipe, "looks" if only_looks else "edits")
 
@@ -108,13 +109,13 @@ def check_habits(seed, directory):
             for call in user.sample(calls, user.randint(0, 2)) if attached else ():
                 call()
 
-        for _ in range(3):
+        for _ in range(script.randint(2, 3)):
             for habit in script.sample(habits.BETWEEN_STEPS, script.randint(0, 2)):
                 print(habit.__name__)
                 habit(run, script)
             skipped = not only_looks and user.random() < 0.2
             run.step(some_calls, run.grads.skip_step if skipped else some_calls, skipped=skipped)
-        weights = {name: weight.tolist() for name, weight in run.attach().weights.items()}
+        weights = {name.removesuffix("_orig"): weight.tolist() for name, weight in run.attach().weights.items()}
         run.grads.detach()
         return run.losses, weights
 
