@@ -130,6 +130,7 @@ def test_a_layer_that_is_added_under_a_wrapper():
         loss_of(model).backward()
         assert len(grads.norms()) == 4
         inner[0].extra.requires_grad_()
+        loss_of(model).backward()
         with pytest.raises(gradtap.UnsupportedError, match=r"adding '0\.extra\.weight'"):
             grads.norm()
 

@@ -18,7 +18,6 @@ import torch
 from gradtap.api.view import View
 from gradtap.comm.call import Call
 from gradtap.layout.catalog import Catalog, Entry
-from gradtap.layout.pieces import is_reduced
 from gradtap.monitor.sample import Sample, common_factor, sampled
 from gradtap.ops.histograms import Histogram, Histograms
 from gradtap.ops.statistics import Moments, Norms, Stats, total_norm
@@ -70,7 +69,7 @@ class Meter:
         self._early = self._left = self._handed = None
         with contextlib.suppress(Exception):  # The same fault will be met at the step, where all ranks hear of it.
             self._left = self.sample()
-            if self._may_be_last() and all(map(is_reduced, self._view.source.pieces(self._sampled()))):
+            if self._may_be_last() and self._left.is_reduced:
                 early = _Measurement(self._view, self._histograms)
                 if not any(early.access.unreduced):
                     early.access.pieces = []  # If the script drops this gradient, its memory must come free.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import is_reduced
 from gradtap.sources.base import Source
 
 _TENSORS, _VALUES = 16, 256
@@ -26,18 +27,22 @@ def sampled(entries: Sequence[Entry]) -> list[Entry]:
 class Sample:
     """It has one shape on all ranks and is linear in the gradient, so the ranks' samples can be added up."""
 
+    @torch.no_grad()
     def __init__(self, source: Source, entries: Sequence[Entry], device: torch.device) -> None:
         self._raw = torch.zeros(_TENSORS, _VALUES, dtype=torch.float64, device=device)
         self._scales = [1.0] * _TENSORS
         self.is_coarse = False
         """Whether some of the values have only 16 bits."""
+        self.is_reduced = True
+        rows = self._raw.unbind()
         for at, pieces in enumerate(source.pieces(entries)):
-            if pieces and (values := pieces[0].values.detach()).numel():
+            self.is_reduced &= is_reduced(pieces)
+            if pieces and (values := pieces[0].values).numel():
                 while values.dim() > 1 and not values.is_contiguous():
                     values = values[0]
                 count = min(values.numel(), _VALUES)
                 stride = values.numel() // count * (values.stride(0) if values.dim() == 1 else 1)
-                self._raw[at, :count] = values.as_strided((count,), (stride,))
+                (rows[at] if count == _VALUES else rows[at][:count]).copy_(values.as_strided((count,), (stride,)))
                 self._scales[at] = pieces[0].scale
                 self.is_coarse |= values.dtype.itemsize < 4
 
@@ -56,7 +61,9 @@ class Sample:
         return 1.0 if math.isnan(factor) else factor
 
     def equals(self, other: Sample) -> bool:
-        return other is self or torch.equal(self.values().nan_to_num(), other.values().nan_to_num())
+        if self._scales == other._scales and torch.equal(self._raw, other._raw):
+            return True
+        return torch.equal(self.values().nan_to_num(), other.values().nan_to_num())
 
 
 def common_factor(before: torch.Tensor, after: torch.Tensor, *, coarse: bool) -> float:

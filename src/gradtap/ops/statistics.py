@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import astuple, dataclass, fields
 
 import torch
@@ -98,6 +98,12 @@ class Stats(Mapping[str, Stat]):
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def items(self) -> ItemsView[str, Stat]:
+        return self._rows.items()  # The inherited views look each row up anew, which shows in every step of a watch.
+
+    def values(self) -> ValuesView[Stat]:
+        return self._rows.values()
 
     def __repr__(self) -> str:
         rows = [["name", *(field.name for field in fields(Stat))]]

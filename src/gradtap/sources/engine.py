@@ -50,6 +50,8 @@ class Attachment(Protocol):
 
     def origin(self) -> Origin: ...
 
+    def require_same_model(self) -> None: ...
+
 
 class _EngineSource(Source):
     def __init__(self, attachment: Attachment) -> None:
@@ -148,6 +150,7 @@ class EngineWeights(_EngineSource):
     kind = noun = "weights"
 
     def require_readable(self, entries: Sequence[Entry]) -> None:
+        self._attachment.require_same_model()
         for entry in entries:
             if entry.slot in self.engine.structure.gone:
                 raise unsupported(self.engine, f"replacing {entry.name!r} after attaching", "Detach, and attach again.")

@@ -66,6 +66,8 @@ class Lifecycle:
     def __init__(self, engine: Engine[Slot], owner: Owner) -> None:
         self._engine, self._owner, self._callbacks = engine, owner, owner.callbacks
         self._phase = Phase.IDLE
+        self.transitions = 0
+        """Counts the events after which the gradient may be another."""
         self.kept: Source | None = None
         self.backwards = 0
         """How many backwards have ended since the last step. A pipeline's schedule counts as one."""
@@ -87,6 +89,7 @@ class Lifecycle:
         before = self._phase
         if (after := TRANSITIONS[event].get(before)) is None:
             return
+        self.transitions += event is not Event.STEP_ANNOUNCED
         try:
             if before is Phase.CLOSING and event is Event.BACKWARD_ENDED:
                 self._run_after_step()

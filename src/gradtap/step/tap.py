@@ -17,7 +17,7 @@ from gradtap.comm.call import Call, describe_error
 from gradtap.comm.clock import Clock
 from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Engine
-from gradtap.engines.events import Event
+from gradtap.engines.events import WITHOUT_GRADIENT, Event
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unknown_release, unsupported
 from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatchError
@@ -41,6 +41,8 @@ class Binding:
     catalog: Catalog
     lifecycle: Lifecycle
     snapshots: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    checked_at: int = -1
+    """The lifecycle's count of transitions when the model was last found unchanged."""
     reduction_check: ReductionCheck = field(default_factory=ReductionCheck)
 
     @property
@@ -144,9 +146,10 @@ class Tap:
             found = find_parameters(model)
             return Catalog([Slot(tuple(f.names), f.parameter, tuple(f.sites), Placement(())) for f in found])
         binding = self.binding
-        if not self.materialized and (change := binding.engine.structure.changes()):
-            mend = "Once the model is wrapped and the optimizer has its new parameters, attach again; hooks stay."
-            raise unsupported(binding.engine, f"{change} after attaching", mend)
+        # A gradient is of the model as its backward found it, so one look serves until there is another.
+        if binding.checked_at != binding.lifecycle.transitions or binding.lifecycle.phase in WITHOUT_GRADIENT:
+            self.require_same_model()
+            binding.checked_at = binding.lifecycle.transitions
         if not binding.catalog.is_current():
             binding.engine.parameters_changed()
             binding.catalog = Catalog(binding.engine.slots)
@@ -159,6 +162,11 @@ class Tap:
         return self.trainer_steps() if self.trainer_steps else self._last_step
 
     # For the sources
+
+    def require_same_model(self) -> None:
+        if not self.materialized and (change := self.engine.structure.changes()):
+            mend = "Once the model is wrapped and the optimizer has its new parameters, attach again; hooks stay."
+            raise unsupported(self.engine, f"{change} after attaching", mend)
 
     def origin(self) -> Origin:
         engine, size = self.engine, self.binding.ranks.size
