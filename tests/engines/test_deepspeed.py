@@ -382,3 +382,13 @@ def test_zero0_in_fp16_with_the_loss_scaled_by_hand():
 def test_adam_starts_at_step_zero_in_16_bits():
     (run,) = runs((0, {"precision": "bf16"}), attach=False)
     assert not any(state["step"] for state in run.job.model.basic_optimizer.state.values())
+
+
+@on_ranks(1)
+def test_a_weight_edit_under_zero3_waits_for_the_streams_before_and_after():
+    """A CPU has no streams, so this notes what the weight was at each wait."""
+    (run,) = runs(3)
+    seen, gain = [], run.job.model.module.gain
+    run.grads._view.tap.engine.wait_for_streams = lambda: seen.append(gain.ds_tensor.item())
+    run.grads.weights.scale_(2.0)
+    assert (seen[0], seen[-1]) == (0.5, 1.0)

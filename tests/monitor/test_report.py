@@ -80,6 +80,15 @@ def test_two_real_runs(browser, tmp_path):
         assert sum(sum(bars["y"]) for bars in traces(page, ".histogram")) == 2
 
 
+def test_clipping_is_drawn_under_the_true_norm(browser, tmp_path):
+    norms = [40.0 if step == 15 else 2.0 for step in range(20)]
+    run = write_log(tmp_path / "a", [record(step, {"w": norm}, clip=0.5 / norm) for step, norm in enumerate(norms)])
+    with opened(browser, run) as page:
+        true, clipped, _ = traces(page, "#total")
+        assert (true["y"], clipped["y"], clipped["name"]) == (norms, [0.5] * 20, "a, after clipping")
+        assert page.locator(".finding .badge").all_inner_texts()[:2] == ["spike", "clipping"]
+
+
 def test_names_stay_text(browser, tmp_path):
     norms = {HOSTILE: 0.0, "__proto__": 1.0, "größe.层": 1.0}
     run = write_log(tmp_path / "<i>&lt;", [record(step, norms, zero=(HOSTILE,)) for step in range(12)])
