@@ -249,3 +249,61 @@ def test_a_quantized_weight_is_refused_and_its_adapter_reads():
         assert grads.norm() == norm_of(model[0]) and grads["1.weight"] is None
         with pytest.raises(gradtap.UnsupportedError, match=r"'1\.weight', which bitsandbytes has quantized"):
             grads.weights["1.weight"]
+
+
+@on_ranks(0)
+def test_a_copy_through_a_deepcopy_of_its_own_converts_itself():
+    model = parametrizations.weight_norm(nn.Linear(4, 1))
+    for _ in range(400):  # Nor do attachments that were dropped pile up.
+        gradtap.attach(model, sgd(model))
+    twin = copy.deepcopy(model).half()
+    assert (twin.bias.dtype, model.to("cpu").bias.dtype) == (torch.float16, torch.float32)
+
+
+@on_ranks(0)
+def test_a_scripted_layer_and_keep_after_a_change():
+    model = two_layers()
+    model[0] = torch.jit.script(model[0])
+    grads = gradtap.attach(model, optimizer := sgd(model), keep=True)
+    loss_of(model).backward()
+    assert grads.norm() == norm_of(model)
+    loss_of(model.append(nn.Linear(3, 3))).backward()
+    optimizer.step()
+    with pytest.raises(gradtap.UnsupportedError, match="attach again"):
+        grads.norm()
+
+
+@on_ranks(0)
+def test_scaled_backwards_that_do_not_meet_the_scaled_loss():
+    model, scaler = two_layers(), torch.amp.GradScaler("cpu")
+    bound_early = scaler.scale
+    grads = gradtap.attach(model, optimizer := sgd(model), scaler=scaler)
+    for _ in range(2):
+        optimizer.zero_grad()
+        bound_early(loss_of(model)).backward()
+        assert grads.norm() * scaler.get_scale() == norm_of(model)
+
+    output = model(torch.ones(4))
+    (cached,) = torch.autograd.grad(scaler.scale((detached := output.detach().requires_grad_()).sum()), detached)
+    for _ in range(2):
+        optimizer.zero_grad()
+        output.backward(cached, retain_graph=True)
+        assert grads.norm() * scaler.get_scale() == norm_of(model)
+    scaler.step(optimizer)
+    scaler.update()
+
+    optimizer.zero_grad()
+    (other := torch.amp.GradScaler("cpu", init_scale=8.0)).scale(loss_of(model)).backward()
+    with pytest.raises(ValueError, match="scaler=scaler"):
+        grads.norm()
+    assert gradtap.attach(model, optimizer, scaler=other).norm() * 8 == norm_of(model)
+
+
+@on_ranks(0)
+def test_unscaling_through_an_optimizer_that_is_not_attached_or_shares_parameters():
+    for attached in (lambda model, used: None), (lambda model, used: [used, sgd(model)]):
+        model, scaler = two_layers(), torch.amp.GradScaler("cpu")
+        grads = gradtap.attach(model, attached(model, optimizer := sgd(model)), scaler=scaler)
+        scaler.scale(loss_of(model)).backward()
+        scaler.unscale_(optimizer)
+        assert grads.norm() == norm_of(model)

@@ -226,3 +226,15 @@ def test_skipping_a_step_on_gradients_that_were_assigned():
             grads.skip_step()
         optimizer.step()
         assert same(model.state_dict(), before) == (step != 1)
+
+
+@on_ranks(0)
+def test_a_wrapper_that_saves_its_attributes():
+    class Warming(Container):
+        def state_dict(self):
+            return {key: value for key, value in vars(self).items() if key != "optimizers"}
+
+    model = network()
+    (optimizer := Warming(pair(model))).rate = 0.5
+    gradtap.attach(model, optimizer)
+    assert optimizer.state_dict() == {"rate": 0.5}

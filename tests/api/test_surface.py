@@ -72,6 +72,7 @@ def test_the_object():
 def test_attaching_imports_no_engine():
     program = """if True:
         import sys, torch, gradtap
+        assert "torch._dynamo" not in sys.modules
         model = torch.nn.Linear(2, 2)
         grads = gradtap.attach(model, torch.optim.SGD(model.parameters()))
         model(torch.ones(2)).sum().backward()

@@ -146,6 +146,35 @@ def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
     assert not list(tmp_path.glob("model-*"))
 
 
+@on_ranks(2)
+def test_one_ranks_own_probe_is_passed_over_at_once(tmp_path):
+    start_as_worker(tmp_path)
+    if torch.distributed.get_rank() == 0:  # The other rank is never asked, so it need not be waited for.
+        worker._TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(probe.parameters())
+        probe(torch.ones(2)).backward()
+        optimizer.step()
+        assert not list(tmp_path.iterdir())
+
+
+@on_ranks(0)
+def test_a_loop_with_new_scalers_whose_model_grows(tmp_path):
+    start_as_worker(tmp_path)
+    model, norms = torch.nn.Sequential(torch.nn.Linear(2, 2)), {}
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(6):
+        if step == 3:
+            optimizer.add_param_group({"params": model.append(torch.nn.Linear(2, 2))[1].parameters()})
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** (step + 3))
+        scaler.scale(model(torch.ones(2)).sum()).backward()
+        scaler.unscale_(optimizer)
+        norms[step] = float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert logged_norms(tmp_path) == pytest.approx(norms)
+
+
 def test_a_loop_with_fsdp1(tmp_path):
     def body():
         start_as_worker(tmp_path)

@@ -85,6 +85,26 @@ def test_a_step_of_unforeseen_length(tmp_path):
 
 
 @on_ranks(0)
+def test_changes_to_tensors_that_are_not_sampled(tmp_path):
+    def deep():
+        return Loop(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(40))))
+
+    def all_but_one(loop):
+        clip_grad_norm_([p for p in loop.model.parameters() if p is not loop.model[-1].weight], 0.01)
+
+    def assign(loop):
+        for parameter in loop.model.parameters():
+            parameter.grad = parameter.grad + 1
+
+    gradtap.watch((loop := deep()).grads, tmp_path)
+    (before, after), (_, unforeseen) = train(loop, all_but_one, [2, 1])
+    ((_, assigned),) = train(loop, assign, [1])
+    lines = strict_lines(tmp_path)[1:]
+    assert [line["norm"] for line in lines] == pytest.approx([before, unforeseen, assigned], rel=1e-5)
+    assert [line["clip"] for line in lines] == [pytest.approx(after / before, rel=1e-5), "NaN", "NaN"]
+
+
+@on_ranks(0)
 def test_one_pass_a_step_however_many_micro_batches(tmp_path, monkeypatch):
     loop, passes, moments = Loop(), [], measure.moments
     gradtap.watch(loop.grads, tmp_path, every=2)

@@ -18,7 +18,7 @@ from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Engine
 from gradtap.engines.detect import detect
 from gradtap.engines.pytorch.engine import TorchEngine
-from gradtap.errors import BadValueError
+from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.layout.catalog import Catalog, Pattern
 from gradtap.layout.names import derives_from
 from gradtap.ops import arguments
@@ -156,8 +156,16 @@ def connect_alone(tap: Tap, model: Any, optimizer: Any) -> None:
 
 
 def confirm(tap: Tap) -> None:
-    """The collective part of attaching, for a tap that `connect_alone` has bound."""
+    """The collective part of attaching, for a tap that `connect_alone` has bound.
+
+    A model that only this rank may have, such as a probe, is refused without waiting for the others.
+    """
     binding = tap.binding
+    if binding.ranks.has_peers and not binding.engine.data_groups and not _is_split(binding.engine):
+        raise UnsupportedError(
+            f"this {type(binding.engine.model).__name__} is one rank's own, with no wrapper that makes the ranks "
+            "train it together. To watch it, call gradtap.attach(..., group=) in the script."
+        )
     with Call(Ranks(world(), torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         call.require_same(_described(binding.engine))
     _exchange_catalog(binding.engine, binding.ranks)
@@ -166,6 +174,12 @@ def confirm(tap: Tap) -> None:
 
 def world() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def _is_split(engine: Engine[Any]) -> bool:
+    return engine.heterogeneous or any(
+        slot.placement.split_over or slot.placement.replicas > 1 for slot in engine.slots
+    )
 
 
 def _described(engine: Engine[Any]) -> object:

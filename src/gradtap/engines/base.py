@@ -18,6 +18,9 @@ from gradtap.engines.refusals import unsupported
 from gradtap.engines.structure import Structure
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
+Stamp = tuple[int, int | None]
+"""A tensor's id, and its count of writes unless it shares that count with others."""
+
 
 class Engine(ABC, Generic[S]):
     """An adapter, with its own kind of slot. Its constructor may refuse, but changes nothing before `install`."""
@@ -69,6 +72,10 @@ class Engine(ABC, Generic[S]):
     @abstractmethod
     def loss_scale(self) -> float:
         """What the loss is multiplied by."""
+
+    def stamps(self, slots: Sequence[S]) -> list[Stamp | None]:
+        """Where a script can reach the gradients through `.grad`: a stamp of each, or None where there is none."""
+        return []
 
     def require_readable(self) -> None:
         """Raise if there has been a backward, and yet the gradient cannot be known."""

@@ -60,7 +60,7 @@ class Hooks:
         @functools.wraps(getattr(original, "__func__", original))
         def wrapper(owner: object, /, *args: Any, **kwargs: Any) -> Any:
             if owner is not target:  # A class with a `__deepcopy__` of its own has bound this wrapper to the copy.
-                return (previous or types.MethodType(getattr(type(owner), name), owner))(*args, **kwargs)
+                return _rebound(_beneath(previous), target, owner, name)(*args, **kwargs)
             return active[0](original, *args, **kwargs) if active else original(*args, **kwargs)
 
         # It is a bound method because torch's LR schedulers take `optimizer.step` apart as one.
@@ -132,13 +132,30 @@ def _reduce_plain(target: object, protocol: int) -> Any:
     reduced = type(target).__reduce_ex__(target, protocol)
     if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
         return reduced
-    state = {name: value for name, value in reduced[2].items() if name != "__reduce_ex__"}
+    return (*reduced[:2], without_hooks(reduced[2]), *reduced[3:])
+
+
+def without_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """An object's attributes as they would be if it had never been attached."""
+    state = {name: value for name, value in attributes.items() if name != "__reduce_ex__"}
     for name in [name for name, value in state.items() if _is_ours(value)]:
-        while _is_ours(state[name]):
-            state[name] = state[name].gradtap_replaced[1]
+        state[name] = _beneath(state[name])
         if state[name] is None:
             del state[name]
-    return (*reduced[:2], state, *reduced[3:])
+    return state
+
+
+def _beneath(value: Any) -> Any:
+    while _is_ours(value):
+        value = value.gradtap_replaced[1]
+    return value
+
+
+def _rebound(method: Any, original: object, copy: object, name: str) -> Any:
+    """What a copy would have had under `name`, where the original had `method` of its own, or None."""
+    if method is None:
+        return types.MethodType(getattr(type(copy), name), copy)
+    return types.MethodType(method.__func__, copy) if getattr(method, "__self__", None) is original else method
 
 
 def subclasses(cls: type[T]) -> list[type[T]]:

@@ -66,7 +66,8 @@ class Structure:
         return [item for item in found if not getattr(item.parameter, "_is_flat_param", False)]
 
     def _remember(self, frozen_additions: list[torch.Tensor]) -> None:
-        modules = [module for model in self._models for module in model.modules()]
+        # A TorchScript module keeps its members elsewhere, and cannot change them.
+        modules = [m for model in self._models for m in model.modules() if isinstance(m._parameters, dict)]
         self._tables: list[dict[str, Any]] = [table for m in modules for table in (m._modules, m._parameters)]
         self._sizes = list(map(len, self._tables))
         steady = {site.module for slot in self._steady for site in slot.sites}

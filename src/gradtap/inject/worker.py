@@ -59,11 +59,14 @@ _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary
 _scalers: weakref.WeakSet[Any] = weakref.WeakSet()
 """Those that have scaled a loss since the last backward."""
 _taps: weakref.WeakSet[Tap] = weakref.WeakSet()
+_transitions: weakref.WeakKeyDictionary[Tap, int] = weakref.WeakKeyDictionary()
+"""Each tap's count of transitions after the last backward, which shows whether the next one has reached its model."""
 _logs: weakref.WeakKeyDictionary[nn.Module, _Log] = weakref.WeakKeyDictionary()
 _searches, _models = itertools.count(), itertools.count(1)
 _complained: set[str] = set()
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def handle(event: str, /, *args: Any, **kwargs: Any) -> None:
     if DIRECTORY in os.environ:
         with _excused():
@@ -115,10 +118,20 @@ def _backward_ended() -> None:
         return
     scaler = next((scaler for scaler in _scalers if scaler.is_enabled()), None)
     _scalers.clear()
+    for tap in filter(_is_plain_loop, _bound()):
+        lifecycle = tap.lifecycle
+        if _transitions.get(tap) == lifecycle.transitions or not lifecycle.is_settled:
+            continue  # This backward was another model's.
+        if lifecycle.backwards == 1 and tap.engine.structure.changes():
+            _seen.difference_update(finding.optimizers_of(tap.engine.model, list(_optimizers.values())))
+            tap.detach()  # It is attached again below, as it is now.
+        elif scaler:
+            _follow_new_scaler(tap, scaler)
     for key in list(_optimizers):  # This holds no optimizer, or the search could not tell which ones were discarded.
-        if _awaits_attaching(_optimizers.get(key)) and (tap := _attach(key, scaler)):
-            tap.lifecycle.report(Event.BACKWARD_BEGAN)
-            tap.lifecycle.report(Event.BACKWARD_ENDED)
+        if _awaits_attaching(_optimizers.get(key)) and (new := _attach(key, scaler)):
+            new.lifecycle.report(Event.BACKWARD_BEGAN)
+            new.lifecycle.report(Event.BACKWARD_ENDED)
+    _transitions.update({tap: tap.lifecycle.transitions for tap in _bound()})
 
 
 def _awaits_attaching(optimizer: Any) -> bool:
@@ -127,13 +140,18 @@ def _awaits_attaching(optimizer: Any) -> bool:
     return any(parameter.grad is not None for parameter in finding.parameters_of(optimizer))
 
 
+def _follow_new_scaler(tap: Tap, scaler: Any) -> None:
+    if isinstance(tap.engine, TorchEngine) and tap.engine.takes_scaler and not is_wrapped(scaler, "step"):
+        tap.engine.follow_scaler(scaler)
+        tap.lifecycle.report(Event.SETTLED)
+
+
 def _scaler_steps(scaler: Any, optimizer: Any, *_: object, **__: object) -> None:
     """The optimizer itself would not hear of first steps that overflow."""
     _optimizer_steps(optimizer, scaler)
-    for tap in _bound() if scaler.is_enabled() and not is_wrapped(scaler, "step") else ():
-        if isinstance(tap.engine, TorchEngine) and optimizer in tap.engine.optimizers and tap.engine.takes_scaler:
-            tap.engine.follow_scaler(scaler)  # The first backward did not go through it.
-            tap.lifecycle.report(Event.SETTLED)
+    for tap in _bound() if scaler.is_enabled() else ():
+        if optimizer in tap.engine.optimizers:  # The script scales its loss by hand.
+            _follow_new_scaler(tap, scaler)
 
 
 def _optimizer_steps(optimizer: Any, scaler: Any = None) -> None:
@@ -166,9 +184,13 @@ def _attach(key: int, scaler: Any) -> Tap | None:
     return tap
 
 
+def _is_plain_loop(tap: Tap) -> bool:
+    return isinstance(tap.engine, TorchEngine) and not tap.trainer_steps
+
+
 def _is_part_of(tap: Tap, optimizer: Any) -> bool:
     """Whether the optimizer is stepped by the trainer or the engine that the tap follows."""
-    if isinstance(tap.engine, TorchEngine) and not tap.trainer_steps:
+    if _is_plain_loop(tap):
         return False
     return tap.lifecycle.phase is Phase.STEPPING or bool(finding.optimizers_of(tap.engine.model, [optimizer]))
 

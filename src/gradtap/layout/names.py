@@ -25,7 +25,8 @@ class Site(NamedTuple):
 
     def get(self) -> torch.Tensor | None:
         # ZeRO-3 replaces the dict by one that gathers on look-up.
-        return dict.get(self.module._parameters, self.attribute)
+        table = self.module._parameters
+        return dict.get(table, self.attribute) if isinstance(table, dict) else table[self.attribute]
 
 
 @dataclass(eq=False, repr=False)

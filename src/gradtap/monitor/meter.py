@@ -17,8 +17,9 @@ import torch
 
 from gradtap.api.view import View
 from gradtap.comm.call import Call
-from gradtap.layout.catalog import Catalog, Entry
-from gradtap.monitor.sample import Sample, common_factor, sampled
+from gradtap.engines.base import Stamp
+from gradtap.layout.catalog import Catalog, Entry, Slot
+from gradtap.monitor.sample import Handling, Sample, common_factor, handling, sampled
 from gradtap.ops.histograms import Histogram, Histograms
 from gradtap.ops.statistics import Moments, Norms, Stats, total_norm
 
@@ -55,7 +56,9 @@ class Meter:
 
     def __init__(self, view: View, histograms: bool) -> None:
         self._view, self._histograms = view, histograms
-        self._chosen: tuple[Catalog, list[Entry]] | None = None
+        self._catalog: Catalog | None = None
+        self._sampled: list[Entry] = []
+        self._slots: list[Slot] = []
         self._usual_backwards: int | None = None
         self._was_unsynced = False
         self._early: _Measurement | None = None
@@ -64,11 +67,13 @@ class Meter:
         self._handed: Sample | None = None
         """Of the gradient as the script handed it to the step."""
         self._writes = 0
+        self._stamps: list[Stamp | None] = []
+        self._handling = Handling()
 
     def backward_ended(self) -> None:
         self._early = self._left = self._handed = None
         with contextlib.suppress(Exception):  # The same fault will be met at the step, where all ranks hear of it.
-            self._left = self.sample()
+            self._left, self._stamps = self.sample(), self._view.tap.engine.stamps(self._slots)
             if self._may_be_last() and self._left.is_reduced:
                 early = _Measurement(self._view, self._histograms)
                 if not any(early.access.unreduced):
@@ -80,6 +85,7 @@ class Meter:
         if self._left and tap.lifecycle.is_settled:
             with contextlib.suppress(Exception):
                 self._handed, self._writes = self.sample(), tap.gradients.writes
+                self._handling = handling(self._stamps, tap.engine.stamps(self._slots))
 
     def prepare(self, call: Call, *, after_hooks: bool) -> Callable[[], Reading]:
         """Returns what finishes the reading once the call is agreed. The edits of earlier hooks are part of it."""
@@ -89,18 +95,21 @@ class Meter:
         measurement = early or _Measurement(self._view, self._histograms)
         call.include(measurement.call)
         changed = bool(left and handed and not left.equals(handed))
-        flags = call.share([changed, bool(early), not early, bool(left and left.is_coarse)])
+        added, replaced, uneven = self._handling if handed else Handling()
+        uneven &= changed or self._view.tap.engine.loss_scale() == 1  # A scaler, too, may write to only some.
+        flags = call.share([changed, bool(early), not early, bool(left and left.is_coarse), added, replaced, uneven])
 
         def finish() -> Reading:
-            any_changed, any_early, any_late, coarse = flags.resolve()
-            factor = self._factor(left, handed, coarse) if any_changed else 1.0
-            if any_late and 0 < factor < math.inf and (any_early or factor != 1):
+            changed, any_early, any_late, coarse, added, replaced, uneven = flags.resolve()
+            factor = math.nan if added or uneven else self._factor(left, handed, coarse) if changed else 1.0
+            # Gradients that the script has assigned, other than by scaling, are the ones that it means to step on.
+            if not any_late and not (math.isnan(factor) and (added or replaced)):
+                reading = measurement.finish()
+                return reading._replace(clip=self._ratio_to(reading) if math.isnan(factor) else factor)
+            if 0 < factor < math.inf and factor != 1:
                 return self._measure_now(factor)._replace(clip=factor)
-            if any_late:
-                reading = self._measure_now(1.0) if any_early else measurement.finish()
-                return reading if factor == 1 else reading._replace(clip=math.nan)
-            reading = measurement.finish()
-            return reading._replace(clip=self._ratio_to(reading) if math.isnan(factor) else factor)
+            reading = self._measure_now(1.0) if any_early else measurement.finish()
+            return reading if factor == 1 else reading._replace(clip=math.nan)
 
         return finish
 
@@ -111,13 +120,11 @@ class Meter:
         self._was_unsynced = False
 
     def sample(self) -> Sample:
-        return Sample(self._view.source, self._sampled(), self._view.tap.engine.device)
-
-    def _sampled(self) -> list[Entry]:
-        catalog = self._view.tap.binding.catalog
-        if self._chosen is None or self._chosen[0] is not catalog:
-            self._chosen = catalog, sampled(self._view.entries_in(catalog))
-        return self._chosen[1]
+        if (catalog := self._view.tap.binding.catalog) is not self._catalog:
+            entries = self._view.entries_in(catalog)
+            self._catalog, self._sampled = catalog, sampled(entries)
+            self._slots = [entry.slot for entry in entries if entry.slot]
+        return Sample(self._view.source, self._sampled, self._view.tap.engine.device)
 
     def _may_be_last(self) -> bool:
         tap = self._view.tap
@@ -156,4 +163,4 @@ class Meter:
         with self._view.call("watch(), measuring the clipped norm") as call:
             norms = Norms(call, self._view.read(call), 2)
         after, before = total_norm(norms.finish(), 2), reading.table([""] * len(reading.entries))[""].norm
-        return after / before if before else math.nan
+        return 1.0 if math.isclose(after, before, rel_tol=_SAME) else after / before if before else math.nan

@@ -24,8 +24,11 @@ class Stored(Source):
 
     def __init__(self, source: Source, entries: Sequence[Entry], device: torch.device) -> None:
         self.kind, self._device = source.kind, device
-        self.values: dict[str, Pieces] = dict.fromkeys((entry.name for entry in entries), ())
         self._origin, self._model = source.origin(), weakref.ref(source.model())
+        self.make_room(source, entries)
+
+    def make_room(self, source: Source, entries: Sequence[Entry]) -> None:
+        self.values: dict[str, Pieces] = dict.fromkeys((entry.name for entry in entries), ())
         self._shapes = {entry.name: entry.shape for entry in entries}
         self._homes = {entry.name: source.home(entry) for entry in entries if entry.slot}
 

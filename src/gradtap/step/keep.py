@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradtap.engines.base import where
 from gradtap.errors import GradtapError, PhaseError
@@ -20,12 +20,12 @@ def kept_entries(catalog: Catalog, patterns: Sequence[object]) -> list[Entry]:
 class Kept(Stored):
     """The pieces as the step found them, in their own dtype and scale. Copying them needs no communication."""
 
-    def __init__(self, gradients: EngineGradients, catalog: Catalog, patterns: Sequence[object]) -> None:
-        entries = kept_entries(catalog, patterns) + [entry for entry in catalog.entries if not entry.trainable]
-        super().__init__(gradients, entries, gradients.engine.device)
+    def __init__(self, gradients: EngineGradients, choose: Callable[[], list[Entry]]) -> None:
+        super().__init__(gradients, [], gradients.engine.device)
         self._gradients = gradients
         self._failure: GradtapError | None = None
         try:
+            self.make_room(gradients, entries := choose())
             gradients.require_readable(entries)
             for entry, pieces in zip(entries, gradients.pieces(entries), strict=True):
                 self.values[entry.name] = [piece.with_values(piece.tensor.clone()) for piece in pieces]

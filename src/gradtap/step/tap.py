@@ -21,7 +21,7 @@ from gradtap.engines.events import WITHOUT_GRADIENT, Event
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unknown_release, unsupported
 from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatchError
-from gradtap.layout.catalog import Catalog, Slot
+from gradtap.layout.catalog import Catalog, Entry, Slot
 from gradtap.layout.names import find_parameters
 from gradtap.layout.placement import Placement
 from gradtap.sources.base import Origin, Source
@@ -195,7 +195,11 @@ class Tap:
     # For the lifecycle
 
     def copy_kept(self) -> Source | None:
-        return Kept(self.gradients, self.catalog, self._keep) if self._keep else None
+        def choose() -> list[Entry]:
+            catalog = self.catalog
+            return kept_entries(catalog, self._keep) + [entry for entry in catalog.entries if not entry.trainable]
+
+        return Kept(self.gradients, choose) if self._keep else None
 
     def check_reduction(self) -> None:
         self.binding.reduction_check.run(self.engine, functools.partial(self.call, optional=True))

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradtap.engines.base import Engine, where
+from gradtap.engines.base import Engine, Stamp, where
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
-from gradtap.engines.hooks import WeakHook, revive_hooks
+from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.conversion import watch_conversions
 from gradtap.engines.pytorch.ddp import Ddp
 from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
-from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
+from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, write_count
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.scaler import Scaling
 from gradtap.engines.pytorch.slots import Part, TorchSlot, unwrapped_slot
@@ -65,9 +66,15 @@ class TorchEngine(Engine[TorchSlot]):
         for slot in slots if self._versions else ():
             if slot in self._versions and slot not in self.backward.withheld:
                 self._require_untouched(slot)
-        if not (unscaled := self._scaling.unscaled_leaves()):
+        if not (unscaled := self._scaling.unscaled_parameters()):
             return [slot.gradient(scale) for slot in slots]
-        return [slot.gradient(1.0 if self._steppers.get(slot) in unscaled else scale) for slot in slots]
+        return [slot.gradient(1.0 if id(slot.optimized) in unscaled else scale) for slot in slots]
+
+    def stamps(self, slots: Sequence[TorchSlot]) -> list[Stamp | None]:
+        gradients = [slot.optimized.grad for slot in slots if slot.shows_assignments]
+        return [
+            None if grad is None else (id(grad), None if grad._is_view() else write_count(grad)) for grad in gradients
+        ]
 
     def weights(self, slots: Sequence[TorchSlot]) -> list[Piece]:
         return [slot.weight() for slot in slots]
@@ -140,9 +147,8 @@ class TorchEngine(Engine[TorchSlot]):
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
-        for module in self.modules:  # `.to()`, `.cuda()`, `.half()` and their like all go through this method.
-            self.hooks.before(module, "_apply", WeakHook(self.poll))
-            self.hooks.after(module, "_apply", WeakHook(self._converted))
+        for module in self.modules:
+            watch_conversions(module, self, self.hooks)
         if not self.optimizers:  # With optimizers, their hooks keep the attachment alive.
             self.hooks.keep_alive(self.model, self)
         if self._has_gradients():
@@ -198,16 +204,16 @@ class TorchEngine(Engine[TorchSlot]):
 
     def _backward_begins(self) -> None:
         if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):
-            self._scaling.note_backward(first=self.listener.phase not in (Phase.GRADIENT, Phase.INTERRUPTED))
+            self._scaling.note_backward(first=self.listener.phase in WITHOUT_GRADIENT)
             self.stepping.close_open_step()
 
     def _arrived(self, slot: TorchSlot) -> None:
-        if slot not in self._steppers and self.optimizers:
+        if slot not in self._stepped and self.optimizers:
             self._versions[slot] = slot.parameter._version
         for part in self.parts:
             part.note_arrival(slot)
 
-    def _converted(self) -> None:
+    def converted(self) -> None:
         self._leftovers.remember()
         self.device = self._find_device()
         for slot in self.slots:
@@ -238,7 +244,7 @@ class TorchEngine(Engine[TorchSlot]):
             )
 
     def _refuse_strangers(self) -> None:
-        if self.slots and self.optimizers and not self._steppers:
+        if self.slots and self.optimizers and not self._stepped:
             raise BadValueError(
                 "the optimizer holds none of the model's parameters. Build it after the model is wrapped or sharded; "
                 "if an engine gave it master weights, pass what that engine returned."
@@ -246,14 +252,10 @@ class TorchEngine(Engine[TorchSlot]):
 
     def _follow_parameters(self) -> None:
         groups = self._optimizers.groups()
-        found = {
-            id(p): (leaf, group_label(at, group)) for at, (leaf, group) in enumerate(groups) for p in group["params"]
-        }
-        self._steppers: dict[TorchSlot, torch.optim.Optimizer] = {}
+        found = {id(p): group_label(at, group) for at, (_, group) in enumerate(groups) for p in group["params"]}
         for slot in self.slots:
-            slot.group = None
-            if id(slot.optimized) in found:
-                self._steppers[slot], slot.group = found[id(slot.optimized)]
+            slot.group = found.get(id(slot.optimized))
+        self._stepped = {slot for slot in self.slots if slot.group}
         self._group_count = len(groups)
         for part in self.parts:
             part.parameters_changed(self)

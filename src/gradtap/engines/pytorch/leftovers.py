@@ -21,7 +21,7 @@ class Leftovers:
     def remember(self) -> None:
         gradients = [slot.optimized.grad for slot in self._slots]
         self._seen = [
-            None if grad is None else (id(grad), weakref.ref(_storage(grad)), _version(grad)) for grad in gradients
+            None if grad is None else (id(grad), weakref.ref(_storage(grad)), write_count(grad)) for grad in gradients
         ]
 
     def were_replaced(self) -> bool:
@@ -33,7 +33,7 @@ class Leftovers:
             # The weak reference is to the storage, since `.to()` cannot swap a tensor that has one.
             if seen is None or seen[0] != id(gradient) or seen[1]() is not _storage(gradient):
                 return True
-            if _version(gradient) != seen[2]:
+            if write_count(gradient) != seen[2]:
                 written.append(gradient)
         return any_nonzero(written)
 
@@ -53,6 +53,6 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
     return _plain(tensor).untyped_storage()
 
 
-def _version(tensor: torch.Tensor) -> int:
+def write_count(tensor: torch.Tensor) -> int:
     """The number of writes in place, which tensors from inference mode do not keep."""
     return 0 if tensor.is_inference() else tensor._version

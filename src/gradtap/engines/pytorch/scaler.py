@@ -10,13 +10,17 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from gradtap.engines.hooks import Hooks, WeakHook, live_instances, subclasses
+from gradtap.engines.hooks import Hooks, WeakHook, is_wrapped, live_instances, subclasses
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.errors import BadValueError
 
 
 class Scaling:
-    """Until it is given a scaler to follow, it answers as for a loss scale of 1."""
+    """Until it is given a scaler to follow, it answers as for a loss scale of 1.
+
+    A backward counts as scaled unless it is known to be a *probe*: the script is seen to pass its losses through
+    `scaler.scale`, and this backward has met none of those, nor can it be carrying on a gradient that has.
+    """
 
     def __init__(self, optimizers: Optimizers) -> None:
         self._optimizers = optimizers
@@ -26,24 +30,28 @@ class Scaling:
         """Whether gradients were written after the scaler had looked at them for an overflow."""
         self._overflows: dict[Optimizer, dict[Any, torch.Tensor]] = {}
         """What that look found in the gradients of a skipped step, before they were dropped."""
+        self._strangers: dict[int, Any] = {}
+        """By id, the optimizers that are not attached and were unscaled since the last `update`."""
+        self._before_update: tuple[torch.Tensor, set[int]] | None = None
+        """The scale and the unscaled parameters as they were when `update` made the scaler forget them."""
         self.is_applied = True
-        """False while the gradient comes from backwards that were not scaled, as that of a probe does."""
-        self._scaled_loss_reached = self._scales_losses = self._scales_by_hand = False
-        self._before_update: tuple[torch.Tensor, set[Optimizer]] | None = None
-        """The scale and the unscaled leaves as they were when `update` made the scaler forget them."""
+        """False while the gradient comes from probes alone."""
+        self._sees_losses = self._has_seen_loss = False
+        self._reached_in: set[int] = set()
+        """The graph tasks that have met a scaled loss since the last `update`, and have left no gradient here."""
+        self._probes = self._probes_checked = 0
 
     def follow(self, scaler: Any, hooks: Hooks, *, sees_losses: bool) -> bool:
         """Returns whether this scaler is new and enabled. Of a pipeline's stages, only the last sees the losses."""
-        self._ruled_out = True
+        self._ruled_out, self._probes_checked = True, self._probes
         if not scaler.is_enabled() or scaler is self._scaler:
             return False
-        self._scaler, self._scales_by_hand = scaler, not sees_losses
-        # What it has scaled before now went unseen, so the present gradient and the next backward count as scaled.
-        self.is_applied, self._scaled_loss_reached = True, scaler._scale is not None
+        self._scaler, self._before_update = scaler, None
+        self.is_applied, self._sees_losses, self._has_seen_loss = True, sees_losses, False
         hooks.before(scaler, "update", self._remember)
+        hooks.wrap(scaler, "unscale_", self._unscale)
         if sees_losses:
             hooks.wrap(scaler, "scale", torch.compiler.disable(self._scale))
-            hooks.before(scaler, "get_scale", self._scale_taken)
         return True
 
     # Reading
@@ -53,64 +61,81 @@ class Scaling:
             return 1.0
         return float(self._before_update[0] if self._before_update else self._scaler._scale)
 
-    def unscaled_leaves(self) -> set[Optimizer]:
-        leaves = {leaf for optimizer in self._unscaled() for leaf in self._optimizers.leaves_of(optimizer)}
-        return leaves | self._before_update[1] if self._before_update else leaves
+    def unscaled_parameters(self) -> set[int]:
+        """The ids of the parameters whose gradients the scaler has divided by the scale."""
+        found = {id(p) for optimizer in self._unscaled() for group in optimizer.param_groups for p in group["params"]}
+        return found | self._before_update[1] if self._before_update else found
 
     def unscaled_another(self) -> bool:
         """Whether it has unscaled the gradients of an optimizer that is not attached."""
-        states = self._scaler._per_optimizer_states.values() if self._scaler else ()
-        return sum(state["stage"] is not OptState.READY for state in states) > len(self._unscaled())
+        states = self._scaler._per_optimizer_states if self._scaler else {}
+        own = set(map(id, self._optimizers))
+        return any(state["stage"] is not OptState.READY for key, state in states.items() if key not in own)
 
     def require_known(self) -> None:
-        """A scaler leaves no trace on the model or the optimizer, so look once for one that was not passed."""
-        if self._ruled_out:
+        """A scaler leaves no trace on the model or the optimizer, so look for one that was not passed.
+
+        That walks the heap. It is done once; and at the 1st, 2nd, 4th and so on of what look like probes.
+        """
+        if self._ruled_out and (self.is_applied or self._probes < max(2 * self._probes_checked, 1)):
             return
-        if live_instances(subclasses(torch.amp.GradScaler), lambda found: getattr(found, "_scale", None) is not None):
+        if live_instances(subclasses(torch.amp.GradScaler), _is_at_large if self._scaler else _is_in_use):
             raise BadValueError(
                 "a GradScaler is in use, so these gradients may hold its loss scale. Attach with scaler=scaler; if it "
                 "belongs to another model, with scaler=torch.amp.GradScaler(enabled=False)."
             )
-        self._ruled_out = True
+        self._ruled_out, self._probes_checked = True, self._probes
 
     # Backward
 
     @property
     def changes_course(self) -> bool:
         """Whether the backward that is beginning lacks the scale that the gradient so far has."""
-        return self._scaler is not None and self.is_applied and not self._is_backward_scaled()
+        return self._scaler is not None and self.is_applied and self._is_probe()
 
     def note_backward(self, *, first: bool) -> None:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
-        self.is_applied = self._is_backward_scaled() or (self.is_applied and not first)
-        self._scaled_loss_reached, self._before_update = False, None
+        self.is_applied = not self._is_probe() or (self.is_applied and not first)
+        self._probes += not self.is_applied and self._scaler._scale is not None
+        self._reached_in.discard(torch._C._current_graph_task_id())
+        self._before_update = None
 
-    def _is_backward_scaled(self) -> bool:
-        return self._scaled_loss_reached or (self._scales_by_hand and not self._scales_losses)
+    def note_step(self) -> bool:
+        """The scaler is stepping, and so divides. Returns whether that comes as a surprise."""
+        surprise, self.is_applied = not self.is_applied, True
+        self._sees_losses &= not surprise  # The script has a way of scaling that does not show.
+        return surprise
+
+    def _is_probe(self) -> bool:
+        if self._scaler is None or not self._sees_losses:
+            return False
+        return self._scaler._scale is None or (self._has_seen_loss and not self._reached_in)
 
     def _scale(self, scale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         scaled = scale(*args, **kwargs)
         for tensor in tree_leaves(scaled):
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
-                self._scales_losses = True
+                self._has_seen_loss = True
                 tensor.register_hook(WeakHook(self._reached))
-            else:
-                self._scale_taken()
         return scaled
 
     def _reached(self, _: torch.Tensor) -> None:
-        self._scaled_loss_reached = True
+        self._reached_in.add(torch._C._current_graph_task_id())
 
-    def _scale_taken(self) -> None:
-        """A script that asks for the scale, and never passes a loss to the scaler, multiplies the loss itself."""
-        self._scales_by_hand = True
+    def _unscale(self, unscale: Callable[..., Any], optimizer: Any) -> Any:
+        if not self._optimizers.leaves_of(optimizer):
+            self._strangers[id(optimizer)] = optimizer
+        return unscale(optimizer)
 
     def _remember(self) -> None:
-        # After a step nothing reads these gradients any more, so the usual loop is spared the copy.
-        states = self._scaler._per_optimizer_states.values()
-        if self._scaler._scale is not None and not any(state["stage"] is OptState.STEPPED for state in states):
+        # After an attached optimizer's step nothing reads these gradients, so the usual loop is spared the copy.
+        states = self._scaler._per_optimizer_states
+        stepped = any(id(one) in states and states[id(one)]["stage"] is OptState.STEPPED for one in self._optimizers)
+        if self._scaler._scale is not None and not stepped:
             scale = self._before_update[0] if self._before_update else self._scaler._scale.clone()
-            self._before_update = scale, self.unscaled_leaves()
+            self._before_update = scale, self.unscaled_parameters()
+        self._strangers.clear()
+        self._reached_in.clear()
 
     # The step
 
@@ -134,9 +159,9 @@ class Scaling:
         self.commit_edits()
         self._overflows.clear()
         if self._scaler is not None and self._scaler._scale is not None:
-            unscaled = self.unscaled_leaves()
+            unscaled = self.unscaled_parameters()
             for leaf in self._optimizers.leaves:
-                if leaf not in unscaled:
+                if unscaled.isdisjoint(id(p) for group in leaf.param_groups for p in group["params"]):
                     self._scaler.unscale_(leaf)
                     self._overflows[leaf] = self._scaler._per_optimizer_states.pop(id(leaf))["found_inf_per_device"]
 
@@ -149,7 +174,17 @@ class Scaling:
                 state["found_inf_per_device"][device] = found + state["found_inf_per_device"].get(device, 0)
 
     def _unscaled(self) -> list[Any]:
-        """The leaves or wrappers that the script has passed to `unscale_` or to `step`."""
+        """The optimizers that the script has passed to `unscale_` or to `step`."""
         if self._scaler is None or not (states := self._scaler._per_optimizer_states):
             return []
-        return [one for one in self._optimizers if id(one) in states and states[id(one)]["stage"] is not OptState.READY]
+        known = [*self._optimizers, *self._strangers.values()]
+        return [one for one in known if id(one) in states and states[id(one)]["stage"] is not OptState.READY]
+
+
+def _is_in_use(scaler: Any) -> bool:
+    return getattr(scaler, "_scale", None) is not None
+
+
+def _is_at_large(scaler: Any) -> bool:
+    """Whether it is in use, and no attachment follows it."""
+    return _is_in_use(scaler) and not is_wrapped(scaler, "step")

@@ -14,6 +14,7 @@ from gradtap.engines.backward import inside_backward
 from gradtap.engines.base import Engine
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
+from gradtap.engines.hooks import without_hooks
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.scaler import Scaling
 
@@ -37,6 +38,9 @@ class Stepping:
         self._depth = 0
         """How many calls of a wrapper's or the scaler's `step` are under way. The step cannot end inside them."""
         self._counters: dict[Optimizer, list[Any]] = {}
+        # As decorators, these would make `import gradtap` import the compiler.
+        self._begin = torch.compiler.disable(self._begin_step)
+        self._finish = torch.compiler.disable(self._finish_turn)
 
     def install(self) -> None:
         hooks = self._engine.hooks
@@ -46,6 +50,8 @@ class Stepping:
             hooks.add(leaf.register_load_state_dict_post_hook(self.count_steps))
         for wrapper in self._optimizers.wrappers:
             hooks.wrap(wrapper, "step", functools.partial(self._wrapper_step, wrapper))
+            if hasattr(wrapper, "state_dict"):
+                hooks.wrap(wrapper, "state_dict", _plain_state)
         self.count_steps()
 
     def count_steps(self, *_: object) -> None:
@@ -67,7 +73,8 @@ class Stepping:
         """The optimizer's own hooks would miss a step that the scaler leaves out for an overflow."""
         if not self._optimizers.leaves_of(optimizer):
             return step(optimizer, *args, **kwargs)
-        self._scaling.is_applied = True  # This step divides by the scale, whether or not the loss was multiplied by it.
+        if self._scaling.note_step():
+            self._engine.listener.report(Event.SETTLED)
         with self._turn_of(optimizer):
             if self._begin():
                 return step(optimizer, *args, **kwargs)
@@ -144,8 +151,7 @@ class Stepping:
                 group.pop("step", None)
         self._finish([leaf])
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _begin(self) -> bool:
+    def _begin_step(self) -> bool:
         """Begin the step, unless that has been done. False if it is to be skipped."""
         engine, listener = self._engine, self._engine.listener
         if listener.phase is not Phase.STEPPING and not inside_backward():
@@ -157,8 +163,7 @@ class Stepping:
         engine.backward.muted = bool(self._depth)  # A wrapper's further backwards are part of this step.
         return proceed
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _finish(self, leaves: list[Optimizer]) -> None:
+    def _finish_turn(self, leaves: list[Optimizer]) -> None:
         if self._engine.listener.phase is Phase.STEPPING:
             self._done.update(leaves)
             if not self._depth and len(self._done) == len(self._optimizers.leaves):
@@ -177,6 +182,12 @@ class Stepping:
 def _closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
     closure = kwargs.get("closure", args[0] if args else None)
     return closure if callable(closure) else None
+
+
+def _plain_state(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Some wrappers save all their attributes, which would take gradtap's hooks into the checkpoint."""
+    state = state_dict(*args, **kwargs)
+    return without_hooks(state) if type(state) is dict and "__reduce_ex__" in state else state
 
 
 def _copy(counter: Any) -> Any:
