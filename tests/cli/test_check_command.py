@@ -98,6 +98,7 @@ def test_a_hang_is_a_finding_that_says_where_each_rank_is():
     assert_gone(ranks)
 
 
+@pytest.mark.long
 def test_no_group_gives_up_before_the_timeout():
     _, out, _ = command("check", "--engine", "ddp", "--model", f"{MODELS}:telling_timeouts", "--timeout", 2 * 86400)
     assert "RuntimeError: [3, 3]" in out

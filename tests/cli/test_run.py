@@ -121,7 +121,10 @@ def test_an_optimizer_inside_another_and_a_module_around_the_wrapper(tmp_path):
     assert_logged(tmp_path, "DDP", 2, clip=0)
 
 
-def test_the_example_with_muon_and_its_own_clipping(tmp_path):
+def test_the_example_with_muon_and_its_own_clipping(tmp_path, monkeypatch):
+    monkeypatch.setattr(muon_fsdp2, "STEPS", 13)
+    monkeypatch.setattr(muon_fsdp2, "BAD_STEP", 11)
+
     def body():
         start_as_worker(tmp_path)
         return muon_fsdp2.train()

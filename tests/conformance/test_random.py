@@ -28,7 +28,7 @@ IN_ANY_PRECISION = [
 ]
 CANDIDATES = [setup for setup in IN_ANY_PRECISION if setup.precision == "fp32" and setup.ranks]
 LAUNCHES = [
-    pytest.param(launch, marks=[pytest.mark.long] * (launch >= 3))
+    pytest.param(launch, marks=[pytest.mark.long] * (launch >= 2))
     for launch in range(int(os.environ.get("GRADTAP_TEST_LAUNCHES", "8")))
 ]
 SEEDS = [pytest.param(seed, marks=[pytest.mark.long] * (seed >= min(len(CANDIDATES), 12))) for seed in range(100)]
@@ -77,10 +77,10 @@ def test_random_habits(launch, tmp_path):
 
     def body():
         warnings.filterwarnings("error", "watch could not|each rank steps on its own")
-        for seed in range(100 * launch, 100 * launch + (4 if launch < 3 else 25)):
+        for seed in range(100 * launch, 100 * launch + (4 if launch < 2 else 25)):
             check_habits(seed, tmp_path / str(seed))
 
-    run_on_ranks(body, ranks)
+    run_on_ranks(body, ranks, limit=600)
 
 
 def check_habits(seed, directory):

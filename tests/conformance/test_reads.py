@@ -111,8 +111,9 @@ def test_reads_match_one_process(setup):
         if "local" not in setup.lacks:
             check_local(run)
         # The tolerance for 16 bits could hide a small tensor that is wrong. Loss scales are powers of two.
-        for name, own in run.job.own_gradients().items() if setup.precision != "fp32" and not setup.pipeline else ():
-            assert torch.equal(grads[name].cpu(), own.cpu()), name
+        own = run.job.own_gradients() if setup.precision != "fp32" and not setup.pipeline else {}
+        for name in filter(own.__contains__, run.parameters):
+            assert torch.equal(grads[name].cpu(), own[name].cpu()), name
 
     run.step(None if "between" in setup.lacks else between, after)
 

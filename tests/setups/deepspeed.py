@@ -98,13 +98,18 @@ class DeepSpeed(Job):
         return loss
 
     def own_gradients(self):
+        if getattr(self.optimizer, "round_robin_gradients", False):  # The engine's getter mixes the parameters up.
+            return {}
         scale = getattr(self.optimizer, "loss_scale", 1)
         if scaler := getattr(self.optimizer, "torch_autocast_gradscaler", None) or vars(self.model).get(
             "torch_autocast_z0_gradscaler"
         ):
             scale *= scaler.get_scale()
         found = {name: safe_get_full_grad(p) for name, p in self.model.module.named_parameters() if p.requires_grad}
-        return {name: grad.float() / scale for name, grad in found.items() if grad is not None}
+        # Each rank calls its own experts by the same names.
+        return {
+            name: grad.float() / scale for name, grad in found.items() if grad is not None and ".experts." not in name
+        }
 
     def step(self):
         self.model.step()

@@ -58,6 +58,7 @@ class Script:
     engine: Engine
     directory: object
     clip: float = CLIP
+    micro_batches: int = RECIPE.accumulation
     seen: list = field(default_factory=list)
     finished: list = field(default_factory=list)
     backwards: list = field(default_factory=list)
@@ -86,7 +87,7 @@ class Script:
         assert [step for step, _ in self.seen] == list(range(first_step, STEPS))
         assert self.finished == list(range(first_step + 1, STEPS + 1))
         assert self.grads.step == STEPS
-        assert [step for step, _ in self.backwards] == sorted([*range(first_step, STEPS)] * RECIPE.accumulation)
+        assert [step for step, _ in self.backwards] == sorted([*range(first_step, STEPS)] * self.micro_batches)
         for step, norm in dict(self.backwards).items():
             assert norm == pytest.approx(norm_of(gradients[step]), rel=tolerance)
         for step, seen in self.seen:

@@ -254,7 +254,7 @@ def test_each_of_several_optimizers_can_be_attached_to(tmp_path):
 def test_fabric(engine, tmp_path):
     def body():
         fabric, model, optimizer = set_up_fabric(engine)
-        script = Script(engine, tmp_path, clip=CLIP if engine.is_deepspeed else 0)
+        script = Script(engine, tmp_path, *((CLIP, 1) if engine.is_deepspeed else (0, ACCUMULATION)))
         gradtap.attach(model, optimizer)
         script.add_to(gradtap.attach(model, optimizer))
         fabric_loop(engine, fabric, model, optimizer)
