@@ -1,6 +1,7 @@
 """What scripts do besides backward and step. Each takes a `Run` and the draw, and leaves the run able to go on.
 
-With `run.grads` None, each does the same to the training and leaves gradtap out.
+With `run.grads` None, each does the same to the training and leaves gradtap out. Jobs are told by their
+classes' names, since PyTorch's fixtures cannot be imported beside Megatron's.
 """
 
 import contextlib
@@ -11,8 +12,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import gradtap
-from gradtap.layout.names import walk_modules
-from tests.setups.pytorch import Plain, TorchJob
+from gradtap.layout.names import derives_from, walk_modules
 
 
 def layer(run, name):
@@ -40,7 +40,7 @@ def split_optimizer(job, draw):
 
 def can_split(job):
     is_usual = type(job.optimizer) is torch.optim.AdamW and "zero_grad" not in vars(job.optimizer)
-    return isinstance(job, TorchJob) and is_usual and not job.unscale_early
+    return derives_from(job, "TorchJob") and is_usual and not job.unscale_early
 
 
 # Between two steps
@@ -48,7 +48,7 @@ def can_split(job):
 
 def drop_a_batch(run, draw):
     job, batch = run.job, run.job.batch((-1, 0, run.job.data_rank))
-    if isinstance(job, TorchJob) and not job.unscale_early:
+    if derives_from(job, "TorchJob") and not job.unscale_early:
         job.backward(batch, True)
         job.optimizer.zero_grad()
         if run.grads:
@@ -61,7 +61,7 @@ def drop_a_batch(run, draw):
 
 def interrupt_a_backward(run, draw):
     """The wrappers do not survive this themselves."""
-    if type(job := run.job) is not Plain:
+    if type(job := run.job).__name__ != "Plain":
         return
     handle = layer(run, "blocks.0").register_full_backward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
@@ -83,7 +83,7 @@ def add_a_layer_and_take_it_away(run, draw):
 
 def freeze_a_layer(run, draw):
     name = f"blocks.{draw.randint(0, 1)}.down.bias"
-    if type(run.job) is Plain and name in run.parameters:
+    if type(run.job).__name__ == "Plain" and name in run.parameters:
         layer(run, name.removesuffix(".bias")).bias.requires_grad_(False)
         run.parameters.pop(name).requires_grad_(False)
         if run.grads:
@@ -91,7 +91,7 @@ def freeze_a_layer(run, draw):
 
 
 def prune_a_layer(run, draw):
-    if isinstance(run.job, Plain) and not prune.is_pruned(module := layer(run, "blocks.0.lora_a")):
+    if derives_from(run.job, "Plain") and not prune.is_pruned(module := layer(run, "blocks.0.lora_a")):
         prune.identity(module, "weight")
 
 
