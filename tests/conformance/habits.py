@@ -96,7 +96,8 @@ def prune_a_layer(run, draw):
 
 
 def attach_anew(run, draw):
-    if run.grads:
+    """A new attachment would know a pruned weight by its new name, which the one process does not have."""
+    if run.grads and not prune.is_pruned(run.job.model):
         run.grads.detach()
         run.attach()
 
