@@ -22,8 +22,6 @@ from tests.api.test_torch_loops import loss_of, norm_of, sgd, two_layers
 from tests.harness.ranks import on_ranks
 from tests.monitor.common import told
 
-pytestmark = pytest.mark.quick
-
 
 def mean_norm(model):
     flat = torch.cat([p.grad.flatten() for p in model.parameters()])
