@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from gradtap.engines.detect import WRAPPERS
+from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.errors import UnsupportedError
 from gradtap.layout.names import derives_from
-
-
-def parameters_of(optimizer: Any) -> Iterator[nn.Parameter]:
-    return (parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"])
 
 
 def model_of(optimizer: Any) -> nn.Module:

@@ -24,6 +24,7 @@ from gradtap.engines.backward import inside_backward
 from gradtap.engines.events import Event, Phase
 from gradtap.engines.hooks import is_wrapped
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.errors import GradtapError, UnsupportedError
 from gradtap.inject import finding
 from gradtap.monitor.watcher import watch
@@ -137,7 +138,7 @@ def _backward_ended() -> None:
 def _awaits_attaching(optimizer: Any) -> bool:
     if optimizer is None or optimizer in _seen:
         return False
-    return any(parameter.grad is not None for parameter in finding.parameters_of(optimizer))
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
 
 
 def _follow_new_scaler(tap: Tap, scaler: Any) -> None:

@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from gradtap.engines.refusals import Named, unsupported
@@ -87,12 +88,13 @@ def inner_optimizers(optimizer: object) -> list[Any]:
     values = [*getattr(optimizer, "__dict__", {}).values(), *(optimizer if isinstance(optimizer, list) else ())]
     items = (item for value in values for item in listed(value) if item is not optimizer)
     inner = [item for item in items if hasattr(type(item), "step") and hasattr(item, "param_groups")]
-    covered = {key for item in inner for key in _parameter_ids(item)}
-    return inner if inner and covered.issuperset(_parameter_ids(optimizer)) else []
+    covered = {id(parameter) for item in inner for parameter in parameters_of(item)}
+    return inner if inner and covered.issuperset(map(id, parameters_of(optimizer))) else []
 
 
-def _parameter_ids(optimizer: object) -> list[int]:
-    return [id(parameter) for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]]
+def parameters_of(optimizer: object) -> Iterator[torch.Tensor]:
+    """Those of all its groups. A container that has no groups has none."""
+    return (parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"])
 
 
 def _extends_a_step(cls: type) -> bool:

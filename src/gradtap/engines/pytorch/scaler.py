@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from gradtap.engines.hooks import Hooks, WeakHook, is_wrapped, live_instances, subclasses
-from gradtap.engines.pytorch.optimizers import Optimizers
+from gradtap.engines.pytorch.optimizers import Optimizers, parameters_of
 from gradtap.errors import BadValueError
 
 
@@ -63,7 +63,7 @@ class Scaling:
 
     def unscaled_parameters(self) -> set[int]:
         """The ids of the parameters whose gradients the scaler has divided by the scale."""
-        found = {id(p) for optimizer in self._unscaled() for group in optimizer.param_groups for p in group["params"]}
+        found = {id(p) for optimizer in self._unscaled() for p in parameters_of(optimizer)}
         return found | self._before_update[1] if self._before_update else found
 
     def unscaled_another(self) -> bool:
@@ -161,7 +161,7 @@ class Scaling:
         if self._scaler is not None and self._scaler._scale is not None:
             unscaled = self.unscaled_parameters()
             for leaf in self._optimizers.leaves:
-                if unscaled.isdisjoint(id(p) for group in leaf.param_groups for p in group["params"]):
+                if unscaled.isdisjoint(map(id, parameters_of(leaf))):
                     self._scaler.unscale_(leaf)
                     self._overflows[leaf] = self._scaler._per_optimizer_states.pop(id(leaf))["found_inf_per_device"]
 
