@@ -73,7 +73,7 @@ def check_axes(local):
         holders = {rank for rank, theirs in enumerate(everyone) if theirs.get(name) == part_of(placement)}
         # Another flat buffer may be cut so that its rank has none of this parameter.
         empty = {rank for rank, theirs in enumerate(everyone) if placement.flat and name not in theirs}
-        assert len(holders) <= placement.replicas and not placement.summed_over
+        assert placement.replicas - len(empty) <= len(holders) <= placement.replicas and not placement.summed_over
         for axis in (*placement.replicated_over, *placement.split_over):
             assert axis.ranks[axis.index] == dist.get_rank()
             same = set(axis.ranks) - empty if axis in placement.replicated_over else {dist.get_rank()}
