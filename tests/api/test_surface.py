@@ -11,7 +11,7 @@ import gradtap
 pytestmark = pytest.mark.quick
 
 FUNCTIONS = {
-    "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None)",
+    "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None, contributions=False)",
     "load": "(path)",
     "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False)",
 }
@@ -24,6 +24,7 @@ METHODS = {
     "before_step": "(fn)",
     "clip_norm_": "(max_norm, ord=2)",
     "clip_value_": "(limit)",
+    "contributions": "()",
     "copy_": "(other)",
     "cosine": "(other)",
     "deliver": "(mapping)",
@@ -38,11 +39,13 @@ METHODS = {
     "mask_": "(mapping)",
     "materialize": "()",
     "mul_": "(other)",
+    "noise_scale": "(batch_size)",
     "norm": "(ord=2)",
     "norms": "(ord=2)",
     "save": "(path)",
     "scale_": "(factor)",
     "select": "(*patterns)",
+    "sketch": "(size, seed=0)",
     "skip_step": "()",
     "snapshot": "()",
     "stats": "(by=None)",

@@ -100,6 +100,13 @@ class DeepSpeed(Job):
     def own_gradients(self):
         if getattr(self.optimizer, "round_robin_gradients", False):  # The engine's getter mixes the parameters up.
             return {}
+        if deepspeed.__version__ == "0.15.4" and type(self.optimizer).__name__ == "BF16_Optimizer":
+            # There the getter raises on a parameter that two ranks share, so the optimizer's own lists stand in.
+            lists = zip(self.optimizer.bf16_groups, self.optimizer.fp32_groups_gradients, strict=True)
+            found = {
+                id(p): grad.view_as(p) for parameters, grads in lists for p, grad in zip(parameters, grads, strict=True)
+            }
+            return {name: found[id(p)] for name, p in self.model.module.named_parameters() if id(p) in found}
         scale = getattr(self.optimizer, "loss_scale", 1)
         if scaler := getattr(self.optimizer, "torch_autocast_gradscaler", None) or vars(self.model).get(
             "torch_autocast_z0_gradscaler"

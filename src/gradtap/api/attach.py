@@ -45,10 +45,11 @@ def attach(
     keep: bool | str | Iterable[Pattern] = False,
     timeout: float = 120.0,
     group: dist.ProcessGroup | None = None,
+    contributions: bool = False,
 ) -> Gradients:
     """Attach to the engine that trains `model`. All ranks must call it, best before the first backward.
 
-    Attaching again adds no hooks: it returns a view of the same attachment, sets `timeout`, and adds to `keep`.
+    Attaching again adds no hooks: it returns a view of the same attachment, sets `timeout`, and adds to the rest.
 
     Args:
         model: A DeepSpeed engine; a model as the training loop uses it; a pipeline schedule or a list of this rank's
@@ -60,6 +61,8 @@ def attach(
             They cost a copy of this rank's share.
         timeout: Seconds that a call waits for the other ranks before it raises `RankMismatchError`.
         group: The ranks that train this model, where those are not all.
+        contributions: Record the norm of what each micro-batch brings, for `contributions()` and `noise_scale()`. That
+            costs a pass over each gradient that autograd hands over.
     """
     if not (timeout := arguments.number(timeout, "timeout")) > 0:
         raise BadValueError(f"timeout must be a positive number of seconds, not {timeout}.")
@@ -67,7 +70,7 @@ def attach(
     if link_for(model):
         if optimizer is not None or scaler is not None:
             raise BadValueError("a trainer knows its optimizer and its scaler. Call attach(trainer) without them.")
-        return Gradients(follow(model, timeout, patterns, group).tap)
+        return _with_options(follow(model, timeout, patterns, group).tap, contributions)
     under_fabric = any(derives_from(given, "_FabricModule", "_FabricOptimizer") for given in (model, optimizer))
     model, optimizer, own_scaler = unwrap(model, optimizer)
     if own_scaler is not None and scaler is not None and scaler is not own_scaler:
@@ -85,6 +88,12 @@ def attach(
         follow_direct_steps(tap)
     tap.keep(patterns)
     tap.timeout = timeout
+    return _with_options(tap, contributions)
+
+
+def _with_options(tap: Tap, contributions: bool) -> Gradients:
+    if contributions:
+        tap.record("attach", norms=True)
     return Gradients(tap)
 
 

@@ -64,7 +64,9 @@ def _delivery(view: View, request: str) -> Iterator[Callable[[object], None]]:
         calls = [stack.enter_context(view.tap.call(request, line)) for line in lines]
         yield accept
     add_reduced(view.tap.gradients, late, engine.device)
-    for entry in late:
+    for entry, (gradient, _) in late.items():
+        if engine.backward.recorder:
+            binding.ledger.delivered(entry.held, gradient)
         engine.backward.withheld.pop(entry.held, None)
     if late:
         binding.lifecycle.report(Event.SETTLED)

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from gradtap.api.contributions import tally
 from gradtap.api.view import View
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.layout.catalog import Entry, Key, Pattern
@@ -17,10 +18,12 @@ from gradtap.layout.pieces import is_reduced
 from gradtap.layout.placement import Placement
 from gradtap.ops import arguments, statistics
 from gradtap.ops.arguments import shown
+from gradtap.ops.contributions import Contributions, NoiseScale
 from gradtap.ops.gather import BUCKET_BYTES, in_buckets
 from gradtap.ops.histograms import Histogram, Histograms
 from gradtap.ops.memory import require_room
 from gradtap.ops.save import Writer
+from gradtap.ops.sketch import MAX_SIZE, Sketch
 from gradtap.ops.statistics import By, Stats
 from gradtap.step.tap import Tap
 
@@ -155,6 +158,38 @@ class Reading:
         with self._view.call("histograms()") as call:
             counts = Histograms(call, access := self._view.read(call))
         return {entry.name: found for entry, found in zip(access.entries, counts.finish(), strict=True)}
+
+    def sketch(self, size: int, seed: int = 0) -> torch.Tensor:
+        """A random projection to `size` numbers that keeps inner products in expectation. All ranks must call it.
+
+        It depends on the names, the positions and `seed` alone, so it is the same on every engine and world size. The
+        error of an inner product is about `1 / sqrt(size)` of the product of the norms.
+        """
+        with self._view.call(f"sketch({shown(size)}, seed={shown(seed)})") as call:
+            counters = arguments.integer(size, "size", 1, MAX_SIZE)
+            access = self._view.read(call)
+            sketch = Sketch(call, access, counters, arguments.integer(seed, "seed"))
+        wide = any(entry.dtype == torch.float64 for entry in access.entries)
+        return sketch.finish()[0].to(self._view.tap.engine.device, torch.float64 if wide else torch.float32)
+
+    def contributions(self) -> Contributions:
+        """The norm of what each data-parallel rank and micro-batch has brought, as rows that print as a table.
+
+        All ranks must call it, having attached with `contributions=True`. Edits do not show in it.
+        """
+        with self._view.call("contributions()") as call:
+            counting = tally(self._view, call)
+        return counting.finish().rows
+
+    def noise_scale(self, batch_size: float) -> NoiseScale:
+        """The gradient noise scale, from `contributions()` and the gradient, so before any edit or clipping.
+
+        All ranks must call it. `batch_size` is one micro-batch's, in samples or tokens, and so is the result.
+        """
+        with self._view.call(f"noise_scale({shown(batch_size)})") as call:
+            size = arguments.positive(batch_size, "batch_size")
+            counting, norms = tally(self._view, call), statistics.Norms(call, self._view.read(call), 2)
+        return counting.finish().noise_scale(statistics.total_norm(norms.finish(), 2), size)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write full copies to a safetensors file, for `gradtap.load` and `gradtap diff`. All ranks must call it.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch.autograd import Variable
+from torch.utils.weak import TensorWeakRef
 
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
@@ -27,6 +28,16 @@ _thread = threading.local()
 def inside_backward() -> bool:
     """Whether autograd is still at work around this call. That is no longer so in the hooks that run at its end."""
     return _current_task() not in (_NO_TASK, getattr(_thread, "ending", _NO_TASK))
+
+
+class Recorder(Protocol):
+    """Is shown each gradient that autograd hands over."""
+
+    def offered(self, slot: Slot, gradient: torch.Tensor | None, doubt: str = "") -> None:
+        """`doubt` says why this may not be what autograd goes on to accumulate."""
+
+    def arrived(self, slot: Slot) -> None:
+        """What was last offered has become part of the gradient."""
 
 
 class Backward(Generic[S]):
@@ -51,6 +62,15 @@ class Backward(Generic[S]):
         """Set while an optimizer evaluates its closure again, as L-BFGS does. Those backwards are part of its step."""
         self.fixed_count: int | None = None
         """The number of micro-batches, where a schedule states it."""
+        self.offers_arrive = False
+        """Set where a schedule adds up what `torch.autograd.grad` returns, so that no arrival need follow an offer."""
+        self.looks_first = False
+        """Set where the engine's own hook on a parameter frees the gradient. Else the users' hooks have their turn."""
+        self.window = 0
+        """Counts the gradients that were consumed or thrown away."""
+        self.recorder: Recorder | None = None
+        self._leaves: dict[str, tuple[TensorWeakRef, int]] = {}
+        """What autograd accumulates into, and the id of the hook there."""
         self._hooks = hooks
         self._slots: dict[str, S] = {}  # Hooks know their slot by name, or they would keep the model alive.
         self._engine_calls = 0
@@ -69,7 +89,9 @@ class Backward(Generic[S]):
             return
         trainable = leaf.requires_grad
         leaf.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
-        self._hooks.add(self.watch_temporary(slot, leaf))
+        self._slots[name := slot.names[0]] = slot
+        self._hooks.add(handle := leaf.register_hook(WeakHook(self._offered_to_leaf, name)))
+        self._leaves[name] = TensorWeakRef(leaf), handle.id
         self._hooks.add(leaf.register_post_accumulate_grad_hook(WeakHook(self._accumulated, slot.names[0])))
         leaf.requires_grad = trainable
 
@@ -77,6 +99,18 @@ class Backward(Generic[S]):
         """Notice if autograd hands None to what stands for the slot in one forward. The hook goes with the tensor."""
         self._slots[slot.names[0]] = slot
         return tensor.register_hook(WeakHook(self._offered, slot.names[0]))
+
+    def record_with(self, recorder: Recorder | None) -> None:
+        self.recorder = recorder
+        for name in self._leaves if recorder else ():
+            self._take_turn(name)
+
+    def record(self, slot: S, gradient: torch.Tensor | None, doubt: str = "") -> None:
+        """Show the recorder, if there is one, what autograd is about to accumulate into a slot."""
+        if self.recorder and not self.muted:
+            self.recorder.offered(slot, gradient, doubt)
+            if self.offers_arrive:
+                self.recorder.arrived(slot)
 
     def run(self, backward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call the engine's own backward or schedule. Its return is the end, since it goes on after autograd does."""
@@ -113,6 +147,8 @@ class Backward(Generic[S]):
             self.begin()
         self.arrivals[slot] = self.arrivals.get(slot, 0) + 1
         self.on_arrival(slot)
+        if self.recorder and not self.muted:
+            self.recorder.arrived(slot)
 
     def poll(self) -> None:
         """Autograd calls nothing back when it raises, so a backward that is gone without having ended has failed."""
@@ -123,6 +159,7 @@ class Backward(Generic[S]):
     def forget(self) -> None:
         """The gradient has been consumed or thrown away."""
         self.arrivals, self.withheld, self._began_in = {}, {}, None
+        self.window += 1
 
     def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
         # This also runs under `torch.autograd.grad`, which leaves no gradient behind, so it is no sign of a backward.
@@ -132,6 +169,23 @@ class Backward(Generic[S]):
         if gradient is None and self.is_withheld(slot := self._slots[name]):
             self.begin()
             self.withheld[slot] = None
+
+    def _offered_to_leaf(self, name: str, gradient: torch.Tensor | None) -> None:
+        self._offered(name, gradient)
+        if self.recorder:
+            doubt = "" if self._take_turn(name) else "a hook that may change it was added in the middle of this step"
+            self.record(self._slots[name], gradient, doubt)
+
+    def _take_turn(self, name: str) -> bool:
+        """Put the leaf's hook where it sees what is accumulated. Returns whether it was there already."""
+        reference, key = self._leaves[name]
+        hooks = getattr(reference(), "_backward_hooks", None) or {}
+        if key not in hooks or next(iter(hooks) if self.looks_first else reversed(hooks)) == key:
+            return True
+        # Autograd reads the plain dict underneath, on which `move_to_end` has no effect.
+        for moving in [other for other in hooks if (other != key) == self.looks_first]:
+            hooks[moving] = hooks.pop(moving)
+        return False
 
     def _accumulated(self, name: str, _: torch.Tensor) -> None:
         self.arrive(self._slots[name])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,10 +16,19 @@ from gradtap.engines.events import Listener
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.structure import Structure
+from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
 Stamp = tuple[int, int | None]
 """A tensor's id, and its count of writes unless it shares that count with others."""
+
+
+class Clipping(NamedTuple):
+    """How the engine's own step has clipped."""
+
+    norm: float
+    """What it took the gradient's 2-norm to be."""
+    limit: float
 
 
 class Engine(ABC, Generic[S]):
@@ -106,6 +115,37 @@ class Engine(ABC, Generic[S]):
         finally:
             for site, original, _ in originals:
                 site.module._parameters[site.attribute] = original  # type: ignore[assignment]
+
+    def torch_optimizers(self) -> Sequence[Any]:
+        """The optimizers inside the engine's, which have `param_groups` and `state` for the master weights."""
+        return self.optimizers
+
+    # From autograd to the step
+
+    @abstractmethod
+    def contribution(self, slot: S, gradient: torch.Tensor) -> Piece:
+        """A gradient from autograd as a piece of this data-parallel rank's own, with no account of the loss scale."""
+
+    @abstractmethod
+    def averaging(self, slot: S) -> float:
+        """What the engine divides the sum of all ranks' and micro-batches' contributions by."""
+
+    @property
+    def data_axes(self) -> Sequence[Axis]:
+        """The ranks along these see other samples."""
+        return [Axis.of("data", group) for group in self.data_groups]
+
+    def lossy_reduction(self) -> str:
+        """What makes the gradient differ from that sum by design, and by more than rounding. Nothing, as a rule."""
+        return ""
+
+    def applied_loss_scale(self) -> float:
+        """While contributions are recorded: what the last backward really multiplied the loss by."""
+        return self.loss_scale()
+
+    def clipping(self) -> Clipping | None:
+        """After a step that was applied: what the engine clipped by, if it clips."""
+        return None
 
     # Late gradients
 

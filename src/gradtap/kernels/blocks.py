@@ -126,9 +126,14 @@ def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
     yield from pending.values()
 
 
+def block_size(tensor: torch.Tensor) -> int:
+    """How many elements fit the scratch space on the tensor's device."""
+    return HOST_BLOCK if tensor.is_cpu else DEVICE_BLOCK
+
+
 def in_step(first: torch.Tensor, *others: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     """Matching views of tensors of one shape, small enough that a temporary copy of one does not matter."""
-    limit = HOST_BLOCK if first.is_cpu else DEVICE_BLOCK
+    limit = block_size(first)
     if first.numel() <= limit:
         yield first, *others
         return

@@ -12,6 +12,9 @@ import torch.distributed as dist
 # All parameters of a model share one tuple of ranks for each group, however many ranks there are.
 _members: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[int, ...]] = weakref.WeakKeyDictionary()
 
+# An axis holds no group itself, since users copy and pickle placements.
+_groups: weakref.WeakValueDictionary[tuple[int, ...], dist.ProcessGroup] = weakref.WeakValueDictionary()
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -31,7 +34,12 @@ class Axis:
             return ALONE
         if group not in _members:
             _members[group] = tuple(dist.get_process_group_ranks(group))
+            _groups.setdefault(_members[group], group)
         return cls(name, _members[group], group.rank())
+
+    def group(self) -> dist.ProcessGroup:
+        """A process group of these ranks, for an axis that `of` has made."""
+        return _groups[self.ranks]
 
     @property
     def size(self) -> int:

@@ -36,6 +36,19 @@ def limit(value: object, what: str) -> float:
     return result
 
 
+def positive(value: object, what: str) -> float:
+    if not 0 < (result := number(value, what)) < math.inf:
+        raise BadValueError(f"{what} must be a positive number, not {result}.")
+    return result
+
+
+def integer(value: object, what: str, least: float = -math.inf, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f" from {least}" * (least > -math.inf) + f" to {most:,}" * (most < math.inf)
+        raise BadValueError(f"{what} must be a whole number{bounds}, not {value!r}.")
+    return int(value)
+
+
 def order(value: object) -> float:
     if not (result := math.inf if value == "inf" else number(value, "ord")) > 0:
         raise BadValueError(f"ord must be positive, such as 1, 2 or math.inf, not {result}.")

@@ -28,6 +28,7 @@ from gradtap.sources.base import Origin, Source
 from gradtap.sources.engine import EngineGradients, EngineWeights
 from gradtap.step.callbacks import StepCallbacks
 from gradtap.step.keep import Kept, kept_entries
+from gradtap.step.ledger import Ledger
 from gradtap.step.lifecycle import Lifecycle
 from gradtap.step.reduction import ReductionCheck
 
@@ -44,6 +45,13 @@ class Binding:
     checked_at: int = -1
     """The lifecycle's count of transitions when the model was last found unchanged."""
     reduction_check: ReductionCheck = field(default_factory=ReductionCheck)
+    ledger: Ledger = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ledger = Ledger(self.engine, lambda: self.lifecycle.backwards, self._name_of)
+
+    def _name_of(self, slot: Slot) -> str:
+        return self.catalog.find(slot.names[0]).name
 
     @property
     def clock(self) -> Clock:
@@ -70,6 +78,8 @@ class Tap:
         self.detached = self.materialized = False
         self._binding: Binding | None = None
         self._keep: list[object] = []
+        self._for_norms: set[object] = set()
+        self._for_sketches: set[object] = set()
         self._last_step = 0
 
     # Binding
@@ -81,6 +91,7 @@ class Tap:
         self._binding = Binding(engine, ranks, catalog, Lifecycle(engine, self))
         try:
             engine.install(self._binding.lifecycle)
+            self._instruct_ledger()
         except BaseException as error:
             self.unbind()
             if isinstance(error, AttributeError):
@@ -160,6 +171,22 @@ class Tap:
         if self._binding:
             return self._binding.lifecycle.steps
         return self.trainer_steps() if self.trainer_steps else self._last_step
+
+    # Recording contributions
+
+    def record(self, user: object, *, norms: bool = False, sketches: bool = False) -> None:
+        """Say what `user` needs the ledger to record from now on. It records what any of its users need."""
+        for users, needed in ((self._for_norms, norms), (self._for_sketches, sketches)):
+            (users.add if needed else users.discard)(user)
+        self._instruct_ledger()
+
+    @property
+    def records_norms(self) -> bool:
+        return bool(self._for_norms)
+
+    def _instruct_ledger(self) -> None:
+        if self._binding:
+            self._binding.ledger.record(norms=self.records_norms, sketches=bool(self._for_sketches))
 
     # For the sources
 

@@ -18,7 +18,7 @@ from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.errors import BadValueError, GradtapWarning, PhaseError
 from gradtap.layout.catalog import Slot, group_label
-from gradtap.layout.pieces import Reduction
+from gradtap.layout.pieces import Piece, Reduction
 
 _BARE_BACKWARD = (
     "backward ran without ColossalAI, which then neither scales nor reduces the gradient, and silently leaves "
@@ -120,6 +120,16 @@ class Colossal(Engine[ColossalSlot]):
                 f"this step will miss some of the gradient ({where(self)}): the last backward was not reduced. Run it, "
                 "and its forward, outside no_sync()."
             )
+
+    def torch_optimizers(self) -> Sequence[Any]:
+        return [self.optimizer.optim]
+
+    def contribution(self, slot: ColossalSlot, gradient: torch.Tensor) -> Piece:
+        placement = slot.region.summed(*slot.partial_over)
+        return Piece(placement.in_region(gradient.data), placement)
+
+    def averaging(self, slot: ColossalSlot) -> float:
+        return self.mesh.data_size
 
     def reduction(self, slot: ColossalSlot) -> Reduction:
         if slot.partial_over:

@@ -147,6 +147,7 @@ class Gemini(Colossal):
 
     def install(self, listener: Listener) -> None:
         super().install(listener)
+        self.backward.looks_first = True
         self.hooks.wrap(self.model, "backward", self._model_backward)
         self.hooks.on_removal(self.commit_edits)  # An edit must still take effect after `detach`.
 

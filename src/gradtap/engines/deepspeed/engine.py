@@ -11,10 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gradtap.engines.base import Engine
+from gradtap.engines.base import Clipping, Engine
 from gradtap.engines.deepspeed.parallel import find_shares
 from gradtap.engines.deepspeed.share import Share
 from gradtap.engines.events import Event, Listener, Phase
+from gradtap.engines.hooks import WeakHook
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.layout.catalog import Slot, group_label
@@ -95,6 +96,7 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         self.synced = False
         """Whether the engine has reduced at an accumulation boundary since the last backward."""
         self._in_step = self._took_step = False
+        self._loss_gradient: torch.Tensor | None = None
         self._leftovers: set[DeepSpeedSlot] = set()
         self._trainable = [slot for slot in self.slots if slot.parameter.requires_grad]
 
@@ -174,6 +176,29 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     def divisor(self) -> int:
         """What the sum over the ranks is divided by: for an expert too, the size of the whole data-parallel group."""
         return int(self.data_groups[0].size()) if getattr(self.ds, "gradient_average", True) else 1
+
+    def torch_optimizers(self) -> Sequence[Any]:
+        return [self.ds.basic_optimizer]
+
+    def contribution(self, slot: DeepSpeedSlot, gradient: torch.Tensor) -> Piece:
+        placement = slot.share.placement.summed(slot.share.stages)
+        return Piece(gradient.detach().reshape(placement.region), placement)
+
+    def averaging(self, slot: DeepSpeedSlot) -> float:
+        return self.divisor()
+
+    def lossy_reduction(self) -> str:
+        return "zero_quantized_gradients" if self.ds.zero_quantized_gradients() else ""
+
+    def applied_loss_scale(self) -> float:
+        """The loss's own gradient may hold 1/accumulation too, so it only tells whether there was any scale."""
+        unscaled = self._loss_gradient is not None and float(self._loss_gradient) <= 1
+        scale = self.loss_scale()
+        return 1.0 if unscaled and scale > self.ds.gradient_accumulation_steps() else scale
+
+    def clipping(self) -> Clipping | None:
+        norm, limit = getattr(self.optimizer, "_global_grad_norm", None), self.ds.gradient_clipping()
+        return Clipping(float(norm), float(limit)) if norm and limit > 0 else None
 
     def reduction(self, slot: DeepSpeedSlot) -> Reduction:
         share = slot.share
@@ -256,8 +281,14 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
                 buffer.zero_()
 
     def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.synced = False
+        self.synced, self._loss_gradient = False, None
+        loss = args[0] if args else kwargs.get("loss")
+        if self.backward.recorder and isinstance(loss, torch.Tensor) and loss.grad_fn and loss.numel() == 1:
+            loss.grad_fn.register_prehook(WeakHook(self._loss_reached))
         return self.backward.run(backward, *args, **kwargs)
+
+    def _loss_reached(self, gradients: Sequence[torch.Tensor | None]) -> None:
+        self._loss_gradient = gradients[0] if len(gradients) == 1 else None
 
     def _backward_begins(self) -> None:
         self.synced = False

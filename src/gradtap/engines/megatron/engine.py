@@ -108,11 +108,29 @@ class MegatronEngine(Engine[MegatronSlot]):
         for slot in slots:
             slot.clear_foreign_ranges()
 
+    def torch_optimizers(self) -> Sequence[Any]:
+        return [inner.optimizer for inner in inner_optimizers(self.optimizer)]
+
+    # From autograd to the step
+
+    def contribution(self, slot: MegatronSlot, gradient: torch.Tensor) -> Piece:
+        if slot.parameter.grad_added_to_main_grad:  # type: ignore[attr-defined]
+            mend = "Set gradient_accumulation_fusion=False while you look."
+            raise unsupported(self, "a layer that adds to main_grad itself, and hands autograd a dummy,", mend)
+        return slot.contribution(gradient)
+
+    def averaging(self, slot: MegatronSlot) -> float:
+        return 1 / float(self._token_factor) if self._per_token else self.data_groups[0].size()
+
+    @property
+    def data_axes(self) -> Sequence[Axis]:
+        return [Axis.of("data", self.data_groups[0])]
+
     # Late gradients
 
     def reduction(self, slot: MegatronSlot) -> Reduction:
         data, tensor, stages = self.data_groups[0], slot.share.across_tensor, slot.share.across_stages
-        divisor = self.loss_scale() * (1 / float(self._token_factor) if self._per_token else data.size())
+        divisor = self.loss_scale() * self.averaging(slot)
         if stages.partial and slot.progress is Progress.FINALIZED:
             raise unsupported(
                 self,

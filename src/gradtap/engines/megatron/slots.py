@@ -47,6 +47,13 @@ class MegatronSlot(Slot):
         placement, divisor = self._layouts[progress]
         return Piece(placement.in_region(self.main_grad), placement, scale * divisor)
 
+    def contribution(self, gradient: torch.Tensor) -> Piece:
+        placement, divisor = self.share.region, 1
+        for some in (self.share.across_tensor, self.share.across_stages):
+            placement = placement.summed(some.axis) if some.partial else placement.replicated(some.axis)
+            divisor *= some.divisor if some.partial else 1
+        return Piece(placement.in_region(gradient.detach()), placement, divisor)
+
     def clear_foreign_ranges(self) -> None:
         """Outside its own range a rank keeps leftovers of its local sum, which a second reduction would pick up."""
         if self.placement.flat and self.progress is not Progress.LOCAL:

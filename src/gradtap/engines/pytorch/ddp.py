@@ -18,11 +18,12 @@ from gradtap.engines.refusals import Named, unsupported
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found
-from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
 
 # Those of torch's communication hooks that leave the same values on all ranks of their group.
-_AVERAGING = {"allreduce_hook", "fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook", "batched_powerSGD_hook"}
+_EXACT = {"allreduce_hook", "fp16_compress_hook", "bf16_compress_hook"}
+_AVERAGING = _EXACT | {"powerSGD_hook", "batched_powerSGD_hook"}
 
 _NO_SYNC = "the last backward ran under no_sync(). Run that forward and backward outside it."
 _SECOND_BACKWARD = "DDP reduces only the first backward after a forward. Add the losses, and run backward once."
@@ -51,9 +52,6 @@ class DdpSlot(TorchSlot):
     @functools.cached_property
     def _unreduced(self) -> Placement:
         return self.placement.summed(*self.placement.replicated_over)
-
-    def reduction(self, scale: float) -> Reduction:
-        return Reduction(self.data_groups, scale * self.ddp.size)
 
 
 class Ddp(Part):
@@ -102,6 +100,9 @@ class Ddp(Part):
     def unreduced_cause(self) -> str:
         return self._cause if self.size > 1 else ""
 
+    def lossy_reduction(self) -> str:
+        return next(filter(None, (lossy_hook(hook) for hook, _ in self._wrapper._comm_hooks)), "")
+
     def step_ended(self) -> None:
         self._synced, self._cause, self._idle_cause = False, "", _BYPASSED
 
@@ -128,6 +129,13 @@ class Ddp(Part):
             self._idle_cause = _SECOND_BACKWARD if self._armed else _NO_SYNC
             for hook, state in wrapper._comm_hooks:
                 self._hook = doubtful_hook(hook, state, wrapper.process_group)
+
+
+def lossy_hook(hook: Any) -> str:
+    """What to say of a communication hook that may do more than average and round."""
+    name = getattr(hook, "__name__", type(hook).__name__)
+    exact = hook is None or (name in _EXACT and hook.__module__.startswith("torch."))
+    return "" if exact else f"the communication hook {name}"
 
 
 def doubtful_hook(hook: Any, state: Any, group: dist.ProcessGroup) -> str:

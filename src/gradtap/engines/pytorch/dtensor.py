@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -81,6 +82,9 @@ def axes_of(mesh: Any) -> tuple[Axis, ...]:
     if mesh not in _axes:
         ranks, at = mesh.mesh, mesh.get_coordinate()
         names = mesh.mesh_dim_names or [f"mesh dimension {dim}" for dim in range(len(at))]
+        with contextlib.suppress(AssertionError, AttributeError, IndexError, RuntimeError):  # It may have no groups.
+            for dim, name in enumerate(names):
+                Axis.of(name, mesh.get_group(dim))
         lines = [ranks[(*at[:dim], slice(None), *at[dim + 1 :])].tolist() for dim in range(len(at))]
         _axes[mesh] = tuple(Axis(name, tuple(line), index) for name, line, index in zip(names, lines, at, strict=True))
     return _axes[mesh]

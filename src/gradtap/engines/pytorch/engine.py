@@ -127,6 +127,20 @@ class TorchEngine(Engine[TorchSlot]):
             with super().standing_in(parameters):
                 yield
 
+    def torch_optimizers(self) -> Sequence[Any]:
+        return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
+
+    # From autograd to the step
+
+    def contribution(self, slot: TorchSlot, gradient: torch.Tensor) -> Piece:
+        return slot.contribution(gradient)
+
+    def averaging(self, slot: TorchSlot) -> float:
+        return slot.averaging()
+
+    def lossy_reduction(self) -> str:
+        return next(filter(None, (part.lossy_reduction() for part in self.parts)), "")
+
     # Late gradients
 
     def reduction(self, slot: TorchSlot) -> Reduction:

@@ -22,14 +22,14 @@ from torch.utils.weak import TensorWeakRef
 
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks, WeakHook
-from gradtap.engines.pytorch.ddp import doubtful_hook
+from gradtap.engines.pytorch.ddp import doubtful_hook, lossy_hook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.errors import PhaseError
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import derives_from, find_parameters
-from gradtap.layout.pieces import Piece, Pieces, Reduction
+from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
 
 _FLAT_PARAM = "_flat_param"
@@ -132,7 +132,7 @@ class Fsdp1Slot(TorchSlot):
                 piece = Piece(reduced, self.placement.summed(*unit.axes), scale * unit.size, piece)
             return (piece,)
         # The local sum comes first, since it is the one piece that all ranks are sure to have.
-        pieces = [Piece(self._in_unit(local), Placement(self.placement.shape).summed(*unit.axes), scale * unit.size)]
+        pieces = [Piece(self.in_unit(local), Placement(self.placement.shape).summed(*unit.axes), scale * unit.size)]
         if (saved := getattr(unit.flat, "_saved_grad_shard", None)) is not None:
             pieces.append(Piece(self._in_range(saved), self.placement, scale))
         return pieces
@@ -162,11 +162,8 @@ class Fsdp1Slot(TorchSlot):
         for name in ("_full_param_padded", "_full_prec_full_param_padded"):
             gathered = getattr(self.unit.flat, name, None)
             if gathered is not None and gathered.untyped_storage().nbytes():
-                copies.append(Piece(self._in_unit(gathered), Placement(self.placement.shape)))
+                copies.append(Piece(self.in_unit(gathered), Placement(self.placement.shape)))
         return copies
-
-    def reduction(self, scale: float) -> Reduction:
-        return Reduction(self.data_groups, scale * self.unit.size)
 
     def receivers(self) -> list[torch.Tensor]:
         receivers = [] if self.unit.originals is None else [self.parameter]
@@ -205,12 +202,12 @@ class Fsdp1Slot(TorchSlot):
             tensors.insert(0, self.parameter.data)
         return list({tensor.data_ptr(): tensor for tensor in tensors}.values())
 
-    def _in_unit(self, buffer: torch.Tensor) -> torch.Tensor:
+    def in_unit(self, buffer: torch.Tensor) -> torch.Tensor:
         start, shape = self.unit.offsets[self.index], self.placement.shape
         return buffer.data[start : start + math.prod(shape)].view(shape)
 
     def _in_range(self, buffer: torch.Tensor) -> torch.Tensor:
-        return self.placement.in_buffer(buffer.data) if self.unit.sharded else self._in_unit(buffer)
+        return self.placement.in_buffer(buffer.data) if self.unit.sharded else self.in_unit(buffer)
 
 
 class Fsdp1(Part):
@@ -257,6 +254,9 @@ class Fsdp1(Part):
     def unreduced_cause(self) -> str:
         return next(filter(None, (unit.doubtful_hook() for unit in self._units)), "")
 
+    def lossy_reduction(self) -> str:
+        return next(filter(None, (lossy_hook(unit.wrapper._comm_hook) for unit in self._units)), "")
+
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         self._backward = backward
         for slot in self.slots:
@@ -266,6 +266,7 @@ class Fsdp1(Part):
         for position, unit in enumerate(self._units):
             trainable = unit.flat.requires_grad
             unit.flat.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
+            hooks.add(unit.flat.register_hook(WeakHook(self._offered, position)))
             hooks.add(unit.flat.register_post_accumulate_grad_hook(WeakHook(self._accumulated, position)))
             unit.flat.requires_grad = trainable
             hooks.after(unit.handle, "_use_unsharded_views", functools.partial(watch_views, unit))
@@ -310,6 +311,13 @@ class Fsdp1(Part):
                 module._parameters.update(table)
             for site, view in views.items():
                 vars(site.module)[site.attribute] = view
+
+    def _offered(self, position: int, gradient: torch.Tensor | None) -> None:
+        for slot in self._units[position].slots if self._backward.recorder else ():
+            if slot.parameter.requires_grad:
+                # Where a view's gradient was withheld, the unit has zeros.
+                withheld = slot in self._backward.withheld
+                self._backward.record(slot, None if gradient is None or withheld else slot.in_unit(gradient))
 
     def _accumulated(self, position: int, _: torch.Tensor) -> None:
         unit = self._units[position]

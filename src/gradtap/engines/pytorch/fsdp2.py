@@ -81,7 +81,7 @@ class Fsdp2Slot(DTensorSlot):
         pieces = [*reduced, *self._scattered(scale)]
         for unsharded in self.local_sums():
             placement, divisor = self._unsharded_layout(unsharded)
-            total = scale * divisor * self._divisor()
+            total = scale * divisor * self.averaging()
             pieces.append(Piece(dtensor.local_tensor(unsharded), placement.summed(*self._data_axes), total))
         if len(pieces) == 1 and not reduced and self._size == 1:
             # On one rank a local sum has one addend, and would pass for the reduced shard, which a write goes to.
@@ -117,7 +117,12 @@ class Fsdp2Slot(DTensorSlot):
     def reduction(self, scale: float) -> Reduction:
         if self.placement.flat is None and self.placement.shape != self.autograd_shape() != self.placement.region:
             raise dtensor.refusal("delivering to a tensor-parallel parameter that FSDP2 shards along a later dimension")
-        return Reduction(self.data_groups, scale * self._divisor())
+        return super().reduction(scale)
+
+    def contribution(self, gradient: torch.Tensor) -> Piece:
+        # A delivered gradient is a plain tensor, laid out as the unsharded parameter.
+        like = gradient if dtensor.is_dtensor(gradient) or self.unsharded is None else self.unsharded
+        return self._unsharded_layout(like).piece(gradient, 1.0)
 
     def autograd_shape(self) -> tuple[int, ...]:
         return tuple(self.state._orig_size)
@@ -131,7 +136,7 @@ class Fsdp2Slot(DTensorSlot):
             self.bundle, "gradient_divide_factor", getattr(self.bundle, "reduce_scatter_divide_factor", None)
         )
 
-    def _divisor(self) -> float:
+    def averaging(self) -> float:
         return self._factor() or self._size
 
     def _unsharded_layout(self, tensor: Any) -> dtensor.Layout:
@@ -156,7 +161,7 @@ class Fsdp2Slot(DTensorSlot):
         position = next(at for at, state in enumerate(trained) if state is self.state)
         local = buffer[sum(sizes[:position]) :][: self.placement.numel].view(self.placement.local_shape)
         replicas = self._data_axes[0]
-        return [Piece(local, self.placement.summed(replicas), scale * (self._divisor() if summed else replicas.size))]
+        return [Piece(local, self.placement.summed(replicas), scale * (self.averaging() if summed else replicas.size))]
 
 
 class Fsdp2(Part):

@@ -52,7 +52,7 @@ class PipelineEngine(TorchEngine):
 
     def install(self, listener: Listener) -> None:
         super().install(listener)
-        self.backward.ends_with_autograd = False
+        self.backward.ends_with_autograd, self.backward.offers_arrive = False, True
         if self._schedule is None:
             # Zero-bubble schedules assign what `torch.autograd.grad` returns, so that is all that shows of them.
             self.backward.on_first_offer = self.backward.begin
@@ -68,6 +68,11 @@ class PipelineEngine(TorchEngine):
             raise BadValueError("delivering needs the schedule's scaling. Attach to the schedule, not to its chunks.")
         reduction = super().reduction(slot)
         return dataclasses.replace(reduction, divisor=reduction.divisor * self._micro_batch_divisor())
+
+    def averaging(self, slot: TorchSlot) -> float:
+        if self._schedule is None:
+            raise BadValueError("the schedule's scaling is not known. Attach to the schedule, not to its chunks.")
+        return super().averaging(slot) * self._micro_batch_divisor()
 
     def gradients(self, slots: Sequence[TorchSlot]) -> list[Pieces]:
         """While the schedule runs, it has yet to divide by the number of micro-batches."""

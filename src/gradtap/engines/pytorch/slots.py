@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,8 +62,14 @@ class TorchSlot(Slot):
     def working_copies(self) -> Pieces:
         return ()
 
+    def contribution(self, gradient: torch.Tensor) -> Piece:
+        return Piece(dense(gradient), Placement(self.placement.shape) if self.data_groups else self.placement)
+
+    def averaging(self) -> float:
+        return math.prod(group.size() for group in self.data_groups)
+
     def reduction(self, scale: float) -> Reduction:
-        return Reduction((), scale)
+        return Reduction(self.data_groups, scale * self.averaging())
 
     def as_plain(self, gradient: Any) -> Any:
         if not dtensor.is_dtensor(gradient):
@@ -101,6 +108,11 @@ class DTensorSlot(TorchSlot):
 
     def weight(self) -> Piece:
         return self.piece(self.optimized, 1.0)
+
+    def contribution(self, gradient: torch.Tensor) -> Piece:
+        if dtensor.is_dtensor(gradient):
+            return self.piece(gradient, 1.0)
+        return Piece(gradient, self.placement)  # It was delivered, as this rank's slice.
 
 
 class Part:
@@ -141,6 +153,10 @@ class Part:
 
     def unreduced_cause(self) -> str:
         """Why a step that began now may consume each rank's own gradient, or nothing."""
+        return ""
+
+    def lossy_reduction(self) -> str:
+        """What makes the gradient differ from the mean of the ranks' own, or nothing."""
         return ""
 
     def parameters_changed(self, engine: Named) -> None:
