@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import gradtap
+from tests.conformance.contributions import check_contributions, check_sketch
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
 from tests.harness.traffic import without_piggybacking
@@ -89,6 +90,7 @@ def test_reads_match_one_process(setup):
     def between():
         run.check_gradients()
         check_figures(run)
+        check_sketch(grads)
 
     def after():
         between()
@@ -124,8 +126,13 @@ def test_reads_match_one_process(setup):
         if "between" not in setup.lacks or setup.pipeline:
             run.check_gradients()
 
+    def at_the_end():
+        run.check_gradients()
+        check_contributions(run)
+
     grads.after_backward(after_backward)
-    run.step(None if "between" in setup.lacks else run.check_gradients, run.check_gradients)
+    run.attach(contributions=True)
+    run.step(None if "between" in setup.lacks else run.check_gradients, at_the_end)
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
 
 

@@ -19,6 +19,9 @@ TOLERANCE = {"fp32": 1e-5, "fp16": 1e-2, "bf16": 6e-2}
 class Job:
     """One rank of one engine. A subclass sets `model` and `optimizer`, and provides `backward` and `step`."""
 
+    divides_afterwards = False
+    """Whether the engine applies 1/accumulation to the gradient, and not to the loss."""
+
     def __init__(self, recipe):
         self.recipe = recipe
         self.data_rank, self.data_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

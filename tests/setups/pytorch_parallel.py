@@ -93,6 +93,8 @@ class Stages(nn.Module):
 
 
 class Pipeline(OnMesh):
+    divides_afterwards = True
+
     def __init__(self, recipe, schedule, data_size=1, by_chunks=False):
         super().__init__(recipe, data_size)
         self.by_chunks, self.group = by_chunks, self.mesh.get_group("model")

@@ -132,8 +132,9 @@ class Engine(ABC, Generic[S]):
 
     @property
     def data_axes(self) -> Sequence[Axis]:
-        """The ranks along these see other samples."""
-        return [Axis.of("data", group) for group in self.data_groups]
+        """The ranks along these see other samples. A rank's position in their grid follows its global rank."""
+        axes = [Axis.of("data", group) for group in self.data_groups if group.size() > 1]
+        return sorted(axes, key=lambda axis: axis.ranks[0] - axis.ranks[1])
 
     def lossy_reduction(self) -> str:
         """What makes the gradient differ from that sum by design, and by more than rounding. Nothing, as a rule."""

@@ -80,11 +80,8 @@ def _column_sums(start: int, values: torch.Tensor, signs: torch.Tensor) -> Itera
         if column == 0 and (rows := min(ROWS - row, (numel - done) // WIDTH)) > 1:
             count = rows * WIDTH
             signed = scratch(count, dtype, values.device, 1).view(rows, WIDTH)
-            yield (
-                tile,
-                0,
-                torch.mul(values[done : done + count].view(rows, WIDTH), signs[row : row + rows], out=signed).sum(0),
-            )
+            torch.mul(values[done : done + count].view(rows, WIDTH), signs[row : row + rows], out=signed)
+            yield tile, 0, signed.sum(0)
         else:
             count = min(WIDTH - column, numel - done)
             yield tile, column, values[done : done + count] * signs[row, column : column + count]

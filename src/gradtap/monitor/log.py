@@ -18,8 +18,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gradtap.errors import BadValueError
-from gradtap.monitor.record import Record
+from gradtap.monitor.record import Audited, Largest, Record
+from gradtap.ops.contributions import NoiseScale
 from gradtap.ops.histograms import Histogram
+from gradtap.ops.plain import plain
 from gradtap.ops.statistics import Stat
 
 FILE_NAME = "gradients.jsonl"
@@ -41,7 +43,7 @@ def format_step(
 ) -> str:
     """One step's line. It is put together as text, since `json` would write 17 digits, and NaN without quotes."""
     rows = []
-    for name, stat in stats.items():
+    for at, (name, stat) in enumerate(stats.items()):
         if math.isfinite(stat.norm):
             figures = (
                 f'"norm":{stat.norm:.8g},"mean":{stat.mean:.5g},"std":{stat.std:.5g},'
@@ -54,6 +56,10 @@ def format_step(
             figures += f',"nonfinite":{stat.nonfinite}'
         if name in ratios:
             figures += f',"ratio":{_number(ratios[name])}'
+        if record.updates and not math.isnan(record.updates[at]):
+            figures += f',"update":{_number(record.updates[at], 5)}'
+        if record.surprises and not math.isnan(record.surprises[at]):
+            figures += f',"surprise":{_number(record.surprises[at], 5)}'
         if name in histograms:
             figures += f',"histogram":{_compact(_sparse(histograms[name]))}'
         rows.append(f'{_quoted(name)}:{{{figures},"zeros":{stat.zeros},"numel":{stat.numel}}}')
@@ -69,11 +75,26 @@ def format_step(
     for key in _NAME_LISTS:
         if names := getattr(record, key):
             line += f',"{key}":{_compact(names)}'
-    return f'{line},"stats":{{{",".join(rows)}}}}}\n'
+    return f'{line}{_extras(record)},"stats":{{{",".join(rows)}}}}}\n'
 
 
-def _number(value: float) -> str:
-    return f"{value:.10g}" if math.isfinite(value) else f'"{json.dumps(value)}"'
+def _extras(record: Record) -> str:
+    """The keys that only some watches write."""
+    found = {
+        "skipped": record.skipped,
+        "noise": record.noise and record.noise.to_json(),
+        "largest": record.largest and plain(record.largest._asdict()),
+        "findings": [finding._asdict() for finding in record.findings],
+    }
+    extras = "".join(f',"{key}":{_compact(value)}' for key, value in found.items() if value)
+    if record.experts:
+        lists = (f"{_quoted(name)}:[{','.join(_number(x, 5) for x in some)}]" for name, some in record.experts.items())
+        extras += f',"experts":{{{",".join(lists)}}}'
+    return extras
+
+
+def _number(value: float, digits: int = 10) -> str:
+    return f"{value:.{digits}g}" if math.isfinite(value) else f'"{json.dumps(value)}"'
 
 
 def _sparse(histogram: Histogram) -> dict[str, dict[str, int]]:
@@ -262,4 +283,22 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
     norms = array("d", [float(row["norm"]) for row in stats.values()])
     nonfinite, zero, absent = (tuple(map(sys.intern, line.get(key, ()))) for key in _NAME_LISTS)
     grouped, clip, gap = bool(line.get("grouped")), float(line.get("clip", 1)), int(line.get("gap", 0))
-    return Record(int(step), float(line["norm"]), names, norms, grouped, scale, nonfinite, zero, absent, clip, gap)
+    record = Record(int(step), float(line["norm"]), names, norms, grouped, scale, nonfinite, zero, absent, clip, gap)
+    _read_extras(line, record)
+    return record
+
+
+def _read_extras(line: dict[str, Any], record: Record) -> None:
+    record.skipped, rows = str(line.get("skipped", "")), line["stats"].values()
+    if noise := line.get("noise"):
+        record.noise = NoiseScale(*(float(noise[key]) for key in ("signal", "noise", "scale")))
+    if top := line.get("largest"):
+        record.largest = Largest(int(top["rank"]), int(top["micro_batch"]), float(top["norm"]), float(top["usual"]))
+    for found in line.get("findings", ()):
+        record.findings += (Audited(str(found["kind"]), str(found["message"]), tuple(map(str, found["names"]))),)
+    if experts := line.get("experts"):
+        record.experts = {sys.intern(name): array("f", map(float, some)) for name, some in experts.items()}
+    if any("update" in row for row in rows):
+        record.updates = array("f", [float(row.get("update", math.nan)) for row in rows])
+    if any("surprise" in row for row in rows):
+        record.surprises = array("f", [float(row.get("surprise", math.nan)) for row in rows])

@@ -154,7 +154,7 @@ class Tally:
                 columns[record.micro_batch].copy_(record.part.view(-1)).div_(record.loss_scale)
         for axis in axes:
             wire = Ranks(axis.group(), self._ranks.device).sum(wire)
-        return wire.split(sizes, dim=1)
+        return list(wire.split(sizes, dim=1))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ MAX_SIZE = 1 << 24
 
 
 class Sketch:
-    """One sketch of all entries, or with `apart` a row for each. Make it inside the call, and `finish` it afterwards."""
+    """One sketch of all entries, or with `apart` a row for each. Make it inside the call, and then `finish` it."""
 
     def __init__(self, call: Call, access: Access, size: int, seed: int, *, apart: bool = False) -> None:
         call.require_same((size, seed))
