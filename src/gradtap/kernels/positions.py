@@ -28,6 +28,14 @@ def random_words(positions: torch.Tensor, key: int) -> torch.Tensor:
     return words
 
 
+def random_word(position: int, key: int) -> int:
+    """The same bits as `random_words` gives one position, as an unsigned number."""
+    word = (position * _GAMMA + key) % 2**64
+    for shift, factor in ((30, _FIRST), (27, _SECOND), (31, 1)):
+        word = (word ^ word >> shift) * factor % 2**64
+    return word
+
+
 def located(values: torch.Tensor, placement: Placement) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Views that cover a local tensor, each with a view on "meta" whose offset and strides are its place in the full
     parameter. The stretch that one of them spans there fits the scratch space."""
