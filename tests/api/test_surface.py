@@ -11,12 +11,13 @@ import gradtap
 pytestmark = pytest.mark.quick
 
 FUNCTIONS = {
-    "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None, contributions=False)",
+    "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None, contributions=False, "
+    "updates=False)",
     "load": "(path)",
     "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False)",
 }
 ERRORS = ["PhaseError", "RankMismatchError", "UnsupportedError"]
-PROPERTIES = ["names", "step", "weights"]
+PROPERTIES = ["names", "state_keys", "step", "updates", "weights"]
 METHODS = {
     "add_": "(other, alpha=1)",
     "after_backward": "(fn)",
@@ -47,7 +48,9 @@ METHODS = {
     "select": "(*patterns)",
     "sketch": "(size, seed=0)",
     "skip_step": "()",
+    "slice_norms": "(dim=0)",
     "snapshot": "()",
+    "state": "(key)",
     "stats": "(by=None)",
     "update": "(mapping)",
     "zero_": "()",

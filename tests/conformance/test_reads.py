@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import gradtap
 from tests.conformance.contributions import check_contributions, check_sketch
+from tests.conformance.research import check_distribution, check_state, check_updates
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
 from tests.harness.traffic import without_piggybacking
@@ -91,6 +92,7 @@ def test_reads_match_one_process(setup):
         run.check_gradients()
         check_figures(run)
         check_sketch(grads)
+        check_distribution(grads)
 
     def after():
         between()
@@ -131,9 +133,12 @@ def test_reads_match_one_process(setup):
         check_contributions(run)
 
     grads.after_backward(after_backward)
-    run.attach(contributions=True)
+    run.attach(contributions=True, updates=True)
+    before = run.weights
     run.step(None if "between" in setup.lacks else run.check_gradients, at_the_end)
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
+    check_updates(run, before)
+    check_state(run)
 
 
 @conforms("gradient", "reduced", depth=0, where=lambda setup: GPU and (setup.depth == 2 or "offload" in setup.name))

@@ -46,6 +46,7 @@ def attach(
     timeout: float = 120.0,
     group: dist.ProcessGroup | None = None,
     contributions: bool = False,
+    updates: bool = False,
 ) -> Gradients:
     """Attach to the engine that trains `model`. All ranks must call it, best before the first backward.
 
@@ -63,6 +64,8 @@ def attach(
         group: The ranks that train this model, where those are not all.
         contributions: Record the norm of what each micro-batch brings, for `contributions()` and `noise_scale()`. That
             costs a pass over each gradient that autograd hands over.
+        updates: Record what each step does to the master weights, for `updates`. That costs an fp32 copy of this rank's
+            share of them.
     """
     if not (timeout := arguments.number(timeout, "timeout")) > 0:
         raise BadValueError(f"timeout must be a positive number of seconds, not {timeout}.")
@@ -70,7 +73,7 @@ def attach(
     if link_for(model):
         if optimizer is not None or scaler is not None:
             raise BadValueError("a trainer knows its optimizer and its scaler. Call attach(trainer) without them.")
-        return _with_options(follow(model, timeout, patterns, group).tap, contributions)
+        return _with_options(follow(model, timeout, patterns, group).tap, contributions, updates)
     under_fabric = any(derives_from(given, "_FabricModule", "_FabricOptimizer") for given in (model, optimizer))
     model, optimizer, own_scaler = unwrap(model, optimizer)
     if own_scaler is not None and scaler is not None and scaler is not own_scaler:
@@ -79,21 +82,23 @@ def attach(
         )
     fresh.keep(patterns)
     tap = connect(fresh, model, optimizer, scaler=own_scaler or scaler, group=group)
-    if patterns and not tap.engine.optimizers:
+    if (patterns or updates) and not tap.engine.optimizers:
         try:
-            tap.require_steps("keep=")
+            tap.require_steps("keep=" if patterns else "updates=")
         finally:
             fresh.detach()
     if under_fabric:
         follow_direct_steps(tap)
     tap.keep(patterns)
     tap.timeout = timeout
-    return _with_options(tap, contributions)
+    return _with_options(tap, contributions, updates)
 
 
-def _with_options(tap: Tap, contributions: bool) -> Gradients:
+def _with_options(tap: Tap, contributions: bool, updates: bool) -> Gradients:
     if contributions:
         tap.record("attach", norms=True)
+    if updates:
+        tap.record_updates("attach")
     return Gradients(tap)
 
 

@@ -15,6 +15,7 @@ from gradtap import text
 from gradtap.api import late
 from gradtap.api.reading import Reading
 from gradtap.comm.call import Call
+from gradtap.engines.state import per_element_keys
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.kernels.measure import fingerprints
 from gradtap.layout.catalog import Entry, Key, Slot
@@ -23,6 +24,7 @@ from gradtap.ops.arguments import shown
 from gradtap.ops.materialize import materialized
 from gradtap.ops.snapshot import TakeSnapshot
 from gradtap.sources.base import Source
+from gradtap.sources.state import OptimizerState
 from gradtap.step.callbacks import Handle
 
 
@@ -44,6 +46,34 @@ class Gradients(Reading):
     def weights(self) -> Gradients:
         """The same parameters' weights. Edits reach the master weight and its working copies. Local, at any moment."""
         return Gradients(self._view.of(self._view.tap.weights))
+
+    def state(self, key: str) -> Gradients:
+        """The same parameters' optimizer state under `key`, such as "exp_avg". Local, at any moment.
+
+        It has the reads and edits of `weights`, once the optimizer has created it. A parameter that the optimizer keeps
+        no such state for has None. State that is factored or quantized is refused when it is used.
+        """
+        if not isinstance(key, str):
+            raise BadValueError(f"state() takes a key such as 'exp_avg', not {type(key).__name__}. See state_keys.")
+        self._view.tap.require_steps("state()")
+        return Gradients(self._view.of(OptimizerState(self._view.tap, key)))
+
+    @property
+    def state_keys(self) -> list[str]:
+        """The keys that this rank's optimizers have created per-element state under, sorted. Local, at any moment."""
+        tap = self._view.tap
+        tap.require_attached()
+        return per_element_keys(tap.engine.state_records()) if tap.is_bound else []
+
+    @property
+    def updates(self) -> Gradients:
+        """The same parameters' master weights after the last step minus those before. Local, at any moment.
+
+        It needs `attach(updates=True)`, and has the reads of `weights` from the end of one step until the optimizer
+        begins the next. After a skipped step it is zero. Your own edits of the weights are no part of it.
+        """
+        self._view.tap.updates.require_on()
+        return Gradients(self._view.of(self._view.tap.updates))
 
     def after_backward(self, fn: Callable[[Gradients], object]) -> Handle:
         """Call `fn(self)` once a micro-batch, when backward and the engine's part in it are over. Local, any moment.
@@ -87,6 +117,7 @@ class Gradients(Reading):
         with self._view.call("update()") as call:
             given = self._tensors(call, mapping, arguments.whole)
             access = self._view.write(call, list(given))
+        access.require_creatable()
         edit.assign(access.source, given)
 
     def scale_(self, factor: float | torch.Tensor | Mapping[Any, float | torch.Tensor]) -> Gradients:

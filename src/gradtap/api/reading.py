@@ -22,8 +22,10 @@ from gradtap.ops.contributions import Contributions, NoiseScale
 from gradtap.ops.gather import BUCKET_BYTES, in_buckets
 from gradtap.ops.histograms import Histogram, Histograms
 from gradtap.ops.memory import require_room
+from gradtap.ops.plain import Table
 from gradtap.ops.save import Writer
 from gradtap.ops.sketch import MAX_SIZE, Sketch
+from gradtap.ops.slices import SliceNorms
 from gradtap.ops.statistics import By, Stats
 from gradtap.step.tap import Tap
 
@@ -121,6 +123,7 @@ class Reading:
         entries = self._view.entries
         source = self._view.source.for_reading()
         source.require_readable(entries)
+        source.require_known_here()
         result = {}
         for entry, found in zip(entries, source.pieces(entries), strict=True):
             pieces = [piece.presumed or piece for piece in found]
@@ -141,6 +144,17 @@ class Reading:
         """The norm of each, by name; 0.0 where there is no gradient. All ranks must call it."""
         return self._norms("norms", ord)
 
+    def slice_norms(self, dim: int = 0) -> Table[torch.Tensor]:
+        """By name, a 1-D tensor with the 2-norm of each slice along `dim`. All ranks must call it.
+
+        With `dim=0` that is of each expert in a fused tensor, or each row of an embedding.
+        """
+        with self._view.call(f"slice_norms(dim={shown(dim)})") as call:
+            access = self._view.read(call)
+            slices = SliceNorms(call, access, arguments.integer(dim, "dim"))
+        norms = slices.finish().to(self._view.tap.engine.device, _widest(access.entries))
+        return Table(zip((entry.name for entry in access.entries), norms.split(slices.counts), strict=False))
+
     def stats(self, by: By = None) -> Stats:
         """Size, norm, mean, spread, extremes and counts, as a mapping that prints as a table. All ranks must call it.
 
@@ -153,11 +167,11 @@ class Reading:
             labels, moments = statistics.labels(access.entries, by), statistics.Moments(call, access)
         return moments.finish()(labels)
 
-    def histograms(self) -> dict[str, Histogram]:
+    def histograms(self) -> Table[Histogram]:
         """Counts by sign and power of two, with the same bins on every step. All ranks must call it."""
         with self._view.call("histograms()") as call:
             counts = Histograms(call, access := self._view.read(call))
-        return {entry.name: found for entry, found in zip(access.entries, counts.finish(), strict=True)}
+        return Table(zip((entry.name for entry in access.entries), counts.finish(), strict=True))
 
     def sketch(self, size: int, seed: int = 0) -> torch.Tensor:
         """A random projection to `size` numbers that keeps inner products in expectation. All ranks must call it.
@@ -169,8 +183,7 @@ class Reading:
             counters = arguments.integer(size, "size", 1, MAX_SIZE)
             access = self._view.read(call)
             sketch = Sketch(call, access, counters, arguments.integer(seed, "seed"))
-        wide = any(entry.dtype == torch.float64 for entry in access.entries)
-        return sketch.finish()[0].to(self._view.tap.engine.device, torch.float64 if wide else torch.float32)
+        return sketch.finish()[0].to(self._view.tap.engine.device, _widest(access.entries))
 
     def contributions(self) -> Contributions:
         """The norm of what each data-parallel rank and micro-batch has brought, as rows that print as a table.
@@ -230,3 +243,7 @@ class Reading:
             order, access = arguments.order(ord), self._view.read(call)
             norms = statistics.Norms(call, access, order)
         return {entry.name: norm for entry, norm in zip(access.entries, norms.finish(), strict=True)}
+
+
+def _widest(entries: Sequence[Entry]) -> torch.dtype:
+    return torch.float64 if any(entry.dtype == torch.float64 for entry in entries) else torch.float32

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 
 import torch
@@ -56,6 +56,7 @@ class Call:
         self._detail = hashlib.blake2b(digest_size=8)
         self._flags: list[Flags] = []
         self._payloads: list[Piggyback] = []
+        self._checks: list[Callable[[], None]] = []
 
     def require_same(self, value: object) -> None:
         """Make it a mismatch if `str(value)` differs between the ranks."""
@@ -73,11 +74,16 @@ class Call:
         self._payloads.append(Piggyback(table))
         return self._payloads[-1]
 
+    def once_agreed(self, check: Callable[[], None]) -> None:
+        """Run `check` as the block is left without an error. It must go by shared flags, to raise on all or none."""
+        self._checks.append(check)
+
     def include(self, part: Call) -> None:
         """Take over what was prepared earlier in another call, which is never agreed on by itself."""
         self.require_same(part._detail.hexdigest())
         self._flags += part._flags
         self._payloads += part._payloads
+        self._checks += part._checks
 
     def __enter__(self) -> Call:
         return self
@@ -109,6 +115,8 @@ class Call:
             flags.mask = int(mask, 16)
         for payload, received in zip(payloads, verdict.payloads, strict=True):
             payload.received = received
+        for check in self._checks:
+            check()
 
 
 def describe_error(error: BaseException | None) -> tuple[str, ...]:

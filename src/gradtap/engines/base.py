@@ -15,6 +15,7 @@ from gradtap.engines.backward import Backward, S
 from gradtap.engines.events import Listener
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.state import Record, records_of
 from gradtap.engines.structure import Structure
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
@@ -119,6 +120,14 @@ class Engine(ABC, Generic[S]):
     def torch_optimizers(self) -> Sequence[Any]:
         """The optimizers inside the engine's, which have `param_groups` and `state` for the master weights."""
         return self.optimizers
+
+    def state_records(self) -> list[Record]:
+        """The optimizers' state, by the tensors that hold the master weights which it belongs to."""
+        return records_of(self.torch_optimizers())
+
+    def stepped_weights(self, slots: Sequence[S]) -> list[Piece]:
+        """The part of each of `weights` that this rank's optimizer steps, and so keeps the state of."""
+        return self.weights(slots)
 
     # From autograd to the step
 

@@ -53,6 +53,7 @@ class Pair:
         """With `creates`, an entry that only the right side has a value for gets one on the left too."""
         left, right = self._left, self._right
         affected = [has or (creates and other) for has, other in zip(left.present, right.present, strict=True)]
+        left.require_creatable(affected)
         local, distant = ([at for at in positions if affected[at]] for positions in self._split())
         others = {left.entries[at]: _first(right, at) for at in local}
         self._edit.in_place(local, lambda entry, piece: operation(piece, others[entry]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -16,6 +16,31 @@ from gradtap.sources.access import Access
 
 Kernel = Callable[[list[int], list[Piece]], torch.Tensor]
 """Takes the positions of some entries and a reduced piece of each. Returns a column for each, on the ranks' device."""
+
+Counted = list[tuple[int, Piece]]
+"""The positions of some entries, each with the reduced piece that this rank counts."""
+
+
+def counted_here(access: Access) -> Counted:
+    """What is reduced already. Before the agreement, that is as far as this rank can tell."""
+    return _spoken_for(access, zip(itertools.count(), access.pieces, access.unreduced))
+
+
+def counted_gathered(access: Access) -> Iterator[Counted]:
+    """The rest, a bucket at a time. It is collective, so all ranks must exhaust it, after the agreement."""
+    for bucket, wholes in Gather(None, access).buckets([at for at, wait in enumerate(access.unreduced) if wait]):
+        found = [(at, whole) for at, whole in zip(bucket, wholes, strict=True) if whole is not None]
+        yield _spoken_for(access, ((at, [whole_piece(whole, access.ranks)], False) for at, whole in found))
+
+
+def _spoken_for(access: Access, candidates: Iterable[tuple[int, Pieces, bool]]) -> Counted:
+    """Each candidate is a position, this rank's pieces there, and whether they are unreduced."""
+    entries = access.entries
+    return [
+        (at, some[0])
+        for at, some, unreduced in candidates
+        if some and not unreduced and (some[0].placement.replicas == 1 or entries[at].speaks_for(some[0].placement))
+    ]
 
 
 class MetricTable:
@@ -29,7 +54,7 @@ class MetricTable:
         self._access, self._kernel, self._sums = access, kernel, sums
         self._blank = [0.0] * sums + [-math.inf] * maxima
         self._table: torch.Tensor | None = None
-        self._count(zip(itertools.count(), access.pieces, access.unreduced))
+        self._count(counted_here(access))
         self._table = self._own()
         self._piggyback = call.piggyback(self._table) if call else None
 
@@ -53,24 +78,13 @@ class MetricTable:
         return self._blanks(len(self._access.entries)) if self._table is None else self._table
 
     def _count_gathered(self, positions: list[int]) -> None:
-        for bucket, wholes in Gather(None, self._access).buckets(positions):
-            self._put(bucket, self._blanks(len(bucket)))
-            found = [(at, whole) for at, whole in zip(bucket, wholes, strict=True) if whole is not None]
-            self._count((at, [whole_piece(whole, self._access.ranks)], False) for at, whole in found)
+        self._put(positions, self._blanks(len(positions)))
+        for counted in counted_gathered(self._access):
+            self._count(counted)
 
-    def _count(self, candidates: Iterable[tuple[int, Pieces, bool]]) -> None:
-        """Each candidate is a position, this rank's pieces there, and whether they are unreduced."""
-        positions, pieces, entries = [], [], self._access.entries
-        for at, some, unreduced in candidates:
-            if (
-                some
-                and not unreduced
-                and (some[0].placement.replicas == 1 or entries[at].speaks_for(some[0].placement))
-            ):
-                positions.append(at)
-                pieces.append(some[0])
-        if positions:
-            self._put(positions, self._kernel(positions, pieces))
+    def _count(self, counted: Counted) -> None:
+        if positions := [at for at, _ in counted]:
+            self._put(positions, self._kernel(positions, [piece for _, piece in counted]))
 
     def _put(self, positions: list[int], columns: torch.Tensor) -> None:
         if len(positions) == len(self._access.entries):

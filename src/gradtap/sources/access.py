@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 from gradtap.comm.call import Call
 from gradtap.layout.catalog import Entry
@@ -18,6 +19,7 @@ class Access:
         call.require_same((source.kind, source.serial, [entry.index for entry in entries]))
         self.ranks, self.source, self.entries = call.ranks, source, entries
         self.pieces = source.pieces(entries)
+        source.compare(call, entries, self.pieces)
         self._present = call.share(map(bool, self.pieces))
         unreduced = [not is_reduced(some) for some in self.pieces]
         if not source.opens_reduced:
@@ -35,3 +37,9 @@ class Access:
     def unreduced(self) -> list[bool]:
         """For each entry, whether pieces must still be summed to get its value."""
         return self._unreduced.resolve()
+
+    def require_creatable(self, wanted: Iterable[bool] | None = None) -> None:
+        """After the agreement: raise on all ranks if an entry that is to get a value has none, and cannot get one."""
+        absent = [not has for has in self.present]
+        needed = absent if wanted is None else [a and b for a, b in zip(absent, wanted, strict=True)]
+        self.source.require_creatable(list(itertools.compress(self.entries, needed)))

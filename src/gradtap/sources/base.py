@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradtap.comm.call import Call
 from gradtap.layout.catalog import Catalog, Entry
 from gradtap.layout.pieces import Pieces
 from gradtap.layout.placement import Placement
@@ -24,12 +25,12 @@ class Origin:
 
 
 class Source(ABC):
-    """Gradients, weights or a snapshot: a value for each parameter, in pieces."""
+    """Gradients, weights, optimizer state, updates or a snapshot: a value for each parameter, in pieces."""
 
     kind: str
-    """What the values are, for messages and files: "gradients" or "weights"."""
+    """What the values are, for messages and files: "gradients", "weights", "updates" or "state exp_avg"."""
     noun: str
-    """What messages call the source itself: "snapshot", for one of either kind."""
+    """What messages call the source itself: "snapshot", for one of any kind."""
     serial = ""
     """Tells one snapshot from another, alike on all ranks."""
 
@@ -59,6 +60,15 @@ class Source(ABC):
 
     def require_writable(self, entries: Sequence[Entry]) -> None:
         """Raise if the entries cannot be written now."""
+
+    def require_creatable(self, entries: Sequence[Entry]) -> None:
+        """Raise if entries that have no value on any rank cannot be given one."""
+
+    def require_known_here(self) -> None:
+        """For a read without a call: raise what `compare` would, as far as this rank can tell."""
+
+    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces]) -> None:
+        """Add to a call what else the ranks must agree on before these pieces can be trusted."""
 
     @abstractmethod
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:

@@ -53,7 +53,9 @@ class Attachment(Protocol):
     def require_same_model(self) -> None: ...
 
 
-class _EngineSource(Source):
+class EngineSource(Source):
+    """Values that belong to whichever engine an attachment has at present."""
+
     def __init__(self, attachment: Attachment) -> None:
         self._attachment = attachment
 
@@ -90,7 +92,7 @@ class _EngineSource(Source):
             raise unknown_release(self.engine, f"{type(error.obj).__name__}.{error.name}") from error
 
 
-class EngineGradients(_EngineSource):
+class EngineGradients(EngineSource):
     kind = noun = "gradients"
     writes = 0
     """How many writes there have been, so that what was measured before one is known to be out of date."""
@@ -146,7 +148,7 @@ class EngineGradients(_EngineSource):
             raise PhaseError(f"no gradient to {verb}: {reason.format(where=where(engine), clear=engine.clearing_call)}")
 
 
-class EngineWeights(_EngineSource):
+class EngineWeights(EngineSource):
     kind = noun = "weights"
 
     def require_readable(self, entries: Sequence[Entry]) -> None:

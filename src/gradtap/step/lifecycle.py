@@ -15,6 +15,7 @@ from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.errors import GradtapWarning
 from gradtap.layout.catalog import Slot
 from gradtap.sources.base import Source
+from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
 
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class Owner(Protocol):
     """The attachment, which knows the ranks and the user's wishes."""
 
     callbacks: StepCallbacks
+    updates: Updates
 
     def copy_kept(self) -> Source | None:
         """A copy of the gradients that are to stay readable after this step."""
@@ -143,6 +145,7 @@ class Lifecycle:
         self.prepare_step()
         if self._phase is Phase.READY:
             self.report(Event.STEP_BEGAN)
+            self._owner.updates.step_began()
             if self._skip:
                 self._engine.drop_gradients()
         return not (self._skip and self._phase is Phase.STEPPING)
@@ -215,6 +218,7 @@ class Lifecycle:
             self.kept = self._owner.copy_kept()
 
     def _run_after_step(self) -> None:
+        self._owner.updates.step_ended()
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure

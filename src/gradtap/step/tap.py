@@ -26,6 +26,7 @@ from gradtap.layout.names import find_parameters
 from gradtap.layout.placement import Placement
 from gradtap.sources.base import Origin, Source
 from gradtap.sources.engine import EngineGradients, EngineWeights
+from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
 from gradtap.step.keep import Kept, kept_entries
 from gradtap.step.ledger import Ledger
@@ -65,6 +66,7 @@ class Tap:
         self.timeout = timeout
         self.callbacks = StepCallbacks()
         self.gradients, self.weights = EngineGradients(self), EngineWeights(self)
+        self.updates = Updates(self, self.weights, lambda: self.catalog.trainable)
         self.hooks = Hooks()
         """The hooks on a trainer."""
         self.trainer_log: Callable[[dict[str, float], int], None] | None = None
@@ -80,6 +82,7 @@ class Tap:
         self._keep: list[object] = []
         self._for_norms: set[object] = set()
         self._for_sketches: set[object] = set()
+        self._for_updates: set[object] = set()
         self._last_step = 0
 
     # Binding
@@ -104,6 +107,7 @@ class Tap:
             self._binding.engine.hooks.remove()
             self._binding.lifecycle.report(Event.DETACHED)
         self._binding = None
+        self.updates.forget()
 
     def detach(self) -> None:
         self.unbind()
@@ -187,6 +191,15 @@ class Tap:
     def _instruct_ledger(self) -> None:
         if self._binding:
             self._binding.ledger.record(norms=self.records_norms, sketches=bool(self._for_sketches))
+
+    # Recording updates
+
+    def record_updates(self, user: object, needed: bool = True) -> None:
+        """Say whether `user` needs the updates of the steps that begin from now on. They are kept while any does."""
+        (self._for_updates.add if needed else self._for_updates.discard)(user)
+        self.updates.is_on = bool(self._for_updates)
+        if not self.updates.is_on:
+            self.updates.forget()
 
     # For the sources
 

@@ -16,6 +16,7 @@ from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.state import Record
 from gradtap.errors import UnsupportedError
 from gradtap.kernels import measure
 from gradtap.layout.catalog import Slot
@@ -135,6 +136,16 @@ class Gemini(Colossal):
                 "Attach before the first backward, or edit after the next step.",
             )
         return [self._working_copy(slot) if slot in self._chunks else () for slot in slots]
+
+    def state_records(self) -> list[Record]:
+        """The optimizer steps stand-ins, which point into the master chunks only while it does."""
+        optimizer = self.optimizer
+        stand_ins = {id(optimizer.id_to_real_params[key]): fake for key, fake in optimizer.id_to_fake_params.items()}
+        slots = [slot for slot in self.slots if id(slot.parameter) in stand_ins]
+        return [
+            Record(master.values.view(-1), optimizer.optim.state.get(stand_ins[id(slot.parameter)], {}))
+            for slot, master in zip(slots, self.weights(slots), strict=True)
+        ]
 
     def weights_written(self, slots: Sequence[Slot]) -> None:
         for chunk in {self._chunks[slot] for slot in slots if slot in self._chunks}:

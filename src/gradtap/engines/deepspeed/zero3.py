@@ -10,6 +10,7 @@ import torch
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
 from gradtap.engines.events import Event
 from gradtap.engines.refusals import require_attributes, unsupported
+from gradtap.engines.state import Record, records_of
 from gradtap.kernels import measure
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces
@@ -114,6 +115,10 @@ class Zero3(DeepSpeed):
             Piece(self._in_flat(slot, masters[slot.list_index]) if slot.at else self._working(slot), slot.placement)
             for slot in slots
         ]
+
+    def state_records(self) -> list[Record]:
+        backup = getattr(self.optimizer, "backup_optimizer", None)  # It steps what a partial offload leaves behind.
+        return records_of([*self.torch_optimizers(), *filter(None, [backup])])
 
     def weights_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
         super().weights_written(slots)

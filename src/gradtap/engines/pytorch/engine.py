@@ -19,6 +19,7 @@ from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
 from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, write_count
 from gradtap.engines.pytorch.optimizers import Optimizers
+from gradtap.engines.pytorch.redundancy import narrowed_to_owners
 from gradtap.engines.pytorch.scaler import Scaling
 from gradtap.engines.pytorch.slots import Part, TorchSlot, unwrapped_slot
 from gradtap.engines.pytorch.stepping import Stepping
@@ -129,6 +130,9 @@ class TorchEngine(Engine[TorchSlot]):
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
+
+    def stepped_weights(self, slots: Sequence[TorchSlot]) -> list[Piece]:
+        return narrowed_to_owners(self.optimizers, slots, self.weights(slots))
 
     # From autograd to the step
 
