@@ -236,6 +236,7 @@ def test_a_rank_that_fails_while_it_measures(call):
     def after():
         with pytest.MonkeyPatch.context() as patch:
             if dist.get_rank() == 1:
+                patch.setenv("GRADTAP_TRITON", "0")
                 patch.setattr(blocks.Block, "flat", out_of_memory)
                 patch.setattr(torch, "_foreach_norm", out_of_memory)
             expected = MemoryError if dist.get_rank() == 1 else gradtap.GradtapError

@@ -164,7 +164,8 @@ class Reading:
         """
         with self._view.call(f"stats(by={shown(by)})") as call:
             access = self._view.read(call)
-            labels, moments = statistics.labels(access.entries, by), statistics.Moments(call, access)
+            labels = statistics.labels(access.entries, by)
+            moments = statistics.Moments(call, access, values_stay=True)
         return moments.finish()(labels)
 
     def histograms(self) -> Table[Histogram]:

@@ -7,12 +7,17 @@ a whole tensor to another dtype would take memory in proportion to the model.
 
 from __future__ import annotations
 
+import array
 import math
+import operator
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+Tensors = Sequence[torch.Tensor]
 
 HOST = torch.device("cpu")
 
@@ -27,12 +32,18 @@ _HOST_ALONE, _DEVICE_ALONE = 1 << 14, 1 << 20
 
 _JOINED_ROWS = 1 << 14
 
+_MANY = 8
+"""From this many small tensors of one shape on, they get blocks of their own, and need no view each."""
+
+_KIND = operator.attrgetter("shape", "dtype", "device")
+_TYPECODES = {torch.float64: "d", torch.int64: "q"}
+
 
 class Block(NamedTuple):
     """Rows of equal length, from one tensor or from several."""
 
     parts: list[torch.Tensor]
-    """Views, to be laid end to end. If there are several, they are contiguous and one-dimensional."""
+    """Views, to be laid end to end. If there are several, they are contiguous, and flat or all of one shape."""
     owners: list[int]
     """The positions of the tensors that the rows are from, in order."""
     rows: list[int]
@@ -43,7 +54,8 @@ class Block(NamedTuple):
         """The block's values, not to be written to. They are valid until scratch bank 0 is used again."""
         values = self.parts[0]
         if len(self.parts) > 1:
-            values = torch.cat(self.parts, out=scratch(sum(self.rows) * self.width, values.dtype, values.device, 0))
+            shape, values = values.shape[1:], scratch(sum(self.rows) * self.width, values.dtype, values.device, 0)
+            torch.cat(self.parts, out=values.view(-1, *shape))
         if values.dtype is dtype and values.stride() == (1,):
             return values
         copy = scratch(values.numel(), dtype, values.device, 0)
@@ -51,26 +63,26 @@ class Block(NamedTuple):
         return copy
 
 
-def blocks(tensors: Sequence[torch.Tensor]) -> list[Block]:
+def blocks(tensors: Tensors) -> list[Block]:
     """Every element once, in blocks that fit the scratch space. They are views: nothing is copied yet.
 
     A list, since cutting between the kernels would find Python's own data pushed out of the cache each time.
     """
-    return list(_cut(enumerate(tensors)))
+    return list(_cut(tensors, range(len(tensors)), DEVICE_BLOCK))
 
 
-def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[Block]:
+def joined_blocks(tensors: Tensors, dtype: torch.dtype) -> list[Block]:
     """Like `blocks`, but neighbours in one flat buffer that have `dtype` already come as one long view.
 
     It suits a kernel that makes one pass and needs no scratch space. Engines lay most gradients out like that.
     """
     runs: list[Block] = []
-    others = []
+    others: list[int] = []
     follows, total, row_bytes = None, 0, ROW * dtype.itemsize
     for owner, tensor in enumerate(tensors):
         rows, tail = divmod(tensor.numel(), ROW)
         if tail or not 0 < rows <= _JOINED_ROWS or tensor.dtype is not dtype or not tensor.is_contiguous():
-            others.append((owner, tensor))
+            others.append(owner)
             continue
         address, total = tensor.data_ptr(), total + rows
         if address != follows or total > _JOINED_ROWS:
@@ -83,25 +95,52 @@ def joined_blocks(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[B
         first, numel = tensors[run.owners[0]], sum(run.rows) * ROW
         # Separate allocations can be neighbours by chance.
         if numel < _HOST_ALONE or first.untyped_storage().nbytes() < (first.storage_offset() + numel) * dtype.itemsize:
-            others += [(owner, tensors[owner]) for owner in run.owners]
+            others += run.owners
         else:
             run.parts.append(first.as_strided((numel,), (1,)))
-    return [*(run for run in runs if run.parts), *_cut(others)]
+    return [*(run for run in runs if run.parts), *_cut(tensors, others, _JOINED_ROWS * ROW)]
 
 
-def _cut(tensors: Iterable[tuple[int, torch.Tensor]]) -> Iterator[Block]:
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with the same elements, which is contiguous unless they have gaps. channels_last has none."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _cut(tensors: Tensors, owners: Sequence[int], device_block: int) -> Iterator[Block]:
+    """With many small tensors the host's work for each is the cost, so those that are alike are handled together."""
+    kinds: dict[tuple[torch.Size, torch.dtype, torch.device], list[int]] = defaultdict(list)
+    for owner in owners:
+        kinds[_KIND(tensors[owner])].append(owner)
+    others: list[int] = []
+    for (shape, _, device), alike in kinds.items():
+        numel = shape.numel()
+        size, alone = (HOST_BLOCK, _HOST_ALONE) if device.type == "cpu" else (device_block, _DEVICE_ALONE)
+        width = numel if numel < ROW else math.gcd(numel, ROW)
+        parts = [tensors[owner] for owner in alike]
+        suits = len(alike) >= _MANY and shape and 0 < numel < alone and width >= min(numel, ROW // 4)
+        if not suits or not all(map(torch.Tensor.is_contiguous, parts)):
+            others += alike
+            continue
+        for first in range(0, len(alike), step := size // numel):
+            some = alike[first : first + step]
+            yield Block(parts[first : first + step], some, [numel // width] * len(some), width)
+    yield from _cut_each(((owner, in_memory_order(tensors[owner])) for owner in others), device_block)
+
+
+def _cut_each(tensors: Iterable[tuple[int, torch.Tensor]], device_block: int) -> Iterator[Block]:
     pending: dict[tuple[int, torch.dtype, int], Block] = {}
     room: dict[tuple[int, torch.dtype, int], int] = {}
     for owner, tensor in tensors:
-        # This happens with channels_last. Flattening the tensor here would copy all of it.
-        if not tensor.is_contiguous():
+        if not tensor.is_contiguous():  # Flattening it here would copy all of it.
             for (view,) in in_step(tensor):
                 width = math.gcd(view.numel(), ROW)
                 yield Block([view], [owner], [view.numel() // width], width)
             continue
         flat = tensor if tensor.dim() == 1 else tensor.view(-1)
         numel, device = flat.numel(), flat.get_device()
-        size, alone = (HOST_BLOCK, _HOST_ALONE) if device < 0 else (DEVICE_BLOCK, _DEVICE_ALONE)
+        size, alone = (HOST_BLOCK, _HOST_ALONE) if flat.is_cpu else (device_block, _DEVICE_ALONE)
         tail = numel % ROW
         if numel - tail >= alone:
             body = flat[:-tail] if tail else flat
@@ -155,6 +194,9 @@ def moved(temporary: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def numbers_on(device: torch.device, numbers: Sequence[Any], dtype: torch.dtype = torch.float64) -> torch.Tensor:
     """A tensor of Python's numbers. Made on an accelerator directly, it would be a synchronisation."""
+    if dtype in _TYPECODES and len(numbers) > _MANY and type(numbers[0]) in (int, float):
+        # This is several times as quick as torch's own conversion of a long list.
+        return moved(torch.frombuffer(array.array(_TYPECODES[dtype], numbers), dtype=dtype), device)
     return moved(torch.tensor(numbers, dtype=dtype, device=HOST), device)
 
 

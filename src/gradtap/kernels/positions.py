@@ -11,7 +11,7 @@ from gradtap.kernels.blocks import block_size, scratch
 from gradtap.layout.placement import Placement
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed integers.
-_GAMMA, _FIRST, _SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
+SPLITMIX = _GAMMA, _FIRST, _SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
 
 def key_of(*parts: object) -> int:

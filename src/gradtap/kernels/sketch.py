@@ -9,11 +9,13 @@ Any two elements then have independent signs, which is all that it takes to keep
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from gradtap.kernels import fused
 from gradtap.kernels.blocks import moved, numbers_on, scratch
 from gradtap.kernels.positions import key_of, random_word, random_words, runs
 from gradtap.layout.pieces import Piece
@@ -61,11 +63,18 @@ class Tables(NamedTuple):
 def sketches(terms: Iterable[Term], rows: int, size: int, seed: int, device: torch.device) -> torch.Tensor:
     """`rows` sketches of `size` fp64 counters, of the pieces without their scale. There is no synchronisation."""
     totals: dict[torch.device, torch.Tensor] = {}
+    batches: dict[tuple[torch.device, torch.dtype], list[Run]] = defaultdict(list)
     for row, name, piece in terms:
         if (home := piece.values.device) not in totals:
             totals[home] = torch.zeros(rows, size, dtype=torch.float64, device=home)
         for start, values in runs(piece.values, piece.placement):
-            add_run(totals[home], Run(values, start, _key(name, seed), piece.scale, row), seed)
+            run = Run(values, start, _key(name, seed), piece.scale, row)
+            if fused.may_serve(values) and _can_wait(values, piece) and _is_fused(home, values.dtype):
+                batches[home, values.dtype].append(run)
+            else:
+                add_run(totals[home], run, seed)
+    for (home, _), batch in batches.items():
+        _add_fused(totals[home], batch, seed)
     parts = [moved(total, device) for total in totals.values()]
     return functools.reduce(torch.add, parts) if parts else torch.zeros(rows, size, dtype=torch.float64, device=device)
 
@@ -86,6 +95,29 @@ def add_run(totals: torch.Tensor, run: Run, seed: int) -> None:
             offsets, signs = numbers_on(values.device, draws, torch.int64).T
             chosen = table.counters.unfold(0, table.width, 1).index_select(0, offsets)
             total.index_add_(0, chosen.view(-1), (sums * signs.double()[:, None]).view(-1), alpha=1 / run.scale)
+
+
+def _can_wait(values: torch.Tensor, piece: Piece) -> bool:
+    """Whether a run is a dense part of the piece itself. Keeping the copies that `runs` makes would take memory."""
+    return values.is_contiguous() and (values is piece.values or torch._C._is_alias_of(values, piece.values))
+
+
+def _add_fused(totals: torch.Tensor, batch: Sequence[Run], seed: int) -> None:
+    fused.launchers().add_sketches(totals, batch, *tables(totals.shape[1], seed, totals.device, torch.int8))
+
+
+def _is_fused(device: torch.device, dtype: torch.dtype) -> bool:
+    def check() -> None:
+        samples = fused.finite_samples(device, dtype)
+        batch = [Run(values, 70_001 * at, key_of(at), 1.0 + at, at % 2) for at, values in enumerate(samples)]
+        for size in _NARROW_UP_TO, _NARROW_UP_TO + 1:
+            found, expected = torch.zeros(2, 2, size, dtype=torch.float64, device=device)
+            _add_fused(found, batch, 0)
+            for run in batch:
+                add_run(expected, run, 0)
+            fused.require_close(found, expected, margin=1e-3)
+
+    return fused.has_passed("sketches", device, (dtype,), check)
 
 
 @functools.lru_cache(maxsize=16)

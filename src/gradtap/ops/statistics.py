@@ -14,7 +14,7 @@ from gradtap.comm.call import Call
 from gradtap.errors import BadValueError
 from gradtap.kernels import measure
 from gradtap.kernels.blocks import numbers_on
-from gradtap.kernels.measure import MAX, SQUARES, SUM
+from gradtap.kernels.measure import MAX, NONFINITE, SQUARES, SUM
 from gradtap.layout.catalog import Entry
 from gradtap.layout.names import layer_of, module_of
 from gradtap.layout.pieces import Piece
@@ -128,15 +128,22 @@ def labels(entries: Sequence[Entry], by: By) -> list[str]:
 
 
 class Moments:
-    """The sums and extremes of each entry. Make it inside the call, and `finish` it afterwards."""
+    """The sums and extremes of each entry. Make it inside the call, and `finish` it afterwards.
 
-    def __init__(self, call: Call, access: Access) -> None:
-        self._access = access
+    Pass `values_stay` if the pieces will be unchanged by then. What is not finite can then be counted once it is known
+    to be there, which spares a GPU without Triton three of seven passes.
+    """
+
+    def __init__(self, call: Call, access: Access, *, values_stay: bool = False) -> None:
+        self._access, self._defers = access, values_stay
         self._table = MetricTable(call, access, self._measure, sums=MAX, maxima=2)
 
     def _measure(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
         device = self._access.ranks.device
-        found, scales = measure.moments(_tensors(pieces), device), _scales(pieces, device)
+        moments = functools.partial(measure.moments, may_defer=True) if self._defers else measure.moments
+        found, scales = moments(_tensors(pieces), device), _scales(pieces, device)
+        if isinstance(scales, float) and scales == 1:
+            return found
         found[SUM] /= scales
         found[SQUARES] /= scales**2
         found[MAX:] /= scales
@@ -145,6 +152,9 @@ class Moments:
     def finish(self) -> Callable[[Sequence[str]], Stats]:
         """What makes a table in which entry `i` counts in the row `names[i]`, with no more communication."""
         access, columns = self._access, self._table.finish().T.tolist()
+        if self._defers and any(math.isnan(column[NONFINITE]) for column in columns):  # All ranks see the same table.
+            self._defers = False
+            columns = MetricTable(None, access, self._measure, sums=MAX, maxima=2).finish().T.tolist()
         rows = [
             [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0, 0.0, entry.numel, 0.0, 0.0]
             for entry, present, column in zip(access.entries, access.present, columns, strict=True)

@@ -1,0 +1,212 @@
+"""The kernels, in Triton's language.
+
+Each is given a *table* of int64 with a column for each of `count` tensors. Its rows are the tensor's first program, its
+address, its number of elements, and then whatever else the kernel needs. A program looks up its own tensor there.
+"""
+
+import triton
+import triton.language as tl
+
+from gradtap.kernels import bins, positions
+
+CHUNK = tl.constexpr(1 << 16)
+"""The elements that one program reads."""
+
+# One step of a program reads this many rows. They are added up within each thread, so it needs few accumulators.
+DEPTH, LANES = tl.constexpr(4), tl.constexpr(1024)
+STEP = tl.constexpr(DEPTH.value * LANES.value)
+
+# A program of the sketch sums this many columns of one tile, some rows at a time.
+COLUMNS, ROWS = tl.constexpr(256), tl.constexpr(8)
+
+LOWEST, BINS, SLOTS = tl.constexpr(bins.LOWEST), tl.constexpr(bins.BINS), tl.constexpr(128)
+GAMMA, FIRST, SECOND = (tl.constexpr(number % 2**64) for number in positions.SPLITMIX)
+INFINITY = tl.constexpr(float("inf"))
+
+# Triton would compile again for a number that is 1 or a multiple of 16, and that variant would not have been checked.
+kernel = triton.jit(do_not_specialize=["count"])
+
+
+@triton.jit
+def _owner(table, count):
+    """The position of this program's tensor, and which of that tensor's programs it is."""
+    program = tl.program_id(0)
+    low, high = count * 0, count - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        has_begun = tl.load(table + middle) <= program
+        low = tl.where(has_begun, middle, low)
+        high = tl.where(has_begun, high, middle - 1)
+    return low, program - tl.load(table + low)
+
+
+@triton.jit
+def _chunk(table, count, dtype: tl.constexpr):
+    """The owner, the chunk's place in it, a pointer to it, its length, and how much of it precedes an aligned place."""
+    owner, index = _owner(table, count)
+    start = index * CHUNK
+    pointer = tl.load(table + count + owner).to(tl.pointer_type(dtype)) + start
+    length = tl.minimum(tl.load(table + 2 * count + owner) - start, CHUNK).to(tl.int32)
+    head = (-pointer.to(tl.int64) & 15).to(tl.int32) // (dtype.primitive_bitwidth // 8)
+    return owner, start, pointer, length, head % length
+
+
+@triton.jit
+def _offsets():
+    return tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :]
+
+
+@triton.jit
+def _read(pointer, length, head, at):
+    """One step's values, in at least fp32, with zeros beyond the chunk.
+
+    A piece of a flat buffer may begin anywhere. Its head is read last, so that the rest comes 16 bytes at a time.
+    """
+    if (at + head + STEP <= length) & ((pointer + head).to(tl.int64) & 15 == 0):
+        values = tl.load(tl.multiple_of(pointer + head + at, 16) + _offsets())
+    else:
+        places = at + head + _offsets()
+        places = tl.where(places < length, places, places - length)
+        values = tl.load(pointer + places, mask=at + _offsets() < length, other=0.0)
+    return _widened(values)
+
+
+@triton.jit
+def _widened(values):
+    if values.dtype == tl.bfloat16:  # Triton's interpreter gets the least of these values wrong when it converts them.
+        wide = (values.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif values.dtype == tl.float16:
+        wide = values.to(tl.float32)
+    else:
+        wide = values
+    return wide
+
+
+@triton.jit
+def _put(partial, row, value):
+    tl.store(partial + row * tl.num_programs(0) + tl.program_id(0), value.to(tl.float64))
+
+
+@kernel
+def squares(table, count, partial, dtype: tl.constexpr):
+    _, _, pointer, length, head = _chunk(table, count, dtype)
+    squared = tl.zeros([LANES], tl.float64)
+    for at in range(0, length, STEP):
+        values = _read(pointer, length, head, at).to(tl.float64)
+        squared += tl.sum(values * values, 0)
+    _put(partial, 0, tl.sum(squared))
+
+
+@kernel
+def moments(table, count, partial, dtype: tl.constexpr):
+    _, _, pointer, length, head = _chunk(table, count, dtype)
+    squared, total = tl.zeros([LANES], tl.float64), tl.zeros([LANES], tl.float64)
+    nonzero = tl.zeros([LANES], tl.int32)
+    first = _widened(tl.load(pointer))
+    high, low = tl.broadcast_to(first, [LANES]), tl.broadcast_to(first, [LANES])
+    for at in range(0, length, STEP):
+        values = _read(pointer, length, head, at)
+        wide = values.to(tl.float64)
+        squared += tl.sum(wide * wide, 0)
+        total += tl.sum(wide, 0)
+        nonzero += tl.sum((values != 0).to(tl.int32), 0)
+        if at + STEP > length:
+            values = tl.where(at + _offsets() < length, values, first)
+        high, low = tl.maximum(high, tl.max(values, 0)), tl.minimum(low, tl.min(values, 0))
+    squares_of_all, nonfinite = tl.sum(squared), length * 0
+    if (squares_of_all < INFINITY) == 0:  # This is rare, so only such a chunk is read again for the count.
+        for at in range(0, length, STEP):
+            nonfinite += STEP - tl.sum((tl.abs(_read(pointer, length, head, at)) < INFINITY).to(tl.int32))
+    _put(partial, 0, squares_of_all)
+    _put(partial, 1, nonfinite)
+    _put(partial, 2, tl.sum(total))
+    _put(partial, 3, length - tl.sum(nonzero))
+    _put(partial, 4, tl.max(high))
+    _put(partial, 5, -tl.min(low))
+
+
+@kernel
+def products(table, count, partial, dtype: tl.constexpr, other_dtype: tl.constexpr):
+    """The table's fourth row has the addresses of the other tensors."""
+    owner, start, pointer, length, head = _chunk(table, count, dtype)
+    other = tl.load(table + 3 * count + owner).to(tl.pointer_type(other_dtype)) + start
+    ab, aa, bb = tl.zeros([LANES], tl.float64), tl.zeros([LANES], tl.float64), tl.zeros([LANES], tl.float64)
+    for at in range(0, length, STEP):
+        a, b = _read(pointer, length, head, at).to(tl.float64), _read(other, length, head, at).to(tl.float64)
+        ab += tl.sum(a * b, 0)
+        aa += tl.sum(a * a, 0)
+        bb += tl.sum(b * b, 0)
+    _put(partial, 0, tl.sum(ab))
+    _put(partial, 1, tl.sum(aa))
+    _put(partial, 2, tl.sum(bb))
+
+
+@triton.jit(do_not_specialize=["count", "programs", "sums"])
+def fold(table, count, partial, programs, figures, sums):
+    """One figure of one tensor from those of its chunks, always in one order. The rows from `sums` on are maxima."""
+    owner, row = tl.program_id(0), tl.program_id(1)
+    chunks = tl.cdiv(tl.load(table + 2 * count + owner), CHUNK).to(tl.int32)
+    pointer = partial + row * programs + tl.load(table + owner)
+    total, high = tl.zeros([COLUMNS], tl.float64), tl.full([COLUMNS], -INFINITY, tl.float64)
+    for at in range(0, chunks, COLUMNS):
+        places = at + tl.arange(0, COLUMNS)
+        values = tl.load(pointer + places, mask=places < chunks, other=0.0)
+        total += values
+        high = tl.where(places < chunks, tl.maximum(high, values), high)
+    tl.store(figures + row * count + owner, tl.where(row < sums, tl.sum(total), tl.max(high)))
+
+
+@kernel
+def histograms(table, count, counts, dtype: tl.constexpr):
+    """The table's fourth row has the bits of each scale in fp64. `counts` has SLOTS for each tensor."""
+    owner, _, pointer, length, head = _chunk(table, count, dtype)
+    scale = tl.load(table + 3 * count + owner)
+    found = tl.zeros([SLOTS], tl.int32)
+    for at in range(0, length, STEP):
+        values = _read(pointer, length, head, at)
+        size = tl.abs(values)
+        # The difference of two numbers' bits begins with the exponent of their quotient, which is never rounded.
+        power = ((size.to(tl.float64).to(tl.int64, bitcast=True) - scale) >> 52).to(tl.int32)
+        slot = tl.minimum(tl.maximum(power - LOWEST + 1, 0), BINS - 1) + tl.where(values < 0, BINS, 0)
+        slot = tl.where(size < INFINITY, tl.where(values == 0, 2 * BINS, slot), 2 * BINS + 1)
+        slot = tl.where(at + _offsets() < length, slot, SLOTS - 1)
+        found += tl.histogram(tl.reshape(slot, [STEP], can_reorder=True), SLOTS)
+    tl.atomic_add(counts + owner * SLOTS + tl.arange(0, SLOTS), found.to(tl.float64), mask=found > 0, sem="relaxed")
+
+
+@triton.jit
+def _random_word(position, key):
+    """The same as `positions.random_word`."""
+    word = position.to(tl.uint64) * GAMMA + key.to(tl.uint64)
+    word = (word ^ (word >> 30)) * FIRST
+    word = (word ^ (word >> 27)) * SECOND
+    return word ^ (word >> 31)
+
+
+@triton.jit(do_not_specialize=["count", "copies", "size", "height", "width", "stretches"])
+def sketches(table, count, totals, copies, size, signs, counters, height, width, stretches, dtype: tl.constexpr):
+    """The table goes on with each run's first position, key, row of `totals`, and the bits of its scale in fp64.
+
+    Each row of `totals` has `copies` sketches, or all programs would queue at the same few counters.
+    """
+    owner, index = _owner(table, count)
+    numel, start = tl.load(table + 2 * count + owner), tl.load(table + 3 * count + owner)
+    bands, area = tl.cdiv(width, COLUMNS), height * width
+    tile = start // area + index // bands
+    # These count from the tile's first position, which may lie before the run.
+    begin = tl.maximum(start - tile * area, 0).to(tl.int32)
+    end = tl.minimum(start + numel - tile * area, area).to(tl.int32)
+    pointer = tl.load(table + count + owner).to(tl.pointer_type(dtype)) + (tile * area - start)
+    columns = (index % bands).to(tl.int32) * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros([COLUMNS], tl.float64)
+    for row in range(begin // width, tl.cdiv(end, width), ROWS):
+        places = (row + tl.arange(0, ROWS))[:, None] * width + columns[None, :]
+        inside = (places >= begin) & (places < end) & (columns < width)[None, :]
+        values = _widened(tl.load(pointer + places, mask=inside, other=0.0))
+        sums += tl.sum(tl.where(tl.load(signs + places, mask=inside, other=0) < 0, -values, values), 0).to(tl.float64)
+    word = _random_word(tile, tl.load(table + 4 * count + owner))
+    offset = ((word >> 1).to(tl.int64) % stretches).to(tl.int32)
+    sums = tl.where((word & 1) == 1, sums, -sums) / tl.load(table + 6 * count + owner).to(tl.float64, bitcast=True)
+    chosen = tl.load(counters + offset + columns, mask=columns < width, other=0)
+    copy = tl.load(table + 5 * count + owner) * copies + tl.program_id(0) % copies
+    tl.atomic_add(totals + copy * size + chosen, sums, mask=sums != 0, sem="relaxed")
