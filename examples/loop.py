@@ -22,15 +22,15 @@ ENGINES = ("single", "ddp", "fsdp1", "fsdp2", "zero2", "zero3", "colossalai")
 class Loop:
     """A model under an engine, with gradtap attached as `grads`."""
 
-    def __init__(self, model, engine, *, blocks=(), keep=False, **adamw):
-        """`blocks` are the modules that FSDP2 gathers one at a time; `adamw` are the optimizer's settings."""
+    def __init__(self, model, engine, *, blocks=(), keep=False, optimizer=torch.optim.AdamW, **settings):
+        """`blocks` are the modules that FSDP2 gathers one at a time; `settings` are the optimizer's."""
         self.engine = engine
         self.rank, self.size = (0, 1) if engine == "single" else (dist.get_rank(), dist.get_world_size())
         on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         self.model = self._shard(model.to(self.device), blocks)
         trainable = [p for p in self.model.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.AdamW(trainable, **{"weight_decay": 0.0, **adamw})
+        self.optimizer = optimizer(trainable, **{"weight_decay": 0.0, **settings})
         if engine.startswith("zero"):
             self.model, self.optimizer, _, _ = _deepspeed(self.model, self.optimizer, int(engine[-1]), on_gpu)
         elif engine == "colossalai":
@@ -59,6 +59,11 @@ class Loop:
         else:
             self.optimizer.step()
             self.optimizer.zero_grad()
+
+    def run_backward(self, step):
+        """Forward and backward on this rank's rows of a step's batch."""
+        tokens = self.mine(tokens_for(step))
+        self.backward(cross_entropy(self.model(tokens), tokens))
 
     def say(self, *text):
         if self.rank == 0:
@@ -92,6 +97,7 @@ def _deepspeed(model, optimizer, stage, on_gpu):
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,  # such as SGD
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 1_000_000},
     }
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradtap
+from tests.conformance.research import edit_gradients, edit_state_and_weights
 from tests.harness.ranks import GPU
 from tests.harness.run import Run, assert_all_close
 from tests.harness.traffic import traffic, without_piggybacking
@@ -112,17 +113,19 @@ def checked(edit, run):
 
 
 @conforms("gradient", "clipping", depth=0)
-def test_edits_reach_the_update(setup):
+def test_edits_reach_the_update(setup, tmp_path):
     run = Run(setup, clip=CLIP, accumulation=1 if "accumulation" in setup.faults else 2)
     for edit in EDITS:
         for _ in range(2):
             run.step(after=checked(edit, run))
+    edit_state_and_weights(run, tmp_path)
+    run.step(after=checked(edit_gradients, run))
 
 
 @conforms("gradient", "accumulation", "clipping", "between")
 def test_edits_between_micro_batches(setup):
     run = Run(setup, clip=CLIP)
-    for edit in EDITS[:-1]:
+    for edit in (*EDITS[:-1], edit_gradients):
         run.step(between=checked(edit, run), after=run.check_gradients)
 
 

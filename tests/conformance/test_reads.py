@@ -92,7 +92,6 @@ def test_reads_match_one_process(setup):
         run.check_gradients()
         check_figures(run)
         check_sketch(grads)
-        check_distribution(grads)
 
     def after():
         between()
@@ -127,10 +126,13 @@ def test_reads_match_one_process(setup):
         backwards.append(grads.step)
         if "between" not in setup.lacks or setup.pipeline:
             run.check_gradients()
+            if len(backwards) == 1 and not setup.pipeline:
+                check_distribution(grads)
 
     def at_the_end():
         run.check_gradients()
         check_contributions(run)
+        check_distribution(grads)
 
     grads.after_backward(after_backward)
     run.attach(contributions=True, updates=True)

@@ -12,17 +12,19 @@ import torch
 
 from gradtap.api.contributions import tally
 from gradtap.api.view import View
+from gradtap.comm.call import Call
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.layout.catalog import Entry, Key, Pattern
 from gradtap.layout.pieces import is_reduced
 from gradtap.layout.placement import Placement
-from gradtap.ops import arguments, statistics
+from gradtap.ops import arguments, combine, statistics
 from gradtap.ops.arguments import shown
 from gradtap.ops.contributions import Contributions, NoiseScale
 from gradtap.ops.gather import BUCKET_BYTES, in_buckets
 from gradtap.ops.histograms import Histogram, Histograms
 from gradtap.ops.memory import require_room
 from gradtap.ops.plain import Table
+from gradtap.ops.quantile import Quantile
 from gradtap.ops.save import Writer
 from gradtap.ops.sketch import MAX_SIZE, Sketch
 from gradtap.ops.slices import SliceNorms
@@ -152,8 +154,18 @@ class Reading:
         with self._view.call(f"slice_norms(dim={shown(dim)})") as call:
             access = self._view.read(call)
             slices = SliceNorms(call, access, arguments.integer(dim, "dim"))
-        norms = slices.finish().to(self._view.tap.engine.device, _widest(access.entries))
+        norms = slices.finish().to(self._view.tap.engine.device, widest(access.entries))
         return Table(zip((entry.name for entry in access.entries), norms.split(slices.counts), strict=False))
+
+    def quantile(self, q: float) -> float:
+        """The exact quantile of all magnitudes together: the threshold of a global top-k. All ranks must call it.
+
+        It interpolates as `torch.quantile` does. A parameter without a gradient counts as zeros.
+        """
+        with self._view.call(f"quantile({shown(q)})") as call:
+            access = self._view.read(call)
+            quantile = Quantile(call, access, arguments.number(q, "q"), widest(access.entries))
+        return quantile.finish()
 
     def stats(self, by: By = None) -> Stats:
         """Size, norm, mean, spread, extremes and counts, as a mapping that prints as a table. All ranks must call it.
@@ -173,6 +185,23 @@ class Reading:
             counts = Histograms(call, access := self._view.read(call))
         return Table(zip((entry.name for entry in access.entries), counts.finish(), strict=True))
 
+    def dot(self, other: Reading) -> float:
+        """The inner product with the same parameters of `other`. All ranks must call it."""
+        return self._total_products("dot()", other)[0]
+
+    def cosine(self, other: Reading) -> float:
+        """The cosine of the angle to the same parameters of `other`; 0.0 if either is zero. All ranks must call it."""
+        return combine.cosine(*self._total_products("cosine()", other))
+
+    def dots(self, other: Reading, by: By = None) -> dict[str, float]:
+        """`dot` for each parameter, or for each row that `by` gives as in `stats`. All ranks must call it."""
+        return {label: sums[0] for label, sums in self._products("dots", other, by, squares=False).items()}
+
+    def cosines(self, other: Reading, by: By = None) -> dict[str, float]:
+        """`cosine` for each parameter, or for each row that `by` gives as in `stats`. All ranks must call it."""
+        found = self._products("cosines", other, by, squares=True)
+        return {label: combine.cosine(*sums) for label, sums in found.items()}
+
     def sketch(self, size: int, seed: int = 0) -> torch.Tensor:
         """A random projection to `size` numbers that keeps inner products in expectation. All ranks must call it.
 
@@ -183,7 +212,7 @@ class Reading:
             counters = arguments.integer(size, "size", 1, MAX_SIZE)
             access = self._view.read(call)
             sketch = Sketch(call, access, counters, arguments.integer(seed, "seed"))
-        return sketch.finish()[0].to(self._view.tap.engine.device, _widest(access.entries))
+        return sketch.finish()[0].to(self._view.tap.engine.device, widest(access.entries))
 
     def contributions(self) -> Contributions:
         """The norm of what each data-parallel rank and micro-batch has brought, as rows that print as a table.
@@ -238,6 +267,38 @@ class Reading:
             gather.reserve(self._view.tap.engine.device)
         return gather.reserved()
 
+    def _operands(
+        self,
+        call: Call,
+        request: str,
+        others: Sequence[object],
+        *,
+        writing: bool = False,
+        entries: Sequence[Entry] | None = None,
+    ) -> combine.Operands:
+        view, views = self._view, []
+        for other in others:
+            if not isinstance(other, Reading):
+                raise BadValueError(
+                    f"{request} takes gradients, weights or a snapshot from gradtap, not {type(other).__name__}. "
+                    "For tensors, use update(...) or materialize(); for a saved file, copy_ it into a snapshot."
+                )
+            views.append(other._view)
+        entries = view.entries if entries is None else entries
+        left = view.write(call, entries) if writing else view.read(call, entries)
+        return combine.Operands(call, left, *(other.read_for(view, call, entries) for other in views))
+
+    def _total_products(self, request: str, other: Reading) -> tuple[float, float, float]:
+        with self._view.call(request) as call:
+            operands = self._operands(call, request, [other])
+        return operands.total_products()
+
+    def _products(self, name: str, other: Reading, by: By, *, squares: bool) -> dict[str, list[float]]:
+        with self._view.call(f"{name}(by={shown(by)})") as call:
+            operands = self._operands(call, f"{name}()", [other])
+            labels = statistics.labels(operands.entries, by)
+        return operands.products_by(labels, squares=squares)
+
     def _norms(self, name: str, ord: float) -> dict[str, float]:
         with self._view.call(f"{name}(ord={shown(ord)})") as call:
             order, access = arguments.order(ord), self._view.read(call)
@@ -245,5 +306,6 @@ class Reading:
         return {entry.name: norm for entry, norm in zip(access.entries, norms.finish(), strict=True)}
 
 
-def _widest(entries: Sequence[Entry]) -> torch.dtype:
+def widest(entries: Sequence[Entry]) -> torch.dtype:
+    """The dtype for a result that all of the entries have a part in."""
     return torch.float64 if any(entry.dtype == torch.float64 for entry in entries) else torch.float32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -75,6 +75,32 @@ class Ranks:
         self.all_gather_(rows)
         received = rows.cpu() if self.has_peers else data[None]
         return list(map(json.loads, dict.fromkeys(ctypes.string_at(row.data_ptr(), len(row)) for row in received)))
+
+    def exchange_pairwise(self, values: Sequence[Any]) -> list[Any]:
+        """Send each rank the JSON value at its index, and return what each has sent to this one."""
+        texts = [json.dumps(value).encode() for value in values]
+        if self.size == 1:
+            return [json.loads(texts[0])]
+        sent = list(map(len, texts))
+        sizes = torch.empty(self.size, dtype=torch.int64, device=self.device)
+        dist.all_to_all_single(sizes, torch.tensor(sent, device=self.device), group=self.group)
+        coming = sizes.tolist()
+        data = torch.frombuffer(bytearray().join(texts), dtype=torch.uint8).to(self.device)
+        received = data.new_empty(sum(coming))
+        dist.all_to_all_single(received, data, coming, sent, group=self.group)
+        return [json.loads(ctypes.string_at(part.data_ptr(), len(part))) for part in received.cpu().split(coming)]
+
+    def transfer(
+        self, sends: Mapping[int, torch.Tensor] | None = None, receives: Mapping[int, torch.Tensor] | None = None
+    ) -> None:
+        """Send tensors to some ranks and fill others from some, all at once. Only those ranks take part."""
+        operations = [
+            dist.P2POp(operation, tensor, self.members[peer], self.group)
+            for operation, some in ((dist.isend, sends), (dist.irecv, receives))
+            for peer, tensor in (some or {}).items()
+        ]
+        for work in dist.batch_isend_irecv(operations) if operations else ():
+            work.wait()
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
         if self.size > 1:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from gradtap.comm.call import Call
 from gradtap.kernels.blocks import in_step, moved, scaled
+from gradtap.kernels.noise import add_noise
+from gradtap.kernels.positions import key_of
 from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.ops.gather import Gather, whole_piece
@@ -29,16 +31,23 @@ class Edit:
             for pieces, some in zip(access.pieces, copies, strict=True)
         )
 
-    def apply(self, change: Change, *, linear: bool) -> None:
-        """A `linear` change distributes over a sum, so it needs no reduction first."""
-        present, unreduced = self.access.present, self.access.unreduced
-        pending = [False] * len(present) if linear else unreduced
-        self.in_place([at for at, has in enumerate(present) if has and not pending[at]], change)
-        for bucket, wholes in self.gather.buckets([at for at, wait in enumerate(pending) if wait]):
-            values = {self.access.entries[at]: w for at, w in zip(bucket, wholes, strict=True) if w is not None}
-            for entry, whole in values.items():
-                change(entry, whole_piece(whole, self.access.ranks))
-            assign(self.access.source, values)
+    def apply(self, change: Change, *, linear: bool, creates: bool = False) -> None:
+        """A `linear` change distributes over a sum, so it needs no reduction first. One that `creates` gives a value
+        to the entries that have none, starting from zeros."""
+        access = self.access
+        if creates:
+            access.require_creatable()
+        affected = [has or creates for has in access.present]
+        pending = [False] * len(affected) if linear else access.unreduced
+        self.in_place([at for at, wanted in enumerate(affected) if wanted and not pending[at]], change)
+        for bucket, wholes in self.gather.buckets([at for at, wait in enumerate(pending) if wait and affected[at]]):
+            values = {}
+            for entry, whole in zip(map(access.entries.__getitem__, bucket), wholes, strict=True):
+                if whole is None:
+                    whole = torch.zeros(entry.shape, dtype=entry.dtype, device=access.ranks.device)
+                change(entry, whole_piece(whole, access.ranks))
+                values[entry] = whole
+            assign(access.source, values)
 
     def in_place(self, positions: Sequence[int], change: Change) -> None:
         """Change this rank's pieces of some entries, making them where there are none."""
@@ -56,7 +65,7 @@ class Edit:
             for copies, whole in zip(access.source.copies(entries), wholes, strict=True):
                 for copy in copies:
                     assert whole is not None
-                    _store(copy, whole)
+                    store(copy, whole)
 
 
 def writing(source: Source, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Pieces, Pieces]]:
@@ -69,14 +78,20 @@ def writing(source: Source, entries: Sequence[Entry]) -> Iterator[tuple[Entry, P
 
 def assign(source: Source, values: Mapping[Entry, torch.Tensor]) -> None:
     """Replace values, given whole and alike on every rank. Nothing is communicated."""
-    for entry, pieces, copies in writing(source, [entry for entry in values if entry.slot]):
+    replace(source, values, lambda entry, piece: store(piece, values[entry]))
+
+
+def replace(source: Source, entries: Iterable[Entry], fill: Change) -> None:
+    """Replace values by what `fill` writes into each piece that holds them. Nothing is communicated."""
+    for entry, pieces, copies in writing(source, [entry for entry in entries if entry.slot]):
         for piece in (*pieces[:1], *copies):
-            _store(piece, values[entry])
+            fill(entry, piece)
         for piece in pieces[1:]:
             piece.tensor.zero_()
 
 
-def _store(piece: Piece, whole: torch.Tensor) -> None:
+def store(piece: Piece, whole: torch.Tensor) -> None:
+    """Give a piece its part of a full value."""
     factor = piece.scale / piece.placement.addends
     for pair in piece.placement.pairs(piece.tensor, whole):
         for mine, value in (pair,) if factor == 1 else in_step(*pair):
@@ -106,3 +121,7 @@ def mask(masks: Mapping[Entry, torch.Tensor]) -> Change:
                 mine.masked_fill_(moved(keep.logical_not(), mine.device), 0)
 
     return change
+
+
+def noise(std: float, seed: int) -> Change:
+    return lambda entry, piece: add_noise(piece, std, key_of("noise", entry.name, seed))

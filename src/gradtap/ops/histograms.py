@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,6 +12,7 @@ from gradtap.comm.call import Call
 from gradtap.kernels.blocks import blocks, moved, scratch
 from gradtap.layout.pieces import Piece
 from gradtap.ops.metrics import MetricTable
+from gradtap.ops.plain import plain
 from gradtap.sources.access import Access
 
 _LOWEST, _HIGHEST = -40, 16
@@ -29,6 +30,10 @@ class Histogram:
     zeros: int
     positive: tuple[int, ...]
     nonfinite: int
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values for `json.dumps`, without the edges."""
+        return plain(asdict(self))
 
 
 class Histograms:

@@ -18,6 +18,7 @@ from gradtap.ops import arguments
 from gradtap.ops.edit import assign
 from gradtap.ops.gather import BUCKET_BYTES, Gather
 from gradtap.ops.memory import require_room
+from gradtap.ops.stand_ins import StandIns
 from gradtap.sources.access import Access
 from gradtap.sources.base import Source
 
@@ -31,13 +32,15 @@ _NOTHING = -(2**62)  # This is lower than any fingerprint, so it loses a maximum
 def materialized(
     new_call: Callable[[str], Call],
     choose: Callable[[], tuple[Sequence[Entry], Sequence[Source]]],
+    stand_ins: StandIns,
     stand_in: StandIn,
     device: torch.device,
 ) -> Iterator[None]:
     """`choose` gives the entries, and the sources: the weights and, if any, what is shown as their gradients."""
     with new_call("materialize()") as call:
         entries, sources = choose()
-        gathers = [Gather(call, Access(call, source, entries)) for source in sources]
+        accesses = [Access(call, source, entries) for source in sources]
+        gathers = [Gather(call, access) for access in accesses]
         needed = len(sources) * sum(entry.nbytes for entry in entries if entry.slot) + BUCKET_BYTES
         mend = "Materialize fewer parameters with grads.select(...), or stream them with grads.items()."
         require_room(needed, device, f"materializing {len(entries)} parameters", mend)
@@ -47,14 +50,16 @@ def materialized(
         before = [gather.reserved() for gather in gathers]
         del gathers
         prints = [_fingerprints(values) for values in before]
-    parameters = {entry: nn.Parameter(_require(weight)) for entry, weight in before[0].items()}
-    for entry, gradient in before[-1].items() if len(sources) > 1 else ():
-        parameters[entry].grad = gradient
+    presences = [access.present for access in accesses]
+    del accesses
 
     with new_call("the end of materialize()") as call:
-        with stand_in({entry.held: parameter for entry, parameter in parameters.items()}):
-            yield
-            after = _read_back(parameters)[: len(sources)]
+        with stand_ins.showing({entry: _require(weight) for entry, weight in before[0].items()}) as parameters:
+            for entry, gradient in before[-1].items() if len(sources) > 1 else ():
+                parameters[entry].grad = gradient
+            with stand_in({entry.held: parameter for entry, parameter in parameters.items()}):
+                yield
+                after = _read_back(parameters)[: len(sources)]
         new_prints = [_fingerprints(values) for values in after]
         flags = []
         for source, old, new in zip(sources, prints, new_prints, strict=True):
@@ -62,7 +67,9 @@ def materialized(
                 source.require_writable(changed)
             flags.append(call.share(entry in new and new[entry] != old[entry] for entry in entries))
     chosen = [[entry for entry, flag in zip(entries, some.resolve(), strict=True) if flag] for some in flags]
-    for source, changed, new in zip(sources, chosen, new_prints, strict=True):
+    for source, changed, new, present in zip(sources, chosen, new_prints, presences, strict=True):
+        absent = {entry for entry, has in zip(entries, present, strict=True) if not has}
+        source.require_creatable([entry for entry in changed if entry in absent])
         _require_alike(call.ranks, source, changed, new)
     with torch.no_grad():
         for source, changed, values in zip(sources, chosen, after, strict=True):

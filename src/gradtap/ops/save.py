@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import difflib
+import functools
 import json
 import os
 import struct
 import uuid
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +22,8 @@ from gradtap.errors import BadValueError, GradtapError, UnknownNameError
 from gradtap.layout.catalog import Entry
 
 FORMAT_VERSION = 1
+
+_DTYPES = {"F32": torch.float32, "F64": torch.float64}
 
 _FIELDS: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("kind", "engine", "engine_version"), str),
@@ -104,11 +108,14 @@ class Saved(Mapping[str, torch.Tensor | None]):
             raise BadValueError(f"{self.path} is not a file. Pass the path that was given to grads.save(...).")
         try:
             self._file = safe_open(self.path, framework="pt")
+            self._descriptor = os.open(self.path, os.O_RDONLY)  # It stays this file if a later save replaces the path.
         except (SafetensorError, OSError) as error:
             raise BadValueError(
                 f"{self.path} is truncated, unreadable or not a safetensors file ({error}). "
                 "Write it again with grads.save(...)."
             ) from error
+        weakref.finalize(self, os.close, self._descriptor)
+        self._size = os.fstat(self._descriptor).st_size
         self._stored = set(self._file.keys())
         self.metadata = self._read_metadata()
         self._names = dict.fromkeys(self.metadata.pop("names"))
@@ -138,6 +145,35 @@ class Saved(Mapping[str, torch.Tensor | None]):
             raise UnknownNameError(f"{self.path} has no parameter called {name!r}." + f" Close: {close}." * bool(close))
         # The library maps the file, so without a copy a write to the result would show in later reads.
         return self._file.get_tensor(name).clone() if name in self._stored else None
+
+    def require_unchanged(self) -> None:
+        """A later `save` to the path leaves this file alone, but another program may have cut it short."""
+        if os.fstat(self._descriptor).st_size != self._size:
+            raise BadValueError(f"{self.path} has changed in size since it was loaded. Load it again.")
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """None for a parameter that had no value."""
+        return tuple(self._header[1][name]["shape"]) if name in self._stored else None
+
+    def read_view(self, name: str, place: torch.Tensor) -> torch.Tensor:
+        """The elements at the offset and strides of `place`. Only the stretch of the file that they span is read."""
+        start, header = self._header
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(place.shape, place.stride(), strict=True))
+        values = torch.empty(extent, dtype=_DTYPES[header[name]["dtype"]], device="cpu")
+        offset = start + header[name]["data_offsets"][0] + place.storage_offset() * values.element_size()
+        buffer = (ctypes.c_char * values.nbytes).from_address(values.data_ptr())
+        if os.preadv(self._descriptor, [buffer], offset) != values.nbytes:
+            raise GradtapError(f"cannot read {name!r} from {self.path}: the file ends before it does.")
+        return values.as_strided(place.shape, place.stride())
+
+    @functools.cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        """Where the data begins, and each tensor's place in it. The library has checked it, but does not show it."""
+        (length,) = struct.unpack("<Q", os.pread(self._descriptor, 8, 0))
+        header = json.loads(os.pread(self._descriptor, length, 8))
+        if any(header[name]["dtype"] not in _DTYPES for name in self._stored):
+            raise BadValueError(f"{self.path} has been converted to another dtype. Pass a file from grads.save(...).")
+        return 8 + length, header
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

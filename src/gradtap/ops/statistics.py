@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import astuple, dataclass, fields
+from dataclasses import asdict, astuple, dataclass, fields
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from gradtap.layout.catalog import Entry
 from gradtap.layout.names import layer_of, module_of
 from gradtap.layout.pieces import Piece
 from gradtap.ops.metrics import MetricTable
+from gradtap.ops.plain import plain
 from gradtap.sources.access import Access
 
 By = str | int | Callable[[str], str] | None
@@ -83,6 +85,10 @@ class Stat:
     absent: int
     """How many of the zeros stand for a gradient that the engine does not have."""
 
+    def to_json(self) -> dict[str, Any]:
+        """Plain values for `json.dumps`."""
+        return plain(asdict(self))
+
 
 class Stats(Mapping[str, Stat]):
     """A `Stat` by name. Prints as a table."""
@@ -104,6 +110,10 @@ class Stats(Mapping[str, Stat]):
 
     def values(self) -> ValuesView[Stat]:
         return self._rows.values()
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values for `json.dumps`."""
+        return plain(self._rows)
 
     def __repr__(self) -> str:
         rows = [["name", *(field.name for field in fields(Stat))]]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from gradtap.comm.call import Call
 from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import is_reduced
+from gradtap.layout.placement import Placement
 from gradtap.sources.base import Source
 
 
@@ -37,6 +38,11 @@ class Access:
     def unreduced(self) -> list[bool]:
         """For each entry, whether pieces must still be summed to get its value."""
         return self._unreduced.resolve()
+
+    def place(self, at: int) -> Placement:
+        """Where this rank's piece of an entry with a slot lies, or would. A DTensor's gradient may lie elsewhere than
+        its parameter."""
+        return self.pieces[at][0].placement if self.pieces[at] else self.source.home(self.entries[at])
 
     def require_creatable(self, wanted: Iterable[bool] | None = None) -> None:
         """After the agreement: raise on all ranks if an entry that is to get a value has none, and cannot get one."""

@@ -24,6 +24,8 @@ from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatch
 from gradtap.layout.catalog import Catalog, Entry, Slot
 from gradtap.layout.names import find_parameters
 from gradtap.layout.placement import Placement
+from gradtap.ops.stand_ins import StandIns
+from gradtap.ops.transform import Owners
 from gradtap.sources.base import Origin, Source
 from gradtap.sources.engine import EngineGradients, EngineWeights
 from gradtap.sources.updates import Updates
@@ -67,6 +69,7 @@ class Tap:
         self.callbacks = StepCallbacks()
         self.gradients, self.weights = EngineGradients(self), EngineWeights(self)
         self.updates = Updates(self, self.weights, lambda: self.catalog.trainable)
+        self.stand_ins, self.owners = StandIns(), Owners()
         self.hooks = Hooks()
         """The hooks on a trainer."""
         self.trainer_log: Callable[[dict[str, float], int], None] | None = None
