@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,6 +13,7 @@ from gradtap.kernels.bins import BINS, HIGHEST, LOWEST
 from gradtap.kernels.histogram import histograms
 from gradtap.layout.pieces import Piece
 from gradtap.ops.metrics import MetricTable
+from gradtap.ops.plain import plain
 from gradtap.sources.access import Access
 
 
@@ -27,6 +28,10 @@ class Histogram:
     zeros: int
     positive: tuple[int, ...]
     nonfinite: int
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values for `json.dumps`, without the edges."""
+        return plain(asdict(self))
 
 
 class Histograms:
