@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import gradtap
 from benchmarks.workload import llama, say, start, wrap
+from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import WeakHook
 from gradtap.step.lifecycle import Lifecycle
 
@@ -62,6 +63,7 @@ def measure(engine, rounds):
 if __name__ == "__main__":
     arguments = start(__doc__, ["zero2", "zero3", "fsdp2"], repeats=3)
     WeakHook.__call__, Lifecycle.end_step = clocked(WeakHook.__call__), clocked(Lifecycle.end_step)
+    Backward.arrive = clocked(Backward.arrive)
     # The end of a backward is where `watch` measures.
     Lifecycle.report = clocked(Lifecycle.report)
     Lifecycle.begin_step = clocked(Lifecycle.begin_step, synchronize=True)

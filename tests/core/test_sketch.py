@@ -33,7 +33,7 @@ def by_definition(tensor, size, seed=3):
 @on_ranks(0)
 def test_any_cut_gives_the_sketch_of_the_whole(size):
     for dtype in torch.float32, torch.bfloat16, torch.float64:
-        full = torch.randn(701, 603, device=device()).to(dtype)
+        full = torch.randn(901, 603, device=device()).to(dtype)
         expected, axes = by_definition(full, size), [Axis("any", (0, 1, 2), index) for index in range(3)]
         start = Placement(tuple(full.shape))
         columns = [start.sliced(1, [(201 * axis.index, 201 * (axis.index + 1))], axis) for axis in axes]

@@ -98,7 +98,7 @@ def check_giving_way():
 
 
 def interpret(checked):
-    """On a GPU this runs the compiled kernels. They check themselves only in the formats of `checked`, which is slow."""
+    """On a GPU this runs the compiled kernels. Their own check is slow, and runs in the formats of `checked`."""
     warnings.simplefilter("error", gradtap.GradtapWarning)
     if os.environ.get("TRITON_INTERPRET"):
         fused.is_on_gpu = lambda tensor: True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -12,7 +13,7 @@ from torch.autograd import Variable
 from torch.utils.weak import TensorWeakRef
 
 from gradtap.engines.events import Event
-from gradtap.engines.hooks import Hooks, WeakHook
+from gradtap.engines.hooks import Hooks, WeakHook, weak
 from gradtap.layout.catalog import Slot
 
 S = TypeVar("S", bound=Slot)
@@ -53,7 +54,7 @@ class Backward(Generic[S]):
         """Called once in each graph task, before autograd has accumulated anything. It may never do so."""
         self.on_begin: Callable[[], None] = lambda: None
         """Called before a beginning is reported, and perhaps again during the same backward."""
-        self.on_arrival: Callable[[S], None] = lambda slot: None
+        self.on_arrival: Callable[[S], None] | None = None
         self.is_withheld: Callable[[S], bool] = lambda slot: True
         """Asked when autograd hands a slot None. Some layers have stored the gradient themselves by then."""
         self.ends_with_autograd = True
@@ -90,9 +91,10 @@ class Backward(Generic[S]):
         trainable = leaf.requires_grad
         leaf.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
         self._slots[name := slot.names[0]] = slot
-        self._hooks.add(handle := leaf.register_hook(WeakHook(self._offered_to_leaf, name)))
+        offered, accumulated = _leaf_hooks(weakref.ref(self), name)
+        self._hooks.add(handle := leaf.register_hook(offered))
         self._leaves[name] = TensorWeakRef(leaf), handle.id
-        self._hooks.add(leaf.register_post_accumulate_grad_hook(WeakHook(self._accumulated, slot.names[0])))
+        self._hooks.add(leaf.register_post_accumulate_grad_hook(accumulated))
         leaf.requires_grad = trainable
 
     def watch_temporary(self, slot: S, tensor: torch.Tensor) -> Any:
@@ -146,7 +148,8 @@ class Backward(Generic[S]):
         if _current_task() != self._began_in:
             self.begin()
         self.arrivals[slot] = self.arrivals.get(slot, 0) + 1
-        self.on_arrival(slot)
+        if self.on_arrival:
+            self.on_arrival(slot)
         if self.recorder and not self.muted:
             self.recorder.arrived(slot)
 
@@ -187,9 +190,6 @@ class Backward(Generic[S]):
             hooks[moving] = hooks.pop(moving)
         return False
 
-    def _accumulated(self, name: str, _: torch.Tensor) -> None:
-        self.arrive(self._slots[name])
-
     def _await_end(self, *_: object) -> None:
         if (task := _current_task()) not in self._awaited:
             self._awaited.add(task)
@@ -211,6 +211,26 @@ class Backward(Generic[S]):
             self.report(Event.BACKWARD_ENDED)
         finally:
             _thread.ending = previous
+
+
+def _leaf_hooks(owner: weakref.ref[Backward[Any]], name: str) -> tuple[Callable[..., None], Callable[..., None]]:
+    """These two are most of what an idle attachment costs. As `WeakHook`s they would cost several times as much."""
+
+    def offered(gradient: torch.Tensor | None) -> None:
+        if (backward := owner()) and (gradient is None or backward.recorder or _current_task() != backward._offered_in):
+            backward._offered_to_leaf(name, gradient)
+
+    def accumulated(_: torch.Tensor) -> None:
+        if not (backward := owner()):
+            return
+        slot, arrivals = backward._slots[name], backward.arrivals
+        # `offered` has just noted the task, so only the first arrival of a backward needs to ask for it.
+        if backward._offered_in != backward._began_in or not arrivals or backward.on_arrival or backward.recorder:
+            backward.arrive(slot)
+        else:
+            arrivals[slot] = arrivals.get(slot, 0) + 1
+
+    return weak(offered), weak(accumulated)
 
 
 def _once(node: Any, action: Callable[[], None]) -> None:

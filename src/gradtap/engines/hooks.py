@@ -26,9 +26,10 @@ class WeakHook:
     """
 
     __torch_unserializable__ = True  # This silences torch's warning that a tensor's hooks are not saved.
+    gradtap_weak = True
 
     def __init__(self, method: Any = None, *bound: object) -> None:
-        # A WeakMethod would cost more to call than these methods do, and they run twice for each parameter.
+        # A WeakMethod would cost more to call than these methods do.
         self._owner = weakref.ref(method.__self__) if method else lambda: None
         self._function, self._bound = method and method.__func__, bound
 
@@ -38,6 +39,12 @@ class WeakHook:
 
     def __reduce__(self) -> tuple[type[WeakHook], tuple[()]]:
         return WeakHook, ()
+
+
+def weak(hook: T) -> T:
+    """Marks a function as a tensor's hook that, like a `WeakHook`, keeps nothing alive. No copy of a tensor has it."""
+    vars(hook).update(__torch_unserializable__=True, gradtap_weak=True)
+    return hook
 
 
 class Hooks:
@@ -114,7 +121,7 @@ def revive_hooks(tensor: torch.Tensor) -> None:
     Assigning the list registers it anew. One with the user's own hooks is left alone, since those would be dead too.
     """
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(tensor, name)) and all(isinstance(hook, WeakHook) for hook in hooks.values()):
+        if (hooks := getattr(tensor, name)) and all(hasattr(hook, "gradtap_weak") for hook in hooks.values()):
             setattr(tensor, name, hooks)
 
 

@@ -35,10 +35,10 @@ class Structure:
 
         A parameter that has only moved, as under `prune` or `parametrize`, keeps its name and gets its new sites.
         """
-        if (shapes := list(map(_SHAPE, self._parameters))) != self._shapes:
-            slot, old, new = next(
-                row for row in zip(self._steady, self._shapes, shapes, strict=True) if row[1] != row[2]
-            )
+        # Each shape is dropped as soon as it is compared. A list of them all would set off the garbage collector.
+        if any(map(operator.ne, map(_SHAPE, self._parameters), self._shapes)):
+            rows = zip(self._steady, self._shapes, map(_SHAPE, self._parameters), strict=True)
+            slot, old, new = next(row for row in rows if row[1] != row[2])
             return f"changing the shape of {slot.names[0]!r} from {tuple(old)} to {tuple(new)}"
         if self._looks_the_same():
             return ""

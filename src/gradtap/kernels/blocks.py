@@ -35,7 +35,7 @@ _JOINED_ROWS = 1 << 14
 _MANY = 8
 """From this many small tensors of one shape on, they get blocks of their own, and need no view each."""
 
-_KIND = operator.attrgetter("shape", "dtype", "device")
+_KIND = operator.attrgetter("shape", "dtype")
 _TYPECODES = {torch.float64: "d", torch.int64: "q"}
 
 
@@ -110,15 +110,17 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 
 def _cut(tensors: Tensors, owners: Sequence[int], device_block: int) -> Iterator[Block]:
     """With many small tensors the host's work for each is the cost, so those that are alike are handled together."""
-    kinds: dict[tuple[torch.Size, torch.dtype, torch.device], list[int]] = defaultdict(list)
-    for owner in owners:
-        kinds[_KIND(tensors[owner])].append(owner)
+    chosen = list(map(tensors.__getitem__, owners))
+    kinds: dict[tuple[tuple[torch.Size, torch.dtype], int], list[int]] = defaultdict(list)
+    for kind, owner in zip(
+        zip(map(_KIND, chosen), map(torch.Tensor.get_device, chosen), strict=True), owners, strict=True
+    ):
+        kinds[kind].append(owner)
     others: list[int] = []
-    for (shape, _, device), alike in kinds.items():
-        numel = shape.numel()
-        size, alone = (HOST_BLOCK, _HOST_ALONE) if device.type == "cpu" else (device_block, _DEVICE_ALONE)
+    for ((shape, _), _), alike in kinds.items():
+        numel, parts = shape.numel(), list(map(tensors.__getitem__, alike))
+        size, alone = (HOST_BLOCK, _HOST_ALONE) if parts[0].is_cpu else (device_block, _DEVICE_ALONE)
         width = numel if numel < ROW else math.gcd(numel, ROW)
-        parts = [tensors[owner] for owner in alike]
         suits = len(alike) >= _MANY and shape and 0 < numel < alone and width >= min(numel, ROW // 4)
         if not suits or not all(map(torch.Tensor.is_contiguous, parts)):
             others += alike
@@ -203,9 +205,21 @@ def numbers_on(device: torch.device, numbers: Sequence[Any], dtype: torch.dtype 
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.buffers: dict[tuple[torch.dtype, int], torch.Tensor] = {}
+        self.staging: torch.Tensor | None = None
 
 
 _scratch = _Scratch()
+
+
+def staging(nbytes: int, device: torch.device, keep_up_to: int) -> torch.Tensor:
+    """Bytes that are valid until this thread asks again. Like `scratch`, they are kept on the host."""
+    if device.type != "cpu" or nbytes > keep_up_to:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    if _scratch.staging is None or len(_scratch.staging) < nbytes:
+        with torch.inference_mode(False):
+            _scratch.staging = None  # The old buffer is freed first, so that both are never held at once.
+            _scratch.staging = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    return _scratch.staging
 
 
 def scratch(numel: int, dtype: torch.dtype, device: torch.device, bank: int) -> torch.Tensor:

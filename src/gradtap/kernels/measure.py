@@ -167,12 +167,14 @@ def _zeros_and_extremes(block: Block, values: torch.Tensor) -> tuple[torch.Tenso
     Read as an int32, -0.0 is the least of all, and positive values keep their order. And the top byte of 0.0
     is 0, which it shares only with values below 3e-38.
     """
-    if values.dtype is torch.float32 and len(block.owners) == 1 and block.width == ROW:
+    if values.dtype is torch.float32 and block.width == ROW:
         least, greatest = values.view(torch.int32).aminmax()
         if least.item() != _NEGATIVE_ZERO and greatest.item() > 0:
             # Taking 128 values at a time fills the vector registers.
             least_bytes = values.view(torch.uint8).view(-1, 128).amin(0)
             if all(least_bytes.tolist()[3::4]):
+                if len(block.owners) > 1:
+                    return _NO_ZEROS.expand(values.numel() // ROW), *_extremes(block, values)
                 return _NO_ZEROS, greatest.view(torch.float32), values.amin()
     high, low = _extremes(block, values)  # This comes first, since the copy pushes the values out of the cache.
     return _sums(block, torch.eq(values, 0, out=_spare(values))), high, low

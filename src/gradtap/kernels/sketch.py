@@ -24,8 +24,8 @@ from gradtap.layout.pieces import Piece
 # counter, which shows in a long sketch. The widths are primes, so that a column of a weight matrix spreads over them.
 _NARROW, _WIDE, _NARROW_UP_TO = (128, 1021), (32, 4093), 128
 
-_TILES_AT_ONCE = 64
-"""On an accelerator. A CPU takes one at a time, which fits a core's own cache."""
+_FEW_TILES, _TILES_AT_ONCE = 4, 64
+"""From how many whole tiles on, and up to how many, they are scattered together."""
 
 
 class Term(NamedTuple):
@@ -147,22 +147,33 @@ def _draw(key: int, tile: int, stretches: int) -> tuple[int, int]:
 def _column_sums(start: int, values: torch.Tensor, table: Tables) -> Iterator[tuple[int, int, torch.Tensor]]:
     """A tile, a column, and the signed sums of the columns from there on. Several whole tiles come as a row each."""
     signs, _, height, width = table
-    done, numel, area, on_host = 0, values.numel(), height * width, values.is_cpu
+    done, numel, area = 0, values.numel(), height * width
     wide = torch.float64 if signs.dtype is torch.float64 else torch.float32
     while done < numel:
         tile, first = divmod(start + done, area)
         column, count = first % width, min(area - first, numel - done)
-        if count == area and not on_host:
-            count *= min((numel - done) // area, _TILES_AT_ONCE)
+        if count == area and (whole := (numel - done) // area) >= _FEW_TILES:
+            count *= min(whole, _TILES_AT_ONCE)
         part = values if count == numel else values[done : done + count]
         if count > area:
-            yield tile, 0, (part.reshape(-1, area) * signs).view(-1, height, width).sum(1, dtype=wide)
+            yield tile, 0, _sums_of_tiles(part.reshape(-1, height, width), signs.view(height, width), wide)
         elif column + count <= width:
             yield tile, column, part * signs[first : first + count]
         else:
             some = signs if count == area else signs[first : first + count]
             yield tile, 0, _signed_rows(part, some, column, width).sum(0, dtype=wide)
         done += count
+
+
+def _sums_of_tiles(tiles: torch.Tensor, signs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not tiles.is_cpu:
+        return (tiles * signs).sum(1, dtype=dtype)
+    room = scratch(signs.numel(), dtype, tiles.device, 1).view_as(signs)  # One tile fits a core's own cache.
+    return torch.stack([_signed(tile, signs, room).sum(0) for tile in tiles.unbind()])
+
+
+def _signed(values: torch.Tensor, signs: torch.Tensor, room: torch.Tensor) -> torch.Tensor:
+    return torch.mul(values, signs, out=room) if values.dtype is signs.dtype else room.copy_(values).mul_(signs)
 
 
 def _signed_rows(values: torch.Tensor, signs: torch.Tensor, column: int, width: int) -> torch.Tensor:
@@ -176,8 +187,5 @@ def _signed_rows(values: torch.Tensor, signs: torch.Tensor, column: int, width: 
             room[:column].zero_()
         if padding:
             room[end:].zero_()
-    if values.dtype is signs.dtype:
-        torch.mul(values, signs, out=inner)
-    else:
-        inner.copy_(values).mul_(signs)
+    _signed(values, signs, inner)
     return room.view(-1, width)

@@ -49,6 +49,11 @@ def is_reduced(pieces: Pieces) -> bool:
     return not pieces or (len(pieces) == 1 and pieces[0].placement.addends == 1)
 
 
+def unreduced_among(many: Sequence[Pieces]) -> list[bool]:
+    """The opposite of `is_reduced` for each, without the cost of a call."""
+    return [len(some) > 1 or some[0].placement.addends > 1 if some else False for some in many]
+
+
 @dataclass(frozen=True)
 class Reduction:
     """How an engine turns what autograd gives each rank into a gradient: a sum over `groups`, over `divisor`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -12,7 +13,7 @@ import torch
 from gradtap.comm.call import Call, Flags
 from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError
-from gradtap.kernels.blocks import in_step
+from gradtap.kernels.blocks import in_step, staging
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import Piece, Pieces
@@ -27,6 +28,8 @@ MAX_BROADCASTS = {"cpu": 8, "accelerator": 2}
 
 # Much of the cost of a view is autograd's record of its base. torch has no public switch for that.
 _untracked_views = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
+
+_SCALE, _DTYPE = operator.attrgetter("scale"), operator.attrgetter("dtype")
 
 T = TypeVar("T")
 Item = tuple[Entry, Pieces, torch.Tensor]
@@ -97,15 +100,17 @@ class Gather:
         """Each bucket's positions, and their values; None for an entry that has none."""
         present, unreduced = self.access.present, self.access.unreduced
         not_sharded, not_replicated = self._not_sharded.resolve(), self._not_replicated.resolve()
-        for bucket in in_buckets(positions, self.access.entries.__getitem__):
+        entries, pieces = self.access.entries, self.access.pieces
+        by_sum, by_copy, by_ranges = self._by_sum, self._by_copy, self._by_ranges
+        for bucket in in_buckets(positions, entries.__getitem__):
             wholes = {at: self._result(at) for at in bucket if present[at]}
             routes: dict[Callable[..., None], list[Item]] = defaultdict(list)
             for at, whole in wholes.items():
                 if unreduced[at] or (not_sharded[at] and not_replicated[at]):
-                    route = self._by_sum
+                    route = by_sum
                 else:
-                    route = self._by_copy if not_sharded[at] else self._by_ranges
-                routes[route].append((self.access.entries[at], self.access.pieces[at], whole))
+                    route = by_copy if not_sharded[at] else by_ranges
+                routes[route].append((entries[at], pieces[at], whole))
             for send, items in routes.items():
                 send(items)
             yield bucket, [wholes.get(at) for at in bucket]
@@ -118,7 +123,7 @@ class Gather:
         nbytes = numel * dtype.itemsize
         if self._staging is None or len(self._staging) < nbytes:
             self._staging = None  # The old buffer is freed first, so that both are never held at once.
-            self._staging = torch.empty(nbytes, dtype=torch.uint8, device=self._ranks.device)
+            self._staging = staging(nbytes, self._ranks.device, BUCKET_BYTES)
         return self._staging[:nbytes].view(dtype)
 
     def _wire(self, items: list[Item]) -> tuple[torch.Tensor, bool]:
@@ -223,8 +228,11 @@ def _allocate(entry: Entry, device: torch.device) -> torch.Tensor:
 
 def _pack(pieces: Sequence[Piece], target: torch.Tensor) -> None:
     """Lay flat pieces end to end, without their scale."""
-    if len({(piece.scale, piece.values.dtype, piece.values.get_device()) for piece in pieces}) == 1:
-        _concatenate([piece.tensor for piece in pieces], target)
+    tensors = [piece.values for piece in pieces]
+    traits = map(_SCALE, pieces), map(_DTYPE, tensors), map(torch.Tensor.get_device, tensors)
+    if all(len(set(trait)) == 1 for trait in traits):
+        is_flat = set(map(torch.Tensor.dim, tensors)) == {1}
+        _concatenate(tensors if is_flat else [piece.tensor for piece in pieces], target)
         if pieces[0].scale != 1:
             target.div_(pieces[0].scale)
         return

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from gradtap.comm.call import Call
 from gradtap.layout.catalog import Entry
-from gradtap.layout.pieces import is_reduced
+from gradtap.layout.pieces import unreduced_among
 from gradtap.layout.placement import Placement
 from gradtap.sources.base import Source
 
@@ -22,7 +22,7 @@ class Access:
         self.pieces = source.pieces(entries)
         source.compare(call, entries, self.pieces)
         self._present = call.share(map(bool, self.pieces))
-        unreduced = [not is_reduced(some) for some in self.pieces]
+        unreduced = unreduced_among(self.pieces)
         if not source.opens_reduced:
             # A write may add a piece then. And with one data-parallel rank, a local sum shows only by its placement.
             for at, (entry, some) in enumerate(zip(entries, self.pieces, strict=True)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,12 +66,13 @@ class Zero3(DeepSpeed):
     def gradients(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         scale = self.loss_scale()
         written = getattr(self.optimizer, "_offload_boundary_param_ids", None)
+        partition = self._partitions()
         result: list[Pieces] = []
         for slot in slots:
             if slot.at is None:
                 result.append(())
             elif written is None or slot.parameter.ds_id in written:
-                result.append((Piece(self._partition(slot), slot.placement, scale),))
+                result.append((Piece(partition(slot), slot.placement, scale),))
             else:
                 zeros = torch.zeros((), device=self.device).expand(slot.placement.numel)
                 result.append((Piece(zeros, slot.placement, scale),))
@@ -155,12 +156,20 @@ class Zero3(DeepSpeed):
             optimizer.averaged_gradients = {}
 
     def _partition(self, slot: DeepSpeedSlot) -> torch.Tensor:
-        partition: torch.Tensor = getattr(self.optimizer, _PARTITIONS)[slot.parameter.ds_id]
-        numel = slot.placement.numel
-        if slot.parameter.ds_id in getattr(self.optimizer, "_offload_grad_set_param_ids", ()):
-            # `safe_set_full_grad` wrote to the step's buffer alone.
-            return self._in_flat(slot, self.optimizer.fp32_partitioned_groups_flat[slot.list_index].grad)
-        return partition if partition.numel() == numel else partition[:numel]
+        return self._partitions()(slot)
+
+    def _partitions(self) -> Callable[[DeepSpeedSlot], torch.Tensor]:
+        """What finds a slot's partition of the gradient. The optimizer is asked once for any number of slots."""
+        optimizer = self.optimizer
+        partitions, set_by_user = getattr(optimizer, _PARTITIONS), getattr(optimizer, "_offload_grad_set_param_ids", ())
+
+        def find(slot: DeepSpeedSlot) -> torch.Tensor:
+            if (key := slot.parameter.ds_id) in set_by_user:  # `safe_set_full_grad` wrote to the step's buffer alone.
+                return self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.list_index].grad)
+            partition: torch.Tensor = partitions[key]
+            return partition if partition.numel() == slot.placement.numel else partition[: slot.placement.numel]
+
+        return find
 
     def _in_flat(self, slot: DeepSpeedSlot, flat: torch.Tensor) -> torch.Tensor:
         _, offset, _ = self.optimizer.grad_position[self.optimizer.get_param_id(slot.parameter)]

@@ -17,7 +17,7 @@ from gradtap.engines.pytorch.conversion import watch_conversions
 from gradtap.engines.pytorch.ddp import Ddp
 from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
-from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, write_count
+from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, stamps_of
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.redundancy import narrowed_to_owners
 from gradtap.engines.pytorch.scaler import Scaling
@@ -72,10 +72,7 @@ class TorchEngine(Engine[TorchSlot]):
         return [slot.gradient(1.0 if id(slot.optimized) in unscaled else scale) for slot in slots]
 
     def stamps(self, slots: Sequence[TorchSlot]) -> list[Stamp | None]:
-        gradients = [slot.optimized.grad for slot in slots if slot.shows_assignments]
-        return [
-            None if grad is None else (id(grad), None if grad._is_view() else write_count(grad)) for grad in gradients
-        ]
+        return stamps_of([slot.optimized.grad for slot in slots if slot.shows_assignments])
 
     def weights(self, slots: Sequence[TorchSlot]) -> list[Piece]:
         return [slot.weight() for slot in slots]
@@ -161,7 +158,6 @@ class TorchEngine(Engine[TorchSlot]):
         super().install(listener)
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
-        backward.on_arrival = self._arrived
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
@@ -275,6 +271,9 @@ class TorchEngine(Engine[TorchSlot]):
             slot.group = found.get(id(slot.optimized))
         self._stepped = {slot for slot in self.slots if slot.group}
         self._group_count = len(groups)
+        # A call for each parameter in each backward is spared where nothing would come of it.
+        is_needed = len(self._stepped) < len(self.slots) or any(part.notes_arrivals for part in self.parts)
+        self.backward.on_arrival = self._arrived if is_needed else None
         for part in self.parts:
             part.parameters_changed(self)
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import weakref
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from gradtap.engines.base import Stamp
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.slots import TorchSlot
+
+_VERSION = operator.attrgetter("_version")
 
 
 class Leftovers:
@@ -19,23 +25,56 @@ class Leftovers:
         self.remember()
 
     def remember(self) -> None:
-        gradients = [slot.optimized.grad for slot in self._slots]
-        self._seen = [
-            None if grad is None else (id(grad), weakref.ref(_storage(grad)), write_count(grad)) for grad in gradients
-        ]
+        self._seen = _Marks.of([slot.optimized.grad for slot in self._slots])
 
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
         written = []
-        for slot, seen in zip(self._slots, self._seen, strict=True):
+        for slot, token, number, writes in zip(self._slots, *self._seen, strict=True):
             if (gradient := slot.optimized.grad) is None or slot.is_engines_view(gradient):
                 continue
-            # The weak reference is to the storage, since `.to()` cannot swap a tensor that has one.
-            if seen is None or seen[0] != id(gradient) or seen[1]() is not _storage(gradient):
+            if (now := _identity(gradient))[0] is not token or now[1] != number:
                 return True
-            if write_count(gradient) != seen[2]:
+            if write_count(gradient) != writes:
                 written.append(gradient)
         return any_nonzero(written)
+
+
+class _Marks(NamedTuple):
+    """For each gradient, its `_identity` and its count of writes."""
+
+    tokens: Sequence[object]
+    numbers: Sequence[int]
+    writes: Sequence[int]
+
+    @classmethod
+    def of(cls, gradients: Sequence[Any]) -> _Marks:
+        """This runs on every step, so the usual case takes no Python call for each parameter."""
+        if set(map(type, gradients)) <= {torch.Tensor}:
+            with contextlib.suppress(RuntimeError):  # A sparse tensor has no address, and one from inference no count.
+                addresses = list(map(torch.Tensor.data_ptr, gradients))
+                return cls(list(map(vars, gradients)), addresses, list(map(_VERSION, gradients)))
+        rows = [(None, 0, 0) if grad is None else (*_identity(grad), write_count(grad)) for grad in gradients]
+        return cls(*zip(*rows, strict=True))
+
+
+def _identity(gradient: torch.Tensor) -> tuple[object, int]:
+    """An object and a number that no other tensor has both of, and that keep no memory alive.
+
+    A weak reference to the tensor will not do, since `.to()` cannot swap a tensor that has one. A plain tensor's empty
+    dict of attributes is as unique, and far cheaper to get than its storage.
+    """
+    if type(gradient) is torch.Tensor and not gradient.is_sparse:
+        return vars(gradient), gradient.data_ptr()
+    return weakref.ref(_plain(gradient).untyped_storage()), id(gradient)
+
+
+def stamps_of(gradients: Sequence[Any]) -> list[Stamp | None]:
+    """See `Engine.stamps`."""
+    if set(map(type, gradients)) == {torch.Tensor} and not any(map(torch.Tensor._is_view, gradients)):
+        with contextlib.suppress(RuntimeError):  # One is from inference mode.
+            return list(zip(map(id, gradients), map(_VERSION, gradients), strict=True))
+    return [None if grad is None else (id(grad), None if grad._is_view() else write_count(grad)) for grad in gradients]
 
 
 def any_nonzero(tensors: Sequence[torch.Tensor]) -> bool:
@@ -47,10 +86,6 @@ def any_nonzero(tensors: Sequence[torch.Tensor]) -> bool:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else dtensor.local_tensor(tensor)
-
-
-def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return _plain(tensor).untyped_storage()
 
 
 def write_count(tensor: torch.Tensor) -> int:

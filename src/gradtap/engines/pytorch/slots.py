@@ -136,6 +136,10 @@ class Part:
     def note_arrival(self, slot: Slot) -> None:
         """Autograd has accumulated into a slot, of this part or of another."""
 
+    @property
+    def notes_arrivals(self) -> bool:
+        return type(self).note_arrival is not Part.note_arrival
+
     def step_ended(self) -> None:
         """A step is over."""
 
