@@ -105,7 +105,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("error", "gradtap's Triton kernel")
     training = Loop(options)
     say("Route", "Call", "ms", "Share", "Target", header=True)
-    for label, switch in ("Triton", "1"), ("torch", "0"):
+    for label, switch in [("CPU", "0")] if options.tiny else [("Triton", "1"), ("torch", "0")]:
         os.environ[fused.SWITCH] = switch
         time_calls(training, label, 4 * options.repeats)
         time_watch(training, label, options.repeats)

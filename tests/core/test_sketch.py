@@ -29,9 +29,12 @@ def by_definition(tensor, size, seed=3):
     return signed.new_zeros(size).index_add_(0, table.counters[offsets + positions % table.width], signed)
 
 
+@pytest.mark.parametrize("as_on_an_accelerator", [False, True])
 @pytest.mark.parametrize("size", [64, 1000])
 @on_ranks(0)
-def test_any_cut_gives_the_sketch_of_the_whole(size):
+def test_any_cut_gives_the_sketch_of_the_whole(size, as_on_an_accelerator, monkeypatch):
+    if as_on_an_accelerator:
+        monkeypatch.setattr(sketch, "add_run", sketch.add_on_accelerator)
     for dtype in torch.float32, torch.bfloat16, torch.float64:
         full = torch.randn(901, 603, device=device()).to(dtype)
         expected, axes = by_definition(full, size), [Axis("any", (0, 1, 2), index) for index in range(3)]
@@ -49,6 +52,14 @@ def test_a_constant_tensor_keeps_its_norm():
     for size, error in (64, 0.6), (4096, 0.1):
         squares = [sketch_of(whole(torch.ones(300, 1000, device=device())), size, s).square().sum() for s in range(8)]
         assert torch.stack(squares).tolist() == pytest.approx([300_000] * 8, rel=error)
+
+
+@on_ranks(0)
+def test_a_first_sketch_in_inference_mode_leaves_later_ones_working():
+    values = torch.randn(3000, device=device())
+    with torch.inference_mode():
+        first = sketch_of(whole(values), 64)
+    torch.testing.assert_close(sketch_of(whole(values), 64), first)
 
 
 def test_one_random_word_is_the_same_as_many():

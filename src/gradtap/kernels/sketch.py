@@ -9,14 +9,15 @@ Any two elements then have independent signs, which is all that it takes to keep
 from __future__ import annotations
 
 import functools
+import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from gradtap.kernels import fused
-from gradtap.kernels.blocks import moved, numbers_on, scratch
+from gradtap.kernels.blocks import HOST, moved, numbers_on
 from gradtap.kernels.positions import key_of, random_word, random_words, runs
 from gradtap.layout.pieces import Piece
 
@@ -24,8 +25,7 @@ from gradtap.layout.pieces import Piece
 # counter, which shows in a long sketch. The widths are primes, so that a column of a weight matrix spreads over them.
 _NARROW, _WIDE, _NARROW_UP_TO = (128, 1021), (32, 4093), 128
 
-_FEW_TILES, _TILES_AT_ONCE = 4, 64
-"""From how many whole tiles on, and up to how many, they are scattered together."""
+_TILES_AT_ONCE = 64
 
 
 class Term(NamedTuple):
@@ -81,25 +81,110 @@ def sketches(terms: Iterable[Term], rows: int, size: int, seed: int, device: tor
 
 def add_run(totals: torch.Tensor, run: Run, seed: int) -> None:
     """Add to a row of `totals`, with torch's own operations."""
+    if run.values.is_cpu:
+        dtype = torch.float64 if run.values.dtype is torch.float64 else torch.float32
+        _host_sketcher(totals.shape[1], seed, dtype, threading.get_ident()).add(totals[run.row], run)
+    else:
+        add_on_accelerator(totals, run, seed)
+
+
+def add_on_accelerator(totals: torch.Tensor, run: Run, seed: int) -> None:
+    """Many tiles go into one launch. They stay in their own dtype, since a change of sign is exact in any."""
     values, total = run.values, totals[run.row]
-    # A change of sign is exact in any format, but a CPU is slow at arithmetic in 16 bits.
-    dtype = torch.float32 if values.is_cpu and values.dtype is not torch.float64 else values.dtype
-    table = tables(total.numel(), seed, values.device, dtype)
-    for tile, column, sums in _column_sums(run.start, values, table):
-        if sums.dim() == 1:
-            offset, sign = _draw(run.key, tile, table.stretches)
-            chosen = table.counters[offset + column : offset + column + sums.numel()]
-            total.index_add_(0, chosen, sums.double(), alpha=sign / run.scale)
+    signs, counters, height, width = table = tables(len(total), seed, values.device, values.dtype)
+    area, done = height * width, 0
+    while done < len(values):
+        tile, first = divmod(run.start + done, area)
+        if whole := 0 if first else min((len(values) - done) // area, _TILES_AT_ONCE):
+            count = whole * area
+            signed = values[done : done + count].reshape(whole, area) * signs
         else:
-            draws = [_draw(run.key, tile + at, table.stretches) for at in range(len(sums))]
-            offsets, signs = numbers_on(values.device, draws, torch.int64).T
-            chosen = table.counters.unfold(0, table.width, 1).index_select(0, offsets)
-            total.index_add_(0, chosen.view(-1), (sums * signs.double()[:, None]).view(-1), alpha=1 / run.scale)
+            count = min(area - first, len(values) - done)
+            signed = values[done : done + count] * signs[first : first + count]
+            signed = torch.constant_pad_nd(signed, (first % width, -(first + count) % width))
+        sums = signed.view(whole or 1, -1, width).sum(1, dtype=torch.promote_types(values.dtype, torch.float32))
+        draws = [_draw(run.key, tile + at, table.stretches) for at in range(len(sums))]
+        offsets, flips = numbers_on(values.device, draws, torch.int64).T
+        chosen = counters.unfold(0, width, 1).index_select(0, offsets)
+        total.index_add_(0, chosen.view(-1), (sums * flips.double()[:, None]).view(-1), alpha=1 / run.scale)
+        done += count
+
+
+class _Frame(NamedTuple):
+    """Views for some consecutive positions of a tile."""
+
+    signs: torch.Tensor
+    products: torch.Tensor
+    padding: list[torch.Tensor]
+    """What lies before and after the products in their first and last row."""
+    rows: torch.Tensor
+    """All of that. If it is only one row, it is the products alone, and has one dimension."""
+
+
+class _HostSketcher:
+    """A CPU takes one tile at a time, which fits a core's own cache.
+
+    Making a view costs as much as sketching thousands of values, and every step needs the same views. So they are kept.
+    """
+
+    def __init__(self, table: Tables) -> None:
+        self._table = table
+        self._room = torch.empty_like(table.signs)
+        self._frames: dict[tuple[int, int], _Frame] = {}
+        self._plans: dict[tuple[int, int, int], tuple[list[int], list[tuple[_Frame, torch.Tensor, int]]]] = {}
+
+    def add(self, total: torch.Tensor, run: Run) -> None:
+        values, is_narrower = run.values, run.values.dtype is not self._room.dtype
+        if (place := (run.key, run.start, values.numel())) not in self._plans:
+            self._plans[place] = self._plan(*place)
+        counts, steps = self._plans[place]
+        parts = values.split_with_sizes(counts) if len(counts) != 1 else [values]
+        for part, ((signs, products, padding, rows), chosen, sign) in zip(parts, steps, strict=True):
+            if is_narrower:
+                products.copy_(part).mul_(signs)
+            else:
+                torch.mul(part, signs, out=products)
+            for gap in padding:
+                gap.zero_()
+            sums = products if rows is products else rows.sum(0)
+            total.index_add_(0, chosen, sums.double(), alpha=sign / run.scale)
+
+    def _plan(self, key: int, start: int, numel: int) -> tuple[list[int], list[tuple[_Frame, torch.Tensor, int]]]:
+        """How many of a run's values lie in each tile; and for each tile its frame, its counters and its sign."""
+        table, counts, steps, end = self._table, [], [], start + numel
+        while start < end:
+            tile, first = divmod(start, len(table.signs))
+            counts.append(count := min(len(table.signs) - first, end - start))
+            frame, (offset, sign) = self._frame(first, count), _draw(key, tile, table.stretches)
+            offset += first % table.width if frame.rows is frame.products else 0
+            steps.append((frame, table.counters[offset : offset + frame.rows.shape[-1]], sign))
+            start += count
+        return counts, steps
+
+    def _frame(self, first: int, count: int) -> _Frame:
+        if (first, count) not in self._frames:
+            width, signs = self._table.width, self._table.signs[first : first + count]
+            column, after = first % width, -(first + count) % width
+            rows = self._room[: column + count + after]
+            head, products, tail = rows[:column], rows[column : column + count], rows[column + count :]
+            if len(rows) == width:
+                frame = _Frame(signs, products, [], products)
+            else:
+                frame = _Frame(signs, products, [gap for gap in (head, tail) if len(gap)], rows.view(-1, width))
+            self._frames[first, count] = frame
+        return self._frames[first, count]
+
+
+@functools.lru_cache(maxsize=4)
+@torch.inference_mode(False)
+def _host_sketcher(size: int, seed: int, dtype: torch.dtype, thread: int) -> _HostSketcher:
+    """Each thread has its own, since it writes to it."""
+    return _HostSketcher(tables(size, seed, HOST, dtype))
 
 
 def _can_wait(values: torch.Tensor, piece: Piece) -> bool:
     """Whether a run is a dense part of the piece itself. Keeping the copies that `runs` makes would take memory."""
-    return values.is_contiguous() and (values is piece.values or torch._C._is_alias_of(values, piece.values))
+    return values.is_contiguous() and values.untyped_storage().data_ptr() == piece.values.untyped_storage().data_ptr()
 
 
 def _add_fused(totals: torch.Tensor, batch: Sequence[Run], seed: int) -> None:
@@ -114,7 +199,7 @@ def _is_fused(device: torch.device, dtype: torch.dtype) -> bool:
             found, expected = torch.zeros(2, 2, size, dtype=torch.float64, device=device)
             _add_fused(found, batch, 0)
             for run in batch:
-                add_run(expected, run, 0)
+                add_on_accelerator(expected, run, 0)
             fused.require_close(found, expected, margin=1e-3)
 
     return fused.has_passed("sketches", device, (dtype,), check)
@@ -142,50 +227,3 @@ def _draw(key: int, tile: int, stretches: int) -> tuple[int, int]:
     """Where a tile's stretch of the table of counters begins, and the tile's sign."""
     word = random_word(tile, key)
     return (word >> 1) % stretches, 1 if word & 1 else -1
-
-
-def _column_sums(start: int, values: torch.Tensor, table: Tables) -> Iterator[tuple[int, int, torch.Tensor]]:
-    """A tile, a column, and the signed sums of the columns from there on. Several whole tiles come as a row each."""
-    signs, _, height, width = table
-    done, numel, area = 0, values.numel(), height * width
-    wide = torch.float64 if signs.dtype is torch.float64 else torch.float32
-    while done < numel:
-        tile, first = divmod(start + done, area)
-        column, count = first % width, min(area - first, numel - done)
-        if count == area and (whole := (numel - done) // area) >= _FEW_TILES:
-            count *= min(whole, _TILES_AT_ONCE)
-        part = values if count == numel else values[done : done + count]
-        if count > area:
-            yield tile, 0, _sums_of_tiles(part.reshape(-1, height, width), signs.view(height, width), wide)
-        elif column + count <= width:
-            yield tile, column, part * signs[first : first + count]
-        else:
-            some = signs if count == area else signs[first : first + count]
-            yield tile, 0, _signed_rows(part, some, column, width).sum(0, dtype=wide)
-        done += count
-
-
-def _sums_of_tiles(tiles: torch.Tensor, signs: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if not tiles.is_cpu:
-        return (tiles * signs).sum(1, dtype=dtype)
-    room = scratch(signs.numel(), dtype, tiles.device, 1).view_as(signs)  # One tile fits a core's own cache.
-    return torch.stack([_signed(tile, signs, room).sum(0) for tile in tiles.unbind()])
-
-
-def _signed(values: torch.Tensor, signs: torch.Tensor, room: torch.Tensor) -> torch.Tensor:
-    return torch.mul(values, signs, out=room) if values.dtype is signs.dtype else room.copy_(values).mul_(signs)
-
-
-def _signed_rows(values: torch.Tensor, signs: torch.Tensor, column: int, width: int) -> torch.Tensor:
-    """The products in rows of `width`, beginning at `column`, with zeros before and after them."""
-    end = column + values.numel()
-    padding = -end % width
-    room = inner = scratch(end + padding, signs.dtype, values.device, 1)
-    if column or padding:
-        inner = room[column:end]
-        if column:
-            room[:column].zero_()
-        if padding:
-            room[end:].zero_()
-    _signed(values, signs, inner)
-    return room.view(-1, width)

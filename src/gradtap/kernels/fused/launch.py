@@ -86,13 +86,13 @@ class _Table:
         if self.device.type == "cuda":  # From memory that is not pinned, a long copy would make the host wait.
             self._numbers = self._numbers.pin_memory().to(self.device, non_blocking=True)
 
-    def launch(self, kernel: Any, *arguments: object, grid: tuple[int, ...] | None = None) -> None:
+    def launch(self, kernel: Any, *arguments: object, grid: int = 0) -> None:
         on_gpu = self.device.type == "cuda"
         if on_gpu and not isinstance(kernel, triton.JITFunction):
             raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot follow a GPU's addresses")
-        if grid or self.programs:
+        if grid := grid or self.programs:
             with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
-                kernel[grid or (self.programs,)](self._numbers, self.count, *arguments)
+                kernel[(grid,)](self._numbers, self.count, *arguments)
 
 
 def _folded(kernel: Any, table: _Table, *arguments: object, sums: int, maxima: int = 0) -> torch.Tensor:
@@ -100,7 +100,7 @@ def _folded(kernel: Any, table: _Table, *arguments: object, sums: int, maxima: i
     partial = torch.empty(sums + maxima, max(table.programs, 1), dtype=torch.float64, device=table.device)
     figures = partial.new_empty(sums + maxima, table.count)
     table.launch(kernel, partial, table.dtype, *arguments)
-    table.launch(programs.fold, partial, table.programs, figures, sums, grid=(table.count, sums + maxima))
+    table.launch(programs.fold, partial, table.programs, figures, sums, maxima, grid=table.count)
     return figures
 
 

@@ -16,7 +16,7 @@ CHUNK = tl.constexpr(1 << 16)
 DEPTH, LANES = tl.constexpr(4), tl.constexpr(1024)
 STEP = tl.constexpr(DEPTH.value * LANES.value)
 
-# A program of the sketch sums this many columns of one tile, some rows at a time.
+# A program of the sketch sums this many columns of one tile, some rows at a time. `fold` takes blocks of this size too.
 COLUMNS, ROWS = tl.constexpr(256), tl.constexpr(8)
 
 LOWEST, BINS, SLOTS = tl.constexpr(bins.LOWEST), tl.constexpr(bins.BINS), tl.constexpr(128)
@@ -90,7 +90,7 @@ def _put(partial, row, value):
 @kernel
 def squares(table, count, partial, dtype: tl.constexpr):
     _, _, pointer, length, head = _chunk(table, count, dtype)
-    squared = tl.zeros([LANES], tl.float64)
+    squared = tl.full([LANES], 0, tl.float64)
     for at in range(0, length, STEP):
         values = _read(pointer, length, head, at).to(tl.float64)
         squared += tl.sum(values * values, 0)
@@ -100,8 +100,8 @@ def squares(table, count, partial, dtype: tl.constexpr):
 @kernel
 def moments(table, count, partial, dtype: tl.constexpr):
     _, _, pointer, length, head = _chunk(table, count, dtype)
-    squared, total = tl.zeros([LANES], tl.float64), tl.zeros([LANES], tl.float64)
-    nonzero = tl.zeros([LANES], tl.int32)
+    squared, total = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
+    nonzero = tl.full([LANES], 0, tl.int32)
     first = _widened(tl.load(pointer))
     high, low = tl.broadcast_to(first, [LANES]), tl.broadcast_to(first, [LANES])
     for at in range(0, length, STEP):
@@ -130,7 +130,7 @@ def products(table, count, partial, dtype: tl.constexpr, other_dtype: tl.constex
     """The table's fourth row has the addresses of the other tensors."""
     owner, start, pointer, length, head = _chunk(table, count, dtype)
     other = tl.load(table + 3 * count + owner).to(tl.pointer_type(other_dtype)) + start
-    ab, aa, bb = tl.zeros([LANES], tl.float64), tl.zeros([LANES], tl.float64), tl.zeros([LANES], tl.float64)
+    ab, aa, bb = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
     for at in range(0, length, STEP):
         a, b = _read(pointer, length, head, at).to(tl.float64), _read(other, length, head, at).to(tl.float64)
         ab += tl.sum(a * b, 0)
@@ -141,19 +141,21 @@ def products(table, count, partial, dtype: tl.constexpr, other_dtype: tl.constex
     _put(partial, 2, tl.sum(bb))
 
 
-@triton.jit(do_not_specialize=["count", "programs", "sums"])
-def fold(table, count, partial, programs, figures, sums):
-    """One figure of one tensor from those of its chunks, always in one order. The rows from `sums` on are maxima."""
-    owner, row = tl.program_id(0), tl.program_id(1)
-    chunks = tl.cdiv(tl.load(table + 2 * count + owner), CHUNK).to(tl.int32)
-    pointer = partial + row * programs + tl.load(table + owner)
-    total, high = tl.zeros([COLUMNS], tl.float64), tl.full([COLUMNS], -INFINITY, tl.float64)
+@triton.jit(do_not_specialize=["count", "programs", "sums", "maxima"])
+def fold(table, count, partial, programs, figures, sums, maxima):
+    """One tensor's figures from those of its chunks, always in one order: `sums` rows, and then `maxima` rows."""
+    owner, rows = tl.program_id(0), tl.arange(0, ROWS)
+    chunks = ((tl.load(table + 2 * count + owner) + CHUNK - 1) // CHUNK).to(tl.int32)
+    pointers = partial + rows[:, None] * programs + tl.load(table + owner)
+    total, high = tl.full([ROWS, COLUMNS], 0, tl.float64), tl.full([ROWS, COLUMNS], -INFINITY, tl.float64)
     for at in range(0, chunks, COLUMNS):
-        places = at + tl.arange(0, COLUMNS)
-        values = tl.load(pointer + places, mask=places < chunks, other=0.0)
+        places = at + tl.arange(0, COLUMNS)[None, :]
+        inside = (places < chunks) & (rows < sums + maxima)[:, None]
+        values = tl.load(pointers + places, mask=inside, other=0.0)
         total += values
-        high = tl.where(places < chunks, tl.maximum(high, values), high)
-    tl.store(figures + row * count + owner, tl.where(row < sums, tl.sum(total), tl.max(high)))
+        high = tl.where(inside, tl.maximum(high, values), high)
+    found = tl.where(rows < sums, tl.sum(total, 1), tl.max(high, 1))
+    tl.store(figures + rows * count + owner, found, mask=rows < sums + maxima)
 
 
 @kernel
@@ -161,7 +163,7 @@ def histograms(table, count, counts, dtype: tl.constexpr):
     """The table's fourth row has the bits of each scale in fp64. `counts` has SLOTS for each tensor."""
     owner, _, pointer, length, head = _chunk(table, count, dtype)
     scale = tl.load(table + 3 * count + owner)
-    found = tl.zeros([SLOTS], tl.int32)
+    found = tl.full([SLOTS], 0, tl.int32)
     for at in range(0, length, STEP):
         values = _read(pointer, length, head, at)
         size = tl.abs(values)
@@ -198,7 +200,7 @@ def sketches(table, count, totals, copies, size, signs, counters, height, width,
     end = tl.minimum(start + numel - tile * area, area).to(tl.int32)
     pointer = tl.load(table + count + owner).to(tl.pointer_type(dtype)) + (tile * area - start)
     columns = (index % bands).to(tl.int32) * COLUMNS + tl.arange(0, COLUMNS)
-    sums = tl.zeros([COLUMNS], tl.float64)
+    sums = tl.full([COLUMNS], 0, tl.float64)
     for row in range(begin // width, tl.cdiv(end, width), ROWS):
         places = (row + tl.arange(0, ROWS))[:, None] * width + columns[None, :]
         inside = (places >= begin) & (places < end) & (columns < width)[None, :]
