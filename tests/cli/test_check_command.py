@@ -58,6 +58,7 @@ def test_trainer_makes_the_gradients_of_mt5_too_large():
     status, out, _ = command("check", "--engine", "ddp", "--trainer", "transformers", "--model", f"{MODELS}:mt5")
     assert status == 1
     assert "the gradient is 6 times the reference: the number of ranks times the accumulation count" in out
+    assert "a mean of the micro-batches' means" in out
     assert "No trainer" not in out
 
 

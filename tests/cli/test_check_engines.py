@@ -173,6 +173,15 @@ def test_a_fault_is_named(message):
     assert messages(checked("--engine", "ddp", sabotage=FAULTS[message]))[0] == message
 
 
+def test_a_mean_of_means_shows():
+    def ignore_the_count_of_labels(driver_class):
+        loss = driver_class.loss
+        driver_class.loss = lambda self, batch: loss(self, dict(batch))
+
+    (finding,) = checked("--engine", "ddp", sabotage=ignore_the_count_of_labels).findings
+    assert finding.kind == "weighting"
+
+
 def test_a_fault_in_clipping_is_named():
     (message,) = messages(checked("--engine", "ddp", sabotage=lambda kind: setattr(kind, "clip_norm", lambda _: None)))
     assert message.startswith("on step 2, the update is 2.")

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import nn
 
 VOCABULARY, WIDTH, HIDDEN, LENGTH = 37, 19, 29, 11
+
+IGNORED = -100
+"""The label of a position that the loss leaves out."""
 
 
 class Block(nn.Module):
@@ -29,15 +34,25 @@ class Model(nn.Module):
         nn.init.normal_(self.embed.weight, std=0.3)
         self.get_parameter("blocks.1.up.weight").requires_grad_(False)
 
-    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor, **kwargs: Any) -> dict[str, torch.Tensor]:
+        """As Transformers' models do, it divides by `num_items_in_batch` if a trainer passes that."""
         x = self.embed(input_ids)
         for block in self.blocks:
             x = block(x)
-        return {"loss": nn.functional.cross_entropy(self.head(x).float().flatten(0, 1), labels.flatten())}
+        total = nn.functional.cross_entropy(self.head(x).float().flatten(0, 1), labels.flatten(), reduction="sum")
+        return {"loss": total / kwargs.get("num_items_in_batch", labels.ne(IGNORED).sum())}
 
 
 def make_batch(size: int) -> dict[str, torch.Tensor]:
-    return {name: torch.randint(VOCABULARY, (size, LENGTH)) for name in ("input_ids", "labels")}
+    return random_tokens(VOCABULARY, LENGTH, size)
+
+
+def random_tokens(vocabulary: int, length: int, size: int) -> dict[str, torch.Tensor]:
+    """The labels have unequal lengths, so that a mean of the micro-batches' means is not the mean over the tokens."""
+    tokens, labels = torch.randint(vocabulary, (2, size, length))
+    is_padding = torch.arange(length) >= torch.randint(3, length + 1, (size, 1))
+    is_padding[:, 0] = True  # A causal model shifts the labels, and now counts as many as any other.
+    return {"input_ids": tokens, "labels": labels.masked_fill(is_padding, IGNORED)}
 
 
 def build() -> object:

@@ -10,8 +10,9 @@ import torch
 
 from gradtap.errors import BadValueError
 from gradtap.text import listed
-from gradtap.verify.comparison import Finding, name_factor, times
+from gradtap.verify.comparison import Finding, times
 from gradtap.verify.plan import Plan
+from gradtap.verify.weighting import in_words
 from gradtap.verify.workload import Workload
 
 Tensors = Mapping[str, torch.Tensor | None]
@@ -40,10 +41,10 @@ class Reference:
             if (weight := weights.get(name)) is not None:
                 parameter.data.copy_(weight)
 
-    def gradient(self, step: int, gain: float) -> dict[str, torch.Tensor | None]:
-        """Of the whole batch."""
+    def gradient(self, step: int, gain: float, *, alike: bool = False) -> dict[str, torch.Tensor | None]:
+        """Of the whole batch. With `alike`, each micro-batch counts the same, however many labels it has."""
         self._model.zero_grad()
-        for _ in self._backwards(step, gain):
+        for _ in self._backwards(step, gain, alike):
             pass
         gradient = {name: p.grad if p.grad is None else p.grad.to_dense() for name, p in self.parameters.items()}
         self._model.zero_grad()
@@ -85,62 +86,19 @@ class Reference:
         if previous and abs(leftover := float(weights[-1])) > closeness:
             share = "" if abs(leftover - 1) < closeness else f"{times(leftover)} "
             return Finding("leftover", f"the gradient still holds {share}that of the step before", names, leftover)
-        text = _in_words(weights[:terms].view(plan.accumulation, plan.ranks), closeness)
+        text = in_words(weights[:terms].view(plan.accumulation, plan.ranks), closeness)
         if text and len(names) < len(self.parameters) / 2:
             text += f", for {listed(names)}"
         return Finding("batches", text, names) if text else None
 
-    def _backwards(self, step: int, gain: float) -> Iterator[None]:
+    def _backwards(self, step: int, gain: float, alike: bool = False) -> Iterator[None]:
         plan = self._plan
         for micro, rank in itertools.product(range(plan.accumulation), range(plan.ranks)):
             with self._workload.blamed("fails in one process"):
-                (self._loss(step, micro, rank) * (gain / (plan.accumulation * plan.ranks))).backward()
+                (self._loss(step, micro, rank, alike) * (gain / (plan.accumulation * plan.ranks))).backward()
             self._beat()
             yield
 
-    def _loss(self, step: int, micro: int, rank: int) -> torch.Tensor:
-        return self._workload.loss(self._model, self._workload.batch(step, micro, rank), torch.device("cpu"))
-
-
-def _in_words(weights: torch.Tensor, closeness: float) -> str | None:
-    """`weights[micro, rank]` says how many times that micro-batch counts. All ones would be right."""
-    micros, ranks = weights.shape
-    margin = closeness * float(weights.abs().max())
-    if (weights - weights.mean()).abs().max() <= margin:
-        return None
-    if (weights - weights.mean(1, keepdim=True)).abs().max() <= margin:
-        return _counting(weights.mean(1).tolist(), ("micro-batch", "micro-batches"), 1, closeness)
-    if (weights - weights.mean(0, keepdim=True)).abs().max() <= margin:
-        return _counting(weights.mean(0).tolist(), ("rank", "ranks"), 0, closeness)
-    cells = [
-        f"micro-batch {micro + 1} of rank {rank} counts {_rounded(float(weights[micro, rank]), margin):.3g} times"
-        for micro, rank in itertools.product(range(micros), range(ranks))
-        if abs(weights[micro, rank] - 1) > margin
-    ]
-    return listed(cells)
-
-
-def _counting(weights: list[float], nouns: tuple[str, str], first: int, closeness: float) -> str:
-    margin = closeness * max(map(abs, weights))
-    counting = {index: weight for index, weight in enumerate(weights, first) if abs(weight) > margin}
-    lost = [index for index in range(first, first + len(weights)) if index not in counting]
-    factor = sum(counting.values()) / len(counting)
-    if any(abs(weight - factor) > margin for weight in counting.values()):
-        each = listed([f"{_rounded(weight, margin):.3g}" for weight in weights], 16)
-        return f"the {nouns[1]} count {each} times, and not once each"
-
-    def some(indices: list[int], verbs: tuple[str, str]) -> str:
-        many = len(indices) > 1
-        numbers = f"{indices[0]} to {indices[-1]}" if indices[2:] and indices[-1] - indices[0] < len(indices) else ""
-        return f"{nouns[many]} {numbers or listed(list(map(str, indices)))} of {len(weights)} {verbs[many]}"
-
-    few = len(counting) <= len(lost)
-    text = f"only {some(list(counting), ('counts', 'count'))}" if few else some(lost, ("is lost", "are lost"))
-    if abs(factor - 1) > closeness:
-        text += f", {'at' if few else 'and the others count at'} {times(name_factor(factor, (), closeness)[0])} the "
-        text += "right weight"
-    return text
-
-
-def _rounded(weight: float, margin: float) -> float:
-    return round(weight) if abs(weight - round(weight)) <= margin / 2 else weight
+    def _loss(self, step: int, micro: int, rank: int, alike: bool = False) -> torch.Tensor:
+        batch = self._workload.batch(step, micro, rank)
+        return self._workload.loss(self._model, dict(batch) if alike else batch, torch.device("cpu"))

@@ -26,6 +26,11 @@ MOST_OVERFLOWS = 64  # in a row; enough for a loss scale to come down from 2**32
 
 _GRADIENT = Words("the gradient", "the reference", "these parameters got no gradient")
 _UPDATE = Words("the update", "the reference", "these weights never moved")
+_MEAN_OF_MEANS = Finding(
+    "weighting",
+    "the loss is a mean of the micro-batches' means, so a token in a short batch counts for more. The other figures "
+    "are against a reference that does the same. Have the model divide its summed loss by num_items_in_batch.",
+)
 
 
 @dataclass(frozen=True)
@@ -147,13 +152,18 @@ class Verifier:
         expected = reference.gradient(self.attempt, self.gain)
         counts = {"the loss scale": scale, "the number of ranks": plan.ranks}
         causes = causes_from({**counts, "the accumulation count": plan.accumulation})
-        gradients = Comparison([Pair.of(name, gradient[name], expected[name]) for name in shapes], plan.tolerance)
+        gradients, weighting = _compared(gradient, expected, plan.tolerance), []
+        if _differs(gradients) and self._driver.workload.is_uneven(self.attempt):
+            alike = reference.gradient(self.attempt, self.gain, alike=True)
+            if not _differs(other := _compared(gradient, alike, plan.tolerance)):
+                expected, gradients, weighting = alike, other, [_MEAN_OF_MEANS]
         sample = reference.sample(gradient)
         for finding in gradients.findings(_GRADIENT, causes):
             if finding.kind == "differs":
                 found = reference.explain(self.attempt, self.gain, sample, self._previous, finding.parameters)
                 finding = found or finding
             findings.append(finding)
+        findings += weighting
         self._previous = sample
 
         norm = _norm(expected.values())
@@ -180,6 +190,14 @@ class Verifier:
             old, new = before[name], after[name]
             assert old is not None and new is not None
             yield Pair.of(name, new - old, self.probe.update(gradient, clipping), slack[name])
+
+
+def _compared(gradient: Tensors, expected: Tensors, tolerance: float) -> Comparison:
+    return Comparison([Pair.of(name, gradient[name], expected[name]) for name in expected], tolerance)
+
+
+def _differs(comparison: Comparison) -> bool:
+    return any(finding.kind == "differs" for finding in comparison.findings(_GRADIENT, ()))
 
 
 def _was_skipped(gradient: Tensors, before: Tensors, after: Tensors) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import itertools
 import random
 import runpy
 import sys
@@ -18,10 +19,16 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from gradtap.errors import BadValueError
+from gradtap.verify.model import IGNORED, random_tokens
 from gradtap.verify.plan import Plan
 
 _SHAPES = "(model, make_batch), (model, make_batch, loss) or a Transformers language model"
 _TOKENS = 32
+
+
+class _Batch(dict[str, Any]):
+    share = 1.0
+    """Its number of labels, relative to the mean of its step. A right loop multiplies the loss by that."""
 
 
 class Workload:
@@ -31,6 +38,8 @@ class Workload:
             self._factory = _load(self._spec)
         self._make_batch: Callable[[int], Any]
         self.own_loss: Callable[[nn.Module, Any], Any] | None = None
+        self._shifts_labels = False
+        self._counts: dict[int, list[int]] = {}
 
     def build(self) -> nn.Module:
         """A new model in fp32 on the CPU, without dropout, and with the same weights each time."""
@@ -43,6 +52,7 @@ class Workload:
             raise BadValueError(f"--model {self._spec} has no trainable parameter.")
         self._make_batch = rest[0] if rest else self._random_tokens(model)
         self.own_loss = rest[1] if rest[1:] else None
+        self._shifts_labels = getattr(model, "loss_type", None) == "ForCausalLM"
         for module in model.modules():
             for name, value in vars(module).items():
                 if isinstance(value, float) and ("drop" in name or (name == "p" and "Drop" in type(module).__name__)):
@@ -50,15 +60,36 @@ class Workload:
         return model.to("cpu", torch.float32).train()
 
     def batch(self, step: int, micro: int, rank: int) -> Any:
+        batch = self._batch(step, micro, rank)
+        if isinstance(batch, _Batch) and self.is_uneven(step):
+            counts = self._counts[step]
+            batch.share = counts[micro * self._plan.ranks + rank] * len(counts) / sum(counts)
+        return batch
+
+    def is_uneven(self, step: int) -> bool:
+        """Whether the step's micro-batches have unequal numbers of labels."""
+        if step not in self._counts:
+            places = itertools.product(range(self._plan.accumulation), range(self._plan.ranks))
+            self._counts[step] = [self._labels(self._batch(step, *place)) for place in places]
+        return len(set(self._counts[step])) > 1
+
+    def _labels(self, batch: Any) -> int:
+        labels = batch.get("labels") if isinstance(batch, dict) and not self.own_loss else None
+        if not isinstance(labels, torch.Tensor):
+            return 0
+        return int((labels[..., 1:] if self._shifts_labels and labels.dim() > 1 else labels).ne(IGNORED).sum())
+
+    def _batch(self, step: int, micro: int, rank: int) -> Any:
         plan = self._plan
         with self.blamed("failed in make_batch"), _seeded(1 + (step * plan.accumulation + micro) * plan.ranks + rank):
             batch = self._make_batch(plan.batch_size)
-        return dict(batch) if isinstance(batch, Mapping) else batch
+        return _Batch(batch) if isinstance(batch, Mapping) else batch
 
     def loss(
         self, model: nn.Module, batch: Any, device: torch.device, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """`dtype` is for engines that cast the weights and leave the inputs to the user."""
+        share, batch = (batch.share, dict(batch)) if isinstance(batch, _Batch) else (1.0, batch)
         batch = tree_map_only(torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), batch)
         if self.own_loss:
             output = self.own_loss(model, batch)
@@ -72,7 +103,7 @@ class Workload:
                 f"--model {self._spec} gives no scalar loss. Return one from forward, or return "
                 "(model, make_batch, loss) from the factory, where loss(model, batch) computes it."
             )
-        return loss.float().reshape(())
+        return loss.float().reshape(()) * share
 
     @contextlib.contextmanager
     def blamed(self, what: str) -> Iterator[None]:
@@ -91,7 +122,7 @@ class Workload:
         vocabulary = getattr(getattr(model, "config", None), "vocab_size", None)
         if not isinstance(vocabulary, int):
             raise BadValueError(f"--model {self._spec} gives a model, but no data. It must return {_SHAPES}.")
-        return lambda size: {name: torch.randint(vocabulary, (size, _TOKENS)) for name in ("input_ids", "labels")}
+        return functools.partial(random_tokens, vocabulary, _TOKENS)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

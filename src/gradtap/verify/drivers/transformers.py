@@ -36,7 +36,6 @@ class Transformers(Driver):
         plan, first = self.plan, self.workload.batch(0, 0, 0)
         if self.workload.own_loss or not isinstance(first, dict):
             raise BadValueError("under --trainer, make_batch must return a dict, and the model must compute its loss.")
-        self._labels = _labels(first)
         autocast = (plan.config or {}).get("torch_autocast", {}).get("enabled")
         self._output = tempfile.TemporaryDirectory()
         arguments = TrainingArguments(
@@ -91,13 +90,8 @@ class Transformers(Driver):
         raise UnsupportedError("a Trainer takes no single steps, so it cannot be timed here.")
 
     def stream(self) -> Iterator[Any]:
-        for batch in itertools.chain.from_iterable(map(self.batches, range(self.course.most_attempts))):
-            if _labels(batch) != self._labels:
-                raise BadValueError(
-                    "under --trainer, every batch must have as many labels other than -100 as the first: Trainer may "
-                    "weigh micro-batches by that count, and the reference weighs them alike."
-                )
-            yield batch
+        """Plain dicts, since weighing the micro-batches by their labels is up to the trainer."""
+        return map(dict, itertools.chain.from_iterable(map(self.batches, range(self.course.most_attempts))))
 
 
 class _Batches(IterableDataset[Any]):
@@ -133,7 +127,3 @@ class _Trainer(Trainer):  # type: ignore[misc]
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         return super().compute_loss(*args, **kwargs) * self._driver.course.gain
-
-
-def _labels(batch: dict[str, Any]) -> int | None:
-    return int(batch["labels"].ne(-100).sum()) if "labels" in batch else None
