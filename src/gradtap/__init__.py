@@ -5,6 +5,7 @@ from gradtap.api.gradients import Gradients
 from gradtap.errors import GradtapError, GradtapWarning, PhaseError, RankMismatchError, UnsupportedError
 from gradtap.monitor.watcher import watch
 from gradtap.ops.save import load
+from gradtap.verify.audit.auditor import audit
 
 __all__ = [
     "Gradients",
@@ -14,6 +15,7 @@ __all__ = [
     "RankMismatchError",
     "UnsupportedError",
     "attach",
+    "audit",
     "load",
     "watch",
 ]

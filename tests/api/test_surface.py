@@ -13,6 +13,7 @@ pytestmark = pytest.mark.quick
 FUNCTIONS = {
     "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None, contributions=False)",
     "load": "(path)",
+    "audit": "(grads, every=1)",
     "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False)",
 }
 ERRORS = ["PhaseError", "RankMismatchError", "UnsupportedError"]

@@ -86,6 +86,7 @@ def test_reads_match_one_process(setup):
     run = Run(setup)
     grads = run.grads
     assert grads.names == list(grads) == list(run.parameters)
+    audit = gradtap.audit(grads)
 
     def between():
         run.check_gradients()
@@ -134,6 +135,9 @@ def test_reads_match_one_process(setup):
     run.attach(contributions=True)
     run.step(None if "between" in setup.lacks else run.check_gradients, at_the_end)
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
+    run.step()
+    assert (audit.findings, audit.steps) == ([], 3), audit.findings
+    assert all("by design" in why for why in audit.unchecked.values()), audit.unchecked
 
 
 @conforms("gradient", "reduced", depth=0, where=lambda setup: GPU and (setup.depth == 2 or "offload" in setup.name))

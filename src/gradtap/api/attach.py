@@ -99,9 +99,9 @@ def _with_options(tap: Tap, contributions: bool) -> Gradients:
 
 def follow(trainer: Any, timeout: float, keep: list[object], group: dist.ProcessGroup | None = None) -> Link:
     """The link to a trainer, which is made once. Collective only if it is made while the trainer trains."""
-    link, kind = _links.get(id(trainer)), link_for(trainer)
+    link, kind = link_of(trainer), link_for(trainer)
     assert kind is not None
-    if link is not None and not link.tap.detached:
+    if link is not None:
         link.tap.keep(keep)
         link.tap.timeout = timeout
         return link
@@ -177,8 +177,21 @@ def confirm(tap: Tap) -> None:
         )
     with Call(Ranks(world(), torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         call.require_same(_described(binding.engine))
-    _exchange_catalog(binding.engine, binding.ranks)
+    catalog = _exchange_catalog(binding.engine, binding.ranks)
+    if binding.engine.heterogeneous:
+        binding.catalog = catalog
     _join(tap)
+
+
+def attached() -> list[Tap]:
+    """The attachments that `attach` has made in this process."""
+    return [tap for tap in _taps.values() if tap.is_bound]
+
+
+def link_of(trainer: Any) -> Link | None:
+    """What `attach` has made for a trainer, if it still stands."""
+    link = _links.get(id(trainer))
+    return None if link is None or link.tap.detached else link
 
 
 def world() -> dist.ProcessGroup | None:

@@ -63,7 +63,9 @@ def _delivery(view: View, request: str) -> Iterator[Callable[[object], None]]:
     with contextlib.ExitStack() as stack:
         calls = [stack.enter_context(view.tap.call(request, line)) for line in lines]
         yield accept
+    writes = view.tap.gradients.writes
     add_reduced(view.tap.gradients, late, engine.device)
+    view.tap.gradients.deliveries += view.tap.gradients.writes - writes
     for entry, (gradient, _) in late.items():
         if engine.backward.recorder:
             binding.ledger.delivered(entry.held, gradient)

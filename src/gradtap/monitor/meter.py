@@ -34,6 +34,10 @@ class Reading(NamedTuple):
     clip: float
     """The factor by which the script has scaled the gradient since, or NaN if the figures include what it did."""
 
+    @property
+    def norm(self) -> float:
+        return self.table([""] * len(self.entries))[""].norm if self.entries else 0.0
+
 
 class _Measurement:
     """This rank's part of the figures. It is prepared in a call of its own, which another call then includes."""
@@ -162,5 +166,5 @@ class Meter:
         """Where the script has scaled parts by factors of their own, what it has done to the total norm."""
         with self._view.call("watch(), measuring the clipped norm") as call:
             norms = Norms(call, self._view.read(call), 2)
-        after, before = total_norm(norms.finish(), 2), reading.table([""] * len(reading.entries))[""].norm
+        after, before = total_norm(norms.finish(), 2), reading.norm
         return 1.0 if math.isclose(after, before, rel_tol=_SAME) else after / before if before else math.nan

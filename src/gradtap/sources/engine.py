@@ -94,6 +94,12 @@ class EngineGradients(_EngineSource):
     kind = noun = "gradients"
     writes = 0
     """How many writes there have been, so that what was measured before one is known to be out of date."""
+    deliveries = 0
+    """How many of them added late gradients."""
+
+    @property
+    def edits(self) -> int:
+        return self.writes - self.deliveries
 
     @property
     def opens_reduced(self) -> bool:

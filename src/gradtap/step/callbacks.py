@@ -39,6 +39,10 @@ class StepCallbacks:
         """Observers of the gradient as the script hands it to the step."""
         self.released = Callbacks()
         """Observers of the gradient after the hooks and a trainer's clipping, or after a hook has raised."""
+        self.concluded = Callbacks()
+        """Monitors of a step that is over, before the users' `after_step` hooks. They may make optional calls."""
+        self.unbound = Callbacks()
+        """Observers of the moment before the engine is let go."""
 
     def clear(self) -> None:
         for callbacks in vars(self).values():

@@ -119,6 +119,11 @@ class Lifecycle:
     def skip_step(self) -> None:
         self._skip = True
 
+    @property
+    def skips(self) -> bool:
+        """Whether the coming step, or the one under way, is skipped."""
+        return self._skip
+
     def prepare_step(self) -> None:
         """Run the `before_step` hooks, once a step. A trainer has this done before it clips."""
         if self._phase in (Phase.BEFORE_STEP, *_IN_STEP, Phase.DETACHED):
@@ -216,6 +221,7 @@ class Lifecycle:
 
     def _run_after_step(self) -> None:
         failure, self._failure = self._failure, None
+        self._callbacks.concluded.run()
         if failure is not None:
             raise failure
         self._callbacks.after_step.run()

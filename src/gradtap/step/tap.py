@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
@@ -31,6 +32,14 @@ from gradtap.step.keep import Kept, kept_entries
 from gradtap.step.ledger import Ledger
 from gradtap.step.lifecycle import Lifecycle
 from gradtap.step.reduction import ReductionCheck
+
+
+class Remark(NamedTuple):
+    """A finding of the audit."""
+
+    kind: str
+    message: str
+    names: tuple[str, ...] = ()
 
 
 @dataclass
@@ -75,6 +84,8 @@ class Tap:
         """Under a trainer: its own count of steps, which serves until it has built an engine."""
         self.trainer_model: Callable[[], nn.Module | None] = lambda: None
         """Under a trainer: the model, if it has one yet."""
+        self.remarks: list[Remark] = []
+        """What audits have found, for the watches to log."""
         self.detached = self.materialized = False
         self._binding: Binding | None = None
         self._keep: list[object] = []
@@ -101,6 +112,7 @@ class Tap:
     def unbind(self) -> None:
         self._last_step = self.step
         if self._binding:
+            self.callbacks.unbound.run()
             self._binding.engine.hooks.remove()
             self._binding.lifecycle.report(Event.DETACHED)
         self._binding = None

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,6 +20,9 @@ from gradtap.text import listed, plural
 
 # Relative error against fp32. The 16-bit ones are a few times what the formats' rounding gives in a small model.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 6e-2}
+
+COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
+"""What a run is known to divide by, and its name in messages."""
 
 _CHUNK = 1 << 22  # elements that are held in fp64 at a time
 
@@ -38,10 +42,15 @@ _CLEAR = 4
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    """One of missing, shape, nonfinite, zero, factor, batches, leftover, differs, overflow, memory, crash, hang."""
+    """One of those that docs/checking.md lists, such as "factor" or "replicas"."""
     message: str
     parameters: Sequence[str] = ()
     factor: float | None = None
+    step: int | None = None
+    """Where a script's own training was looked at: the step at which it was found."""
+
+    def __str__(self) -> str:
+        return f"`{self.kind}`{'' if self.step is None else f' at step {self.step}'}: {self.message}"
 
 
 @dataclass(frozen=True)
@@ -193,6 +202,20 @@ def causes_from(counts: Mapping[str, float]) -> list[dict[str, float]]:
     known = {name: value for name, value in counts.items() if math.isfinite(value) and value > 0 and value != 1}
     products = {f"{a} times {b}": known[a] * known[b] for a, b in itertools.combinations(known, 2)}
     return [tier for some in (known, products) for tier in (some, {name: 1 / value for name, value in some.items()})]
+
+
+def causes_between(a: Mapping[str, Any], b: Mapping[str, Any], labels: tuple[str, str]) -> list[dict[str, float]]:
+    """The tiers for a factor between two runs, of which `a` is the reference. Each has the keys of `COUNTS`."""
+    counts, ratios = {}, {}
+    for key, noun in COUNTS.items():
+        of_a, of_b = a[key] or 1, b[key] or 1
+        if of_a == of_b:
+            counts[f"the {noun}"] = of_a
+        else:
+            counts |= {f"the {noun} of {labels[0]}": of_a, f"the {noun} of {labels[1]}": of_b}
+            ratios[f"the ratio of the {noun}s"] = of_b / of_a
+    single = causes_from(counts)
+    return [*single[:2], *causes_from(ratios), *single[2:]]
 
 
 def name_factor(factor: float, causes: Sequence[Mapping[str, float]], tolerance: float) -> tuple[float, str]:

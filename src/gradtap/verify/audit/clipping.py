@@ -1,0 +1,68 @@
+"""`clipping`: the gradient was scaled by a norm that is not its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from gradtap.layout.catalog import Entry
+from gradtap.text import listed
+from gradtap.verify.audit.sheet import Sheet
+from gradtap.verify.audit.verdict import Verdict, names_where
+from gradtap.verify.comparison import Finding, causes_from, name_factor, times
+
+_SAME_FACTOR, _SAME_FACTOR_IN_16_BITS = 1e-3, 2e-2
+_SAME_NORM = 5e-2
+
+# Nobody means to clip at less than this, and a limit that was multiplied by the loss scale is larger.
+_LEAST_LIMIT = 1e-2
+
+_OWN_NORMS = (
+    "Each has clipped by the norm of its own part, which turns the gradient and leaves it too long. Clip by the norm "
+    "over all ranks: with the engine's own clip_grad_norm_, or with gradtap's clip_norm_."
+)
+
+
+def judge_factors(verdict: Verdict, sheet: Sheet, entries: Sequence[Entry]) -> None:
+    """What the script or a trainer did between backward and the step."""
+    tolerance = _SAME_FACTOR_IN_16_BITS if (sheet.gradient_precisions > 1e-6).any() else _SAME_FACTOR
+    known = {rank: factor for rank, factor in enumerate(sheet.by_rank[:, 1].tolist()) if factor > 0}
+    low, high = min(known, key=known.__getitem__, default=0), max(known, key=known.__getitem__, default=0)
+    count, total, squares = sheet.factors.unbind(1)
+    uneven = squares * count - total.square() > (tolerance * total).square()
+    if known and known[high] > (1 + tolerance) * known[low]:
+        measured = f"rank {low} scaled its part by {known[low]:.4g}, and rank {high} by {known[high]:.4g}"
+        verdict.find("factors", Finding("clipping", f"{measured}. {_OWN_NORMS}"))
+    elif names := names_where(entries, uneven):
+        measured = f"the ranks scaled their parts of {listed(names)} by different factors"
+        verdict.find("factors", Finding("clipping", f"{measured}. {_OWN_NORMS}", names))
+
+
+def judge_norm(verdict: Verdict, sheet: Sheet, entries: Sequence[Entry], counts: dict[str, float]) -> None:
+    """What the engine did in its step. It takes all the model's entries."""
+    stepped = torch.tensor([entry.group is not None for entry in entries], device="cpu")
+    norm, (taken, limit) = math.sqrt(sheet.squares[stepped].sum()), sheet.clipping.tolist()
+    if not (limit and norm > 0 and math.isfinite(taken)):
+        return
+    applied, right = min(limit / taken, 1.0), min(limit / norm, 1.0)
+    if not math.isclose(applied, right, rel_tol=_SAME_NORM):
+        factor, cause = name_factor(taken / norm, causes_from(counts), _SAME_NORM)
+        message = (
+            f"the engine clipped by a norm of {taken:.4g}, which is {times(factor)} the gradient's"
+            f"{f' ({cause})' * bool(cause)}. It scaled the gradient by {applied:.3g} where {right:.3g} is right. Turn "
+            "the engine's clipping off and call gradtap's clip_norm_ in before_step, or try another release."
+        )
+        verdict.find("norm", Finding("clipping", message, factor=factor))
+
+
+def judge_scaled_clipping(verdict: Verdict, sheet: Sheet) -> None:
+    """Clipping leaves one and the same norm at every step, which tells it from a division by a count of tokens."""
+    (scale, factor), norm = sheet.by_rank[0].tolist(), math.sqrt(sheet.squares.sum())
+    if factor < 1 and 0 < norm < _LEAST_LIMIT:
+        message = (
+            f"the gradient was clipped to {norm * scale:.3g} while it still held the loss scale of {scale:g}. The step "
+            f"gets a norm of {norm:.2g}, whatever the loss. Call scaler.unscale_(optimizer) before clipping."
+        )
+        verdict.suspect(f"clipped to {norm * scale:.5g}", Finding("clipping", message, factor=factor))

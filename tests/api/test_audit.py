@@ -1,0 +1,207 @@
+"""`audit` on habits that are no faults, and on what the gallery's scripts do not reach."""
+
+import warnings
+
+import pytest
+import torch
+import torch._dynamo  # optimizers import it on first use, which would cost every forked rank a second
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import gradtap
+from gallery.common import Model, adamw, batches, loss_of, micro_batches, mine
+from tests.harness.ranks import on_ranks
+from tests.harness.traffic import traffic
+
+
+class Loop:
+    def __init__(self, wrap=DistributedDataParallel, every=1, optimizer=adamw):
+        torch.manual_seed(0)
+        self.model = wrap(Model())
+        self.optimizer = optimizer(self.model.parameters())
+        self.grads = gradtap.attach(self.model, self.optimizer)
+        self.audit = gradtap.audit(self.grads, every) if every else None
+
+    def backward(self, batch):
+        loss_of(self.model, batch).backward()
+
+    def train(self, body=None, steps=4, clear=True):
+        for _, batch in zip(range(steps), batches(), strict=False):
+            (body or Loop.backward)(self, mine(batch))
+            self.optimizer.step()
+            if clear:
+                self.optimizer.zero_grad()
+        return self
+
+    @property
+    def kinds(self):
+        return [finding.kind for finding in self.audit.findings]
+
+
+def clip_by_value(loop, batch):
+    loop.backward(batch)
+    for parameter in loop.model.parameters():
+        parameter.grad.clamp_(-1e-3, 1e-3)
+
+
+def clip_each_tensor(loop, batch):
+    loop.backward(batch)
+    for parameter in loop.model.parameters():
+        nn.utils.clip_grad_norm_(parameter, 0.01)
+
+
+def edit_between_micro_batches(loop, batch):
+    for part in micro_batches(batch, 2):
+        loop.backward(part)
+        loop.grads.scale_(0.5)
+
+
+def sharpness_aware(loop, batch):
+    loop.backward(batch)
+    moves = [0.05 * parameter.grad for parameter in loop.model.parameters()]
+    torch._foreach_add_([parameter.data for parameter in loop.model.parameters()], moves)
+    loop.optimizer.zero_grad(set_to_none=loop.grads.step < 2)
+    loop.backward(batch)
+    torch._foreach_sub_([parameter.data for parameter in loop.model.parameters()], moves)
+
+
+def one_bad_batch(loop, batch):
+    loop.backward(batch)
+    if loop.grads.step == 1:
+        loop.optimizer.zero_grad()
+
+
+def a_probe(loop, batch):
+    torch.autograd.grad(loss_of(loop.model.module, batch), list(loop.model.parameters()))
+    loop.backward(batch)
+
+
+def average_by_hand(loop, batch):
+    with loop.model.no_sync():
+        loop.backward(batch)
+    for parameter in loop.model.parameters():
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= dist.get_world_size()
+
+
+def skip_every_step(loop, batch):
+    loop.backward(batch)
+    loop.grads.skip_step()
+
+
+def warm_up(loop, batch):
+    loop.optimizer.param_groups[0]["lr"] = 1e-12 * loop.grads.step
+    loop.backward(batch)
+
+
+def overflow(loop, batch):
+    loop.backward(batch)
+    loop.grads.scale_(torch.inf if loop.grads.step == 3 else 1.0)
+
+
+SOUND = [clip_by_value, clip_each_tensor, edit_between_micro_batches, sharpness_aware, one_bad_batch, a_probe]
+SOUND += [average_by_hand, skip_every_step, warm_up, overflow]
+
+
+@pytest.mark.quick
+@on_ranks(3)
+def test_ordinary_habits_are_no_faults():
+    for habit in SOUND:
+        loop = Loop().train(habit)
+        assert loop.audit.findings == [], (habit.__name__, loop.audit.findings)
+        if habit is edit_between_micro_batches:
+            assert "edited between micro-batches" in str(loop.audit.unchecked)
+    assert Loop(fully_shard).train(clip_each_tensor).kinds == []
+
+    def head_by_hand(loop, batch):
+        loop.backward(batch)
+        loop.model.module.head.bias.data -= 0.1 * loop.model.module.head.bias.grad
+
+    assert Loop(optimizer=lambda parameters: adamw(list(parameters)[:-1])).train(head_by_hand).kinds == []
+
+    def compressed(model):
+        model, state = DistributedDataParallel(model), powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.batched_powerSGD_hook)
+        return model
+
+    loop = Loop(compressed).train()
+    assert loop.kinds == [] and "batched_powerSGD_hook changes the gradient" in str(loop.audit.unchecked)
+
+
+@on_ranks(3)
+def test_it_changes_no_bit_and_gathers_nothing():
+    for wrap in (DistributedDataParallel, fully_shard):
+        plain, state = Loop(wrap, every=0).train(), torch.get_rng_state()
+        audited = Loop(wrap).train()
+        assert torch.equal(state, torch.get_rng_state())
+        for ours, theirs in zip(
+            audited.grads.weights.gather().values(), plain.grads.weights.gather().values(), strict=True
+        ):
+            assert torch.equal(ours, theirs)
+        assert (audited.audit.steps, audited.audit.unchecked) == (4, {})
+
+    loop = Loop(every=3)
+    with traffic() as seen:
+        loop.train(steps=7)
+    assert loop.audit.steps == 3
+    assert seen.names and not [name for name in seen.names if "gather" in name]
+    loop.audit.remove()
+    assert loop.train().audit.steps == 3 and loop.grads._view.tap.engine.backward.recorder is None
+
+
+@on_ranks(3)
+def test_faults_come_once_on_all_ranks_and_stop_nothing():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        loop = Loop(every=3).train(clear=False, steps=8)
+    (finding,) = loop.audit.findings
+    assert (finding.kind, finding.step) == ("leftover", 4)  # Step 3 had no earlier sketch to be explained by.
+    assert [str(warning.message) for warning in caught] == [f"the audit found {finding}"] * (dist.get_rank() == 0)
+
+    warnings.simplefilter("error", gradtap.GradtapWarning)
+
+    def two_share_their_samples(loop, batch):
+        loop.backward(next(batches()) if dist.get_rank() != 1 else batch)
+
+    (finding,) = Loop(fully_shard).train(two_share_their_samples).audit.findings
+    assert "ranks 0, 2 made the same contribution" in finding.message
+
+    def zeroing_in_the_loop(loop, batch):
+        for part in micro_batches(batch, 2):
+            loop.optimizer.zero_grad(set_to_none=False)
+            loop.backward(part)
+
+    (finding,) = Loop().train(zeroing_in_the_loop).audit.findings
+    assert finding.kind == "batches" and "only micro-batch 2 of 2 counts" in finding.message
+
+    def clip_each_local_shard(loop, batch):
+        loop.backward(batch)
+        for parameter in loop.model.parameters():
+            parameter.grad.to_local().div_(parameter.grad.to_local().norm())
+
+    assert Loop(fully_shard).train(clip_each_local_shard).kinds == ["clipping"]
+
+    def one_rank_adds_noise(loop, batch):
+        loop.backward(batch)
+        loop.model.module.head.bias.grad.add_(0.01 * (dist.get_rank() == 1))
+
+    (finding,) = Loop().train(one_rank_adds_noise).audit.findings
+    assert (finding.kind, finding.parameters) == ("replicas", ["head.bias"])
+
+
+@pytest.mark.quick
+@on_ranks(0)
+def test_bad_arguments():
+    model = Model()
+    grads = gradtap.attach(model, adamw(model.parameters()))
+    for arguments, message in [
+        ((model,), "takes what gradtap.attach"),
+        ((grads.weights,), "takes gradients, not weights"),
+        ((grads, 0), "every must be a whole number"),
+        ((gradtap.attach(Model()),), "needs the optimizer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            gradtap.audit(*arguments)
