@@ -19,7 +19,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from examples import muon_fsdp2
 from gradtap import cli
-from gradtap.inject import process, worker
+from gradtap.inject import known, process, worker
 from gradtap.monitor.log import read_log
 from gradtap.monitor.report.summary import summarise
 from tests.harness.model import ADAM
@@ -153,7 +153,7 @@ def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
 def test_one_ranks_own_probe_is_passed_over_at_once(tmp_path):
     start_as_worker(tmp_path)
     if torch.distributed.get_rank() == 0:  # The other rank is never asked, so it need not be waited for.
-        worker._TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
+        known.TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(probe.parameters())
         probe(torch.ones(2)).backward()
         optimizer.step()

@@ -12,18 +12,18 @@ import gradtap
 from gradtap.errors import GradtapError
 
 COMMANDS = {
-    "run": "watch the gradients of a training command, without editing its script",
+    "run": "watch, audit or save the gradients of a training command, without editing its script",
     "report": "turn gradient logs into one HTML file",
-    "check": "train a few steps beside one process, and say what differs",
-    "diff": "compare two files of saved gradients",
+    "check": "find out whether your script, or a config, trains on the right gradient",
+    "diff": "compare two files or directories of saved gradients",
     "compare": "measure or estimate each engine's step time and memory",
 }
 
 BAD_INPUT = 2
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    argv = list(words)
     parser = argparse.ArgumentParser(prog="gradtap", description=gradtap.__doc__)
     parser.add_argument("--version", action="version", version=f"gradtap {gradtap.__version__}")
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
@@ -33,7 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"gradtap.cli.{name}")
             module.add_arguments(subparser)
             subparser.set_defaults(main=module.main)
-    arguments = parser.parse_args(argv)
+            if name == "check":  # argparse cannot tell a command after -- from the optional file
+                argv, command = module.split_command(argv)
+                subparser.set_defaults(command=command)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(arguments.main(arguments))
     except GradtapError as error:

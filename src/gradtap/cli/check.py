@@ -1,12 +1,16 @@
-"""`gradtap check`: train a few steps on an engine beside one process, and say what differs."""
+"""`gradtap check`: train a few steps on an engine beside one process, and say what differs.
+
+With a command after `--`, `check_script` takes over.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 from pathlib import Path
 
-from gradtap.cli import options, values, verdict
+from gradtap.cli import check_script, options, values, verdict
 from gradtap.cli.as_json import jsonable
 from gradtap.errors import BadValueError
 from gradtap.text import plural, printable
@@ -18,14 +22,34 @@ _NOT_SETUP = ("changes", "notes", "left_out", "measure")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    what = parser.add_mutually_exclusive_group(required=True)
+    parser.usage = """gradtap check [--steps N] [--against "COMMAND"] [--json] -- COMMAND ...
+       gradtap check (FILE | --engine ENGINE) [options]"""
+    parser.epilog = "Example: gradtap check -- torchrun --nproc-per-node 2 train.py"
+    parser.set_defaults(command=None, usage_error=parser.error)
+    what = parser.add_mutually_exclusive_group()
     about = "a DeepSpeed or Accelerate config; the flags below override it"
     what.add_argument("file", nargs="?", type=Path, metavar="FILE", help=about)
     what.add_argument("--config", type=Path, metavar="FILE", help="the same as FILE")
     what.add_argument("--engine", type=options.engine, help=f"one of: {', '.join(ENGINES)}")
     parser.add_argument("--trainer", choices=["transformers"], help="train through that library's Trainer")
-    parser.add_argument("--steps", type=values.positive_int, default=3, help="steps to compare (default: 3)")
+    parser.add_argument("--steps", type=values.positive_int, default=3, help="steps to check (default: 3)")
     options.add_arguments(parser, default_precision="the config's, or fp32 (fp16 for gemini)")
+    check_script.add_arguments(parser)
+
+
+def split_command(words: list[str]) -> tuple[list[str], list[str] | None]:
+    """Ours, and the user's command. A single word after `--` may also be a config whose name begins with a dash."""
+    if "--" not in words:
+        return words, None
+    ours, command = words[: words.index("--")], words[words.index("--") + 1 :]
+    is_config = len(command) == 1 and Path(command[0]).is_file() and not _is_program(Path(command[0]))
+    return (words, None) if is_config else (ours, command)
+
+
+def _is_program(path: Path) -> bool:
+    return path.suffix.lower() not in (".json", ".yaml", ".yml") and (
+        path.suffix in (".py", ".sh") or os.access(path, os.X_OK)
+    )
 
 
 def make_plan(arguments: argparse.Namespace) -> Plan:
@@ -34,6 +58,12 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.command is not None:
+        return check_script.main(arguments)
+    if arguments.against is not None or arguments.sketch_above:
+        raise BadValueError("--against and --sketch-above are for your own command. Put it after --.")
+    if not (arguments.file or arguments.config or arguments.engine):
+        arguments.usage_error("one of the arguments FILE --config --engine is required, or a command after --")
     plan = make_plan(arguments)
     with Launcher(plan.ranks, arguments.timeout, arguments.logs) as launcher:
         outcome = launcher.run(plan)

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from gradtap.cli import values, verdict
 from gradtap.cli.as_json import jsonable
+from gradtap.errors import BadValueError
 from gradtap.ops.save import Saved, load
 from gradtap.text import listed, plural, printable, table
-from gradtap.verify.comparison import TOLERANCES, Comparison, Finding, Pair, Words, causes_from
+from gradtap.verify.comparison import COUNTS, TOLERANCES, Comparison, Finding, Pair, Words, causes_between
+from gradtap.verify.files import saved_steps
 
-_COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
 _COLUMNS = {"error": "error", "own_error": "own error", "norm_a": "norm in A", "norm_b": "norm in B"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="a file from grads.save(...), taken as the reference")
-    parser.add_argument("b", metavar="B", help="the file to compare with it")
+    parser.add_argument(
+        "a", metavar="A", help="the reference: a file from grads.save(...), or a directory from run --save"
+    )
+    parser.add_argument("b", metavar="B", help="the file or directory to compare with it")
     limit = parser.add_mutually_exclusive_group()
     limit.add_argument("--precision", choices=TOLERANCES, default="fp32", help="the lower one of the two runs")
     limit.add_argument("--tolerance", type=values.non_negative, help="the relative error to allow")
@@ -28,24 +33,73 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    a, b = load(arguments.a), load(arguments.b)
+    a, b = Path(arguments.a), Path(arguments.b)
     tolerance = TOLERANCES[arguments.precision] if arguments.tolerance is None else arguments.tolerance
-    comparison, findings = _compare(a, b, tolerance)
-    ranked, left_out = comparison.ranked(), _left_out(a, b, comparison)
+    if a.is_dir() and b.is_dir():
+        return _diff_directories(a, b, tolerance, arguments)
+    diff = _Diff(load(arguments.a), load(arguments.b), tolerance)
     if arguments.json:
-        rows = [_row(comparison, pair) for pair in ranked]
-        result = {"format_version": 1, "ok": not findings, "a": a.metadata, "b": b.metadata, "tolerance": tolerance}
-        found = {"own_tolerance": comparison.own_tolerance, "findings": findings, "parameters": rows}
-        print(json.dumps(jsonable({**result, **found, "left_out": verdict.as_json(left_out)}), indent=2))
-        return int(bool(findings))
-
-    print(f"A: {_describe(a)}\nB: {_describe(b)}\n")
-    if findings:
-        _print_findings(comparison, findings, arguments.top)
+        print(json.dumps(jsonable({"format_version": 1, **diff.as_json()}), indent=2))
     else:
-        worst = comparison.worst()
-        print(f"OK: {plural(len(ranked), 'parameter')} agree, to {worst:.2g} at worst (tolerance {tolerance:g}).")
-    print("\n".join(verdict.as_lines(left_out)))
+        diff.print(arguments.top)
+        print("\n".join(verdict.as_lines(diff.left_out)))
+    return int(bool(diff.findings))
+
+
+class _Diff:
+    def __init__(self, a: Saved, b: Saved, tolerance: float) -> None:
+        self._a, self._b, self._tolerance = a, b, tolerance
+        self._comparison, self.findings = _compare(a, b, tolerance)
+        self.left_out = _left_out(a, b, self._comparison)
+
+    def as_json(self) -> dict[str, Any]:
+        comparison = self._comparison
+        result = {"ok": not self.findings, "a": self._a.metadata, "b": self._b.metadata, "tolerance": self._tolerance}
+        rows = [_row(comparison, pair) for pair in comparison.ranked()]
+        found = {"own_tolerance": comparison.own_tolerance, "findings": self.findings, "parameters": rows}
+        return {**result, **found, "left_out": verdict.as_json(self.left_out)}
+
+    def print(self, top: int) -> None:
+        print(f"A: {_describe(self._a)}\nB: {_describe(self._b)}\n")
+        if self.findings:
+            _print_findings(self._comparison, self.findings, top)
+        else:
+            count, worst = plural(len(self._comparison.pairs), "parameter"), self._comparison.worst()
+            print(f"OK: {count} agree, to {worst:.2g} at worst (tolerance {self._tolerance:g}).")
+
+
+def _diff_directories(a: Path, b: Path, tolerance: float, arguments: argparse.Namespace) -> int:
+    """Step by step, until one differs. From then on the runs have other weights, so their gradients must differ."""
+    of_a, of_b = saved_steps(a), saved_steps(b)
+    for directory, files in ((a, of_a), (b, of_b)):
+        if not files:
+            raise BadValueError(
+                f"{directory} has no saved steps. Pass a directory from `gradtap run --save`, or a file."
+            )
+    if not (shared := [step for step in of_a if step in of_b]):
+        raise BadValueError(
+            f"A has the steps {listed(list(of_a))} and B has {listed(list(of_b))}, with none in common. To compare two "
+            "of them, pass their files."
+        )
+    diffs: dict[int, _Diff] = {}
+    for step in shared:
+        diffs[step] = _Diff(load(of_a[step]), load(of_b[step]), tolerance)
+        if diffs[step].findings:
+            break
+    findings = [dataclasses.replace(one, step=step) for step, diff in diffs.items() for one in diff.findings]
+    left_out = {f"step {step}": "it is in only one directory" for step in sorted({*of_a} ^ {*of_b})}
+    left_out |= {f"step {step}": "the runs have parted by then" for step in shared if step not in diffs}
+    left_out |= {f"{path}": "pass it by itself" for directory in (a, b) for path in sorted(directory.glob("model-*"))}
+    left_out |= {what: why for diff in diffs.values() for what, why in diff.left_out.items()}
+    if arguments.json:
+        steps = {"steps": [{"step": step, **diff.as_json()} for step, diff in diffs.items()]}
+        result = {"format_version": 1, "ok": not findings, "findings": findings, **steps}
+        print(json.dumps(jsonable({**result, "left_out": verdict.as_json(left_out)}), indent=2))
+    else:
+        for at, diff in enumerate(diffs.values()):
+            print(end="\n" * bool(at))
+            diff.print(arguments.top)
+        print("\n".join(verdict.as_lines(left_out)))
     return int(bool(findings))
 
 
@@ -99,24 +153,11 @@ def _compare(a: Saved, b: Saved, tolerance: float) -> tuple[Comparison, list[Fin
         findings.append(Finding("shape", f"the shapes differ: {listed(list(shapes.values()))}", list(shapes)))
     comparison = Comparison(pairs, tolerance)
     words = Words("B", "A", "B is all zeros or has no gradient, unlike A")
-    return comparison, findings + comparison.findings(words, _causes(a.metadata, b.metadata))
-
-
-def _causes(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[dict[str, float]]:
-    counts, ratios = {}, {}
-    for key, noun in _COUNTS.items():
-        of_a, of_b = a[key] or 1, b[key] or 1
-        if of_a == of_b:
-            counts[f"the {noun}"] = of_a
-        else:
-            counts |= {f"the {noun} of A": of_a, f"the {noun} of B": of_b}
-            ratios[f"the ratio of the {noun}s"] = of_b / of_a
-    single = causes_from(counts)
-    return [*single[:2], *causes_from(ratios), *single[2:]]
+    return comparison, findings + comparison.findings(words, causes_between(a.metadata, b.metadata, ("A", "B")))
 
 
 def _describe(saved: Saved) -> str:
     facts = saved.metadata
-    counts = ", ".join(f"{noun} {facts[key]:g}" for key, noun in _COUNTS.items())
+    counts = ", ".join(f"{noun} {facts[key]:g}" for key, noun in COUNTS.items())
     source = f"{facts['engine']} {facts['engine_version']}"
     return printable(f"{saved.path}: {facts['kind']} of {source}, step {facts['step']}, {counts}")

@@ -1,5 +1,8 @@
-"""Attaching inside someone else's script, for `gradtap run`.
+"""Attaching inside someone else's script, for `gradtap run` and `gradtap check -- COMMAND`.
 
-`process` starts the command with `startup/sitecustomize.py` on its PYTHONPATH, which launchers hand on to their
-workers. When training begins in one of them, that module calls `worker`, which attaches and watches.
+The command is started with `orders` in its environment and `startup/sitecustomize.py` on its PYTHONPATH, both of which
+launchers hand on to their workers. When training begins in one of them, that module calls `worker`, and
+`frameworks` or `loops` attaches. `duties` then sets up what was ordered, and the workers answer through `notes`.
+
+`run` waits for the job with `process`. `check` ends it early: `trial` halts the workers, and `supervision` ends them.
 """

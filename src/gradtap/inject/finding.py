@@ -12,6 +12,8 @@ from gradtap.engines.detect import WRAPPERS
 from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.errors import UnsupportedError
 from gradtap.layout.names import derives_from
+from gradtap.text import listed
+from gradtap.verify.comparison import Finding
 
 
 def model_of(optimizer: Any) -> nn.Module:
@@ -22,9 +24,7 @@ def model_of(optimizer: Any) -> nn.Module:
         held = sum(id(parameter) in stepped for parameter in module.parameters())
         return held, derives_from(module, *WRAPPERS, "FSDPModule"), len(list(module.modules()))
 
-    gc.collect()
-    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
-    model: nn.Module | None = max(modules, key=rank, default=None)
+    model = max(_modules(), key=rank, default=None)
     if model is None or not rank(model)[0]:
         raise UnsupportedError(f"no module holds the parameters of this {type(optimizer).__name__}.")
     return model
@@ -45,3 +45,34 @@ def outermost(optimizers: Sequence[Any]) -> list[Any]:
 def count_outside(model: nn.Module, optimizers: Sequence[Any]) -> int:
     stepped = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
     return len(stepped.difference(map(id, model.parameters())))
+
+
+def megatron_optimizer(made: Sequence[Any]) -> Any:
+    """The last one that is not part of a chain."""
+    chained = {id(inner) for optimizer in made for inner in getattr(optimizer, "chained_optimizers", ())}
+    return next((optimizer for optimizer in reversed(made) if id(optimizer) not in chained), None)
+
+
+def unstepped(optimizer: Any, optimizers: Sequence[Any]) -> Finding | None:
+    """After a backward: the fault of an optimizer that has no gradient, while a model that nothing steps has."""
+    if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+        return None
+    held = {id(parameter) for other in optimizers for parameter in parameters_of(other)}
+
+    def waiting(module: nn.Module) -> list[str]:
+        return [name for name, p in module.named_parameters() if p.is_leaf and p.grad is not None]
+
+    models = (module for module in _modules() if held.isdisjoint(map(id, module.parameters())))
+    if not (names := max(map(waiting, models), key=len, default=[])):
+        return None
+    message = (
+        f"the {type(optimizer).__name__} holds none of the parameters that backward reaches, which are "
+        f"{listed(names)}. The model never learns. Sharding, copying or loading with assign=True replaces the "
+        "parameters, so build the optimizer after that."
+    )
+    return Finding("zero", message, names, step=0)
+
+
+def _modules() -> list[nn.Module]:
+    gc.collect()
+    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]

@@ -1,4 +1,4 @@
-"""Python imports this on starting, in every process under `gradtap run`.
+"""Python imports this on starting, in every process under `gradtap run` or `gradtap check`.
 
 Most of those never train, so it imports nothing heavy. It waits for the libraries to be imported, marks the methods
 with which training begins, and loads gradtap when one of them is called.
@@ -11,6 +11,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,18 +21,50 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib takes longer to import than all the rest
 
-# By module: a class, its methods, and the function in worker.py that is called first.
+# By module: its functions and methods, each with the event in worker.py that is told of first.
 _MARKS = {
-    "torch.amp.grad_scaler": [("GradScaler", ["step"], "scaler_steps"), ("GradScaler", ["scale"], "loss_scaled")],
-    "torch.distributed.fsdp.sharded_grad_scaler": [("ShardedGradScaler", ["scale"], "loss_scaled")],
-    "transformers.trainer": [("Trainer", ["train"], "trainer_starts")],
-    "lightning.pytorch.loops.fit_loop": [("_FitLoop", ["run"], "fit_loop_starts")],
-    "pytorch_lightning.loops.fit_loop": [("_FitLoop", ["run"], "fit_loop_starts")],
-    "deepspeed.runtime.engine": [("DeepSpeedEngine", ["backward", "step"], "engine_trains")],
-    "deepspeed.runtime.pipe.engine": [("PipelineEngine", ["train_batch"], "engine_trains")],
-    "torch.optim.optimizer": [("Optimizer", ["__init__"], "optimizer_made")],
-    "torch.autograd": [],
+    "torch.amp.grad_scaler": {"GradScaler.step": "scaler_steps", "GradScaler.scale": "loss_scaled"},
+    "torch.distributed.fsdp.sharded_grad_scaler": {"ShardedGradScaler.scale": "loss_scaled"},
+    "torch.distributed.pipelining.schedules": {
+        "PipelineScheduleSingle.step": "schedule_steps",
+        "PipelineScheduleMulti.step": "schedule_steps",
+    },
+    "torch.optim.optimizer": {"Optimizer.__init__": "optimizer_made"},
+    "torch.autograd": {"backward": "backward_ended"},
+    "transformers.trainer": {"Trainer.train": "trainer_starts"},
+    "lightning.pytorch.loops.fit_loop": {"_FitLoop.run": "fit_loop_starts"},
+    "pytorch_lightning.loops.fit_loop": {"_FitLoop.run": "fit_loop_starts"},
+    "deepspeed.runtime.engine": {
+        "DeepSpeedEngine.__init__": "deepspeed_made",
+        "DeepSpeedEngine.backward": "deepspeed_trains",
+        "DeepSpeedEngine.step": "deepspeed_trains",
+    },
+    "deepspeed.runtime.pipe.engine": {"PipelineEngine.train_batch": "deepspeed_trains"},
+    "colossalai.booster.booster": {"Booster.boost": "boosted"},
+    "megatron.core.optimizer.optimizer": {
+        "MegatronOptimizer.__init__": "megatron_optimizer_made",
+        "ChainedOptimizer.__init__": "megatron_optimizer_made",
+    },
+    "megatron.core.distributed.data_parallel_base": {"_BaseDataParallel.forward": "megatron_forward"},
+    "megatron.core.pipeline_parallel.schedules": {
+        "forward_backward_no_pipelining": "megatron_trains",
+        "forward_backward_pipelining_with_interleaving": "megatron_trains",
+        "forward_backward_pipelining_without_interleaving": "megatron_trains",
+    },
 }
+
+# These are told of afterwards, with the result as their first argument.
+_AFTERWARDS = ("backward_ended", "deepspeed_made", "boosted")
+
+_DOES_MORE_THAN_WATCH = "PYTHON_GRADTAP_ORDERS" in os.environ
+if _DOES_MORE_THAN_WATCH:  # A gradient may have to be copied before it is clipped.
+    _MARKS |= {
+        "torch.nn.utils": dict.fromkeys(("clip_grad_norm_", "clip_grad_value_"), "clipping_begins"),
+        "torch.nn.utils.clip_grad": dict.fromkeys(("clip_grad_norm_", "clip_grad_value_"), "clipping_begins"),
+        "torch.distributed.fsdp.fully_sharded_data_parallel": {
+            "FullyShardedDataParallel.clip_grad_norm_": "clipping_begins"
+        },
+    }
 
 
 @functools.cache
@@ -53,43 +86,52 @@ def _tell(event: str, /, *args: object, **kwargs: object) -> None:
         worker.handle(event, *args, **kwargs)
 
 
-def _mark(cls: type, name: str, event: str) -> None:
-    original = getattr(cls, name)
+def _mark(owner: Any, name: str, event: str) -> None:
+    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def marked(self: object, /, *args: object, **kwargs: object) -> object:
+    def before_function(*args: object, **kwargs: object) -> object:
+        _tell(event, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    def before_method(self: object, /, *args: object, **kwargs: object) -> object:
         before = vars(self).get(name)
         _tell(event, self, *args, **kwargs)
-        if vars(self).get(name) is not before and getattr(type(self), name) is marked:
+        if vars(self).get(name) is not before and getattr(type(self), name) is before_method:
             return getattr(self, name)(*args, **kwargs)  # attaching has hooked this very method
         return original(self, *args, **kwargs)
 
-    setattr(cls, name, marked)
+    def afterwards(*args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        if event != "backward_ended" or _worker.cache_info().currsize:  # without an optimizer, gradtap is not needed
+            _tell(event, result, *args, **kwargs)
+        return result
 
-
-def _mark_backward(autograd: Any) -> None:
-    original = autograd.backward
-
-    @functools.wraps(original)
-    def backward(*args: object, **kwargs: object) -> None:
-        original(*args, **kwargs)
-        if _worker.cache_info().currsize:  # a process that has made no optimizer need not load gradtap
-            _tell("backward_ended")
-
-    autograd.backward = backward
+    marked: Any = afterwards if event in _AFTERWARDS else before_method if isinstance(owner, type) else before_function
+    setattr(owner, name, functools.wraps(original)(marked))
 
 
 def _imported(module: ModuleType) -> None:
+    marks = dict(_MARKS[module.__name__])
+    if module.__name__ == "torch.nn.utils" and hasattr(module, "clip_grads_with_norm_"):  # new in torch 2.6
+        marks["clip_grads_with_norm_"] = "clipping_begins"
     try:
         if module.__name__ == "torch.optim.optimizer":
             module.register_optimizer_step_pre_hook(lambda optimizer, *_: _tell("optimizer_steps", optimizer))
-        if module.__name__ == "torch.autograd":
-            _mark_backward(module)
-        for cls, methods, event in _MARKS[module.__name__]:
-            for name in methods:
-                _mark(getattr(module, cls), name, event)
+        for path, event in marks.items():
+            cls, _, name = path.rpartition(".")
+            _mark(getattr(module, cls) if cls else module, name, event)
     except AttributeError as error:
         print(f"gradtap run: this release of {module.__name__} is not known: {error}", file=sys.stderr)
+
+
+def _note_crash(kind: type[BaseException], error: BaseException, trace: Any, hook: Any = sys.excepthook) -> None:
+    """A launcher ends with an error of its own, which does not say what its workers raised."""
+    from pathlib import Path
+
+    hook(kind, error, trace)
+    if (notes := os.environ.get("PYTHON_GRADTAP_NOTES")) and Path(notes).is_dir():
+        text = f"{kind.__name__}: {error}"[:2000]
+        Path(notes, f"crash-{time.time_ns()}").write_text(text, encoding="utf-8", errors="replace")
 
 
 class _Finder:
@@ -128,6 +170,8 @@ def _run_the_next_sitecustomize() -> None:
     sys.modules.setdefault(__name__, this)
 
 
+if _DOES_MORE_THAN_WATCH:
+    sys.excepthook = _note_crash
 sys.meta_path.insert(0, _Finder())
 for _name in _MARKS.keys() & sys.modules.keys():  # a .pth file may have imported some already
     _imported(sys.modules[_name])

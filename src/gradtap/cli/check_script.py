@@ -1,0 +1,180 @@
+"""`gradtap check -- COMMAND`: audit a few steps of the user's own script, perhaps against a second command."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradtap.cli import values, verdict
+from gradtap.cli.as_json import jsonable
+from gradtap.errors import BadValueError
+from gradtap.inject import notes
+from gradtap.inject.orders import Orders
+from gradtap.inject.supervision import Trial, try_out
+from gradtap.text import plural, printable
+from gradtap.verify import against
+from gradtap.verify.against import Against
+from gradtap.verify.comparison import TOLERANCES, Finding
+
+SKETCH_ABOVE = 50e6
+
+_OWN_LOOP_FLAGS = ("config", "engine", "trainer", "model", "ranks", "device", "accumulation", "batch_size", "clip")
+
+Runner = Callable[[Sequence[str], Orders, Path, float], Trial]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("with -- COMMAND, which also takes --steps, --timeout and --json")
+    about = "a second command whose gradients must be the same, such as the script on one process"
+    group.add_argument("--against", metavar='"COMMAND"', help=f"{about}; --precision or --tolerance says how nearly")
+    about = f"compare sketches in place of values, above so many parameters (default: {SKETCH_ABOVE / 1e6:g}M)"
+    group.add_argument("--sketch-above", type=values.count, metavar="N", help=about)
+
+
+@dataclass
+class Result:
+    trial: Trial
+    other: Trial | None = None
+    comparison: Against | None = None
+
+    @property
+    def error(self) -> str:
+        if self.trial.error or self.other is None:
+            return self.trial.error
+        if self.other.error:
+            return f"under --against, {self.other.error}"
+        # A fault such as `duplicates` is itself the reason why the commands differ.
+        is_explained = self.findings or not (self.comparison and self.comparison.obstacle)
+        return (
+            "" if is_explained else f"the commands cannot be compared: {self.comparison and self.comparison.obstacle}"
+        )
+
+    @property
+    def findings(self) -> list[Finding]:
+        theirs = self.other.findings if self.other else []
+        own_kinds = {finding.kind for finding in self.trial.findings}
+        return [
+            *self.trial.findings,
+            *(self.comparison.findings if self.comparison else ()),
+            *(
+                dataclasses.replace(finding, message=f"in the other command, {finding.message}")
+                for finding in theirs
+                if finding.kind not in own_kinds
+            ),
+        ]
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        found = self.trial.left_out | (self.comparison.left_out if self.comparison else {})
+        if not self.comparison or not self.comparison.errors:
+            why = self.comparison.obstacle if self.comparison else "only --against, with a run on one process, shows it"
+            found["whether the loss is divided and gathered rightly over micro-batches and ranks"] = why
+        if not self.comparison and self.trial.ranks > 1:
+            found["equal samples under dropout that differs by rank"] = "the contributions differ then"
+        return found | {
+            "whether the loss and the data are the ones that you mean": "any loss has a gradient",
+            "frozen parameters and buffers": "they have no gradient",
+            "later steps, resuming included": "`gradtap run --audit` follows a whole job",
+        }
+
+
+def main(arguments: argparse.Namespace, run: Runner = try_out) -> int:
+    result = examine(arguments, run)
+    if arguments.json:
+        print(_as_json(arguments, result), flush=True)
+    elif not result.error or result.findings:
+        print(_as_text(result), flush=True)
+    if result.error:
+        print(f"gradtap check: {printable(result.error)}", file=sys.stderr)
+    return 2 if result.error else int(bool(result.findings))
+
+
+def examine(arguments: argparse.Namespace, run: Runner) -> Result:
+    second = _second_command(arguments)
+    limit = arguments.sketch_above or SKETCH_ABOVE
+    orders = Orders(audit=True, steps=arguments.steps, trial=True, record=bool(second), sketch_above=limit)
+    with tempfile.TemporaryDirectory(prefix="gradtap-check-", ignore_cleanup_errors=True) as temporary:
+        (own := Path(temporary, "own")).mkdir()
+        result = Result(run(arguments.command, orders, own, arguments.timeout))
+        if second and not result.trial.error and result.trial.steps:
+            overflows = [at for at, step in enumerate(against.read_steps(own / notes.RECORDING)) if not step.is_finite]
+            (other := Path(temporary, "other")).mkdir()
+            result.other = run(second, dataclasses.replace(orders, skip=overflows), other, arguments.timeout)
+            if not result.other.error:
+                tolerance = arguments.tolerance or TOLERANCES.get(arguments.precision)
+                result.comparison = against.compare(own / notes.RECORDING, other / notes.RECORDING, tolerance)
+    return result
+
+
+def _second_command(arguments: argparse.Namespace) -> list[str]:
+    """Also refuses the flags that mean nothing here. No shell runs the command, but it may begin with variables."""
+    if not arguments.command:
+        raise BadValueError("no command to check. Put it after --, as in: gradtap check -- python train.py")
+    given = [name for name in (*_OWN_LOOP_FLAGS, "logs") if getattr(arguments, name) is not None]
+    if given := given + ["offload"] * arguments.offload:
+        raise BadValueError(f"--{given[0].replace('_', '-')} is for check's own loop. Set that in your command.")
+    if arguments.file:
+        raise BadValueError(f"check takes either a file ({arguments.file}) or a command after --, not both.")
+    if arguments.against is None:
+        if given := [name for name in ("precision", "tolerance", "sketch_above") if getattr(arguments, name)]:
+            raise BadValueError(f"--{given[0].replace('_', '-')} is for a comparison. Pass --against, or leave it out.")
+        return []
+    try:
+        words = shlex.split(arguments.against)
+    except ValueError as error:
+        raise BadValueError(f"--against cannot be split into words ({error}). Quote it as for a shell.") from error
+    if not words:
+        raise BadValueError('--against is empty. Pass a command, as in: --against "python train.py"')
+    return ["env", *words] if re.match(r"\w+=", words[0]) else words
+
+
+def _as_json(arguments: argparse.Namespace, result: Result) -> str:
+    trial, other, comparison = result.trial, result.other, result.comparison
+    found = {
+        "format_version": 1,
+        "ok": not (result.error or result.findings),
+        "error": result.error or None,
+        "command": arguments.command,
+        **{name: getattr(trial, name) for name in ("ran", "ranks", "parameters")},
+        "audited_steps": trial.steps,
+        "findings": result.findings,
+        "against": None,
+        "left_out": verdict.as_json(result.left_out),
+    }
+    if other and comparison:
+        found["against"] = {
+            **{"command": arguments.against, "ran": other.ran, "ranks": other.ranks},
+            **{"tolerance": comparison.tolerance, "by_sketches": comparison.by_sketches},
+            "steps": [{"number": step, "gradient": error} for step, error in comparison.errors.items()],
+        }
+    return json.dumps(jsonable(found), indent=2)
+
+
+def _as_text(result: Result) -> str:
+    trial, other, comparison = result.trial, result.other, result.comparison
+    lines = [f"{_job(trial)}: audited {plural(trial.steps, 'step')}"] * bool(trial.ran)
+    if other and comparison and comparison.errors:
+        means = "sketches" if comparison.by_sketches else "values"
+        lines += ["", f"Relative error against {_job(other)}, by {means} (tolerance {comparison.tolerance:g}):"]
+        lines += [f"  step {step}: gradient {error:.1e}" for step, error in comparison.errors.items()]
+    for finding in result.findings:
+        lines += ["", f"FINDING {finding}"]
+    if not result.findings:
+        agreement = ", and agrees with the other command's" * bool(comparison)
+        lines += [
+            "",
+            f"OK: the audit found nothing. Each step got the gradient that its backwards computed{agreement}.",
+        ]
+    return "\n".join(map(printable, lines + verdict.as_lines(result.left_out)))
+
+
+def _job(trial: Trial) -> str:
+    return f"{trial.ran} on {plural(trial.ranks, 'rank')}, {plural(trial.parameters, 'parameter')}"

@@ -1,0 +1,107 @@
+"""Noting down the steps of a trial, so that `verify/against.py` can compare them with those of another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from gradtap.inject import calls, capture
+from gradtap.inject.orders import Orders
+from gradtap.layout.axes import joint_size
+from gradtap.layout.catalog import Entry
+from gradtap.step.keep import Kept
+from gradtap.step.tap import Tap
+from gradtap.verify import samples
+from gradtap.verify.against import SKETCH_SIZE, Recorded
+from gradtap.verify.audit.terms import bucketed, of_all_ranks, recorded_terms
+from gradtap.verify.audit.witness import look
+from gradtap.verify.files import step_path
+
+_inputs: list[tuple[nn.Module, torch.Tensor]] = []
+"""The outermost calls since the last step, each with the digest of what it was given."""
+
+
+def note_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (digest := samples.digest(args, kwargs)) is not None:
+        _inputs.append((module, digest))
+
+
+class _Taken(NamedTuple):
+    checksum: torch.Tensor
+    """The sketches that the contributions' sketches add up to."""
+    values: Kept | torch.Tensor
+
+
+class Recorder:
+    def __init__(self, tap: Tap, orders: Orders, directory: Path) -> None:
+        self._tap, self._orders, self._directory = tap, orders, directory
+        self._count = 0
+        capture.Capture(tap, self._take, self._write)
+
+    def _take(self) -> _Taken:
+        tap, entries = self._tap, self._tap.catalog.trainable
+        tap.gradients.require_readable(entries)
+        is_large = sum(entry.numel for entry in entries) > self._orders.sketch_above
+        values = look(tap, tap.gradients, entries, SKETCH_SIZE).rows if is_large else capture.copy_of(tap)
+        return _Taken(look(tap, tap.gradients, entries).rows, values)
+
+    def _write(self, captured: capture.Captured[_Taken]) -> None:
+        """Collective."""
+        (checksum, values), divisor = captured.taken, captured.divisor
+        tap, ranks, engine = self._tap, self._tap.binding.ranks, self._tap.engine
+        number, self._count = self._count, self._count + 1
+        with tap.call("recording a step") as call:
+            entries = tap.catalog.trainable
+            tap.weights.require_readable(entries)
+            weights, terms = look(tap, tap.weights, entries), recorded_terms(tap.binding, entries)
+            dtypes = {*calls.dtypes, *weights.dtypes, _matmul_dtype(engine.device)}
+            is_fp16 = torch.float16 in dtypes or engine.loss_scale() != 1
+            flags = call.share([not terms or bool(terms.unseen), torch.bfloat16 in dtypes, is_fp16, self._mixes()])
+            inputs = self._inputs(entries)
+        lacks_terms, is_bf16, is_fp16, mixes_samples = flags.resolve()
+        names, data_size = [entry.name for entry in entries], joint_size(engine.data_axes)
+        inputs, holders = ranks.sum(inputs[0]).cpu(), float(ranks.sum(inputs[1]))
+        recorded = Recorded(
+            origin=tap.origin(),
+            data_size=data_size,
+            precision="bf16" if is_bf16 else "fp16" if is_fp16 else "fp32",
+            shapes={entry.name: entry.shape for entry in entries},
+            weights=ranks.sum(weights.rows).cpu(),
+            checksum=bucketed(ranks.sum(checksum).cpu() / divisor, names),
+            sketches=None if isinstance(values, Kept) else ranks.sum(values).cpu() / divisor,
+            terms=None
+            if lacks_terms or terms is None
+            else of_all_ranks(ranks, bucketed(terms.sketches, names), terms.data_axes),
+            # Tensor-parallel ranks are all given the same samples.
+            samples=inputs * data_size / holders if holders >= data_size else None,
+            is_scaled=captured.is_scaled,
+            mixes_samples=mixes_samples,
+        )
+        if isinstance(values, Kept):
+            capture.save(tap, values, divisor, step_path(self._directory, number))
+        if ranks.rank == 0:
+            recorded.write(self._directory, number)
+        if number in self._orders.skip:
+            tap.lifecycle.skip_step()
+
+    def _inputs(self, entries: Sequence[Entry]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The digest of what went into the model's first layer here, and 1 if anything did."""
+        first = {site.module for site in entries[0].slot.sites} if entries[0].slot else set()
+        digests = [digest for module, digest in _inputs if not first.isdisjoint(module.modules())]
+        _inputs.clear()
+        return sum(digests, samples.nothing()), torch.tensor([float(bool(digests))], device="cpu")
+
+    def _mixes(self) -> bool:
+        modules = (
+            module for chunk in self._tap.engine.modules or [self._tap.engine.model] for module in chunk.modules()
+        )
+        return any(isinstance(one, nn.modules.batchnorm._BatchNorm) and one.training for one in modules)
+
+
+def _matmul_dtype(device: torch.device) -> torch.dtype:
+    """TF32 has the precision of fp16, and cuDNN uses it unless it is told not to."""
+    return torch.float16 if device.type == "cuda" else torch.float32

@@ -1,0 +1,76 @@
+"""`gradtap check -- COMMAND` with forked ranks in place of a launcher's, which cost many seconds each."""
+
+import contextlib
+import importlib
+import os
+import runpy
+import sys
+
+import torch.distributed as dist
+
+from gradtap import cli
+from gradtap.cli import check_script
+from gradtap.inject import process, trial
+from gradtap.inject.supervision import read_trial
+from tests.harness.ranks import run_on_ranks
+
+
+class Halted(BaseException):
+    """Leaves the script where a real worker would wait to be ended."""
+
+
+def halt():
+    raise Halted
+
+
+def become_worker(orders, folder):
+    os.environ.update(orders.environment(folder))
+    sys.path.insert(0, str(process.STARTUP))
+    sys.modules.pop("sitecustomize", None)
+    importlib.import_module("sitecustomize")
+    trial.halt = halt
+
+
+def checked(script, ranks=2, *, against=None, flags=()):
+    """`script` and `against` are functions. The second runs on one rank."""
+    jobs = {"script": (script, ranks), "against": (against, 1)}
+
+    def run(command, orders, folder, timeout):
+        function, size = jobs[command[0]]
+
+        def body():
+            become_worker(orders, folder)
+            with contextlib.suppress(Halted):
+                function()
+
+        run_on_ranks(body, size)
+        return read_trial(folder, orders, 0, timeout)
+
+    words = ["check", *map(str, flags), *(["--against", "against"] if against else []), "--", "script"]
+    return check_script.examine(cli.parse(words), run)
+
+
+def kinds(result):
+    assert not result.error, result.error
+    return [finding.kind for finding in result.findings]
+
+
+def gallery_script(name, *arguments):
+    def run():
+        assert dist.is_initialized()
+        sys.argv = [name, *arguments]
+        runpy.run_module(f"gallery.{name}")
+
+    return run
+
+
+def check_fault_and_twin(name, fault):
+    faulty, twin = gallery_script(name), gallery_script(name, "--sound")
+    result = checked(faulty, against=faulty if fault.against else None)
+    assert kinds(result)[:1] == [fault.kind], result.findings
+    assert fault.says in result.findings[0].message, result.findings
+    assert len(result.findings) == 1 + (name == "zero_grad_before_the_step"), result.findings
+    result = checked(twin, against=twin if fault.against else None)
+    assert kinds(result) == [] and result.trial.steps >= 3, result
+    if fault.against:
+        assert len(result.comparison.errors) >= 3, result
