@@ -48,13 +48,20 @@ def check_updates(run, before):
     assert updates.norms() == pytest.approx({name: float(value.double().norm()) for name, value in expected.items()})
 
 
+def master_precision(run):
+    return torch.finfo(getattr(run.job, "master_dtype", torch.float32))
+
+
 def check_state(run):
     keys = {key for state in run.optimizer.state.values() for key in state} - {"step"}
     assert keys and set(run.grads.state_keys) in (keys, set())  # A rank may step nothing.
+    precision = master_precision(run)
     for key in sorted(keys):
         state = run.grads.state(key)
         expected = {name: run.optimizer.state.get(p, {}).get(key) for name, p in run.parameters.items()}
-        assert_all_close(found := wholes(state), expected, 3 * run.tolerance)
+        # Without master weights the state has 16 bits too, and fp16 holds small squares only to its smallest number.
+        slack = {name: precision.tiny * precision.eps * p.numel() ** 0.5 for name, p in run.parameters.items()}
+        assert_all_close(found := wholes(state), expected, 3 * run.tolerance, slack)
         norms = {name: 0.0 if value is None else float(value.double().norm()) for name, value in found.items()}
         assert state.norms() == pytest.approx(norms)
 
@@ -93,7 +100,8 @@ def edit_state_and_weights(run, folder):
     weights.save(folder / "weights")
     moment.transform_(mixed).scale_(3.0)
     weights.transform_(mixed)
-    assert_all_close(wholes(weights), {name: mixed(name, value) for name, value in run.weights.items()}, 1e-6)
+    expected = {name: mixed(name, value) for name, value in run.weights.items()}
+    assert_all_close(wholes(weights), expected, master_precision(run).eps)
     weights.copy_(gradtap.load(folder / "weights"))
     assert_all_close(wholes(weights), run.weights, 0)
     for name, p in run.parameters.items():

@@ -20,7 +20,7 @@ def add_noise(piece: Piece, std: float, key: int) -> None:
 
 
 def _positions(place: torch.Tensor, device: torch.device) -> torch.Tensor:
-    positions = torch.full((), place.storage_offset(), dtype=torch.int64, device=device)
+    positions = torch.full((), int(place.storage_offset()), dtype=torch.int64, device=device)
     for size, stride in zip(place.shape, place.stride(), strict=True):
         positions = positions[..., None] + torch.arange(size, device=device).mul_(stride)
     return positions

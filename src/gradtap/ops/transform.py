@@ -153,7 +153,7 @@ class Transform:
             for mine, place in part.placement.pairs(pieces[part.at][0].tensor, wholes[part.at]):
                 _unscale(place, mine, pieces[part.at][0].scale)
         coming = self._by_peer(reduced, only_giving=True)
-        direct = {rank: view for rank, parts in coming.items() if (view := _as_view(parts, wholes)) is not None}
+        direct = {rank: room for rank, parts in coming.items() if (room := _as_view(parts, wholes)) is not None}
         staged = {rank: self._wire(parts) for rank, parts in coming.items() if rank not in direct}
         ranks.transfer(receives=direct | {rank: wire for rank, (wire, _) in staged.items()})
         for rank, (_, views) in staged.items():
