@@ -122,7 +122,7 @@ def test_factored_state_is_refused_and_the_rest_is_real():
     assert torch.equal(grads.state("variance")["bias"], optimizer.state[model.bias]["variance"])
     with pytest.raises(gradtap.UnsupportedError, match=r"'weight', which is missing.*'row_var'"):
         grads.state("variance").norms()
-    with pytest.raises(gradtap.UnsupportedError, match=r"factored or projected, with the shape \(2, 1\)"):
+    with pytest.raises(gradtap.UnsupportedError, match=r"factored or rearranged, with the shape \(2, 1\)"):
         grads.state("row_var").norms()
 
 

@@ -94,14 +94,14 @@ class StateFinder:
         if value is None:
             # Adafactor has a full second moment for vectors, and only factors of one for matrices.
             factors = [key for key, other in record.state.items() if _has_other_shape(other, shape)]
-            if factors:
+            if factors and len(shape) > 1:
                 raise Unplaceable(f"missing, where the optimizer keeps {', '.join(map(repr, factors))} in other shapes")
             return None
         if not isinstance(value, torch.Tensor) or self._key == "step" or (shape and not value.shape):
             raise Unplaceable("not kept for each element")
         local = _local(value)
         if value.shape != shape or local.shape != stepped.shape or _splits(value) != _splits(record.stepped):
-            raise Unplaceable(f"factored or projected, with the shape {tuple(value.shape)} for {tuple(shape)} weights")
+            raise Unplaceable(f"factored or rearranged, with the shape {tuple(value.shape)} for {tuple(shape)} weights")
         if _is_encoded(local, stepped):
             raise Unplaceable(f"quantized or scaled, as a {type(local).__name__} of {local.dtype}")
         if not local.untyped_storage().nbytes():
