@@ -52,13 +52,19 @@ def master_precision(run):
     return torch.finfo(getattr(run.job, "master_dtype", torch.float32))
 
 
+def reference_state(run):
+    """Of the reference's Adam, which may step only some of the parameters."""
+    return getattr(run.optimizer, "adam", run.optimizer).state
+
+
 def check_state(run):
-    keys = {key for state in run.optimizer.state.values() for key in state} - {"step"}
-    assert keys and set(run.grads.state_keys) in (keys, set())  # A rank may step nothing.
+    states, found_keys = reference_state(run), set(run.grads.state_keys)
+    keys = {key for state in states.values() for key in state} - {"step"}
+    assert keys and "step" not in found_keys and (keys <= found_keys or not found_keys)  # A rank may step nothing.
     precision = master_precision(run)
     for key in sorted(keys):
         state = run.grads.state(key)
-        expected = {name: run.optimizer.state.get(p, {}).get(key) for name, p in run.parameters.items()}
+        expected = {name: states.get(p, {}).get(key) for name, p in run.parameters.items()}
         # Without master weights the state has 16 bits too, and fp16 holds small squares only to its smallest number.
         slack = {name: precision.tiny * precision.eps * p.numel() ** 0.5 for name, p in run.parameters.items()}
         assert_all_close(found := wholes(state), expected, 3 * run.tolerance, slack)
@@ -105,5 +111,5 @@ def edit_state_and_weights(run, folder):
     weights.copy_(gradtap.load(folder / "weights"))
     assert_all_close(wholes(weights), run.weights, 0)
     for name, p in run.parameters.items():
-        if state := run.optimizer.state.get(p):
+        if state := reference_state(run).get(p):
             state["exp_avg"] = 3 * mixed(name, state["exp_avg"])

@@ -125,6 +125,9 @@ class Engine(ABC, Generic[S]):
         """The optimizers' state, by the tensors that hold the master weights which it belongs to."""
         return records_of(self.torch_optimizers())
 
+    def require_state(self, key: str) -> None:
+        """Raise if the state under `key` is not laid out as the weights are, although its shape may say so."""
+
     def stepped_weights(self, slots: Sequence[S]) -> list[Piece]:
         """The part of each of `weights` that this rank's optimizer steps, and so keeps the state of."""
         return self.weights(slots)

@@ -28,6 +28,7 @@ class OptimizerState(EngineSource):
 
     def require_readable(self, entries: Sequence[Entry]) -> None:
         self._attachment.require_same_model()
+        self.engine.require_state(self.key)
 
     def require_writable(self, entries: Sequence[Entry]) -> None:
         super().require_writable(entries)

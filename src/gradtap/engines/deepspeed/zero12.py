@@ -125,6 +125,11 @@ class Zero12(DeepSpeed):
             for slot in slots
         ]
 
+    def require_state(self, key: str) -> None:
+        # The step replaces this buffer by one that backward has staged, and it covers whole matrices, not the range.
+        if key == "momentum_buffer" and getattr(self.optimizer, "_muon_pending_momentum", None):
+            raise unsupported(self, "using Muon's momentum without offload", "Use ZeRO-3, or offload the optimizer.")
+
     def working_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         return [(Piece(slot.parameter.data, slot.share.placement),) if slot.at else () for slot in slots]
 
