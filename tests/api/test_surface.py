@@ -11,27 +11,32 @@ import gradtap
 pytestmark = pytest.mark.quick
 
 FUNCTIONS = {
-    "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None, contributions=False)",
+    "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None, contributions=False, "
+    "updates=False)",
     "load": "(path)",
     "audit": "(grads, every=1)",
     "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False)",
 }
 ERRORS = ["PhaseError", "RankMismatchError", "UnsupportedError"]
-PROPERTIES = ["names", "step", "weights"]
+PROPERTIES = ["names", "state_keys", "step", "updates", "weights"]
 METHODS = {
     "add_": "(other, alpha=1)",
+    "add_noise_": "(std, seed)",
     "after_backward": "(fn)",
     "after_step": "(fn)",
+    "apply_": "(fn, *others)",
     "before_step": "(fn)",
     "clip_norm_": "(max_norm, ord=2)",
     "clip_value_": "(limit)",
     "contributions": "()",
     "copy_": "(other)",
     "cosine": "(other)",
+    "cosines": "(other, by=None)",
     "deliver": "(mapping)",
     "delivering": "()",
     "detach": "()",
     "dot": "(other)",
+    "dots": "(other, by=None)",
     "gather": "(dst=None, device=None)",
     "histograms": "()",
     "items": "()",
@@ -43,13 +48,17 @@ METHODS = {
     "noise_scale": "(batch_size)",
     "norm": "(ord=2)",
     "norms": "(ord=2)",
+    "quantile": "(q)",
     "save": "(path)",
     "scale_": "(factor)",
     "select": "(*patterns)",
     "sketch": "(size, seed=0)",
     "skip_step": "()",
+    "slice_norms": "(dim=0)",
     "snapshot": "()",
+    "state": "(key)",
     "stats": "(by=None)",
+    "transform_": "(fn)",
     "update": "(mapping)",
     "zero_": "()",
 }

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import gradtap
 from tests.conformance.contributions import check_contributions, check_sketch
+from tests.conformance.research import check_distribution, check_state, check_updates
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
 from tests.harness.traffic import without_piggybacking
@@ -126,18 +127,23 @@ def test_reads_match_one_process(setup):
         backwards.append(grads.step)
         if "between" not in setup.lacks or setup.pipeline:
             run.check_gradients()
+            if len(backwards) == 1 and not setup.pipeline:
+                check_distribution(grads)
 
     def at_the_end():
         run.check_gradients()
         check_contributions(run)
+        check_distribution(grads)
 
     grads.after_backward(after_backward)
-    run.attach(contributions=True)
+    run.attach(contributions=True, updates=True)
+    before = run.weights
     run.step(None if "between" in setup.lacks else run.check_gradients, at_the_end)
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
-    run.step()
-    assert (audit.findings, audit.steps) == ([], 3), audit.findings
+    assert (audit.findings, audit.steps) == ([], 2), audit.findings
     assert all("by design" in why for why in audit.unchecked.values()), audit.unchecked
+    check_updates(run, before)
+    check_state(run)
 
 
 @conforms("gradient", "reduced", depth=0, where=lambda setup: GPU and (setup.depth == 2 or "offload" in setup.name))
@@ -202,12 +208,10 @@ def test_moments_hooks_and_keep(setup):
     grads.before_step(lambda g: events.append(("first", g.step, g.norm() > 0)))
     removed = grads.before_step(lambda g: events.append(("second", g.step)))
     grads.after_step(lambda g: events.append(("after", g.step)))
-    run.step()
     for refused in (grads.norms, grads.zero_, grads.gather):
         with pytest.raises(gradtap.PhaseError, match=r"already stepped.*before_step.*keep="):
             refused()
     removed.remove()
-    run.step()
     assert events == [("first", 0, True), ("second", 0), ("after", 1), ("first", 1, True), ("after", 2)]
 
     run.attach(keep=[first])
@@ -232,7 +236,6 @@ def test_moments_hooks_and_keep(setup):
 
     grads.detach()
     run.grads = None
-    run.step()
     assert len(events) == 9
     with pytest.raises(gradtap.GradtapError, match="detached"):
         grads.norm()
