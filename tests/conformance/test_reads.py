@@ -208,10 +208,12 @@ def test_moments_hooks_and_keep(setup):
     grads.before_step(lambda g: events.append(("first", g.step, g.norm() > 0)))
     removed = grads.before_step(lambda g: events.append(("second", g.step)))
     grads.after_step(lambda g: events.append(("after", g.step)))
+    run.step()
     for refused in (grads.norms, grads.zero_, grads.gather):
         with pytest.raises(gradtap.PhaseError, match=r"already stepped.*before_step.*keep="):
             refused()
     removed.remove()
+    run.step()
     assert events == [("first", 0, True), ("second", 0), ("after", 1), ("first", 1, True), ("after", 2)]
 
     run.attach(keep=[first])
@@ -236,6 +238,7 @@ def test_moments_hooks_and_keep(setup):
 
     grads.detach()
     run.grads = None
+    run.step()
     assert len(events) == 9
     with pytest.raises(gradtap.GradtapError, match="detached"):
         grads.norm()

@@ -11,7 +11,7 @@ from gradtap.kernels.blocks import block_size, scratch
 from gradtap.layout.placement import Placement
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed integers.
-_GAMMA, _FIRST, _SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
+SPLITMIX = _GAMMA, _FIRST, _SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
 
 def key_of(*parts: object) -> int:
@@ -26,6 +26,14 @@ def random_words(positions: torch.Tensor, key: int) -> torch.Tensor:
     for shift, factor in ((30, _FIRST), (27, _SECOND), (31, 1)):
         words.bitwise_xor_((words >> shift).bitwise_and_((1 << (64 - shift)) - 1)).mul_(factor)
     return words
+
+
+def random_word(position: int, key: int) -> int:
+    """The same bits as `random_words` gives one position, as an unsigned number."""
+    word = (position * _GAMMA + key) % 2**64
+    for shift, factor in ((30, _FIRST), (27, _SECOND), (31, 1)):
+        word = (word ^ word >> shift) * factor % 2**64
+    return word
 
 
 def located(values: torch.Tensor, placement: Placement) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
