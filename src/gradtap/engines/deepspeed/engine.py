@@ -95,7 +95,7 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         self.slots = slots
         self.synced = False
         """Whether the engine has reduced at an accumulation boundary since the last backward."""
-        self._in_step = self._took_step = False
+        self._in_step = self._took_step = self._updated = False
         self._loss_gradient: torch.Tensor | None = None
         self._leftovers: set[DeepSpeedSlot] = set()
         self._trainable = [slot for slot in self.slots if slot.parameter.requires_grad]
@@ -121,6 +121,10 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     def stale_buffers(self, slot: DeepSpeedSlot) -> Sequence[torch.Tensor]:
         """Where old releases leave a gradient after the step, and would step on it again if no backward replaced it."""
         return ()
+
+    def clipped_norm(self) -> float | None:
+        """After a step that clipped: the norm that it went by, over the loss scale that it divided by."""
+        return float(self.optimizer._global_grad_norm)
 
     def group_index(self, list_index: int) -> int:
         return list_index
@@ -197,8 +201,9 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         return 1.0 if unscaled and scale > self.ds.gradient_accumulation_steps() else scale
 
     def clipping(self) -> Clipping | None:
-        norm, limit = getattr(self.optimizer, "_global_grad_norm", None), self.ds.gradient_clipping()
-        return Clipping(float(norm), float(limit)) if norm and limit > 0 else None
+        limit = getattr(self.optimizer, "clip_grad", self.ds.gradient_clipping())
+        norm = self.clipped_norm() if self._updated and limit > 0 else None
+        return None if norm is None else Clipping(norm, float(limit))
 
     def reduction(self, slot: DeepSpeedSlot) -> Reduction:
         share = slot.share
@@ -323,6 +328,7 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
             take_step(*args, **kwargs)
         else:
             self._count_as_skipped()
+        self._updated = bool(self.ds._step_applied)
         self._took_step = self._in_step
         if not self._in_step:  # A schedule of the user's own takes this step, outside `engine.step`.
             self.listener.end_step()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
-from gradtap.engines.events import Event
+from gradtap.engines.events import Event, Listener
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
@@ -41,6 +44,8 @@ class _Replicated(DeepSpeed):
 class Zero0(_Replicated):
     """Gradients are in `.grad`. In 16 bits the optimizer has master weights: flat if it is fused, else one for one."""
 
+    _fp32_norm: torch.Tensor | None = None
+
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
         kind = type(self.optimizer).__name__
@@ -71,10 +76,43 @@ class Zero0(_Replicated):
     def clear_buffers(self) -> None:
         self.optimizer.zero_grad()
 
+    def clipped_norm(self) -> float | None:
+        if self.optimizer is self.ds.basic_optimizer:
+            # Under torch_autocast the engine does not learn that the scaler has skipped a step.
+            norm = math.nan if self._fp32_norm is None else float(self._fp32_norm)
+            return norm if math.isfinite(norm) else None
+        # The unfused optimizer alone leaves the loss scale in the norm that it reports.
+        scale = self.loss_scale() if hasattr(self.optimizer, "fp32_groups") else 1.0
+        return float(self.optimizer._global_grad_norm) / scale
+
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        self.hooks.wrap(self.ds, "clip_fp32_gradients", self._clip)
+
     def parameters_changed(self) -> None:
         """The engine looks at `requires_grad` anew in every reduction."""
         if self.heterogeneous:
             super().parameters_changed()
+
+    def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The engine's method drops the norm that `clip_grad_norm_` returns.
+
+        So its own code runs here with a copy of its globals, in which that name notes the result. The module, which
+        other engines share, stays as it is.
+        """
+        self._fp32_norm = None
+        function: Any = getattr(clip, "__func__", None)
+        if (clip_by_norm := getattr(function, "__globals__", {}).get("clip_grad_norm_")) is None:
+            return clip(*args, **kwargs)
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            self._fp32_norm = clip_by_norm(*args, **kwargs)
+            return self._fp32_norm
+
+        names = {**function.__globals__, "clip_grad_norm_": noting}
+        twin = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin(self.ds, *args, **kwargs)
 
     def _master(self, slot: DeepSpeedSlot) -> torch.Tensor:
         optimizer = self.optimizer
