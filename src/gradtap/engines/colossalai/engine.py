@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from gradtap.engines.base import Engine, where
+from gradtap.engines.base import Clipping, Engine, where
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh, find_slots
+from gradtap.engines.colossalai.settings import review
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.events import Event, Listener, Phase
 from gradtap.engines.hooks import live_instances, subclasses
@@ -61,6 +62,7 @@ class Colossal(Engine[ColossalSlot]):
         self.bare = False
         """Whether a backward has bypassed the engine since the gradient was last cleared."""
         self._in_backward = self._warned = False
+        self._scaled_norm: float | None = None
 
     # What each plugin answers
 
@@ -83,6 +85,10 @@ class Colossal(Engine[ColossalSlot]):
         """Whether `step()` would do nothing now."""
         return False
 
+    def max_norm(self) -> float:
+        """What the step clips the norm to; zero if it does not clip."""
+        return float(self.optimizer.max_norm)
+
     def drop_gradients(self) -> None:
         """Clean up as the optimizer does after an overflow, without touching the loss scale."""
         self.optimizer.zero_grad()
@@ -91,14 +97,11 @@ class Colossal(Engine[ColossalSlot]):
 
     def refuse_unknown_settings(self) -> None:
         model: Any = self.model
+        review(self, model, self.optimizer)
         config = getattr(model, "shard_config", None)
-        if getattr(model, "use_fp8", False) or getattr(config, "fp8_communication", False):
-            raise unsupported(self, "fp8")
         mode = config.sequence_parallelism_mode if config and config.enable_sequence_parallelism else None
         if mode not in (None, "split_gather"):
             raise unsupported(self, f"sequence_parallelism_mode={mode!r}", 'Use "split_gather".')
-        if self.pipelined and getattr(model.stage_manager, "use_zbv", False):
-            raise unsupported(self, 'pp_style="zbv"', 'Use "1f1b" or "interleaved".')
 
     # Reading and writing
 
@@ -131,9 +134,19 @@ class Colossal(Engine[ColossalSlot]):
     def averaging(self, slot: ColossalSlot) -> float:
         return self.mesh.data_size
 
+    def clipping(self) -> Clipping | None:
+        """The optimizer divides its norm by the loss scale as that stands after the step, even if it has just grown."""
+        if self._scaled_norm is None or self.max_norm() <= 0:
+            return None
+        return Clipping(float(self._scaled_norm) / self.loss_scale(), self.max_norm())
+
     def reduction(self, slot: ColossalSlot) -> Reduction:
         if slot.partial_over:
-            raise unsupported(self, f"delivering to {slot.names[0]!r}, whose gradient other stages or slices add to,")
+            raise unsupported(
+                self,
+                f"delivering to {slot.names[0]!r}, whose gradient other stages or slices add to,",
+                "Let backward compute this parameter's gradient.",
+            )
         return Reduction(self.data_groups, self.loss_scale() * self.mesh.data_size)
 
     def require_optimized(self, slots: Sequence[Slot]) -> None:
@@ -210,7 +223,17 @@ class Colossal(Engine[ColossalSlot]):
             warnings.warn(_BARE_BACKWARD.format(where(self)), GradtapWarning, stacklevel=3)
         if self.listener.phase is Phase.UNPROVEN:
             self.listener.report(Event.GRADIENT_FOUND)  # Whatever the buffers hold, this step consumes it.
-        return self.listener.run_step(lambda: step(*args, **kwargs))
+
+        def run() -> Any:
+            # After an overflow the optimizer still has the very object that an earlier step stored.
+            earlier = getattr(self.optimizer, "_current_grad_norm", None)
+            result = step(*args, **kwargs)
+            norm = getattr(self.optimizer, "_current_grad_norm", None)
+            self._scaled_norm = None if norm is earlier else norm
+            return result
+
+        self._scaled_norm = None
+        return self.listener.run_step(run)
 
     def _count_steps(self) -> None:
         self.listener.resume(recorded_steps(self.optimizer.optim))

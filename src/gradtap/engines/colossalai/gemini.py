@@ -14,6 +14,7 @@ import torch
 
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
+from gradtap.engines.colossalai.settings import SETTINGS
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import UnsupportedError
@@ -49,11 +50,13 @@ class Gemini(Colossal):
         return [[real[key] for key in group["params"]] for group in self.optimizer.param_groups_backup]
 
     def refuse_unknown_settings(self) -> None:
+        super().refuse_unknown_settings()
         model: Any = self.model
         if model.gemini_manager.policy_name != "static":
             raise unsupported(self, f"placement_policy={model.gemini_manager.policy_name!r}", 'Use "static".')
-        if getattr(self._manager, "fp8_communication", False) or len(getattr(model, "hooks", ())) > 1:
-            raise unsupported(self, "fp8")
+        if len(getattr(model, "hooks", ())) > 1:  # Gemini keeps no other trace of this setting.
+            meaning, mend = SETTINGS.refused["use_fp8"]
+            raise unsupported(self, f"{meaning} (use_fp8)", mend)
         if self.optimizer.tp_size > 1:
             raise unsupported(self, "tp_size", "Use HybridParallelPlugin for tensor parallelism.")
 

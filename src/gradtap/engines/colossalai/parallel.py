@@ -20,6 +20,8 @@ from gradtap.layout.names import Found, find_parameters, walk_modules
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement, Span, chunk_span
 
+_LEAVE_WHOLE = "Leave its layer as it is, with a custom_policy."
+
 
 @dataclass(frozen=True)
 class Mesh:
@@ -66,7 +68,9 @@ def find_slots(engine: Engine[Any], mesh: Mesh) -> list[ColossalSlot]:
     for found in find_parameters(model):
         parameter = found.parameter
         if hasattr(parameter, "ep_group"):
-            raise unsupported(engine, "expert parallelism")
+            raise unsupported(
+                engine, "expert parallelism", "Keep the experts whole on each rank, with HybridParallelPlugin."
+            )
         region, names, partial = _slice(engine, found, tensor), found.names, []
         if mesh.tensor is not None and getattr(parameter, "partial_derived", False):
             partial.append(tensor)
@@ -102,16 +106,20 @@ def _slice(engine: Engine[Any], found: Found, axis: Axis) -> Placement:
         for dim in (dim for dim, size in enumerate(shape) if size != full[dim]):
             if cut is not None or full[dim] != shape[dim] * parts:
                 raise unsupported(
-                    engine, f"{found.names[0]!r}, which is not split over the tensor-parallel ranks alone,"
+                    engine,
+                    f"{found.names[0]!r}, which is not split over the tensor-parallel ranks alone,",
+                    _LEAVE_WHOLE,
                 )
             cut = dim, [chunk_span(full[dim], parts, index)]
     elif hasattr(parameter, "shard_fn") and parts > 1 and (cut := _fused_cut(parameter, parts)) is None:
-        raise unsupported(engine, f"{found.names[0]!r}, whose shard_fn does not split it along one dimension,")
+        raise unsupported(
+            engine, f"{found.names[0]!r}, whose shard_fn does not split it along one dimension,", _LEAVE_WHOLE
+        )
     if cut is not None:
         shape[cut[0]] *= parts
     if hasattr(parameter, "_padding_dim"):
         if parameter._padding_dim != 0:
-            raise unsupported(engine, f"{found.names[0]!r}, which is padded by other than rows,")
+            raise unsupported(engine, f"{found.names[0]!r}, which is padded by other than rows,", _LEAVE_WHOLE)
         shape[0] = parameter._origin_length
     placement = Placement(tuple(shape))
     return placement.replicated(axis) if cut is None else placement.sliced(*cut, axis)
@@ -149,7 +157,11 @@ def _tied_name(engine: Engine[Any], found: Found) -> str:
     owner: Any = next((module for module in engine.model.modules() if hasattr(module, "get_input_embeddings")), None)
     ends = [] if owner is None else [owner.get_input_embeddings(), owner.get_output_embeddings()]
     if not any(site.module in ends and site.attribute == "weight" for site in found.sites):
-        raise unsupported(engine, f"sharing {found.names[0]!r} between stages, where it is not a tied embedding,")
+        raise unsupported(
+            engine,
+            f"sharing {found.names[0]!r} between stages, where it is not a tied embedding,",
+            "Put the layers that share it on one stage, or untie them.",
+        )
     return prefixes[ends[0]] + "weight"
 
 

@@ -36,9 +36,14 @@ class Zero(Colossal):
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
         if len(self.optimizer.pg_to_grad_store) > 1:
-            raise unsupported(self, "a process group for each kind of parameter, as for experts,")
-        if getattr(self.optimizer, "_fp8_communication", False):
-            raise unsupported(self, "fp8_communication")
+            raise unsupported(
+                self,
+                "a process group for each kind of parameter, as for experts,",
+                "Leave out pg_to_param_list, so that all parameters are sharded over one group.",
+            )
+
+    def max_norm(self) -> float:
+        return float(self.optimizer._clip_grad_norm)
 
     def gradients(self, slots: Sequence[ColossalSlot]) -> list[Pieces]:
         scale = self.loss_scale()
