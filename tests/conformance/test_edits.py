@@ -202,7 +202,7 @@ def test_overflow_check_sees_edits(setup):
     assert calls == [0, 1, 2, 3]
 
 
-@conforms("gradient", "reduced", where=lambda setup: setup.ranks > 1)
+@conforms("gradient", "reduced", "local-edits", where=lambda setup: setup.ranks > 1)
 def test_traffic(setup):
     run = Run(setup, accumulation=1)
     grads, count = run.grads, len(run.parameters)

@@ -340,9 +340,6 @@ def test_refusals():
     for stage in (0, 3):
         with pytest.raises(ValueError, match="has no optimizer"):
             gradtap.attach(initialize(make_model(Recipe()), stage))
-    muon = {"optimizer": {"type": "Muon", "params": {"lr": 0.1, "torch_adam": True}}}
-    with pytest.raises(gradtap.UnsupportedError, match=rf"ZeRO-2 \(version {deepspeed.__version__}\): Muon"):
-        gradtap.attach(initialize(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), 2, **muon))
     adam = {"optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
     with pytest.raises(gradtap.UnsupportedError, match="sparse=False"):
         gradtap.attach(initialize(nn.Embedding(4, 4, sparse=True), 0, **adam))

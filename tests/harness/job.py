@@ -22,6 +22,9 @@ class Job:
     divides_afterwards = False
     """Whether the engine applies 1/accumulation to the gradient, and not to the loss."""
 
+    amplifies_rounding = False
+    """Whether the optimizer does, as Muon's does. The reference then steps on the engine's gradient, once checked."""
+
     def __init__(self, recipe):
         self.recipe = recipe
         self.data_rank, self.data_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -84,7 +87,8 @@ class Setup:
     precision: str = "fp32"
     ranks: int = 3
     depth: int = 1
-    """0: reads and edits alone, and the rest with `--long`; 1: the whole suite; 2: also in the quick subset."""
+    """0: reads and edits alone, and the rest with `--long`; 1: the whole suite; 2: also in the quick subset.
+    At -1, all of it needs `--long`."""
     pipeline: bool = False
     """The micro-batches run in one call, `Job.window`."""
     opaque: bool = False

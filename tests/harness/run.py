@@ -98,6 +98,8 @@ class Run:
                 after()
             if self.grads and check:
                 self.match_absence()
+                if self.job.amplifies_rounding and not skipped:
+                    self.follow_gradients()
 
         if self.setup.pipeline:
             for micro in micros:

@@ -2,12 +2,18 @@
 
 import math
 
+import deepspeed
 import pytest
 import torch
+from torch import nn
 
 import gradtap
+from tests.harness.clipping import LIMIT, check_clipping
+from tests.harness.deepspeed_settings import check_classes
+from tests.harness.model import Recipe
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run
+from tests.setups.deepspeed import make_config
 from tests.setups.deepspeed_old import VERSION, old
 
 
@@ -69,3 +75,31 @@ def test_backward_survives_a_late_gradient(stage):
         run.backward(0)
     except AttributeError as error:
         raise AssertionError from error
+
+
+def test_every_setting_is_in_one_class():
+    check_classes()
+
+
+@on_ranks(2)
+def test_the_norm_that_was_clipped_by():
+    for stage, precision in ((0, "fp32"), (1, "fp32"), (3, "fp16")):
+        check_clipping(Run(old("", stage, precision), accumulation=1, clip=LIMIT))
+
+
+@on_ranks(2)
+def test_muon_and_ulysses_are_refused():
+    def initialize(stage, arguments=(), **config):
+        model = nn.Linear(4, 4)
+        model.weight.use_muon, model.bias.use_muon = True, False
+        config = make_config(Recipe(), stage, **config)
+        return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config, **dict(arguments))[
+            0
+        ]
+
+    for stage in (1, 3) if VERSION == "0.17.6" else ():  # 0.15.4 has no Muon.
+        with pytest.raises(gradtap.UnsupportedError, match=r"Muon under ZeRO.*Upgrade"):
+            gradtap.attach(initialize(stage, optimizer={"type": "Muon", "params": {"lr": 0.1}}))
+    adam = {"type": "Adam", "params": {"torch_adam": True}}
+    with pytest.raises(gradtap.UnsupportedError, match=r"Ulysses.*Upgrade"):
+        gradtap.attach(initialize(1, {"mesh_param": (1, 2)}, optimizer=adam))

@@ -15,6 +15,7 @@ MODULES = {
     "megatron": ["megatron"],
     "old_deepspeed": ["deepspeed_old"],
 }
+MODULES["main"] += ["deepspeed_muon", "deepspeed_ulysses", "deepspeed_autoep"]
 
 # GRADTAP_TEST_SETUPS=fsdp1,fsdp2 narrows a run to some modules, which spares the import of the other engines.
 CHOSEN = os.environ.get("GRADTAP_TEST_SETUPS", "").split(",")
@@ -48,6 +49,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     late            it follows `Recipe.late`, and the engine's backward survives that
     reduced         every gradient is reduced after the last backward
     local           `local()` works then
+    local-edits     an edit then moves no data
     late-attach     the engine's state proves the phase to a new attachment
     rebuild         a process can build the engine twice
     resume          the job can `save` and `load` a checkpoint, which restores the training

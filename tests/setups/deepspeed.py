@@ -58,10 +58,16 @@ class DeepSpeed(Job):
             with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0), torch.no_grad():
                 for mine, plain in zip(model.parameters(), self.make_model().parameters(), strict=True):
                     mine.copy_(plain)
-        optimizer = self.make_optimizer(model)
-        self.model, self.optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        self.data_rank, self.data_size = self.model.data_parallel_group.rank(), self.model.data_parallel_group.size()
+        self.model, self.optimizer, _, _ = deepspeed.initialize(model=model, config=config, **self.arguments(model))
+        self.data_rank, self.data_size = self.data_position()
         self._unfinished = False
+
+    def arguments(self, model):
+        """What else `deepspeed.initialize` gets."""
+        return {"optimizer": self.make_optimizer(model)}
+
+    def data_position(self):
+        return self.model.data_parallel_group.rank(), self.model.data_parallel_group.size()
 
     def make_model(self):
         return make_model(self.recipe)

@@ -98,6 +98,10 @@ class Engine(ABC, Generic[S]):
     def open_gradients(self, slots: Sequence[S]) -> None:
         """Give each slot a writable first piece, of the same kind on all ranks, allocating zeros where needed."""
 
+    def gradient_copies(self, slots: Sequence[S]) -> list[Pieces]:
+        """Where the step reads more of a gradient than this rank's piece: the one tensor that the piece lies in."""
+        return [()] * len(slots)
+
     def gradients_written(self, slots: Sequence[S]) -> None:
         """Refresh what the engine derived from the old values: a cached norm, an overflow flag, a second buffer."""
 

@@ -31,8 +31,9 @@ def deliver(source: Source, late: Mapping[Entry, tuple[torch.Tensor, Reduction]]
             for ring in rings:
                 wire = ring.sum(wire)
             totals = dict(zip(bucket, wire.split(sizes), strict=True))
-            for entry, (piece, *_), _ in writing(source, bucket):
-                _add(piece, totals[entry].view(late[entry][0].shape), late[entry][1].divisor)
+            for entry, (piece, *_), copies in writing(source, bucket):
+                # A gradient's copy contains the piece, so adding to both would add twice.
+                _add(copies[0] if copies else piece, totals[entry].view(late[entry][0].shape), late[entry][1].divisor)
 
 
 def _add(piece: Piece, total: torch.Tensor, divisor: float) -> None:

@@ -122,6 +122,9 @@ class EngineGradients(_EngineSource):
     def open(self, entries: Sequence[Entry]) -> None:
         self._tell(self.engine.open_gradients, entries)
 
+    def copies(self, entries: Sequence[Entry]) -> list[Pieces]:
+        return self._ask(self.engine.gradient_copies, [entry.slot for entry in entries])
+
     def written(self, entries: Sequence[Entry]) -> None:
         self.writes += 1
         self._tell(self.engine.gradients_written, entries)

@@ -11,6 +11,7 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
+from gradtap.engines.deepspeed import settings
 from gradtap.errors import UnsupportedError
 from gradtap.verify.config import Config
 from gradtap.verify.plan import Plan
@@ -25,23 +26,13 @@ _COMMON = (
     *_PRECISIONS,
     *("train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler", "data_types"),
 )
-OUTPUTS = ("tensorboard", "wandb", "comet", "csv_monitor", "flops_profiler", "autotuning")
-_PASSED_ON = (
-    *("managed_gradient_accumulation", "prescale_gradients", "gradient_predivide_factor", "gradient_allreduce_op"),
-    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer", "disable_allgather", "disable_python_gc"),
-    *("wall_clock_breakdown", "memory_breakdown", "dump_state", "comms_logger", "timers", "log_level"),
-    *("deterministic_mode", "sequence_parallel_size", "quantization", "amp", "sparse_gradients", "datastates_ckpt"),
-)
+OUTPUTS = tuple(settings.OUTPUTS.split())
 _WITHOUT_EFFECT = {
-    "the model must be built for it": (
-        *("activation_checkpointing", "pipeline", "tensor_parallel", "expert_parallel", "weight_quantization"),
-        *("use_data_before_expert_parallelism", "seq_parallel_communication_data_type"),
-    ),
-    "the check brings its own batches": ("data_efficiency", "curriculum_learning", "dataloader_drop_last"),
-    "the check saves, swaps and generates nothing": ("checkpoint", "aio", "hybrid_engine"),
-    "the check compiles nothing": ("compile",),
+    "the model must be built for it": settings.MODEL.split(),
+    "the check brings its own batches": settings.BATCHES.split(),
+    "the check saves, swaps and generates nothing": settings.STORAGE.split(),
+    "the check compiles nothing": ["compile"],
 }
-_KNOWN = {*_COMMON, *OUTPUTS, *_PASSED_ON, *(key for keys in _WITHOUT_EFFECT.values() for key in keys)}
 
 
 def _present(config: Config, key: str) -> bool:
@@ -145,8 +136,8 @@ def _needing_cpu_adam(config: Config, plan: Plan) -> list[str]:
 
 
 def _unknown(values: dict[str, Any]) -> list[str]:
-    """JSON has no comments, so people write them as keys such as `_comment`. Those are no settings."""
-    return [key for key in values if key not in _KNOWN and key[:1].isalpha() and "comment" not in key.lower()]
+    strange = {*settings.TOP.unclassified(values), *settings.RETIRED.split()}
+    return [key for key in values if key in strange and not settings.is_comment(key)]
 
 
 def _meant(key: str) -> str | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradtap.engines.deepspeed.engine import DeepSpeed
+from gradtap.engines.deepspeed.engine import DeepSpeed, uses_muon
+from gradtap.engines.deepspeed.muon import Zero12Muon
 from gradtap.engines.deepspeed.replicated import Bf16Optimizer, Zero0
 from gradtap.engines.deepspeed.zero3 import Zero3
 from gradtap.engines.deepspeed.zero12 import Zero12, Zero12Offload
@@ -23,5 +24,7 @@ def adapt(model: Any, optimizer: Any) -> DeepSpeed | None:
     if derives_from(inner, "DeepSpeedZeroOptimizer_Stage3"):
         return Zero3(model)
     if derives_from(inner, "DeepSpeedZeroOptimizer"):
-        return Zero12Offload(model) if inner.cpu_offload else Zero12(model)
+        if inner.cpu_offload:
+            return Zero12Offload(model)
+        return Zero12Muon(model) if uses_muon(model) else Zero12(model)
     return Bf16Optimizer(model) if derives_from(inner, "BF16_Optimizer") else Zero0(model)

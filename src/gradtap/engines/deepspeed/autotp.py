@@ -13,6 +13,7 @@ from gradtap.layout.names import derives_from
 from gradtap.layout.placement import Placement
 
 _RECORD = "ds_autotp_universal_checkpoint_meta"
+_LEAVE_WHOLE = 'Give it the partition_type "skip" in partition_config.'
 
 # The record is not enough: the layers for GPT-2's Conv1D inherit one that leaves out their transposition.
 _KNOWN_LAYERS = frozenset(
@@ -39,9 +40,13 @@ def place_slice(adapter: Named, share: Share, group: dist.ProcessGroup) -> Place
     if layers and record is None:
         raise unknown_release(adapter, f"a record of how AutoTP cut {share.local_name!r}")
     if unknown := layers - _KNOWN_LAYERS:
-        raise unsupported(adapter, f"AutoTP's {min(unknown)}, which holds {share.local_name!r},")
+        raise unsupported(adapter, f"AutoTP's {min(unknown)}, which holds {share.local_name!r},", _LEAVE_WHOLE)
     if hasattr(share.parameter, "_ds_replicated_kv_reducer"):
-        raise unsupported(adapter, f"AutoTP with key and value heads that are replicated inside {share.local_name!r}")
+        raise unsupported(
+            adapter,
+            f"AutoTP with key and value heads that are replicated inside {share.local_name!r}",
+            "Choose an autotp_size that divides the number of key and value heads.",
+        )
     if record is None or record["replicated"]:
         return share.placement.replicated(Axis.of("tensor", group))
 
@@ -57,8 +62,4 @@ def place_slice(adapter: Named, share: Share, group: dist.ProcessGroup) -> Place
         placement = Placement(shape).sliced(dim, spans, Axis.of("tensor", group))
         if placement.region == share.placement.shape:
             return placement
-    raise unsupported(
-        adapter,
-        f"the way that AutoTP cut {share.local_name!r}",
-        'Give it the partition_type "skip" in partition_config.',
-    )
+    raise unsupported(adapter, f"the way that AutoTP cut {share.local_name!r}", _LEAVE_WHOLE)

@@ -13,11 +13,14 @@ import torch.distributed as dist
 
 from gradtap.engines.base import Clipping, Engine
 from gradtap.engines.deepspeed.parallel import find_shares
+from gradtap.engines.deepspeed.settings import review
 from gradtap.engines.deepspeed.share import Share
+from gradtap.engines.deepspeed.ulysses import sample_axis, sequence_axis
 from gradtap.engines.events import Event, Listener, Phase
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.refusals import require_attributes, unsupported
-from gradtap.errors import BadValueError, PhaseError
+from gradtap.errors import BadValueError, PhaseError, UnsupportedError
+from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot, group_label
 from gradtap.layout.pieces import Piece, Reduction
 from gradtap.layout.placement import Placement
@@ -60,12 +63,19 @@ class DeepSpeedSlot(Slot):
         return self.share.placement.replicated(self.share.data_axis)
 
 
+def uses_muon(engine: Any) -> bool:
+    """DeepSpeed goes by the name of the class too."""
+    return "muon" in type(engine.basic_optimizer).__name__.lower()
+
+
 class DeepSpeed(Engine[DeepSpeedSlot]):
     """The engine reduces in `allreduce_gradients`, and clips and steps in `_take_model_step`."""
 
     name = ""
     optimizer_class: str | None = None
     """Subclasses of it, such as ZenFlow's and MiCS's, keep their gradients elsewhere."""
+    muon_marker: str | None = None
+    """Releases whose optimizer lacks this method advance Muon's momentum during backward, beyond the reach of edits."""
 
     def __init__(self, engine: Any) -> None:
         super().__init__()
@@ -77,10 +87,11 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         self.device = torch.device(engine.device)
         require_attributes(self, engine, "_take_model_step", "allreduce_gradients", "global_steps")
         self.refuse_unknown_settings()
-        shares = find_shares(self, engine)
+        self.sequence = sequence_axis(self, engine)
+        self.data_groups = (engine.seq_data_parallel_group if self.sequence.size > 1 else engine.data_parallel_group,)
+        shares = find_shares(self, engine, self.data_groups[0])
         self.heterogeneous = any(share.order for share in shares)
         self.pipelined = bool(engine.pipeline_parallelism) and engine.num_stages > 1
-        self.data_groups = (engine.data_parallel_group,)
         lists = self.optimized_parameters()
         places = {id(parameter): (i, j) for i, some in enumerate(lists) for j, parameter in enumerate(some)}
         slots = []
@@ -132,17 +143,19 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     def refuse_unknown_settings(self) -> None:
         engine, kind = self.ds, type(self.optimizer).__name__
         inner = type(engine.basic_optimizer).__name__
+        review(self, engine._config)
         if self.optimizer_class not in (None, kind):
-            raise unsupported(self, f"the optimizer {kind}")
-        if self.optimizer_class and "muon" in inner.lower():
-            raise unsupported(self, "Muon under ZeRO, which overwrites the gradient with its update,")
+            raise self.unknown_optimizer()
+        if self.muon_marker and uses_muon(engine) and not hasattr(self.optimizer, self.muon_marker):
+            raise unsupported(self, "in this release, Muon under ZeRO", "Upgrade to 0.20.3 or later, or use ZeRO-0.")
         if inner.startswith(("Onebit", "ZeroOne")):
-            raise unsupported(self, f"{inner}, which never forms the reduced gradient,")
-        if getattr(engine, "sequence_parallel_size", 1) > 1:
-            raise unsupported(self, "Ulysses sequence parallelism")
-        for setting, query in (("amp", "amp_enabled"), ("DeepCompile", "is_deepcompile_enabled")):
-            if hasattr(type(engine), query) and getattr(engine, query)():
-                raise unsupported(self, setting)
+            raise unsupported(self, f"{inner}, which never forms the reduced gradient,", "Use Adam or Lamb.")
+        if hasattr(type(engine), "amp_enabled") and engine.amp_enabled():
+            raise unsupported(self, "Apex amp", 'Use "fp16" or "bf16" in its place.')
+
+    def unknown_optimizer(self) -> UnsupportedError:
+        mend = "Use plain ZeRO: remove the setting that selects this variant, such as mics_shard_size or super_offload."
+        return unsupported(self, f"the optimizer {type(self.optimizer).__name__}", mend)
 
     # Reading and writing
 
@@ -179,17 +192,24 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
 
     def divisor(self) -> int:
         """What the sum over the ranks is divided by: for an expert too, the size of the whole data-parallel group."""
-        return int(self.data_groups[0].size()) if getattr(self.ds, "gradient_average", True) else 1
+        averages = getattr(self.ds, "gradient_average", True)
+        return int(self.data_groups[0].size()) // self.sequence.size if averages else 1
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [self.ds.basic_optimizer]
 
     def contribution(self, slot: DeepSpeedSlot, gradient: torch.Tensor) -> Piece:
-        placement = slot.share.placement.summed(slot.share.stages)
+        placement = slot.share.placement.summed(slot.share.stages, self.sequence)
         return Piece(gradient.detach().reshape(placement.region), placement)
 
     def averaging(self, slot: DeepSpeedSlot) -> float:
         return self.divisor()
+
+    @property
+    def data_axes(self) -> Sequence[Axis]:
+        if self.sequence.size == 1:
+            return super().data_axes
+        return [axis for axis in [sample_axis(self.ds, self.sequence)] if axis.size > 1]
 
     def lossy_reduction(self) -> str:
         return "zero_quantized_gradients" if self.ds.zero_quantized_gradients() else ""
@@ -201,6 +221,8 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         return 1.0 if unscaled and scale > self.ds.gradient_accumulation_steps() else scale
 
     def clipping(self) -> Clipping | None:
+        if uses_muon(self.ds) and self.optimizer_class not in (None, "BF16_Optimizer"):
+            return None  # ZeRO clips Muon's update, by a norm that is not meant to be the gradient's.
         limit = getattr(self.optimizer, "clip_grad", self.ds.gradient_clipping())
         norm = self.clipped_norm() if self._updated and limit > 0 else None
         return None if norm is None else Clipping(norm, float(limit))
@@ -214,7 +236,11 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
                 "Deliver it from inside the schedule, before ReduceTiedGrads.",
             )
         if getattr(slot.parameter, "_ds_grad_allreduce_registered", False):
-            raise unsupported(self, f"delivering to {slot.names[0]!r}, which AutoTP sums in a hook of its own,")
+            raise unsupported(
+                self,
+                f"delivering to {slot.names[0]!r}, which AutoTP sums in a hook of its own,",
+                "Let backward compute this parameter's gradient.",
+            )
         # A delivery is spread over all addends of a piece, but only this stage's ranks are adding it.
         return Reduction((share.data_group,), self.loss_scale() * self.divisor() / share.stages.size)
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch.distributed as dist
+
+from gradtap.engines.deepspeed.autoep import place_stacks
 from gradtap.engines.deepspeed.autotp import is_tensor_parallel, place_slice
 from gradtap.engines.deepspeed.share import Share
 from gradtap.engines.refusals import Named, unsupported
@@ -12,16 +15,17 @@ from gradtap.layout.names import derives_from, find_parameters, walk_modules
 from gradtap.layout.placement import Placement
 
 
-def find_shares(adapter: Named, engine: Any) -> list[Share]:
-    """This rank's parameters, in the order of its own module."""
+def find_shares(adapter: Named, engine: Any, data_group: dist.ProcessGroup) -> list[Share]:
+    """This rank's parameters, in the order of its own module. All but the experts are reduced over `data_group`."""
     shares = []
     for found in find_parameters(engine.module):
         shape = tuple(getattr(found.parameter, "ds_shape", found.parameter.shape))
         names, sites = tuple(found.names), tuple(found.sites)
-        shares.append(Share(names, names[0], found.parameter, sites, Placement(shape), engine.data_parallel_group))
+        shares.append(Share(names, names[0], found.parameter, sites, Placement(shape), data_group))
     _place_slices(adapter, engine, shares)
     if engine.has_moe_layers:
-        _place_experts(adapter, engine, shares)
+        _place_experts(engine, shares)
+        place_stacks(adapter, engine, shares)
     if engine.pipeline_parallelism:
         _place_stages(adapter, engine.module, shares)
     return shares
@@ -39,22 +43,25 @@ def _place_slices(adapter: Named, engine: Any, shares: list[Share]) -> None:
             "Set tensor_parallel.autotp_size in its config.",
         )
     if not layers:
-        raise unsupported(adapter, "tensor parallelism through mpu=, whose slices DeepSpeed keeps no record of,")
+        raise unsupported(
+            adapter,
+            "tensor parallelism through mpu=, whose slices DeepSpeed keeps no record of,",
+            "Let AutoTP cut the model, with tensor_parallel.autotp_size, or train with Megatron Core.",
+        )
     if engine.pipeline_parallelism or engine.has_moe_layers:
-        raise unsupported(adapter, "AutoTP together with pipeline stages or experts")
+        raise unsupported(
+            adapter, "AutoTP together with pipeline stages or experts", "Set tensor_parallel.autotp_size to 1."
+        )
     group = engine.mpu.get_model_parallel_group()
     for share in shares:
         share.placement = place_slice(adapter, share, group)
 
 
-def _place_experts(adapter: Named, engine: Any, shares: list[Share]) -> None:
+def _place_experts(engine: Any, shares: list[Share]) -> None:
     """Every rank numbers its experts from 0. The model with `ep_size=1` has them in the order of the ranks."""
-    modules = list(walk_modules(engine.module))
-    if any(derives_from(module, "AutoEPMoELayer") for _, module in modules):
-        raise unsupported(adapter, "AutoEP, which repacks the experts' weights,", "Use deepspeed.moe.layer.MoE.")
     layers: dict[str, Any] = {
         f"{prefix}deepspeed_moe.experts.deepspeed_experts.": module
-        for prefix, module in modules
+        for prefix, module in walk_modules(engine.module)
         if hasattr(module, "deepspeed_moe")
     }
     is_split = any(layer.ep_size > 1 for layer in layers.values())
@@ -78,7 +85,7 @@ def _place_experts(adapter: Named, engine: Any, shares: list[Share]) -> None:
 def _place_stages(adapter: Named, module: Any, shares: list[Share]) -> None:
     """Stages keep the unsplit module's names: "tied_modules.KEY", which come first, and the layers' numbers."""
     if derives_from(module, "DualPipeVModule"):
-        raise unsupported(adapter, "the DualPipeV schedule")
+        raise unsupported(adapter, "the DualPipeV schedule", "Use a plain PipelineModule.")
     if module.num_stages == 1:
         return
     keys = [getattr(spec, "key", None) for spec in module._layer_specs]
@@ -89,7 +96,9 @@ def _place_stages(adapter: Named, module: Any, shares: list[Share]) -> None:
             share.order = (1, int(first), *(share.order or (position,)))
             continue
         if first != "tied_modules":
-            raise unsupported(adapter, f"{share.local_name!r}, a parameter outside the pipeline's layers,")
+            raise unsupported(
+                adapter, f"{share.local_name!r}, a parameter outside the pipeline's layers,", "Move it into a layer."
+            )
         share.order = (0, keys.index(path[0]), *(share.order or (position,)))
         group = module.tied_comms[path[0]]["group"]
         if group.size() > 1 and share.parameter.requires_grad and id(share.parameter) not in summed:

@@ -51,7 +51,7 @@ class Zero0(_Replicated):
         kind = type(self.optimizer).__name__
         # 0.17.6 builds one of these where BF16_Optimizer is meant, and so shards nothing at stage 1.
         if self.ds.zero_optimization_stage() > (1 if kind in ("FP16_Optimizer", "FP16_UnfusedOptimizer") else 0):
-            raise unsupported(self, f"the optimizer {kind}")
+            raise self.unknown_optimizer()
         if any(getattr(module, "sparse", False) is True for module in self.ds.module.modules()):
             raise unsupported(self, "a sparse embedding", "Build it with sparse=False.")
 
@@ -132,6 +132,7 @@ class Bf16Optimizer(_Replicated):
 
     name = "DeepSpeed BF16_Optimizer"
     optimizer_class = "BF16_Optimizer"
+    muon_marker = "_prepare_muon_updates"
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
         require_attributes(self, self.optimizer, "fp32_groups_gradients", "fp32_groups_has_gradients")

@@ -206,9 +206,15 @@ class Zero12(DeepSpeed):
         if (fragments := optimizer.averaged_gradients.get(group)) is not None:
             starts = itertools.accumulate((fragment.numel() for fragment in fragments), initial=0)
             return dict(zip(starts, fragments, strict=False))
-        # Between micro-batches they are whole tensors, of which only this rank's range is valid.
-        wholes = getattr(optimizer, "all_grad_tensors", {}).get(group) or ()
-        by_parameter = {id(p): whole for p, whole in zip(optimizer.params_in_partition[group], wholes, strict=False)}
+        return self._fragments_of_wholes(group)
+
+    def _wholes(self, group: int) -> list[torch.Tensor]:
+        """Between micro-batches, the gradients of `params_in_partition`. Only this rank's range need be valid."""
+        return getattr(self.optimizer, "all_grad_tensors", {}).get(group) or []
+
+    def _fragments_of_wholes(self, group: int) -> dict[int, torch.Tensor]:
+        pairs = zip(self.optimizer.params_in_partition[group], self._wholes(group), strict=False)
+        by_parameter = {id(parameter): whole for parameter, whole in pairs}
         return {
             slot.placement.buffer_start: slot.placement.in_region(by_parameter[id(slot.parameter)])
             for slot in self.slots
@@ -227,6 +233,8 @@ class Zero12Offload(Zero12):
     Until the boundary has published a parameter there, its running sum is in a second host buffer, or with fp32
     accumulation in one on the device.
     """
+
+    muon_marker = "_apply_muon_updates_cpu_offload"
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()

@@ -25,6 +25,7 @@ class Zero3(DeepSpeed):
     """Every backward reduces into one buffer. With offload, the boundary copies it to a second, for the step."""
 
     optimizer_class = "DeepSpeedZeroOptimizer_Stage3"
+    muon_marker = "_apply_muon_to_accumulated_grads"
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
@@ -34,7 +35,7 @@ class Zero3(DeepSpeed):
         if optimizer.swap_optimizer or optimizer.params_in_nvme_and_cpu:
             raise unsupported(self, "offload to NVMe", 'Offload to "cpu".')
         if optimizer.zero_quantized_nontrainable_weights:
-            raise unsupported(self, "zero_quantized_nontrainable_weights")
+            raise unsupported(self, "zero_quantized_nontrainable_weights", "Set it to false.")
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
         return list(self.optimizer.fp16_groups)

@@ -1,0 +1,68 @@
+"""No setting of the installed DeepSpeed is taken to be harmless just because nobody has looked at it."""
+
+import ast
+import types
+import warnings
+from pathlib import Path
+
+import pytest
+from deepspeed.runtime.config import DeepSpeedConfig
+from torch import nn
+
+import gradtap
+from gradtap.engines.deepspeed.settings import SECTIONS, review
+from tests.engines.test_deepspeed import initialize
+from tests.harness.deepspeed_settings import check_classes
+from tests.harness.ranks import on_ranks
+
+ADAM = {"optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
+
+
+def test_every_setting_is_in_one_class():
+    check_classes()
+
+
+@on_ranks(1)
+def test_a_setting_that_is_in_no_class_is_named_unless_it_is_at_its_default():
+    zero = SECTIONS[0].settings
+    object.__setattr__(zero, "harmless", zero.harmless.replace("reduce_scatter", ""))  # in this process alone
+    for config, message in (
+        ({"zero": {"reduce_scatter": False}}, 'reduce_scatter.? in "zero_optimization"'),
+        ({"gradient_dropout": 0.5}, "gradient_dropout.? in the config"),
+        ({"data_types": {"moment_dtype": "bf16"}}, 'moment_dtype.? in "data_types"'),
+    ):
+        with pytest.warns(gradtap.GradtapWarning, match=f"does not know what .?{message}"):
+            assert gradtap.attach(initialize(nn.Linear(2, 2), 1, **ADAM, **config)).names == ["weight", "bias"]
+    warnings.simplefilter("error", gradtap.GradtapWarning)
+    quiet = {"zero": {"reduce_scatter": True}, "_comment": "a note", "gradient_dropout": {"enabled": False}}
+    gradtap.attach(initialize(nn.Linear(2, 2), 1, **ADAM, **quiet))
+
+
+OFFLOAD = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"zero_optimization": {**OFFLOAD, "zenflow": {}}}, r"\(zenflow\).*Remove it"),
+        ({"zero_optimization": {**OFFLOAD, "reflow": {}}, "bf16": {"enabled": True}}, r"\(reflow\).*Remove it"),
+        ({"compile": {"deepcompile": True}}, r"\(deepcompile\).*Set it to false"),
+        ({"expert_parallel": {"enabled": True, "deferred_dw_flush_period": 2}}, "flush_period.*Set it to 1"),
+        ({"expert_parallel": {"enabled": True, "overlap_weight_grad": True}}, "overlap_weight_grad.*Set it to false"),
+    ],
+)
+def test_refused_settings(config, message):
+    """An engine with one of these needs a GPU or compiled kernels, so DeepSpeed only parses the config here."""
+    with pytest.raises(gradtap.UnsupportedError, match=message):
+        review(types.SimpleNamespace(name="DeepSpeed", version="0"), DeepSpeedConfig({"train_batch_size": 1, **config}))
+
+
+@pytest.mark.parametrize("adapter", ["deepspeed", "colossalai"])
+def test_every_refusal_gives_a_way_forward(adapter):
+    calls = [
+        (path.name, node.lineno, len(node.args))
+        for path in (Path(gradtap.__file__).parent / "engines" / adapter).glob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "unsupported"
+    ]
+    assert calls and [call for call in calls if call[2] < 3] == []
