@@ -29,7 +29,8 @@ class WholeMuon:
             torch.nn.utils.clip_grad_norm_(self.parameters.values(), LIMIT)
         for name, buffer in self.momenta.items():
             p = self.parameters[name]
-            p.grad = muon_update(p.grad.to(buffer.dtype), buffer, self.momentum).float()
+            gradient = torch.zeros_like(buffer) if p.grad is None else p.grad.to(buffer.dtype)
+            p.grad = muon_update(gradient, buffer, self.momentum).float()
         if self.clips_update:
             torch.nn.utils.clip_grad_norm_(self.parameters.values(), LIMIT)
         for name in self.momenta:

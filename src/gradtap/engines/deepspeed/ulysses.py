@@ -12,7 +12,7 @@ from typing import Any
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.layout.axes import ALONE, Axis
 
-# Earlier releases leave the sum along the sequence out of some of their ways to reduce.
+# In 0.17.6 the sum along the sequence is missing with a mesh, and under ZeRO-3 with `reduce_scatter`.
 _OLDEST = (0, 20, 3)
 
 
