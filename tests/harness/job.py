@@ -88,7 +88,9 @@ class Setup:
     ranks: int = 3
     depth: int = 1
     """0: reads and edits alone, and the rest with `--long`; 1: the whole suite; 2: also in the quick subset.
-    At -1, all of it needs `--long`."""
+
+    A variant of another set-up has -1: reads and edits alone, and only with `--long`.
+    """
     pipeline: bool = False
     """The micro-batches run in one call, `Job.window`."""
     opaque: bool = False

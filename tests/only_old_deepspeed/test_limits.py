@@ -1,6 +1,7 @@
 """Where old releases of DeepSpeed offer less than the current one."""
 
 import math
+from functools import partial
 
 import deepspeed
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import gradtap
+from tests.conformance.contributions import check_contributions
 from tests.harness.clipping import LIMIT, check_clipping
 from tests.harness.deepspeed_settings import check_classes
 from tests.harness.model import Recipe
@@ -77,6 +79,15 @@ def test_backward_survives_a_late_gradient(stage):
         raise AssertionError from error
 
 
+@on_ranks(2)
+def test_contributions_under_zero2():
+    """With several micro-batches, the engine's own faults end the conformance test before it gets this far."""
+    for setup in (old("", 2, "fp16"), old("", 2, offload=True)):
+        run = Run(setup, accumulation=1)
+        run.attach(contributions=True)
+        run.step(after=partial(check_contributions, run))
+
+
 def test_every_setting_is_in_one_class():
     check_classes()
 
@@ -89,17 +100,15 @@ def test_the_norm_that_was_clipped_by():
 
 @on_ranks(2)
 def test_muon_and_ulysses_are_refused():
-    def initialize(stage, arguments=(), **config):
+    def initialize(stage, mesh=None, **config):
         model = nn.Linear(4, 4)
         model.weight.use_muon, model.bias.use_muon = True, False
-        config = make_config(Recipe(), stage, **config)
-        return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config, **dict(arguments))[
-            0
-        ]
+        config = make_config(Recipe(), stage, zero_allow_untested_optimizer=True, **config)
+        return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config, mesh_param=mesh)[0]
 
     for stage in (1, 3) if VERSION == "0.17.6" else ():  # 0.15.4 has no Muon.
         with pytest.raises(gradtap.UnsupportedError, match=r"Muon under ZeRO.*Upgrade"):
             gradtap.attach(initialize(stage, optimizer={"type": "Muon", "params": {"lr": 0.1}}))
     adam = {"type": "Adam", "params": {"torch_adam": True}}
     with pytest.raises(gradtap.UnsupportedError, match=r"Ulysses.*Upgrade"):
-        gradtap.attach(initialize(1, {"mesh_param": (1, 2)}, optimizer=adam))
+        gradtap.attach(initialize(1, (1, 2), optimizer=adam))

@@ -71,7 +71,7 @@ class Muon(DeepSpeed):
         return {}  # Under ZeRO-1 and 2 the engine's getter returns Muon's update.
 
 
-def muon(name, stage, precision="fp32", lacks=(), **options):
+def muon(name, stage, precision="fp32", lacks=(), unused=True, **options):
     """The job clips in a way of its own, so the recipe does not."""
     lacks = {"net", *lacks}
     if stage in (1, 2) and not options.get("offload") and "engine" not in options:
@@ -79,7 +79,8 @@ def muon(name, stage, precision="fp32", lacks=(), **options):
         lacks |= {"late-attach", "second", "local-edits"}
     if stage == 3:
         options["zero"] = {"reduce_scatter": False, **options.get("zero", {})}  # The engine insists.
-    return setup(name, stage, precision, job=Muon, lacks=frozenset(lacks), recipe={"clip": 0.0}, **options)
+    recipe = {"clip": 0.0} if unused else {"clip": 0.0, "unused": False}
+    return setup(name, stage, precision, job=Muon, lacks=frozenset(lacks), recipe=recipe, **options)
 
 
 SETUPS = [
@@ -91,7 +92,9 @@ SETUPS = [
 # These run in tests/engines/test_deepspeed_methods.py.
 VARIANTS = [
     muon("ds-muon-zero0", 0, ranks=2),
-    muon("ds-muon-zero1-fp16-fp32-sums", 1, "fp16", ranks=2, **FP32_SUMS),
+    # In fp16 the engine's momentum holds the loss scale, and so is another after an overflow. With fp32 sums, its
+    # backward fails on an unused matrix.
+    muon("ds-muon-zero1-fp16-fp32-sums", 1, "fp16", ranks=2, momentum=0.0, unused=False, **FP32_SUMS),
     muon("ds-muon-zero2-fp16", 2, "fp16", ranks=2, momentum=0.0, zero={"overlap_comm": True}),
     muon("ds-muon-zero2-round-robin", 2, zero={"round_robin_gradients": True, "parameter_alignment": True}),
     muon("ds-muon-zero2-offload", 2, ranks=2, offload=True),
