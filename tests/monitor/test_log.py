@@ -1,5 +1,6 @@
 """The log survives kills and resumes, and never takes another file's place."""
 
+import json
 import math
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 
 import gradtap
 from gradtap.monitor.log import read_log
+from gradtap.monitor.record import Audited, Largest, Record
+from gradtap.ops.contributions import NoiseScale
 from tests.monitor.common import Loop, logged_steps, record, strict_lines, told, write_log
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "gradients-v1.jsonl"
@@ -25,6 +28,53 @@ def test_version_1_stays_readable():
     )
     assert (last.norm, list(last.norms)) == (pytest.approx(0.75), [0, 0, pytest.approx(0.5590170), 0.5])
     assert log.latest["head.weight"]["histogram"] == {"negative": {"-1": 1}, "positive": {"0": 1}}
+    assert last == Record(2, last.norm, last.names, last.norms, loss_scale=65536, zero=last.zero, absent=last.absent)
+
+
+def plainly(value):
+    """Equal for equal figures, whether they stand in a list or in an array, and also for two NaNs."""
+    if isinstance(value, dict):
+        return {key: plainly(item) for key, item in value.items()}
+    if isinstance(value, NoiseScale):
+        return plainly([value.signal, value.noise, value.scale])
+    if isinstance(value, str | int | float):
+        return f"{value:.5g}" if isinstance(value, float) else value
+    return [plainly(item) for item in value]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("clip", 0.125),
+        ("clip", math.nan),
+        ("skipped", 'the "norm" is\n7 層 \udc80'),
+        ("noise", NoiseScale(-0.5, 3.0, -6.0)),
+        ("noise", NoiseScale(0.0, math.inf, math.nan)),
+        ("largest", Largest(0, 0, 0.0, 0.0)),
+        ("largest", Largest(4095, 7, math.inf, math.nan)),
+        ("findings", (Audited("zero", "two\nlines", ("a", "b")), Audited("factor", "no names"))),
+        ("experts", {"a": [0.0, 1.2345e-12, math.nan, math.inf], 'q"[0]': [2.0]}),
+        ("zero", ("a[3]",)),
+        ("updates", [1.2345e-7, math.nan]),
+        ("updates", [0.0, math.inf]),
+        ("surprises", [math.nan, 612.25]),
+    ],
+)
+def test_each_key_comes_back_as_it_was_written(key, value, tmp_path):
+    norms = {"a": 3.0, "b": 4.0}
+    log = read_log(write_log(tmp_path, [record(0, norms, **{key: value}), record(1, norms)]))
+    assert plainly(getattr(log.records[0], key)) == plainly(value) and not log.damaged
+    assert getattr(log.records[1], key) == getattr(record(1, norms), key)
+    assert set(strict_lines(tmp_path)[2]) == {"step", "norm", "time", "stats"}
+
+
+def test_nulls_unknown_keys_and_a_finding_without_names_lose_no_step(tmp_path):
+    header, line = strict_lines(write_log(tmp_path, [record(0, {"w": 1.0})]))
+    line |= dict.fromkeys(["clip", "loss_scale", "skipped", "zero", "noise", "largest", "experts"])
+    line |= {"later": [1], "findings": [{"kind": "factor", "message": "twice", "later": 1}]}
+    (tmp_path / "gradients.jsonl").write_text(f"{json.dumps(header)}\n{json.dumps(line)}\n")
+    (one,) = read_log(tmp_path).records
+    assert (one.skipped, one.clip, one.findings) == ("", 1, (Audited("factor", "twice"),))
 
 
 def test_a_log_cut_at_any_byte_opens_and_is_continued(tmp_path):

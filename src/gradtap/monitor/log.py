@@ -233,7 +233,7 @@ class Log:
 
 
 def read_log(path: Path) -> Log:
-    """Read a log, or the log in a directory. Of each step it keeps the norms alone, at 8 bytes each."""
+    """Read a log, or the log in a directory. Of each row it keeps the norm, the update and the surprise alone."""
     try:
         if path.is_dir():
             path /= FILE_NAME
@@ -274,6 +274,7 @@ def _read_steps(file: BinaryIO, log: Log) -> None:
 
 
 def _record(line: dict[str, Any], previous: Record | None) -> Record:
+    line = {key: value for key, value in line.items() if value is not None}  # pandas writes null for a key left out
     step, stats, scale = line["step"], line["stats"], float(line.get("loss_scale", 1))
     if step != int(step) or not 0 <= step < 2**31:  # pandas writes 3 back as 3.0
         raise ValueError(step)
@@ -295,7 +296,8 @@ def _read_extras(line: dict[str, Any], record: Record) -> None:
     if top := line.get("largest"):
         record.largest = Largest(int(top["rank"]), int(top["micro_batch"]), float(top["norm"]), float(top["usual"]))
     for found in line.get("findings", ()):
-        record.findings += (Audited(str(found["kind"]), str(found["message"]), tuple(map(str, found["names"]))),)
+        names = tuple(sys.intern(str(name)) for name in found.get("names", ()))
+        record.findings += (Audited(str(found["kind"]), str(found["message"]), names),)
     if experts := line.get("experts"):
         record.experts = {sys.intern(name): array("f", map(float, some)) for name, some in experts.items()}
     if any("update" in row for row in rows):
