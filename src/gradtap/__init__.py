@@ -3,6 +3,7 @@
 from gradtap.api.attach import attach
 from gradtap.api.gradients import Gradients
 from gradtap.errors import GradtapError, GradtapWarning, PhaseError, RankMismatchError, UnsupportedError
+from gradtap.monitor.guarding import guard
 from gradtap.monitor.watcher import watch
 from gradtap.ops.save import load
 from gradtap.verify.audit.auditor import audit
@@ -16,6 +17,7 @@ __all__ = [
     "UnsupportedError",
     "attach",
     "audit",
+    "guard",
     "load",
     "watch",
 ]

@@ -124,11 +124,11 @@ def test_ordinary_habits_are_no_faults():
 
     def compressed(model):
         model, state = DistributedDataParallel(model), powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
-        model.register_comm_hook(state, powerSGD_hook.batched_powerSGD_hook)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         return model
 
     loop = Loop(compressed).train()
-    assert loop.kinds == [] and "batched_powerSGD_hook changes the gradient" in str(loop.audit.unchecked)
+    assert loop.kinds == [] and "powerSGD_hook changes the gradient" in str(loop.audit.unchecked)
 
 
 @on_ranks(3)

@@ -15,7 +15,9 @@ FUNCTIONS = {
     "updates=False)",
     "load": "(path)",
     "audit": "(grads, every=1)",
-    "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False)",
+    "guard": "(grads, *, sigma=6.0, window=128)",
+    "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False, updates=False, "
+    "noise=None, background=False)",
 }
 ERRORS = ["PhaseError", "RankMismatchError", "UnsupportedError"]
 PROPERTIES = ["names", "state_keys", "step", "updates", "weights"]

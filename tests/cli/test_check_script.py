@@ -17,9 +17,9 @@ import gradtap
 from gallery.common import Model, accumulation, adamw, batches, loss_of, micro_batches, mine
 from gradtap import cli
 from gradtap.inject.orders import Orders
+from gradtap.monitor.log import read_log
 from tests.cli.forked import become_worker, checked, gallery_script, kinds
-from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, free_port
-from tests.harness.ranks import run_on_ranks
+from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, free_port, run_on_ranks
 
 
 def check(capfd, *words):
@@ -219,3 +219,8 @@ def test_run_saves_gradients_for_diff_and_keeps_the_audit_on(tmp_path, capfd):
 
     run_as_ordered(Orders(str(tmp_path / "log"), 2, audit=True), tmp_path, gallery_script("same_samples"), 2)
     assert capfd.readouterr().err.count("gradtap run: the audit found `duplicates` at step 0") == 1
+    records = read_log(tmp_path / "log").records
+    assert [(record.step, [finding.kind for finding in record.findings]) for record in records][:2] == [
+        (0, ["duplicates"]),
+        (2, []),
+    ]

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -22,15 +23,33 @@ from gradtap import cli
 from gradtap.inject import known, process, worker
 from gradtap.monitor.log import read_log
 from gradtap.monitor.report.summary import summarise
+from tests.harness import ranks as harness
 from tests.harness.model import ADAM
-from tests.harness.ranks import on_ranks, run_on_ranks
+from tests.harness.ranks import on_ranks
+from tests.trainers import script as scripts
 from tests.trainers import unaware
 from tests.trainers.hugging_face import make_accelerator, make_trainer
 from tests.trainers.lightning_engines import fabric_loop, set_up_fabric
-from tests.trainers.script import ZERO3, logged_norms
+from tests.trainers.script import ZERO3
 from tests.trainers.task import CLIP, STEPS, Model, loader, norm_of, one_process, optimizer_for
 
 ROOT, PROGRAMS = Path(__file__).parents[2], Path(sys.executable).parent
+
+
+def exit_as_worker():
+    """The watches write in the background, and finish as a process exits, which a forked rank never does."""
+    for finish in reversed(threading._threading_atexits):
+        finish()
+
+
+def run_on_ranks(body, ranks):
+    return harness.run_on_ranks(lambda: (body(), exit_as_worker())[0], ranks)
+
+
+def logged_norms(directory):
+    if worker.DIRECTORY in os.environ:
+        exit_as_worker()
+    return scripts.logged_norms(directory)
 
 
 def gradtap_run(directory, *command, options=()):

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import gradtap
 from tests.conformance.contributions import check_contributions, check_sketch
 from tests.conformance.research import check_distribution, check_state, check_updates
+from tests.conformance.watches import Watches
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
 from tests.harness.traffic import without_piggybacking
@@ -87,7 +88,7 @@ def test_reads_match_one_process(setup):
     run = Run(setup)
     grads = run.grads
     assert grads.names == list(grads) == list(run.parameters)
-    audit = gradtap.audit(grads)
+    audit, watches = gradtap.audit(grads), Watches(grads)
 
     def between():
         run.check_gradients()
@@ -142,6 +143,7 @@ def test_reads_match_one_process(setup):
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
     assert (audit.findings, audit.steps) == ([], 2), audit.findings
     assert all("by design" in why for why in audit.unchecked.values()), audit.unchecked
+    watches.check(run)
     check_updates(run, before)
     check_state(run)
 

@@ -15,10 +15,15 @@ from gradtap.monitor.record import Record
 from gradtap.ops.statistics import Stat
 
 
+def tiny_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+
+
 class Loop:
     def __init__(self, model=None, scaler=None):
         torch.manual_seed(0)
-        self.model = model or nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+        self.model = model or tiny_model()
         self.optimizer, self.scaler = torch.optim.SGD(self.model.parameters(), lr=1e-3), scaler
         self.grads = gradtap.attach(self.model, self.optimizer, scaler=scaler)
         self.norms = []

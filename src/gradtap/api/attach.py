@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import secrets
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -222,7 +223,8 @@ def _join(tap: Tap) -> None:
     """Give the attachment the number and the step count that it has on the other ranks."""
     binding, number = tap.binding, 1
     if binding.ranks.has_peers:  # a rank that owns no optimizer state cannot know the count
-        binding.lifecycle.resume(int(binding.ranks.max(torch.tensor([tap.step]))))
+        steps, binding.token = binding.ranks.max(torch.tensor([tap.step, secrets.randbits(62)])).tolist()
+        binding.lifecycle.resume(steps)
     if (group := binding.ranks.group) is not None:
         number = _attachments[group] = _attachments.get(group, 0) + 1
     groups = () if binding.engine.heterogeneous else binding.engine.data_groups

@@ -70,6 +70,11 @@ class Call:
         self._flags.append(Flags(values))
         return self._flags[-1]
 
+    def from_first(self, number: int) -> Callable[[], int]:
+        """Returns what gives the first rank's number, which has at most 64 bits and no sign, after the agreement."""
+        digits = self.share(self.ranks.rank == 0 and digit == "1" for digit in format(number, "065b"))
+        return lambda: digits.mask
+
     def piggyback(self, table: torch.Tensor) -> Piggyback:
         self._payloads.append(Piggyback(table))
         return self._payloads[-1]

@@ -22,6 +22,9 @@ _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakK
 class Ranks:
     """The ranks of `group`; with None, this process alone. `device` is where the model computes."""
 
+    piggybacks = True
+    """Whether figures may travel with an agreement."""
+
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self.group = group
         self.members: list[int] = [0] if group is None else dist.get_process_group_ranks(group)

@@ -28,13 +28,13 @@ _original = nn.Module.__call__
 
 def listen(listener: Listener) -> None:
     listeners[listener] = None
-    nn.Module.__call__ = _call  # type: ignore[assignment]
+    nn.Module.__call__ = _call  # type: ignore[method-assign]
 
 
 def stop_listening(listener: Listener) -> None:
     listeners.pop(listener, None)
     if not listeners and nn.Module.__call__ is _call:
-        nn.Module.__call__ = _original
+        nn.Module.__call__ = _original  # type: ignore[method-assign]
 
 
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -57,7 +57,7 @@ def take_on(tap: Tap, *, confirmed: bool = True) -> None:
     if orders.record and model.number == 1:
         Recorder(tap, orders, notes.path_of(notes.RECORDING))
     if orders.watch:
-        watch(Gradients(tap), model.folder(orders.watch), orders.every)
+        watch(Gradients(tap), model.folder(orders.watch), orders.every, background=True)
     if orders.audit:
         _audit(tap, model, orders)
     for own, hook in list(tap.callbacks.before_step.items()):

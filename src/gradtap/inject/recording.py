@@ -61,10 +61,10 @@ class Recorder:
             dtypes = {*calls.dtypes, *weights.dtypes, _matmul_dtype(engine.device)}
             is_fp16 = torch.float16 in dtypes or engine.loss_scale() != 1
             flags = call.share([not terms or bool(terms.unseen), torch.bfloat16 in dtypes, is_fp16, self._mixes()])
-            inputs = self._inputs(entries)
+            inputs, has_inputs = self._inputs(entries)
         lacks_terms, is_bf16, is_fp16, mixes_samples = flags.resolve()
         names, data_size = [entry.name for entry in entries], joint_size(engine.data_axes)
-        inputs, holders = ranks.sum(inputs[0]).cpu(), float(ranks.sum(inputs[1]))
+        inputs, holders = ranks.sum(inputs).cpu(), float(ranks.sum(has_inputs))
         recorded = Recorded(
             origin=tap.origin(),
             data_size=data_size,

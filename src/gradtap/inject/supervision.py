@@ -67,7 +67,8 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
     """`status` is None if the job did not end by itself."""
     result = _result(folder)
     is_done = result.pop("done", False)
-    trial = Trial(**result | {"findings": [Finding(**finding) for finding in result.get("findings", ())]})
+    result["findings"] = [Finding(**finding) for finding in result.get("findings", ())]
+    trial = Trial(**result)
     refusal = (folder / notes.FAILED).read_text("utf-8") if (folder / notes.FAILED).exists() else ""
     if refusal and trial.ran:
         trial.left_out["another model or optimizer of the script"] = refusal

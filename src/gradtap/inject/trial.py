@@ -60,7 +60,8 @@ def found(finding: Finding) -> None:
 
 def report(*, done: bool) -> None:
     models = list(_models.values())
-    findings, left_out = list(_findings), {}
+    findings = list(_findings)
+    left_out: dict[str, str] = {}
     for at, model in enumerate(models, start=1):
         label = f" of model {at} ({plural(model.parameters, 'parameter')})" * (len(models) > 1)
         for audit in model.audits:

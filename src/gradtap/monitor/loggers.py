@@ -20,6 +20,8 @@ PREFIX = "gradtap/"
 
 class Logger(Protocol):
     name: str
+    is_the_scripts: bool
+    """Whether it shares state with the script's own logging, and so must be called on the training thread."""
 
     def write(self, step: int, figures: dict[str, float], histograms: Mapping[str, Histogram]) -> None: ...
 
@@ -53,6 +55,7 @@ def _logger(target: Any, tap: Tap, directory: Path) -> Logger:
 
 class TrainerLoggers:
     name = "the trainer's loggers"
+    is_the_scripts = True
 
     def __init__(self, tap: Tap) -> None:
         self._tap = tap
@@ -65,6 +68,7 @@ class TrainerLoggers:
 
 class TensorBoard:
     name = "TensorBoard"
+    is_the_scripts = False
 
     def __init__(self, writer: Any, directory: Path, shift: int) -> None:
         self._writer, self._directory, self._shift = writer, directory, shift
@@ -93,6 +97,7 @@ class WeightsAndBiases:
     """A run has one step counter, which the script or its trainer may rely on, so the figures bring their own axis."""
 
     name = "Weights & Biases"
+    is_the_scripts = True
 
     def __init__(self, run: Any, shift: int) -> None:
         self._given, self._shift = run, shift

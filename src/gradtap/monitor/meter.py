@@ -10,18 +10,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from gradtap.api.view import View
 from gradtap.comm.call import Call
+from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Stamp
 from gradtap.layout.catalog import Catalog, Entry, Slot
+from gradtap.monitor.experts import fused_experts
 from gradtap.monitor.sample import Handling, Sample, common_factor, handling, sampled
 from gradtap.ops.histograms import Histogram, Histograms
+from gradtap.ops.slices import SliceNorms
 from gradtap.ops.statistics import Moments, Norms, Stats, total_norm
+from gradtap.sources.access import Access
 
 _SAME = 1e-6
 """A factor this near to 1 is rounding, as from averaging by hand."""
@@ -33,6 +37,8 @@ class Reading(NamedTuple):
     histograms: list[Histogram]
     clip: float
     """The factor by which the script has scaled the gradient since, or NaN if the figures include what it did."""
+    experts: Mapping[str, Sequence[float]]
+    """For each tensor that holds several experts, the norm of each."""
 
     @property
     def norm(self) -> float:
@@ -42,24 +48,42 @@ class Reading(NamedTuple):
 class _Measurement:
     """This rank's part of the figures. It is prepared in a call of its own, which another call then includes."""
 
-    def __init__(self, view: View, histograms: bool, divisor: float = 1.0) -> None:
-        self.call = view.call("watch")
-        self.access = access = view.read(self.call)
-        if divisor != 1:
-            access.pieces = [[dataclasses.replace(p, scale=p.scale * divisor) for p in some] for some in access.pieces]
-        self._moments = Moments(self.call, access)
-        self._histograms = Histograms(self.call, access) if histograms else None
+    def __init__(self, view: View, call: Call, histograms: bool, adjust: Callable[[Access], None] | None) -> None:
+        self.call = call
+        self.access = access = view.read(call)
+        if adjust:
+            adjust(access)
+        self._moments = Moments(call, access)
+        self._histograms = Histograms(call, access) if histograms else None
+        stacks = fused_experts(access.entries, by_name=view.tap.engine.heterogeneous)
+        self._stacks = view.read(call, stacks) if stacks else None
+        if self._stacks and adjust:
+            adjust(self._stacks)
+        self._experts = SliceNorms(call, self._stacks) if self._stacks else None
+        self.dropped: list[bool] = []
+        """For each entry, whether `let_go` has let go of a piece of it."""
+
+    def let_go(self) -> None:
+        """Forget the pieces that have been measured. If the script drops this gradient, its memory must come free."""
+        access, waiting = self.access, self.access.unreduced
+        self.dropped = [bool(some) and not wait for some, wait in zip(access.pieces, waiting, strict=True)]
+        access.pieces = [some if wait else () for some, wait in zip(access.pieces, waiting, strict=True)]
+        if self._stacks:
+            self._stacks.pieces = []
 
     def finish(self) -> Reading:
-        table = self._moments.finish()
-        return Reading(self.access.entries, table, self._histograms.finish() if self._histograms else [], 1.0)
+        table, experts = self._moments.finish(), {}
+        if self._stacks and self._experts and not (self.dropped and any(self._stacks.unreduced)):
+            norms = self._experts.finish().split(self._experts.counts)
+            experts = {entry.name: some.tolist() for entry, some in zip(self._stacks.entries, norms, strict=True)}
+        return Reading(self.access.entries, table, self._histograms.finish() if self._histograms else [], 1.0, experts)
 
 
 class Meter:
     """`backward_ended` and `step_announced` look on without communicating, and `prepare` is part of a call."""
 
-    def __init__(self, view: View, histograms: bool) -> None:
-        self._view, self._histograms = view, histograms
+    def __init__(self, view: View, histograms: bool, new_call: Callable[[str], Call] | None = None) -> None:
+        self._view, self._histograms, self._new_call = view, histograms, new_call or view.call
         self._catalog: Catalog | None = None
         self._sampled: list[Entry] = []
         self._slots: list[Slot] = []
@@ -72,16 +96,17 @@ class Meter:
         """Of the gradient as the script handed it to the step."""
         self._writes = 0
         self._stamps: list[Stamp | None] = []
+        self._handed_stamps: list[Stamp | None] = []
         self._handling = Handling()
 
     def backward_ended(self) -> None:
         self._early = self._left = self._handed = None
         with contextlib.suppress(Exception):  # The same fault will be met at the step, where all ranks hear of it.
-            self._left, self._stamps = self.sample(), self._view.tap.engine.stamps(self._slots)
+            self._left, self._stamps = self.sample(), self._stamped()
             if self._may_be_last() and self._left.is_reduced:
-                early = _Measurement(self._view, self._histograms)
+                early = self._measurement()
                 if not any(early.access.unreduced):
-                    early.access.pieces = []  # If the script drops this gradient, its memory must come free.
+                    early.let_go()
                     self._early = early
 
     def step_announced(self) -> None:
@@ -89,14 +114,15 @@ class Meter:
         if self._left and tap.lifecycle.is_settled:
             with contextlib.suppress(Exception):
                 self._handed, self._writes = self.sample(), tap.gradients.writes
-                self._handling = handling(self._stamps, tap.engine.stamps(self._slots))
+                self._handed_stamps = self._stamped()
+                self._handling = handling(self._stamps, self._handed_stamps)
 
     def prepare(self, call: Call, *, after_hooks: bool) -> Callable[[], Reading]:
         """Returns what finishes the reading once the call is agreed. The edits of earlier hooks are part of it."""
         left, handed, early = self._left, self._handed, self._early
         if not left or not handed or (after_hooks and self._was_edited(handed)) or self._is_outdated(early):
             early = None
-        measurement = early or _Measurement(self._view, self._histograms)
+        measurement = early or self._measurement()
         call.include(measurement.call)
         changed = bool(left and handed and not left.equals(handed))
         added, replaced, uneven = self._handling if handed else Handling()
@@ -105,7 +131,7 @@ class Meter:
 
         def finish() -> Reading:
             changed, any_early, any_late, coarse, added, replaced, uneven = flags.resolve()
-            factor = math.nan if added or uneven else self._factor(left, handed, coarse) if changed else 1.0
+            factor = math.nan if added or uneven else self._factor(call.ranks, left, handed, coarse) if changed else 1.0
             # Gradients that the script has assigned, other than by scaling, are the ones that it means to step on.
             if not any_late and not (math.isnan(factor) and (added or replaced)):
                 reading = measurement.finish()
@@ -130,6 +156,13 @@ class Meter:
             self._slots = [entry.slot for entry in entries if entry.slot]
         return Sample(self._view.source, self._sampled, self._view.tap.engine.device)
 
+    def _measurement(self, adjust: Callable[[Access], None] | None = None) -> _Measurement:
+        self._view.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen
+        return _Measurement(self._view, self._new_call("watch"), self._histograms, adjust)
+
+    def _stamped(self) -> list[Stamp | None]:
+        return self._view.tap.engine.stamps(self._slots)
+
     def _may_be_last(self) -> bool:
         tap = self._view.tap
         count, was_unsynced, self._was_unsynced = tap.lifecycle.backwards, self._was_unsynced, not tap.engine.synced
@@ -149,16 +182,19 @@ class Meter:
         self._view.source.for_reading().require_readable(early.access.entries)
         return early.access.entries != self._view.entries_in(self._view.tap.binding.catalog)
 
-    def _factor(self, left: Sample | None, handed: Sample | None, coarse: bool) -> float:
+    def _factor(self, ranks: Ranks, left: Sample | None, handed: Sample | None, coarse: bool) -> float:
         """Summed over the ranks, a gradient that the script has averaged by hand is seen to be the same one."""
         pair = torch.stack([left.values(), handed.values()]) if left and handed else Sample.nothing(2)
-        before, after = self._view.tap.binding.ranks.sum(pair).cpu()
+        before, after = ranks.sum(pair).cpu()
         factor = common_factor(before, after, coarse=coarse)
         return 1.0 if abs(factor - 1) < _SAME else factor
 
     def _measure_now(self, divisor: float) -> Reading:
+        def divide(access: Access) -> None:
+            access.pieces = [[dataclasses.replace(p, scale=p.scale * divisor) for p in some] for some in access.pieces]
+
         with self._view.call("watch(), measuring again") as call:
-            measurement = _Measurement(self._view, self._histograms, divisor)
+            measurement = self._measurement(divide if divisor != 1 else None)
             call.include(measurement.call)
         return measurement.finish()
 
@@ -166,5 +202,8 @@ class Meter:
         """Where the script has scaled parts by factors of their own, what it has done to the total norm."""
         with self._view.call("watch(), measuring the clipped norm") as call:
             norms = Norms(call, self._view.read(call), 2)
-        after, before = total_norm(norms.finish(), 2), reading.norm
-        return 1.0 if math.isclose(after, before, rel_tol=_SAME) else after / before if before else math.nan
+        return ratio_of(total_norm(norms.finish(), 2), reading.norm)
+
+
+def ratio_of(after: float, before: float) -> float:
+    return 1.0 if math.isclose(after, before, rel_tol=_SAME) else after / before if before else math.nan

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from typing import NamedTuple
 
 from gradtap.errors import GradtapWarning
@@ -17,6 +19,10 @@ from gradtap.monitor.record import Record
 from gradtap.ops.histograms import Histogram
 from gradtap.ops.statistics import Stats
 from gradtap.step.tap import Binding
+
+MANY_KEYS = 1000
+
+_MOST_POSTPONED = 256
 
 
 class Line(NamedTuple):
@@ -31,8 +37,10 @@ class Line(NamedTuple):
 class Outputs:
     """The log, the loggers and the warnings. Each fails on its own, and is tried again at the next step."""
 
-    def __init__(self, log: LogWriter, loggers: Sequence[Logger]) -> None:
-        self._log, self._loggers, self._judge = log, loggers, Judge()
+    def __init__(self, log: LogWriter, loggers: Sequence[Logger], background: bool = False) -> None:
+        self._log, self._loggers, self._judge, self._background = log, loggers, Judge(), background
+        self._postponed: deque[list[Callable[[], None]]] = deque(maxlen=_MOST_POSTPONED)
+        """By step, what is left for the training thread to send."""
         self._occurrences: Counter[object] = Counter()
 
     def log(self, binding: Binding, line: Line) -> None:
@@ -51,6 +59,17 @@ class Outputs:
                 "steps are tried again. The log counts such gaps, and they are not warned of again."
             )
 
+    def tell_of_omission(self, what: str, step: int, error: Exception) -> None:
+        self._occurrences[what] += 1
+        if self._occurrences[what] == 1:
+            _warn(f"watch leaves {what} out of step {step}, and of any like it: {error}")
+
+    def catch_up(self, steps: float) -> None:
+        """On the training thread: send the figures of some steps to the loggers that the script itself uses."""
+        while self._postponed and (steps := steps - 1) >= 0:
+            for send in self._postponed.popleft():
+                send()
+
     def announce(self, line: Line) -> None:
         """Tell the loggers, and warn of what is found."""
         record, rows, ratios, histograms = line
@@ -60,12 +79,36 @@ class Outputs:
                 figures[f"{PREFIX}clip"] = record.clip
             figures.update((f"{PREFIX}norm/{name}", stat.norm) for name, stat in rows.items())
             figures.update((f"{PREFIX}ratio/{name}", ratio) for name, ratio in ratios.items())
+            for key, values in (("update", record.updates), ("surprise", record.surprises)):
+                named = zip(record.names, values, strict=False)
+                figures.update((f"{PREFIX}{key}/{name}", value) for name, value in named if not math.isnan(value))
+            if record.noise:
+                figures.update((f"{PREFIX}noise/{key}", value) for key, value in asdict(record.noise).items())
             tagged = {f"{PREFIX}histogram/{name}": histogram for name, histogram in histograms.items()}
+            self._warn_of_keys(len(figures) + len(tagged))
+            postponed: list[Callable[[], None]] = []
             for logger in self._loggers:
-                with self._excused(logger, logger.name, record.step):
-                    logger.write(record.step, figures, tagged)
+                send = functools.partial(self._send, logger, record.step, figures, tagged)
+                if self._background and logger.is_the_scripts:
+                    postponed.append(send)
+                else:
+                    send()
+            if postponed:
+                self._postponed.append(postponed)
         for finding in self._judge.see(record):
             self._tell(finding)
+
+    def _send(self, logger: Logger, step: int, figures: dict[str, float], histograms: dict[str, Histogram]) -> None:
+        with self._excused(logger, logger.name, step):
+            logger.write(step, figures, histograms)
+
+    def _warn_of_keys(self, count: int) -> None:
+        if count >= MANY_KEYS and not self._occurrences["keys"]:
+            self._occurrences["keys"] += 1
+            _warn(
+                f"watch is about to send {count:,} keys a step to {' and '.join(one.name for one in self._loggers)}, "
+                "which slows the step and the dashboard. Pass by='layer' or a depth such as by=2, or a larger every=."
+            )
 
     @contextlib.contextmanager
     def _excused(self, output: object, name: str, step: int) -> Iterator[None]:

@@ -107,6 +107,11 @@ class Tally:
         self._count = count
         self._reached = call.share(micro < count for micro in range(_MOST_MICRO_BATCHES - 1, -1, -1))
 
+    @property
+    def needs_other_groups(self) -> bool:
+        """Whether finishing communicates over other process groups than the call's."""
+        return any(some[0].placement.summed_over for some in self._records.values())
+
     def finish(self) -> Tallied:
         device, count = self._ranks.device, sum(self._reached.resolve())
         table = torch.zeros(3, joint_size(self._axes), count, dtype=torch.float64, device=device)

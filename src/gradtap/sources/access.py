@@ -39,6 +39,10 @@ class Access:
         """For each entry, whether pieces must still be summed to get its value."""
         return self._unreduced.resolve()
 
+    def take_as_reduced(self) -> None:
+        """Before the agreement, for a caller that has put reduced pieces in the place of all others."""
+        self._unreduced.mask = 0
+
     def place(self, at: int) -> Placement:
         """Where this rank's piece of an entry with a slot lies, or would. A DTensor's gradient may lie elsewhere than
         its parameter."""

@@ -79,7 +79,7 @@ class Lifecycle:
         """Counts the steps since attaching. Unlike `steps`, it is alike on all ranks whatever checkpoints they load."""
         self._steps = self._counted = self._this_step = 0
         self._counter: Callable[[], int] | None = None
-        self._skip = self._in_after_backward = False
+        self._skip, self._in_after_backward = "", False
         self._failure: Exception | None = None
         self._warned: set[str] = set()
 
@@ -102,7 +102,7 @@ class Lifecycle:
         if event is not Event.STEP_ANNOUNCED:
             self.is_settled = event in (Event.BACKWARD_ENDED, Event.SETTLED)
         if before in _IN_STEP and after is Phase.BACKWARD:
-            self._skip = False
+            self._skip = ""
         if event is Event.CLEARED:
             self._engine.backward.forget()
         elif event in (Event.STEP_ENDED, Event.STEP_ABANDONED):
@@ -118,12 +118,12 @@ class Lifecycle:
 
     # The step
 
-    def skip_step(self) -> None:
-        self._skip = True
+    def skip_step(self, reason: str = "skip_step") -> None:
+        self._skip = self._skip or reason
 
     @property
-    def skips(self) -> bool:
-        """Whether the coming step, or the one under way, is skipped."""
+    def skipped(self) -> str:
+        """Why the coming step, or the one under way, is skipped, if it is."""
         return self._skip
 
     def prepare_step(self) -> None:
@@ -191,7 +191,7 @@ class Lifecycle:
         self._counted = self._counter() if self._counter else 0
         self._steps = self._this_step + 1
         self.clock.tick()
-        self.backwards, self._skip = 0, False
+        self.backwards, self._skip = 0, ""
         self._engine.backward.forget()
         self._engine.step_ended()
 

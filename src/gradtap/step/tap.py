@@ -54,6 +54,10 @@ class Binding:
     catalog: Catalog
     lifecycle: Lifecycle
     snapshots: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    token: int = 0
+    """A random number that all ranks share, once they have finished attaching."""
+    asides: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers the connections that other threads make between the ranks."""
     checked_at: int = -1
     """The lifecycle's count of transitions when the model was last found unchanged."""
     reduction_check: ReductionCheck = field(default_factory=ReductionCheck)
@@ -203,9 +207,13 @@ class Tap:
     def records_norms(self) -> bool:
         return bool(self._for_norms)
 
+    @property
+    def records_sketches(self) -> bool:
+        return bool(self._for_sketches)
+
     def _instruct_ledger(self) -> None:
         if self._binding:
-            self._binding.ledger.record(norms=self.records_norms, sketches=bool(self._for_sketches))
+            self._binding.ledger.record(norms=self.records_norms, sketches=self.records_sketches)
 
     # Recording updates
 

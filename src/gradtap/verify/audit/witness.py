@@ -102,6 +102,7 @@ class Witness:
     def __init__(self, view: View) -> None:
         self._view, self._tap = view, view.tap
         self._others: Any = None
+        self._weights: Sample | None = None
         self.begin()
 
     def begin(self) -> None:
@@ -144,7 +145,7 @@ class Witness:
         tap, evidence, entries = self._tap, self.evidence, self.evidence.entries
         if tap.lifecycle.phase is not Phase.STEPPING:  # A hook has raised, and the script may try again.
             return
-        evidence.is_skipped = tap.lifecycle.skips
+        evidence.is_skipped = bool(tap.lifecycle.skipped)
         if evidence.announced is None:
             return
         with self._excused():
@@ -159,7 +160,7 @@ class Witness:
         with contextlib.suppress(GradtapError):
             weights = Sample(self._tap.weights, sampled(entries), self._tap.engine.device)
             self.evidence.is_probing |= self._weights is not None and not weights.equals(self._weights)
-            self._weights: Sample | None = weights
+            self._weights = weights
         if self._others is None:
             evidence = self.evidence
             self._others = register_optimizer_step_post_hook(lambda *_: setattr(evidence, "is_probing", True))

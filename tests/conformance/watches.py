@@ -1,0 +1,30 @@
+"""`watch`, in the foreground and in the background, against the calls. It joins the run of test_reads.py."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+import gradtap
+from gradtap.monitor.log import read_log
+
+
+class Watches:
+    def __init__(self, grads):
+        self._home, self._norms = tempfile.TemporaryDirectory(), []
+        self._folders = [Path(self._home.name, name) for name in ("foreground", "background")]
+        self._handles = [gradtap.watch(grads, folder, background=bool(at)) for at, folder in enumerate(self._folders)]
+        self._handles.append(grads.before_step(lambda grads: self._norms.append(grads.norms())))
+
+    def check(self, run):
+        for handle in self._handles:
+            handle.remove()
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            for folder in self._folders:
+                records = read_log(folder).records
+                assert [record.step for record in records] == list(range(run.steps)), folder.name
+                for record, norms in zip(records, self._norms, strict=True):
+                    logged = {name: norm * record.clip for name, norm in zip(record.names, record.norms, strict=True)}
+                    assert logged == pytest.approx(norms, rel=run.tolerance), folder.name
+        self._home.cleanup()

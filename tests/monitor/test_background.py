@@ -1,0 +1,183 @@
+"""`watch(background=True)`: the same log, with nothing for the training thread to wait for."""
+
+import contextlib
+import math
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_value_
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import gradtap
+from gradtap.comm import aside
+from gradtap.comm.agreement import Channel
+from gradtap.monitor import deferred
+from gradtap.monitor.log import LogWriter, read_log
+from tests.harness.ranks import on_ranks
+from tests.monitor.common import Loop, logged_steps, strict_lines, tiny_model, told
+from tests.monitor.test_clipping import assert_logged, by_norm, norm_of, train
+
+pytestmark = pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")
+
+
+def on_ddp():
+    loop = Loop(DistributedDataParallel(tiny_model()))
+    torch.manual_seed(dist.get_rank())
+    return loop
+
+
+def without_time(directory):
+    return [{**line, "time": 0} for line in strict_lines(directory)]
+
+
+class NoReading(TorchDispatchMode):
+    """On a GPU, these operations make the host wait for the device. A mode sees only the thread that entered it."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert not any(word in str(operation) for word in ("_local_scalar_dense", "aten.equal", "nonzero.", "c10d"))
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.quick
+@on_ranks(3)
+def test_it_writes_what_the_foreground_writes(tmp_path):
+    options = {"histograms": True, "ratios": True, "updates": True, "noise": 32, "by": "layer"}
+    for background in (False, True):
+        loop = on_ddp()
+        handle = gradtap.watch(loop.grads, tmp_path / str(background), 2, background=background, **options)
+        loop.train(4)
+        loop.train(factor=math.nan if dist.get_rank() == 1 else 1.0)
+        handle.remove()
+    if dist.get_rank() == 0:
+        assert logged_steps(tmp_path / "True") == [0, 2, 4]
+        assert without_time(tmp_path / "True") == without_time(tmp_path / "False")
+
+
+@on_ranks(2)
+def test_the_training_thread_waits_for_nothing(tmp_path):
+    loop, disk, append = on_ddp(), threading.Event(), LogWriter.append
+    LogWriter.append = lambda *arguments: (disk.wait(), append(*arguments))
+    Channel.agree = None
+    handle = gradtap.watch(loop.grads, tmp_path, background=True)
+    for _ in range(5):
+        loop.model(torch.randn(32, 4)).square().mean().backward()
+        by_norm(loop)
+        if dist.get_rank() == 1:  # The first rank must get through its step before this one begins its own.
+            dist.barrier()
+        with NoReading():
+            loop.optimizer.step()
+        if dist.get_rank() == 0:
+            dist.barrier()
+        loop.optimizer.zero_grad()
+    assert not list(tmp_path.iterdir())
+    dist.barrier()
+    disk.set()
+    handle.remove()
+    assert dist.get_rank() or logged_steps(tmp_path) == list(range(5))
+
+
+@on_ranks(0)
+def test_each_way_to_clip(tmp_path):
+    ways = {
+        "by norm": (by_norm, [2, 2, 3, 1]),
+        "by value": (lambda loop: clip_grad_value_(loop.model.parameters(), 0.05), [2, 2, 2]),
+        "not at all": (lambda loop: None, [1, 3]),
+    }
+    for is_scaled in (False, True):
+        for name, (treat, micro_batches) in ways.items():
+            loop = Loop(scaler=torch.amp.GradScaler("cpu") if is_scaled else None)
+            directory = tmp_path / f"{name} {is_scaled}"
+            handle = gradtap.watch(loop.grads, directory, background=True)
+            with told() as texts:
+                norms = train(loop, treat, micro_batches)
+                handle.remove()
+            assert texts == []
+            assert_logged(directory, norms)
+
+
+@on_ranks(2)
+def test_a_gradient_that_the_script_averages_itself(tmp_path):
+    for limit in (deferred.UNREDUCED_BYTES, 0):
+        deferred.UNREDUCED_BYTES, loop = limit, on_ddp()
+        handle = gradtap.watch(loop.grads, tmp_path / str(limit), background=True)
+        with loop.model.no_sync():
+            loop.model(torch.randn(32, 4)).square().mean().backward()
+        for parameter in loop.model.parameters():
+            dist.all_reduce(parameter.grad.div_(2))
+        norm = norm_of(loop.model)
+        loop.optimizer.step()
+        loop.optimizer.zero_grad(set_to_none=False)
+        handle.remove()
+        assert dist.get_rank() or strict_lines(tmp_path / str(limit))[1]["norm"] == pytest.approx(norm)
+
+
+@on_ranks(2)
+def test_ranks_with_uneven_inputs_are_never_paired_wrongly(tmp_path):
+    loop = on_ddp()
+    handle = gradtap.watch(loop.grads, tmp_path, background=True)
+    for steps in (4 - 2 * dist.get_rank(), 2):
+        with Join([loop.model]):
+            loop.train(steps)
+    handle.remove()
+    if dist.get_rank() == 0:
+        records = read_log(tmp_path).records
+        assert [(record.step, record.gap) for record in records] == [(0, 0), (1, 0), (4, 2), (5, 0)]
+        for record in records:
+            assert list(record.norms) == pytest.approx(list(loop.norms[record.step].values()))
+
+
+@on_ranks(2)
+def test_without_connections_of_its_own_it_comes_to_the_foreground(tmp_path):
+    def refuse(_):
+        raise RuntimeError("no interface")
+
+    aside.RanksAside.connect, loop = refuse, on_ddp()
+    handle = gradtap.watch(loop.grads, tmp_path, background=True)
+    with told() as texts:
+        loop.train()
+        while not handle._gear.courier.is_broken:
+            time.sleep(0.01)
+        loop.train(2)
+    assert "leaves the background" in texts[0]
+    assert dist.get_rank() or logged_steps(tmp_path) == [1, 2]
+
+
+CRASHING = """
+import sys, time, torch, gradtap
+from gradtap.monitor.log import LogWriter
+append = LogWriter.append
+LogWriter.append = lambda *arguments: (time.sleep(0.05), append(*arguments))
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+gradtap.watch(gradtap.attach(model, optimizer), sys.argv[1], background=True)
+for _ in range(10):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+raise SystemExit(3)
+"""
+
+
+def test_nothing_is_lost_at_exit(tmp_path):
+    assert subprocess.run([sys.executable, "-c", CRASHING, tmp_path], check=False).returncode == 3
+    assert logged_steps(tmp_path) == list(range(10))
+
+
+@on_ranks(0)
+def test_thousands_of_keys_are_warned_of(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    for by, count in ((None, 1), (lambda name: "all", 0)):
+        model = nn.Sequential(nn.Linear(4, 2), *(nn.Linear(2, 2) for _ in range(260)))
+        loop = Loop(model)
+        with told() as texts, contextlib.closing(SummaryWriter(tmp_path / "board")) as writer:
+            gradtap.watch(loop.grads, tmp_path / str(count), to=writer, by=by, ratios=True)
+            loop.train(2)
+        assert len(texts) == count and all("keys a step to TensorBoard" in text and "by=" in text for text in texts)

@@ -1,0 +1,100 @@
+"""`guard` skips spikes and NaNs, on all ranks alike, and nothing else."""
+
+import copy
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import gradtap
+from tests.harness.ranks import on_ranks, run_on_ranks
+from tests.harness.run import Run
+from tests.monitor.common import Loop, strict_lines, told
+from tests.monitor.test_watch import SETUPS
+
+pytestmark = pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")
+
+
+def weights_of(loop):
+    return torch.nn.utils.parameters_to_vector(loop.model.parameters()).detach().clone()
+
+
+@pytest.mark.quick
+@on_ranks(0)
+def test_it_skips_a_spike_behind_the_clipping_and_a_nan_and_logs_them(tmp_path):
+    loop = Loop()
+    gradtap.watch(loop.grads, tmp_path)
+    guard = gradtap.guard(loop.grads)
+    with told() as texts:
+        for step in range(20):
+            before, factor = weights_of(loop), {14: 30.0, 17: math.nan}.get(step, 1.0)
+            ((loop.model(torch.randn(32, 4)) - 1).square().mean() * factor).backward()
+            torch.nn.utils.clip_grad_norm_(loop.model.parameters(), 0.1)
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+            assert torch.equal(before, weights_of(loop)) == (factor != 1)
+    assert guard.skipped == [line["step"] for line in strict_lines(tmp_path)[1:] if "skipped" in line] == [14, 17]
+    assert sum(text.startswith("guard skips step") for text in texts) == 2
+    guard.remove()
+    loop.train(factor=30.0)
+    assert guard.skipped == [14, 17]
+
+
+@pytest.mark.quick
+@on_ranks(0)
+def test_a_new_level_does_not_stop_the_training():
+    for factors in ([50.0] * 30, [50.0, 1.0] * 15):
+        loop = Loop()
+        guard = gradtap.guard(loop.grads, sigma=4)
+        loop.train(40)
+        for factor in factors:
+            loop.train(factor=factor)
+        loop.train(factor=5000.0)
+        assert len(guard.skipped) == 6 and guard.skipped[-1] == 70, guard.skipped
+
+
+@on_ranks(0)
+def test_an_overflow_is_left_to_the_scaler():
+    loop = Loop(scaler=torch.amp.GradScaler("cpu", init_scale=2.0**24))
+    guard, before = gradtap.guard(loop.grads), weights_of(loop)
+    loop.train(15)
+    assert guard.skipped == [] and loop.scaler.get_scale() < 2.0**20 and not torch.equal(before, weights_of(loop))
+
+
+@on_ranks(0)
+def test_a_history_of_format_1_and_bad_arguments():
+    loop = Loop()
+    guard, state = gradtap.guard(loop.grads, window=2), copy.deepcopy(loop.optimizer.state_dict())
+    state["param_groups"][0]["gradtap_guard"] = '{"version": 1, "applied": [0.001, 0.002], "recent": [[0.002, false]]}'
+    loop.optimizer.load_state_dict(state)
+    loop.train()
+    assert guard.skipped == [0]
+    for options in ({"sigma": 0}, {"sigma": "6"}, {"window": 1}, {"window": 2.5}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            gradtap.guard(loop.grads, **options)
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "zero2-offload", "zero3-fp16"])
+def test_the_history_survives_the_engines_checkpoint(name, tmp_path):
+    setup = dataclasses.replace(SETUPS[name], ranks=2)
+
+    def first():
+        run = Run(setup, accumulation=1, unused=False)
+        gradtap.guard(run.grads, window=3, sigma=50)
+        for _ in range(3):
+            run.step(check=False)
+        run.job.save(tmp_path)
+
+    def second():
+        run = Run(setup, accumulation=1, unused=False)
+        run.grads.before_step(lambda grads: grads.scale_(100.0))
+        guard = gradtap.guard(run.grads, window=3, sigma=50)
+        run.job.load(tmp_path)
+        before = run.grads.weights.gather()
+        run.step(check=False)
+        assert all(torch.equal(before[name], weight) for name, weight in run.grads.weights.gather().items())
+        return guard.skipped
+
+    run_on_ranks(first, 2)
+    assert run_on_ranks(second, 2) == [[3], [3]]
