@@ -75,7 +75,9 @@ def main():
         directory = Path(name)
         report = arguments.keep or directory / "report.html"
         planted = write_log(directory, arguments.parameters, arguments.steps)
-        process = subprocess.Popen([sys.executable, "-m", "gradtap", "report", directory, "-o", report])
+        process = subprocess.Popen(
+            [sys.executable, "-m", "gradtap", "report", directory, "-o", report], stdout=subprocess.DEVNULL
+        )
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit("gradtap report failed")

@@ -1,14 +1,23 @@
-"""`gradtap report`: gradient logs as one HTML file that opens offline."""
+"""`gradtap report`: the findings of gradient logs, and one HTML file that opens offline."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import importlib.util
+import itertools
+import json
 import os
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gradtap.cli.as_json import jsonable
 from gradtap.errors import BadValueError, GradtapError
+from gradtap.monitor.finding import Finding
+from gradtap.monitor.log import read_log
+from gradtap.monitor.report.review import BADGES, UNFOLDED, Review, labels_for, review
+from gradtap.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,26 +28,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIRECTORY",
         help="a directory that gradtap.watch wrote to, or its gradients.jsonl; several are overlaid",
     )
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the page (default: report.html)")
     parser.add_argument(
-        "-o", "--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: %(default)s"
+        "--json", action="store_true", help="print all findings as JSON; a page is written only with -o"
     )
 
 
 def main(arguments: argparse.Namespace) -> int:
+    paths = list(dict.fromkeys(arguments.runs))
+    runs = list(zip(paths, labels_for(paths), strict=True))
+    output = arguments.output or (None if arguments.json else Path("report.html"))
+    reviews, size = _draw(runs, output) if output else ([review(read_log(path), label) for path, label in runs], 0)
+    if arguments.json:
+        found = [_run_as_json(path, one) for path, one in zip(paths, reviews, strict=True)]
+        print(json.dumps(jsonable({"format_version": 1, "page": output and str(output), "runs": found}), indent=2))
+        return 0
+    lines = [*itertools.chain.from_iterable(map(_lines, reviews)), f"Wrote {output} ({size / 1e6:.1f} MB)."]
+    encoding = sys.stdout.encoding or "utf-8"  # A name may have letters that the terminal lacks.
+    print("\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding))
+    return 0
+
+
+def _draw(runs: Sequence[tuple[Path, str]], output: Path) -> tuple[Sequence[Review], int]:
+    """Writes the page, and returns its size too. Only one log is in memory at a time."""
     if missing := [name for name in ("numpy", "plotly") if importlib.util.find_spec(name) is None]:
         raise GradtapError(f"the report needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     from gradtap.monitor.report.page import build_page
+    from gradtap.monitor.report.summary import summarise
 
-    output, runs = arguments.output, list(dict.fromkeys(arguments.runs))
-    if output.suffix == ".jsonl" or os.path.realpath(output) in map(os.path.realpath, runs):
+    if output.suffix == ".jsonl" or os.path.realpath(output) in (os.path.realpath(path) for path, _ in runs):
         raise BadValueError(f"-o {output} would put the page in the place of a log. Name an .html file.")
-    page = build_page(runs)
+    summaries = [summarise(read_log(path), label, len(runs)) for path, label in runs]
+    page = build_page(summaries).encode(errors="replace")
     try:
-        _write(output, page.encode(errors="replace"))
+        _write(output, page)
     except OSError as error:
         raise BadValueError(f"cannot write {output}: {error.strerror or error}.") from error
-    print(f"Wrote {output} ({len(page) / 1e6:.1f} MB).")
-    return 0
+    return summaries, len(page)
+
+
+def _lines(run: Review) -> Iterator[str]:
+    yield f"{run.label}: {run.facts}"
+    width = max((len(BADGES[remark.kind]) for remark in run.remarks), default=0)
+    for kind, alike in itertools.groupby(run.remarks, lambda remark: remark.kind):
+        texts = [remark.text for remark in alike]
+        yield from (f"  {BADGES[kind]:{width}}  {text}" for text in texts[:UNFOLDED])
+        if len(texts) > UNFOLDED:
+            count = sum(finding.kind == kind for finding in run.findings) or len(texts)
+            yield f"  {'':{width}}  The page and --json have {count - UNFOLDED:,} more of this kind."
+    yield ""
+
+
+def _run_as_json(path: Path, run: Review) -> dict[str, object]:
+    findings = [_finding_as_json(finding) for finding in sorted(run.findings, key=lambda finding: finding.first)]
+    notes = [remark.text for remark in run.remarks if remark.kind in ("clip", "note", "trend")]
+    return {"label": run.label, "path": str(path), "findings": findings, "notes": notes}
+
+
+def _finding_as_json(finding: Finding) -> dict[str, object]:
+    found: dict[str, object] = {"kind": finding.kind, "first": finding.first, "last": finding.last}
+    if finding.kind == "spike":
+        found |= {"peak": finding.peak, "times": finding.size[1], "in_total": finding.size[0]}
+    elif finding.kind in ("nonfinite", "overflow"):
+        found |= {"began_in": finding.names[: finding.began_in]}
+    elif finding.kind == "audit":
+        found |= {"audit_kind": finding.audit_kind}
+    if source := finding.source:
+        found |= {"largest": {"step": source.step, **source.largest._asdict(), "stands_out": source.stands_out}}
+    return {**found, "message": str(finding), "names": finding.names}
 
 
 def _write(path: Path, data: bytes) -> None:

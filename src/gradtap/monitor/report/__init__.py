@@ -1,1 +1,1 @@
-"""One offline HTML page from gradient logs. Needs the `report` extra."""
+"""What `gradtap report` says and draws of gradient logs. All but `review` needs the `report` extra."""

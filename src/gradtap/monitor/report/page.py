@@ -4,36 +4,22 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
 from collections.abc import Sequence
 from html import escape
 from importlib import resources
-from pathlib import Path
 from string import Template
 
 from plotly.offline import get_plotlyjs
 
-from gradtap.monitor.log import FILE_NAME, read_log
-from gradtap.monitor.report.summary import Remark, Summary, summarise
+from gradtap.monitor.finding import split_expert
+from gradtap.monitor.report.review import BADGES, UNFOLDED, Remark
+from gradtap.monitor.report.summary import Summary
 
-BADGES = {
-    "nonfinite": "NaN / inf",
-    "spike": "spike",
-    "absent": "absent",
-    "zero": "zero",
-    "overflow": "overflow",
-    "clip": "clipping",
-    "note": "log",
-    "fine": "fine",
-    "trend": "trend",
-}
-UNFOLDED = 3
-"""How many remarks of one kind show before the rest are folded away."""
+SCRIPTS = ("data.js", "state.js", "plots.js", "curves.js", "heat.js", "parameter.js", "table.js", "controls.js")
+"""They become one script, in which each uses only those before it."""
 
 
-def build_page(paths: Sequence[Path]) -> str:
-    """The report on some logs or their directories. Only one log is in memory at a time."""
-    runs = [summarise(read_log(path), label, len(paths)) for path, label in zip(paths, _labels(paths), strict=True)]
+def build_page(runs: Sequence[Summary]) -> str:
     data = json.dumps({"badges": BADGES, "runs": [run.drawing for run in runs]}, separators=(",", ":"), allow_nan=False)
     return Template(_asset("page.html")).substitute(
         title=escape(", ".join(run.label for run in runs)),
@@ -41,36 +27,30 @@ def build_page(paths: Sequence[Path]) -> str:
         data=data.replace("<", "\\u003c"),  # so that no name can end the script element
         style=_asset("page.css"),
         plotly=get_plotlyjs(),
-        script=_asset("page.js"),
+        script="\n".join(['"use strict";', *map(_asset, SCRIPTS)]),
     )
 
 
 def _asset(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-
-
-def _labels(paths: Sequence[Path]) -> list[str]:
-    """The fewest last parts of the paths that tell the runs apart."""
-    homes = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 - resolve() would rename a linked run
-    homes = [home.parent if home.name == FILE_NAME else home for home in homes]
-    for depth in range(1, max(len(home.parts) for home in homes) + 1):
-        labels = [str(Path(*home.parts[-depth:])) for home in homes]
-        if len(set(labels)) == len(set(homes)):
-            break
-    return labels
+    return (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
 def _findings(run: Summary, at: int) -> str:
     blocks = []
     for _, alike in itertools.groupby(run.remarks, lambda remark: remark.kind):
-        items = list(map(_item, alike))
+        items = [_item(run, remark) for remark in alike]
         blocks += items[:UNFOLDED]
         if folded := items[UNFOLDED:]:
             blocks.append(f"<details><summary>{len(folded)} more</summary>{''.join(folded)}</details>")
-    heading = f'<h3><i class="swatch" data-run="{at}"></i>{escape(run.label)} <small>{escape(run.facts)}</small></h3>'
-    return f'<article class="run">{heading}{"".join(blocks)}</article>'
+    heading = f'<h3><i class="swatch"></i>{escape(run.label)} <small>{escape(run.facts)}</small></h3>'
+    return f'<article class="run" data-run="{at}">{heading}{"".join(blocks)}</article>'
 
 
-def _item(remark: Remark) -> str:
-    badge = f'<span class="badge {remark.kind}">{BADGES[remark.kind]}</span>'
-    return f'<p class="finding">{badge}<span>{escape(remark.text)}</span></p>'
+def _item(run: Summary, remark: Remark) -> str:
+    badge, button = f'<span class="badge {remark.kind}">{BADGES[remark.kind]}</span>', ""
+    if finding := remark.finding:
+        expert = split_expert(finding.names[0]) if finding.kind == "expert" else None
+        stop = {"kind": finding.kind, "step": finding.first, "view": run.views[finding], "owner": expert and expert[0]}
+        label = f"Show {BADGES[remark.kind]} at {finding.when}"
+        button = f'<button data-stop="{escape(json.dumps(stop))}" aria-label="{label}">Show</button>'
+    return f'<p class="finding">{badge}<span>{escape(remark.text)}</span>{button}</p>'

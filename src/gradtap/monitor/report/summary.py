@@ -1,69 +1,164 @@
-"""What the page says and draws of one run."""
+"""What the page draws of one run. assets/data.js reads it."""
 
 from __future__ import annotations
 
+import bisect
 import math
-import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from gradtap.monitor.findings import Finding, findings_of
+import numpy as np
+
+from gradtap.monitor.finding import Finding, split_expert
 from gradtap.monitor.log import Log
 from gradtap.monitor.record import Record
-from gradtap.monitor.report.thinning import span_edges, thin_rows, thin_total
-from gradtap.text import listed, plural
+from gradtap.monitor.report.review import BADGES, Review, review
+from gradtap.monitor.report.signals import signals_of
+from gradtap.monitor.report.thinning import Columns, medians, span_edges, thin
 
 CELLS = 1_100_000
 """The values that all runs' curves and heat maps share. Each takes 11 bytes of the page."""
+EXPERT_CELLS = CLOSE_UP_CELLS = CELLS // 4
 TOTAL_POINTS = 20_000
+SIGNAL_POINTS = 2000
 ROW_POINTS = 600
 """Few enough that each column of the heat map gets a pixel, or the screen would drop what thinning kept."""
-MOST_OF_A_KIND = 200
+AROUND = 15
+"""How many records are shown on each side of a finding."""
 
-
-class Remark(NamedTuple):
-    kind: str
-    text: str
+_RATIOS = {"update": "updates", "surprise": "surprises"}
+_SUDDEN = ("nonfinite", "spike", "skipped", "overflow")
 
 
 @dataclass
-class Summary:
-    label: str
-    facts: str
-    remarks: list[Remark]
-    """The gravest first."""
+class Summary(Review):
     drawing: dict[str, Any]
-    """What page.js reads."""
+    views: dict[Finding, tuple[int, int]]
+    """For each finding that has a remark, the first and the last step to show."""
 
 
 def summarise(log: Log, label: str, runs: int) -> Summary:
     """`runs` is how many share the page."""
-    records, findings = log.records, findings_of(log.records)
-    rows, layers = thin_rows(records, CELLS // runs, ROW_POINTS)
-    flags = defaultdict(set)
-    for finding in findings:
-        if finding.kind != "overflow":
-            for name in finding.names:
-                flags[name].add(finding.kind)
-    drawing = {
+    records, said, tables = log.records, review(log, label), _Tables(log.records)
+    findings, columns = said.findings, tables.columns
+    around = {remark.finding: _around(records, remark.finding) for remark in said.remarks if remark.finding}
+    spans = min(ROW_POINTS, max(CELLS // runs // tables.width, 1))
+    sudden = [some for finding, some in around.items() if finding.kind in _SUDDEN] if spans < len(records) else []
+    spiking = {step for one in findings if one.size[0] for step in _steps_of(records, one)}
+
+    drawing = tables.thinned(records, spans, min(TOTAL_POINTS, CELLS // 10 // runs))
+    drawing["total"] |= {"names": tables.totals}
+    drawing["rows"] |= {"names": columns.rows, "medians": medians(records, columns.row_norms)}
+    drawing["layers"] |= {"names": columns.layers, "medians": medians(records, columns.layer_norms)}
+    drawing |= {
         "label": label,
-        "records": len(records),
-        "total": thin_total(records, min(TOTAL_POINTS, CELLS // 10 // runs)).for_page(),
-        "rows": rows.for_page(),
-        "layers": layers.for_page(),
-        "edges": span_edges(records, rows.values.shape[1]),
-        "events": [[finding.kind, finding.first, finding.last] for finding in findings if _shows_in_total(finding)],
-        "flags": [sorted(flags.get(name, ())) for name in rows.names],
+        "closeUps": tables.close_ups(sudden, CLOSE_UP_CELLS // runs),
+        "signals": signals_of(records, spiking, SIGNAL_POINTS),
+        "experts": _experts(records, columns, findings, EXPERT_CELLS // runs),
+        "events": [_event(finding) for finding in findings if _shows_in_total(finding)],
+        "flags": _flags(findings, columns.rows),
         "latestStep": log.latest_step,
-        "latest": [_latest(log.latest.get(name, {})) for name in rows.names],
+        "latest": [_latest(log.latest.get(name, {})) for name in columns.rows],
     }
-    return Summary(label, _facts(log, len(rows.names)), list(_remarks(log, findings)), drawing)
+    views = {finding: (some[0].step, some[-1].step) for finding, some in around.items()}
+    return Summary(label, said.facts, findings, said.remarks, drawing, views)
+
+
+class _Tables:
+    """All that is drawn for the total, the rows and the layers, of the whole run or of a few of its steps."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.columns = Columns(records)
+        self.totals = ["total", "clipped"] if any(record.clip != 1 for record in records) else ["total"]
+        self._ratios = {key: field for key, field in _RATIOS.items() if any(getattr(one, field) for one in records)}
+        self.width = max((len(self.columns.rows) + len(self.columns.layers)) * (1 + len(self._ratios)), 1)
+        """How many values a span takes."""
+
+    def thinned(self, records: Sequence[Record], spans: int, total_points: int) -> dict[str, Any]:
+        columns, count = self.columns, len(self.totals)
+        tables = {
+            "records": len(records),
+            "edges": span_edges(records, spans),
+            "total": thin(records, total_points, lambda one: np.array([one.norm, one.norm * abs(one.clip)][:count])),
+            "rows": thin(records, spans, columns.row_norms),
+            "layers": thin(records, spans, columns.layer_norms),
+        }
+        for key, field in self._ratios.items():
+            tables[key] = {
+                "rows": thin(records, spans, partial(columns.row_ratios, field)),
+                "layers": thin(records, spans, partial(columns.layer_ratios, field)),
+            }
+        return tables
+
+    def close_ups(self, wanted: Iterable[Sequence[Record]], cells: int) -> list[dict[str, Any]]:
+        """Every step of each stretch, for as many stretches as fit into `cells` values."""
+        found = []
+        for some in {(some[0].step, some[-1].step): some for some in wanted}.values():
+            if len(some) * self.width <= cells:
+                cells -= len(some) * self.width
+                found.append(self.thinned(some, len(some), len(some)))
+        return found
+
+
+def _position(records: Sequence[Record], step: int) -> int:
+    return bisect.bisect_left(records, step, key=lambda record: record.step)
+
+
+def _steps_of(records: Sequence[Record], finding: Finding) -> list[int]:
+    return [record.step for record in records[_position(records, finding.first) : _position(records, finding.last + 1)]]
+
+
+def _around(records: Sequence[Record], finding: Finding) -> Sequence[Record]:
+    """Of a long NaN, only the beginning is of interest."""
+    first, last = _position(records, finding.first), _position(records, finding.last)
+    if finding.kind in _SUDDEN:
+        last = first if finding.peak is None else _position(records, finding.peak)
+    return records[max(first - AROUND, 0) : last + AROUND + 1]
 
 
 def _shows_in_total(finding: Finding) -> bool:
-    return finding.kind in ("nonfinite", "overflow") or finding.size[0]
+    return finding.kind in ("nonfinite", "overflow", "skipped", "audit") or finding.size[0]
+
+
+def _event(finding: Finding) -> dict[str, Any]:
+    source = finding.source
+    words = source.place if source and source.stands_out else finding.audit_kind
+    return {"kind": finding.kind, "first": finding.first, "last": finding.last, "words": words}
+
+
+def _flags(findings: Sequence[Finding], rows: Sequence[str]) -> list[list[str]]:
+    """The kinds of findings that name each row. A group gets those of the parameters under its name."""
+    flags: defaultdict[str, set[str]] = defaultdict(set)
+    known = set(rows)
+    for finding in findings:
+        origin = finding.began_in if finding.spread_until is not None else 0
+        for at, name in enumerate(finding.names if finding.kind != "overflow" else ()):
+            row = parts[0] if finding.kind == "expert" and (parts := split_expert(name)) else name
+            while row and row not in known:
+                row = row.rpartition(".")[0]
+            flags[row].update([finding.kind, "origin"] if at < origin else [finding.kind])
+    return [[kind for kind in BADGES if kind in flags[name]] for name in rows]
+
+
+def _experts(
+    records: Sequence[Record], columns: Columns, findings: Sequence[Finding], cells: int
+) -> dict[str, Any] | None:
+    if not (count := sum(columns.experts.values())):
+        return None
+    spans = min(ROW_POINTS, max(cells // count, 1))
+    # Thinning keeps the highest norm and so can hide a short death. The page draws these stretches on top.
+    dead = [
+        [*parts, finding.first, finding.ended.get(name, finding.last)]
+        for finding in findings
+        if finding.kind == "expert"
+        for name in finding.names
+        if (parts := split_expert(name))
+    ]
+    norms = thin(records, spans, columns.expert_norms)
+    return {"owners": list(columns.experts.items()), "norms": norms, "edges": span_edges(records, spans), "dead": dead}
 
 
 def _latest(row: dict[str, Any]) -> dict[str, Any]:
@@ -79,61 +174,3 @@ def _latest(row: dict[str, Any]) -> dict[str, Any]:
 
 def _is_finite(value: object) -> bool:
     return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-
-
-def _facts(log: Log, rows: int) -> str:
-    first, last, header = log.records[0], log.records[-1], log.header
-    facts = [f"steps {first.step} to {last.step}", plural(rows, "group" if last.grouped else "parameter")]
-    if len(log.records) <= last.step - first.step:
-        facts[0] += f" ({len(log.records):,} recorded)"
-    if "engine" in header and isinstance(ranks := header.get("world_size"), int):
-        facts.append(f"{header['engine']} on {plural(ranks, 'rank')}")
-    return " · ".join(facts)
-
-
-def _remarks(log: Log, findings: Sequence[Finding]) -> Iterator[Remark]:
-    of_kind = defaultdict(list)
-    for finding in findings:
-        of_kind[finding.kind].append(finding)
-    of_kind["spike"].sort(key=lambda spike: spike.size, reverse=True)
-    for kind in ("nonfinite", "spike", "absent", "zero"):
-        yield from (Remark(kind, str(finding)) for finding in of_kind[kind][:MOST_OF_A_KIND])
-        if rest := of_kind[kind][MOST_OF_A_KIND:]:
-            yield Remark(kind, f"{len(rest):,} more of this kind, at {listed([one.when for one in rest])}.")
-    if overflows := of_kind["overflow"]:
-        later = f" It came again at {listed([one.when for one in overflows[1:]])}." if overflows[1:] else ""
-        yield Remark("overflow", f"{overflows[0]}{later}")
-    yield from _clipping(log.records)
-    if not math.isfinite(log.records[-1].norm):
-        yield Remark("note", f"The log ends at step {log.records[-1].step} with a gradient that is not finite.")
-    if gaps := [record for record in log.records if record.gap]:
-        lost, steps = plural(sum(record.gap for record in gaps), "step"), listed([record.step for record in gaps])
-        yield Remark("note", f"{lost} could not be measured, just before step {steps}, and so went unchecked.")
-    if log.restarts:
-        yield Remark("note", f"The run went back to step {listed(log.restarts)}. Of a repeated step, the later counts.")
-    if log.damaged:
-        lines = f"Line{'s' * (len(log.damaged) > 1)} {listed(log.damaged)}"
-        yield Remark("note", f"{lines} of the log could not be read. A kill in the middle of a write leaves that.")
-    if not findings:
-        yield Remark("fine", "No NaN or infinity, no spike, and no parameter that stays without a gradient.")
-    if norms := [record.norm for record in log.records if math.isfinite(record.norm)]:
-        tenth = max(len(norms) // 10, 1)
-        early, late = statistics.median(norms[:tenth]), statistics.median(norms[-tenth:])
-        yield Remark("trend", f"The total norm went from about {early:.3g} at the start to {late:.3g} at the end.")
-
-
-def _clipping(records: Sequence[Record]) -> Iterator[Remark]:
-    if scaled := [record for record in records if math.isfinite(record.clip) and record.clip != 1]:
-        most = min(scaled, key=lambda record: record.clip)
-        yield Remark(
-            "clip",
-            f"The script scaled the gradient at {len(scaled):,} of {plural(len(records), 'recorded step')}, by a "
-            f"median of {statistics.median(record.clip for record in scaled):.3g}. The smallest factor was "
-            f"{most.clip:.3g}, at step {most.step}. All norms are from before that, except for the dotted curve.",
-        )
-    if unknown := [record.step for record in records if not math.isfinite(record.clip)]:
-        yield Remark(
-            "clip",
-            f"At step {listed(unknown)} the script changed the gradient by no one factor, and the norms may be from "
-            "after that.",
-        )

@@ -1,0 +1,59 @@
+"""A run in which all goes wrong that a log can tell of."""
+
+import math
+import random
+
+from gradtap.monitor.log import LogWriter, format_step
+from gradtap.monitor.record import Audited, Largest
+from gradtap.ops.contributions import NoiseScale
+from gradtap.ops.histograms import Histogram
+from gradtap.ops.statistics import Stat
+from tests.monitor.common import record
+
+PARTS = [f"self_attn.{part}_proj.{kind}" for part in "qkvo" for kind in ("weight", "bias")]
+PARTS += ["post_attention_layernorm.weight", "mlp.experts.gate_up_proj"]
+NAMES = [f"base_model.model.layers.{layer}.{part}" for layer in range(11) for part in PARTS] + ["lm_head.weight"]
+EXPERTS = "base_model.model.layers.3.mlp.experts.gate_up_proj"
+SPIKES = {30: 12.0, 60: 600.0}
+"""By step. They are in all parameters but the last."""
+DEAD, FIRST_NAN, STEPS = range(70, 82), 96, 100
+
+
+def stormy():
+    noise = random.Random(0)
+    for step in range(STEPS):
+        rise = SPIKES.get(step, 1.0)
+        norms = {name: (1 + at % 7) * 0.01 * rise * noise.uniform(0.95, 1.05) for at, name in enumerate(NAMES[:-1])}
+        norms[NAMES[-1]] = 0.01
+        if step >= FIRST_NAN:
+            norms.update(dict.fromkeys(NAMES if step > FIRST_NAN else NAMES[:1], math.nan))
+        one = record(step, norms, noise=NoiseScale(*((3.0, 100.0, 33.3) if step % 2 else (-1.0, 28.0, -28.0))))
+        one.clip = min(1.0, 1 / one.norm)
+        one.updates, one.surprises = [1e-3 * (1 + at % 3) for at in range(len(NAMES))], [rise] * len(NAMES)
+        one.largest = Largest(5, 2, 8 * rise, 1.0) if step == 60 else Largest(0, 0, 1.2 * rise, rise)
+        if step >= FIRST_NAN:
+            one.largest = Largest(6, 1, math.nan, 1.0) if step == FIRST_NAN else Largest(0, 0, math.nan, math.nan)
+        silent = (2, 4) if step in DEAD else (1,) if step in (10, 11) else ()
+        one.experts = {NAMES[9]: [0.01] * 4, EXPERTS: [0.0 if at in silent else 0.01 * (1 + at) for at in range(6)]}
+        one.zero = tuple(f"{EXPERTS}[{at}]" for at in silent)
+        one.skipped = "the norm stood 40 deviations above the recent ones" if step == 60 else ""
+        if step % 40 == 5:
+            one.findings = (Audited("replicas", f"the ranks' weights differ by {step / 100}.", (NAMES[8],)),)
+        yield one
+
+
+def calm():
+    return [record(step, dict.fromkeys(NAMES, 0.02 + 0.001 * (step % 3))) for step in range(STEPS)]
+
+
+def write_with_histograms(directory, records):
+    """Only the last step with a finite norm gets histograms and ratios, since the page shows no others."""
+    records, writer = list(records), LogWriter(directory)
+    last = max(one.step for one in records if math.isfinite(one.norm))
+    counts = tuple(max(0, 2000 - 90 * (at - 28) ** 2) for at in range(len(Histogram.edges) - 1))
+    histograms = dict.fromkeys(NAMES, Histogram(counts, 0, counts, 0))
+    for one in records:
+        stats = {name: Stat(16777216, x, 0, 0, 0, x, 0, 0, 0) for name, x in zip(one.names, one.norms, strict=True)}
+        more = (dict.fromkeys(NAMES, 1.234e-4), histograms) if one.step == last else ({}, {})
+        writer.append(format_step(one, stats, *more), {"engine": "FSDP2", "world_size": 8})
+    return directory
