@@ -24,7 +24,11 @@ from gradtap.verify.plan import ACCUMULATION, BATCH_SIZE, CLIP, ENGINES, Plan
 
 def add_arguments(parser: argparse.ArgumentParser, default_precision: str) -> None:
     add = parser.add_argument
-    add("--model", metavar="MODULE:FACTORY", help="your model in place of the built-in one; see docs/checking.md")
+    add(
+        "--model",
+        metavar="MODULE:FACTORY",
+        help="your model in place of the built-in one; see docs/checking-a-config.md",
+    )
     add("--ranks", type=values.positive_int, help="default: one for each GPU, or 2 on a CPU, or torchrun's")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU for each rank")
     add("--precision", choices=TOLERANCES, help=f"default: {default_precision}")

@@ -83,8 +83,8 @@ def _quietly(hook: Callback) -> Callback:
     def run() -> None:
         try:
             hook()
-        except Exception as error:  # The script may have turned the watch's warnings into errors.
-            notes.complain(f"a step was not logged, and training goes on: {notes.reason_of(error)}")
+        except Exception as error:  # Saving makes calls that may fail.
+            notes.complain(f"a step was not recorded, and training goes on: {notes.reason_of(error)}")
 
     return run
 

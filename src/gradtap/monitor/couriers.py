@@ -155,6 +155,6 @@ class Background(Inline):
         except Exception as error:
             self._unconnected = error
         while self._work.acquire() and (action := self._waiting.popleft()):
-            with contextlib.suppress(Exception), torch.no_grad():  # A script may have turned warnings into errors.
+            with contextlib.suppress(Exception), torch.no_grad():  # Whatever one step meets, the next is served.
                 action()
             action, self._done = None, self._done + 1

@@ -6,15 +6,14 @@ import json
 import math
 import statistics
 import struct
-import warnings
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
-from gradtap.errors import GradtapWarning
 from gradtap.monitor.arguments import monitored
 from gradtap.monitor.meter import Meter
+from gradtap.monitor.warning import warn
 from gradtap.ops import arguments
 from gradtap.step.callbacks import Handle
 
@@ -128,7 +127,7 @@ class Guard(Handle):
 
     def _warn(self, message: str) -> None:
         if self._view.tap.binding.ranks.rank == 0:
-            warnings.warn(message, GradtapWarning, stacklevel=2)
+            warn(message)
 
     def _groups(self) -> list[dict[str, Any]]:
         """An engine's checkpoint holds the groups of its own optimizer, or those of the one inside."""

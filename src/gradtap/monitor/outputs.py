@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
-from gradtap.errors import GradtapWarning
 from gradtap.monitor.findings import Finding, Judge
 from gradtap.monitor.log import LogWriter, format_step
 from gradtap.monitor.loggers import PREFIX, Logger
 from gradtap.monitor.record import Record
+from gradtap.monitor.warning import warn
 from gradtap.ops.histograms import Histogram
 from gradtap.ops.statistics import Stats
 from gradtap.step.tap import Binding
@@ -49,12 +48,12 @@ class Outputs:
             facts = {"engine": engine.name, "engine_version": engine.version, "world_size": binding.ranks.size}
             self._log.append(format_step(*line), facts)
         if self._log.path != path:
-            _warn(f"another watch or job has written to {path}. This watch goes on in {self._log.path}.")
+            warn(f"another watch or job has written to {path}. This watch goes on in {self._log.path}.")
 
     def tell_of_gap(self, step: int, error: Exception) -> None:
         self._occurrences["gap"] += 1
         if self._occurrences["gap"] == 1:
-            _warn(
+            warn(
                 f"watch could not measure step {step} ({type(error).__name__}: {error}) Training goes on, and later "
                 "steps are tried again. The log counts such gaps, and they are not warned of again."
             )
@@ -62,7 +61,7 @@ class Outputs:
     def tell_of_omission(self, what: str, step: int, error: Exception) -> None:
         self._occurrences[what] += 1
         if self._occurrences[what] == 1:
-            _warn(f"watch leaves {what} out of step {step}, and of any like it: {error}")
+            warn(f"watch leaves {what} out of step {step}, and of any like it: {error}")
 
     def catch_up(self, steps: float) -> None:
         """On the training thread: send the figures of some steps to the loggers that the script itself uses."""
@@ -105,7 +104,7 @@ class Outputs:
     def _warn_of_keys(self, count: int) -> None:
         if count >= MANY_KEYS and not self._occurrences["keys"]:
             self._occurrences["keys"] += 1
-            _warn(
+            warn(
                 f"watch is about to send {count:,} keys a step to {' and '.join(one.name for one in self._loggers)}, "
                 "which slows the step and the dashboard. Pass by='layer' or a depth such as by=2, or a larger every=."
             )
@@ -118,7 +117,7 @@ class Outputs:
             self._occurrences[output] += 1
             if math.log10(count := self._occurrences[output]).is_integer():
                 lost = f", the {count:,}th that is lost" if count > 1 else ""
-                _warn(
+                warn(
                     f"watch could not write step {step} to {name}{lost} ({type(error).__name__}: {error}). Training "
                     "goes on, and later steps are tried again."
                 )
@@ -128,12 +127,8 @@ class Outputs:
         count = self._occurrences[finding.kind]
         if finding.kind == "overflow":
             if count == 1:
-                _warn(f"{finding} Later routine overflows go to the log alone.")
+                warn(f"{finding} Later routine overflows go to the log alone.")
         elif count < 8:
-            _warn(str(finding))
+            warn(str(finding))
         elif count.bit_count() == 1:
-            _warn(f"{finding} That makes {count} of this kind; the next warning comes at {2 * count}.")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, GradtapWarning, stacklevel=2)
+            warn(f"{finding} That makes {count} of this kind; the next warning comes at {2 * count}.")

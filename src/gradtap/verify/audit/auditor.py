@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,10 +12,10 @@ from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
 from gradtap.comm.clock import Clock
 from gradtap.engines.events import Phase
-from gradtap.errors import GradtapWarning
 from gradtap.layout.axes import joint_size
 from gradtap.layout.catalog import Entry
 from gradtap.monitor.arguments import monitored
+from gradtap.monitor.warning import warn
 from gradtap.ops import arguments
 from gradtap.step.callbacks import Handle
 from gradtap.step.tap import Remark
@@ -275,5 +273,4 @@ class Audit(Handle):
 
     def _warn(self, message: str) -> None:
         if self._view.tap.binding.ranks.rank == 0:
-            with contextlib.suppress(GradtapWarning):  # A script that turns warnings into errors must train on too.
-                warnings.warn(message, GradtapWarning, stacklevel=2)
+            warn(message)
