@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser, default_precision: str) -> No
     add(
         "--model",
         metavar="MODULE:FACTORY",
-        help="your model in place of the built-in one; see docs/checking-a-config.md",
+        help="your model, not the built-in one; see docs/checking-a-config.md",
     )
     add("--ranks", type=values.positive_int, help="default: one for each GPU, or 2 on a CPU, or torchrun's")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU for each rank")
