@@ -105,5 +105,5 @@ def edit_state_and_weights(run, folder):
     weights.copy_(gradtap.load(folder / "weights"))
     assert_all_close(wholes(weights), run.weights, 0)
     for name, p in run.parameters.items():
-        if state := run.optimizer.state.get(p):
+        if "exp_avg" in (state := run.optimizer.state.get(p, {})):
             state["exp_avg"] = 3 * mixed(name, state["exp_avg"])

@@ -140,7 +140,8 @@ def test_reads_match_one_process(setup):
     run.step(None if "between" in setup.lacks else run.check_gradients, at_the_end)
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
     check_updates(run, before)
-    check_state(run)
+    if "state" not in setup.lacks:
+        check_state(run)
 
 
 @conforms("gradient", "reduced", depth=0, where=lambda setup: GPU and (setup.depth == 2 or "offload" in setup.name))

@@ -1,4 +1,4 @@
-"""What the conformance suite leaves out of Muon, Ulysses and AutoEP, and their further variants."""
+"""What the conformance suite leaves out of Muon, Ulysses and AutoEP."""
 
 import deepspeed
 import pytest
@@ -8,8 +8,7 @@ from deepspeed.moe.layer import MoE
 from torch import nn
 
 import gradtap
-from tests.conformance import test_edits, test_reads
-from tests.engines.test_deepspeed import ManualBoundary, Unmanaged, read_and_edit
+from tests.engines.test_deepspeed import ManualBoundary, Unmanaged
 from tests.harness.clipping import LIMIT, check_clipping, reported
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import Run, assert_all_close
@@ -22,16 +21,11 @@ from tests.setups.deepspeed_parallel import moe_optimizer
 from tests.setups.deepspeed_ulysses import PARTS, Ulysses
 
 MODULES = deepspeed_muon, deepspeed_ulysses, deepspeed_autoep
-BY_DEFAULT = "ds-muon-zero1", "ds-muon-zero3", "ds-ulysses-zero1-mpu", "ds-autoep2-zero2"
+CHOSEN = "ds-muon-zero1", "ds-muon-zero3", "ds-ulysses-zero1-mpu", "ds-autoep2-zero2"
 
 
 @pytest.mark.parametrize(
-    "setup",
-    [
-        pytest.param(setup, id=setup.name, marks=[pytest.mark.long] * (setup.name not in BY_DEFAULT))
-        for module in MODULES
-        for setup in module.SETUPS
-    ],
+    "setup", [setup for module in MODULES for setup in module.SETUPS if setup.name in CHOSEN], ids=str
 )
 def test_hooks_watch_and_clipping(setup, tmp_path):
     def body():
@@ -51,18 +45,6 @@ def test_hooks_watch_and_clipping(setup, tmp_path):
             run.grads.detach()
             run.attach()
             check_clipping(run)
-
-    run_on_ranks(body, setup.ranks)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("setup", [setup for module in MODULES for setup in module.VARIANTS], ids=str)
-def test_variants(setup):
-    def body():
-        test_reads.test_reads_match_one_process.__wrapped__(setup)
-        read_and_edit(Run(setup, accumulation=2, clip=LIMIT))
-        if setup.precision == "fp16":
-            test_edits.test_overflow_check_sees_edits.__wrapped__(setup)
 
     run_on_ranks(body, setup.ranks)
 
@@ -133,6 +115,22 @@ def test_muon_and_edits_at_unusual_moments():
     run.job.step()
     run.attach()
     run.finish()
+
+
+@on_ranks(3)
+def test_an_edit_of_the_momentum_reaches_the_update():
+    """Before backward, and after it, when the engine has already run Muon on the old momentum."""
+    run = Run(muon("", 2), accumulation=1)
+
+    def reverse_rows():
+        run.grads.state("momentum_buffer").transform_(lambda name, value: value.flip(0)).scale_(2.0)
+        for buffer in run.optimizer.momenta.values():
+            buffer.copy_(2 * buffer.flip(0))
+
+    run.step()
+    reverse_rows()
+    run.step(after=reverse_rows)
+    run.step()
 
 
 class MeanOnEachRank(Ulysses):

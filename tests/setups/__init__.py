@@ -50,6 +50,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     reduced         every gradient is reduced after the last backward
     local           `local()` works then
     local-edits     an edit then moves no data
+    state           the optimizer's state is that of one process
     late-attach     the engine's state proves the phase to a new attachment
     rebuild         a process can build the engine twice
     resume          the job can `save` and `load` a checkpoint, which restores the training

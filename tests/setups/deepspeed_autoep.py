@@ -56,15 +56,13 @@ class AutoEP(DeepSpeed):
         return loss_of(model(tokens).logits, targets)
 
 
-def autoep(name, stage, precision="fp32", lacks=(), **options):
+def autoep(name, stage, precision="fp32", lacks=(), depth=-1, **options):
     lacks = frozenset({"net", "late", "checkpointing", *lacks})
-    return setup(name, stage, precision, job=AutoEP, lacks=lacks, zero=BUCKETS, **options)
+    return setup(name, stage, precision, job=AutoEP, lacks=lacks, zero=BUCKETS, depth=depth, **options)
 
 
-SETUPS = [autoep("ds-autoep2-zero2", 2, ranks=2)]
-
-# These run in tests/engines/test_deepspeed_methods.py.
-VARIANTS = [
+SETUPS = [
+    autoep("ds-autoep2-zero2", 2, ranks=2, depth=0),
     autoep("ds-autoep2", 0, ranks=2, lacks={"late-attach"}),
     # Every token goes to every expert, so that rounding cannot change the routing.
     autoep("ds-autoep2-zero1-bf16", 1, "bf16", ranks=4, top_k=4),

@@ -68,14 +68,12 @@ class Ulysses(DeepSpeed):
 
 
 def ulysses(name, stage, precision="fp32", lacks=(), **options):
-    options.setdefault("zero", BUCKETS)
+    options = {"zero": BUCKETS, "depth": -1, **options}
     return setup(name, stage, precision, job=Ulysses, lacks=frozenset({"net", *lacks}), **options)
 
 
-SETUPS = [ulysses("ds-ulysses-zero1-mpu", 1, ranks=4, mpu=True)]
-
-# These run in tests/engines/test_deepspeed_methods.py.
-VARIANTS = [
+SETUPS = [
+    ulysses("ds-ulysses-zero1-mpu", 1, ranks=4, mpu=True, depth=0),
     ulysses("ds-ulysses-zero3", 3, ranks=2),
     ulysses("ds-ulysses-zero0", 0, ranks=2, lacks={"late-attach"}),
     ulysses("ds-ulysses-zero2-fp16", 2, "fp16", ranks=4),

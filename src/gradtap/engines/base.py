@@ -133,6 +133,13 @@ class Engine(ABC, Generic[S]):
         """The part of each of `weights` that this rank's optimizer steps, and so keeps the state of."""
         return self.weights(slots)
 
+    def state_copies(self, slots: Sequence[S], key: str) -> list[Pieces]:
+        """As `gradient_copies`, for the optimizer's state."""
+        return [()] * len(slots)
+
+    def state_written(self, slots: Sequence[S], key: str) -> None:
+        """Refresh what the engine has derived from the old state ahead of the step."""
+
     # From autograd to the step
 
     @abstractmethod

@@ -71,6 +71,12 @@ class OptimizerState(EngineSource):
     def home(self, entry: Entry) -> Placement:
         return self._homes([entry])[0]
 
+    def copies(self, entries: Sequence[Entry]) -> list[Pieces]:
+        return self._ask(lambda slots: self.engine.state_copies(slots, self.key), [entry.slot for entry in entries])
+
+    def written(self, entries: Sequence[Entry]) -> None:
+        self._tell(lambda slots: self.engine.state_written(slots, self.key), entries)
+
     def _homes(self, entries: Sequence[Entry]) -> list[Placement]:
         return [piece.placement for piece in self.engine.stepped_weights([entry.held for entry in entries])]
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +18,11 @@ from gradtap.engines.deepspeed.engine import DeepSpeedSlot
 from gradtap.engines.deepspeed.zero12 import Zero12
 from gradtap.engines.events import Listener
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.state import Record
 from gradtap.errors import PhaseError
 from gradtap.layout.pieces import Piece, Pieces
+
+_MOMENTUM = "momentum_buffer"
 
 
 class Zero12Muon(Zero12):
@@ -41,14 +44,11 @@ class Zero12Muon(Zero12):
         self._reruns: dict[int, Callable[[], Any]] = {}
         self._edited: set[int] = set()
 
+    # The gradient
+
     def require_readable(self) -> None:
         super().require_readable()
-        overwritten = {group for group in self._groups if self.optimizer.averaged_gradients.get(group) is not None}
-        if overwritten - self._reruns.keys():
-            raise PhaseError(
-                f"gradtap was attached after Muon had replaced the gradient by its update ({where(self)}). Attach "
-                "before backward."
-            )
+        self._require_seen()
 
     def require_editable(self, slots: Sequence[DeepSpeedSlot]) -> None:
         super().require_editable(slots)
@@ -61,21 +61,32 @@ class Zero12Muon(Zero12):
 
     def open_gradients(self, slots: Sequence[DeepSpeedSlot]) -> None:
         super().open_gradients(slots)
-        for group in {slot.list_index for slot in slots}.intersection(self._reruns):
-            # A further backward now adds to the edited gradient, and not to what Muon has left of the old one.
-            self.optimizer.all_grad_tensors[group] = self._wholes(group)
-            self._copies.pop(group, None)
-            self._edited.add(group)
+        self._take_back(slots)
 
     def gradient_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
-        """Each rank that owns a part of a matrix runs Muon on all of it, and so must learn of the others' edits."""
-        scale, result = self.loss_scale(), []
-        for slot in slots:
-            region = slot.share.placement
-            is_cut = 0 < slot.placement.numel < math.prod(region.region)
-            wholes = self._wholes(slot.list_index) if is_cut and slot.list_index in self._groups else None
-            result.append((Piece(wholes[self._positions[id(slot.parameter)]], region, scale),) if wholes else ())
-        return list(result)
+        return self._cut_matrices(slots, self._wholes, self.loss_scale())
+
+    # The momentum
+
+    def state_records(self) -> list[Record]:
+        """The momentum is not laid out as the master weights are, so each matrix gets a record of its own."""
+        records = [record for record in super().state_records() if _MOMENTUM not in record.state]
+        momenta = {group: self._momenta(group) for group in self._groups}
+        slots = [slot for slot in self.slots if slot.at and slot.placement.numel and momenta.get(slot.list_index)]
+        for slot, master in zip(slots, self.weights(slots), strict=True):
+            whole = momenta[slot.list_index][self._positions[id(slot.parameter)]]
+            records.append(Record(master.values, {_MOMENTUM: slot.placement.in_region(whole)}))
+        return records
+
+    def state_copies(self, slots: Sequence[DeepSpeedSlot], key: str) -> list[Pieces]:
+        return self._cut_matrices(slots, self._momenta) if key == _MOMENTUM else super().state_copies(slots, key)
+
+    def state_written(self, slots: Sequence[DeepSpeedSlot], key: str) -> None:
+        if key == _MOMENTUM and self.synced:  # Muon has already run on the old momentum.
+            self._require_seen()
+            self._take_back(slots)
+
+    # The course of a step
 
     def commit_edits(self) -> None:
         for group in sorted(self._edited):
@@ -105,6 +116,43 @@ class Zero12Muon(Zero12):
             self._reruns[group] = functools.partial(self._run_muon, flatten, *args, **kwargs)
             self._edited.discard(group)
         return flatten(*args, **kwargs)
+
+    def _require_seen(self) -> None:
+        overwritten = {group for group in self._groups if self.optimizer.averaged_gradients.get(group) is not None}
+        if overwritten - self._reruns.keys():
+            raise PhaseError(
+                f"gradtap was attached after Muon had replaced the gradient by its update ({where(self)}). Attach "
+                "before backward."
+            )
+
+    def _take_back(self, slots: Sequence[DeepSpeedSlot]) -> None:
+        """Give the engine its gradient again, for the next run of Muon and for a further backward to add to."""
+        for group in {slot.list_index for slot in slots if slot.at}.intersection(self._reruns):
+            self.optimizer.all_grad_tensors[group] = self._wholes(group)
+            self._copies.pop(group, None)
+            self._edited.add(group)
+
+    def _cut_matrices(
+        self, slots: Sequence[DeepSpeedSlot], wholes_of: Callable[[int], Sequence[torch.Tensor]], scale: float = 1.0
+    ) -> list[Pieces]:
+        """Each rank that owns a part of a matrix runs Muon on all of it, and so must learn of the others' edits."""
+        wholes = {group: wholes_of(group) for group in self._groups}
+        result: list[Pieces] = []
+        for slot in slots:
+            is_cut = 0 < slot.placement.numel < slot.share.placement.numel
+            some = wholes.get(slot.list_index) if is_cut else None
+            at = self._positions.get(id(slot.parameter), 0)
+            result.append((Piece(some[at], slot.share.placement, scale),) if some else ())
+        return result
+
+    def _momenta(self, group: int) -> list[torch.Tensor]:
+        """Of the whole of each of `params_in_partition`; none until Muon has run."""
+        optimizer, matrices = self.optimizer, self.optimizer.params_in_partition[group]
+        flat = optimizer.state.get(optimizer.single_partition_of_fp32_groups[group], {}).get(_MOMENTUM)
+        if flat is None:
+            return []
+        starts = itertools.accumulate((matrix.numel() for matrix in matrices), initial=0)
+        return [flat[at : at + matrix.numel()].view_as(matrix) for at, matrix in zip(starts, matrices, strict=False)]
 
     def _wholes(self, group: int) -> list[torch.Tensor]:
         return self._copies[group] if self.synced and group in self._copies else super()._wholes(group)
