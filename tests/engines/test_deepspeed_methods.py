@@ -120,17 +120,20 @@ def test_muon_and_edits_at_unusual_moments():
 @on_ranks(3)
 def test_an_edit_of_the_momentum_reaches_the_update():
     """Before backward, and after it, when the engine has already run Muon on the old momentum."""
-    run = Run(muon("", 2), accumulation=1)
 
     def reverse_rows():
-        run.grads.state("momentum_buffer").transform_(lambda name, value: value.flip(0)).scale_(2.0)
+        momentum = run.grads.state("momentum_buffer")
+        assert_all_close(momentum.gather(), {name: run.optimizer.momenta.get(name) for name in run.parameters}, 1e-6)
+        momentum.transform_(lambda name, value: value.flip(0)).scale_(2.0)
         for buffer in run.optimizer.momenta.values():
             buffer.copy_(2 * buffer.flip(0))
 
-    run.step()
-    reverse_rows()
-    run.step(after=reverse_rows)
-    run.step()
+    for stage in (2, 3):
+        run = Run(muon("", stage), accumulation=1)
+        run.step()
+        reverse_rows()
+        run.step(after=reverse_rows)
+        run.step()
 
 
 class MeanOnEachRank(Ulysses):

@@ -40,10 +40,6 @@ class WholeMuon:
             self.parameters[name] -= LR * self.parameters[name].grad
         self.adam.step()
 
-    @property
-    def state(self):
-        return {**self.adam.state, **{self.parameters[n]: {"momentum_buffer": m} for n, m in self.momenta.items()}}
-
     def zero_grad(self):
         for parameter in self.parameters.values():
             parameter.grad = None
@@ -82,8 +78,6 @@ def muon(name, stage, precision="fp32", lacks=(), unused=True, **options):
     if stage in (1, 2) and not options.get("offload") and "engine" not in options:
         # The last backward overwrites the gradient, and a matrix that ranks share must be edited on all of them.
         lacks |= {"late-attach", "second", "local-edits"}
-    if precision == "fp16":
-        lacks |= {"state"}
     if stage == 3:
         options["zero"] = {"reduce_scatter": False, **options.get("zero", {})}  # The engine insists.
     recipe = {"clip": 0.0} if unused else {"clip": 0.0, "unused": False}
