@@ -6,14 +6,16 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from torch import nn
 
 import gradtap
 from gradtap.engines.deepspeed.settings import SECTIONS, review
-from tests.engines.test_deepspeed import initialize
+from tests.engines.test_deepspeed import initialize, read_and_edit, runs
 from tests.harness.deepspeed_settings import check_classes
 from tests.harness.ranks import on_ranks
+from tests.setups.deepspeed import FP32_SUMS
 
 ADAM = {"optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
 
@@ -36,6 +38,23 @@ def test_a_setting_that_is_in_no_class_is_named_unless_it_is_at_its_default():
     warnings.simplefilter("error", gradtap.GradtapWarning)
     quiet = {"zero": {"reduce_scatter": True}, "_comment": "a note", "gradient_dropout": {"enabled": False}}
     gradtap.attach(initialize(nn.Linear(2, 2), 1, **ADAM, **quiet))
+
+
+@pytest.mark.long
+@on_ranks(2)
+def test_followed_settings_that_no_set_up_has():
+    at_once = {"bf16": {"enabled": True, "immediate_grad_update": True}, "engine": "DeepSpeed BF16_Optimizer"}
+    retained = {"offload": True, "zero": {"retain_gpu_grad_partition_until_step": True}}
+    for run in runs(
+        (1, {**at_once, **FP32_SUMS}),
+        (2, {**retained, **FP32_SUMS}),
+        (2, {"zero": {"parameter_alignment": True}}),
+        (3, {"data_types": {"keep_in_fp32_modules": ["gain"]}}),
+        precision="bf16",
+        recipe={"accumulation": 2, "clip": 0.05},
+    ):
+        read_and_edit(run)
+    assert run.job.model.module.gain.dtype == torch.float32
 
 
 OFFLOAD = {"stage": 3, "offload_optimizer": {"device": "cpu"}}

@@ -129,12 +129,16 @@ class Engine(ABC, Generic[S]):
         """The optimizers' state, by the tensors that hold the master weights which it belongs to."""
         return records_of(self.torch_optimizers())
 
-    def require_state(self, key: str) -> None:
-        """Raise if the state under `key` is not laid out as the weights are, although its shape may say so."""
-
     def stepped_weights(self, slots: Sequence[S]) -> list[Piece]:
         """The part of each of `weights` that this rank's optimizer steps, and so keeps the state of."""
         return self.weights(slots)
+
+    def state_copies(self, slots: Sequence[S], key: str) -> list[Pieces]:
+        """As `gradient_copies`, for the optimizer's state."""
+        return [()] * len(slots)
+
+    def state_written(self, slots: Sequence[S], key: str) -> None:
+        """Refresh what the engine has derived from the old state ahead of the step."""
 
     # From autograd to the step
 
