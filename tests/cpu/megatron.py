@@ -1,9 +1,13 @@
 """Megatron Core names CUDA outright wherever it makes a tensor. Here torch takes that name to mean the CPU."""
 
+import contextlib
 import functools
+import importlib
 
 import torch
 import torch._dynamo  # it lists torch's functions on import, and must find the real ones
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 
 def install():
@@ -16,8 +20,16 @@ def install():
     torch.Tensor.type = functools.partialmethod(_type_as_on_cuda, torch.Tensor.type)
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.cuda.synchronize = lambda device=None: None
-    torch.cuda.Stream = _Stream
-    torch.cuda.current_stream = _Stream
+    torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = _Stream
+    torch.cuda.stream = contextlib.nullcontext
+    torch.cuda.get_rng_state, torch.cuda.set_rng_state = torch.get_rng_state, torch.set_rng_state
+    torch._dynamo.config.disable = True  # Megatron compiles its small functions, which takes minutes on a CPU
+    DeviceMesh.from_group = staticmethod(_mesh_on_cpu(DeviceMesh.from_group))
+    dist.all_to_all_single = _with_plain_sizes(dist.all_to_all_single)
+    dist.all_gather = _with_uneven_sizes(dist.all_gather)
+    importlib.import_module("megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp").torch = _TorchOnCpu()
+    # Without Transformer Engine, 0.16.1 leaves this name undefined, and the router looks it up all the same.
+    importlib.import_module("megatron.core.transformer.moe.moe_utils").te_general_gemm = None
 
 
 def _without_cuda(factory):
@@ -34,11 +46,50 @@ def _type_as_on_cuda(tensor, real, *args, **kwargs):
     return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
 
 
+def _mesh_on_cpu(from_group):
+    return lambda groups, device_type, **options: from_group(groups, "cpu", **options)
+
+
+def _with_plain_sizes(all_to_all):
+    """The dispatcher turns its split sizes into numbers as it takes them off the GPU, so here they stay tensors."""
+
+    def exchange(output, tensor, output_split_sizes=None, input_split_sizes=None, **options):
+        sizes = [None if some is None else list(map(int, some)) for some in (output_split_sizes, input_split_sizes)]
+        return all_to_all(output, tensor, *sizes, **options)
+
+    return exchange
+
+
+def _with_uneven_sizes(all_gather):
+    """NCCL gathers tensors of different sizes, and gloo does not."""
+
+    def gather(outputs, tensor, group=None, async_op=False):
+        if len({output.numel() for output in outputs}) == 1:
+            return all_gather(outputs, tensor, group, async_op)
+        outputs[dist.get_rank(group)].copy_(tensor)
+        for rank, output in enumerate(outputs):
+            dist.broadcast(output, group=group, group_src=rank)
+
+    return gather
+
+
+class _TorchOnCpu:
+    """Megatron-FSDP builds the name of its device from the number of the current GPU."""
+
+    def __getattr__(self, name):
+        return (lambda _: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
 class _Stream:
-    """Work on a CPU is over when its call returns, so there is nothing to wait for."""
+    """A stream, or an event. Work on a CPU is over when its call returns, so there is nothing to wait for."""
 
     def __init__(self, device=None):
         pass
 
-    def wait_stream(self, other):
+    def wait(self, other=None):
         pass
+
+    wait_stream = wait_event = synchronize = record = wait
+
+    def record_event(self):
+        return self

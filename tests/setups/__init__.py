@@ -12,7 +12,8 @@ from tests.harness.ranks import run_on_ranks
 MODULES = {
     "main": ["pytorch", "fsdp1", "fsdp2", "pytorch_parallel", "deepspeed", "deepspeed_parallel"],
     "colossalai": ["colossalai"],
-    "megatron": ["megatron"],
+    "megatron": ["megatron", "megatron_parallel"],
+    "new_megatron": ["megatron_new"],
     "old_deepspeed": ["deepspeed_old"],
 }
 

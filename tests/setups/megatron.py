@@ -1,7 +1,6 @@
 """Megatron Core: the harness's model under its DDP, and its own GPT under tensor and pipeline parallelism."""
 
 import contextlib
-import re
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 import gradtap
 from tests.cpu.megatron import install
 from tests.harness.job import LOSS_SCALE, Job, Setup
-from tests.harness.model import ADAM, make_batch, make_model
+from tests.harness.model import ADAM, Block, make_batch, make_model
 from tests.harness.ranks import GPU, device
 from tests.setups import megatron_reference as reference
 
@@ -19,6 +18,7 @@ if not GPU:
 
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
@@ -27,6 +27,7 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import TransformerLayer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -34,7 +35,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Megatron(Job):
     """Data parallelism alone, which takes any module."""
 
-    def __init__(self, recipe, precision="fp32", distributed=False, finalize="backward", ddp=(), **settings):
+    def __init__(
+        self, recipe, precision="fp32", distributed=False, finalize="backward", ddp=(), optimizer=(), **settings
+    ):
         """`finalize` says whether `finalize_model_grads` follows the last "backward" or precedes the "step"."""
         super().__init__(recipe)
         self.finalize, half = finalize, {"fp16": precision == "fp16", "bf16": precision == "bf16"}
@@ -44,6 +47,9 @@ class Megatron(Job):
                 config.tensor_model_parallel_size,
                 config.pipeline_model_parallel_size,
                 config.virtual_pipeline_model_parallel_size,
+                context_parallel_size=config.context_parallel_size,
+                expert_model_parallel_size=config.expert_model_parallel_size,
+                expert_tensor_parallel_size=config.expert_tensor_parallel_size,
                 num_distributed_optimizer_instances=dict(ddp).get("num_distributed_optimizer_instances", 1),
             )
         initialize_rng_tracker(inference_rng_tracker=True)  # there is no dropout, so it needs no state
@@ -52,9 +58,19 @@ class Megatron(Job):
         ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=distributed, bucket_size=200, **dict(ddp))
         modules = [module.to(device()) for module in self.make_chunks()]
         modules = [Float16Module(config, module) if precision != "fp32" else module for module in modules]
-        self.chunks = [DistributedDataParallel(config, ddp_config, module) for module in modules]
+        self.chunks = [self.wrap(module, ddp_config) for module in modules]
         self.model = self.chunks[0]
-        self.optimizer = self.make_optimizer(use_distributed_optimizer=distributed, **half)
+        self.optimizer = self.make_optimizer(use_distributed_optimizer=distributed, **half, **dict(optimizer))
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+
+    def wrap(self, module, ddp_config):
+        if not ddp_config.use_megatron_fsdp:
+            return DistributedDataParallel(self.config, ddp_config, module)
+        chunk = FullyShardedDataParallel(self.config, ddp_config, module, [Block, TransformerLayer], device=device())
+        with chunk.no_sync():  # until it has left this once, as each schedule does, it knows of no last micro-batch
+            pass
+        return chunk
 
     def make_config(self, **settings):
         return TransformerConfig(num_layers=1, hidden_size=4, num_attention_heads=1, **settings)
@@ -112,7 +128,7 @@ class Megatron(Job):
 class Norm(nn.RMSNorm):
     """Without Apex or Transformer Engine, Megatron has no norm for sequence parallelism. Theirs carry this mark."""
 
-    def __init__(self, config, hidden_size, eps):
+    def __init__(self, config, hidden_size, eps=reference.EPSILON):
         super().__init__(hidden_size, eps)
         for parameter in self.parameters():
             parameter.sequence_parallel = config.sequence_parallel
@@ -149,7 +165,7 @@ class Gpt(Megatron):
 
     def make_chunks(self):
         count, plain = self.config.virtual_pipeline_model_parallel_size, self.reference_model()
-        return [self._load(self._stage(stage), plain) for stage in (range(count) if count else [None])]
+        return [self._load(self.make_stage(stage), plain) for stage in (range(count) if count else [None])]
 
     def reference_model(self):
         return reference.Gpt(self.recipe, self.layers, self.tied)
@@ -181,32 +197,44 @@ class Gpt(Megatron):
         )
         return sum(losses) if losses else None
 
-    def _stage(self, virtual_stage):
-        layer = get_gpt_layer_local_spec(qk_layernorm=True)
+    def layer_spec(self, **options):
+        layer = get_gpt_layer_local_spec(qk_layernorm=True, **options)
         parts = layer.submodules
         parts.input_layernorm = parts.pre_mlp_layernorm = Norm
         parts.self_attention.submodules.q_layernorm = parts.self_attention.submodules.k_layernorm = Norm
+        return layer
+
+    def make_stage(self, virtual_stage, **options):
         count = get_num_layers_to_build(self.config, virtual_stage)
         return GPTModel(
             self.config,
-            TransformerBlockSubmodules([layer] * count, Norm),
+            TransformerBlockSubmodules([self.layer_spec()] * count, Norm),
             self.recipe.sizes[0],
             reference.LENGTH,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=virtual_stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=virtual_stage),
             share_embeddings_and_output_weights=self.tied,
             vp_stage=virtual_stage,
+            **options,
         )
 
+    def plain_name(self, stage, name):
+        """What the plain model calls a stage's parameter. Each stage has one layer."""
+        return name.replace("decoder.layers.0.", f"decoder.layers.{stage.decoder.layers[0].layer_number - 1}.")
+
     def _load(self, stage, plain):
-        """Give a stage its slices of the plain model's weights. Each stage has one layer."""
-        size, rank = self.config.tensor_model_parallel_size, parallel_state.get_tensor_model_parallel_rank()
+        """Give a stage its slices of the plain model's weights."""
         for name, parameter in stage.named_parameters():
-            whole = plain.get_parameter(re.sub(r"\.0\.", f".{stage.decoder.layers[0].layer_number - 1}.", name))
+            whole = plain.get_parameter(self.plain_name(stage, name))
+            group = (
+                parallel_state.get_expert_tensor_parallel_group()
+                if ".experts." in name
+                else parallel_state.get_tensor_model_parallel_group()
+            )
             parameter.requires_grad_(whole.requires_grad)
             for dim in (dim for dim in range(whole.dim()) if whole.shape[dim] != parameter.shape[dim]):
                 halves = whole.chunk(2 if "linear_fc1" in name else 1, dim)
-                whole = torch.cat([half.chunk(size, dim)[rank] for half in halves], dim)
+                whole = torch.cat([half.chunk(group.size(), dim)[group.rank()] for half in halves], dim)
             parameter.data.copy_(whole)
         return stage
 
@@ -222,8 +250,8 @@ def net(name, precision="fp32", *, ranks=3, depth=0, lacks=(), recipe=(), **opti
     return Setup(name, job, "Megatron Core", precision, ranks, depth, lacks=lacks, recipe=dict(recipe))
 
 
-def gpt(name, precision="fp32", *, ranks=4, depth=0, lacks=(), recipe=(), **options):
-    job, pipeline = partial(Gpt, precision=precision, **options), options.get("stages", 1) > 1
+def gpt(name, precision="fp32", *, kind=Gpt, ranks=4, depth=0, lacks=(), recipe=(), **options):
+    job, pipeline = partial(kind, precision=precision, **options), options.get("stages", 1) > 1
     lacks = frozenset({"late-attach", "checkpointing", "late", "net", "resume", *lacks})
     return Setup(name, job, "Megatron Core", precision, ranks, depth, pipeline, lacks=lacks, recipe=GPT | dict(recipe))
 

@@ -23,7 +23,13 @@ ADAPTERS = {
 }
 
 # The classes that an engine wraps a model in, by name.
-WRAPPERS = ("DeepSpeedEngine", "DistributedDataParallel", "FullyShardedDataParallel", "ModelWrapper")
+WRAPPERS = (
+    "DeepSpeedEngine",
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "ModelWrapper",
+    "_BaseDataParallel",
+)
 
 
 def detect(model: Any, optimizer: Any) -> Engine[Any]:

@@ -14,6 +14,7 @@ _WRAPPER_PARTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wr
 # These keep the model as `.module`. A user's own submodule may be called that too, so the name alone is no sign.
 _WRAPPER_CLASSES = frozenset(
     {"DataParallel", "DistributedDataParallel", "DeepSpeedEngine", "ModelWrapper", "Float16Module"}
+    | {"_BaseDataParallel", "MegatronFSDP"}
 )
 
 

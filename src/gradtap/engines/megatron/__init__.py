@@ -1,4 +1,4 @@
-"""Megatron Core: its DDP and its optimizers, with tensor, sequence and pipeline parallelism."""
+"""Megatron Core: its DDP, its FSDP and its optimizers, with tensor, context, expert and pipeline parallelism."""
 
 from __future__ import annotations
 
@@ -10,6 +10,5 @@ from gradtap.layout.names import derives_from
 
 def adapt(model: Any, optimizer: Any) -> MegatronEngine | None:
     chunks = list(model) if isinstance(model, list | tuple) else [model]
-    if derives_from(optimizer, "MegatronOptimizer") or any(derives_from(c, "_BaseDataParallel") for c in chunks):
-        return MegatronEngine(chunks, optimizer)
-    return None
+    is_wrapped = any(derives_from(chunk, "_BaseDataParallel", "MegatronFSDP") for chunk in chunks)
+    return MegatronEngine(chunks, optimizer) if is_wrapped or derives_from(optimizer, "MegatronOptimizer") else None

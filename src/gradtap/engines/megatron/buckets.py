@@ -1,20 +1,18 @@
-"""How far the gradients in one of DDP's bucket groups have been reduced. Megatron keeps no record of that."""
+"""How far the gradients that are reduced together have got. Megatron keeps no record of that."""
 
 from __future__ import annotations
 
 import enum
 import sys
 import traceback
-from typing import Any
-
-import torch
+from abc import ABC, abstractmethod
 
 from gradtap.engines.hooks import Hooks
 
 
 class Progress(enum.IntEnum):
     LOCAL = enum.auto()
-    """Each rank has its own sum."""
+    """The data-parallel ranks have sums of their own. Under FSDP, they may have added up a part of them."""
     STARTED = enum.auto()
     """The reduction over the data-parallel ranks is under way, or done."""
     FINISHED = enum.auto()
@@ -23,48 +21,39 @@ class Progress(enum.IntEnum):
     """Partial gradients have been added up over the model-parallel ranks too."""
 
 
-class Buckets:
+class Buckets(ABC):
     """The buckets that are reduced together."""
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self.progress = Progress.LOCAL if group.grad_reduce_handle is None else Progress.STARTED
-        self.cleared = False
-        """By `zero_grad_buffer`, with no backward since."""
+    progress = Progress.LOCAL
+    cleared = False
+    """By `zero_grad_buffer`, with no backward since."""
 
+    @abstractmethod
     def watch(self, hooks: Hooks) -> None:
-        # Not on the model: schedules call its methods through references that were taken before attaching.
-        hooks.after(self._group, "start_grad_sync", self._started)
-        hooks.after(self._group, "finish_grad_sync", self._finished)
-        hooks.after(self._group, "reset", self._reset)
+        """Hook what lies below the model: schedules call its methods through references from before attaching."""
 
+    @abstractmethod
     def wait_for_gradients(self) -> None:
-        self._wait("grad_reduce_handle")
-        if self.progress is Progress.STARTED and (stream := getattr(self._group, "communication_stream", None)):
-            torch.cuda.current_stream().wait_stream(stream)
+        """Make the current stream wait for the reduction, if one is under way."""
 
-    def wait_for_weights(self) -> None:
-        self._wait("param_gather_handle")
+    @abstractmethod
+    def holds_values(self) -> bool:
+        """Whether any gradient in them is not zero."""
 
-    def _wait(self, name: str) -> None:
-        # Some handles copy their result into place each time that they are waited for, which would undo an edit.
-        if (handle := getattr(self._group, name)) is not None:
-            handle.wait()
-            setattr(self._group, name, _Done())
+    def reopen(self) -> None:
+        """A backward is adding to them."""
+        self.progress, self.cleared = Progress.LOCAL, False
 
-    def _started(self) -> None:
+    def started(self) -> None:
         self.progress = Progress.STARTED
 
-    def _finished(self) -> None:
-        self.progress = Progress.FINALIZED if is_finalizing() else Progress.FINISHED
+    def finished(self) -> None:
+        # Finishing does not always start the reduction that is missing, and the gradients are then local still.
+        if self.progress is not Progress.LOCAL:
+            self.progress = Progress.FINALIZED if is_finalizing() else Progress.FINISHED
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self.progress, self.cleared = Progress.LOCAL, True
-
-
-class _Done:
-    def wait(self) -> None:
-        """It has been waited for already."""
 
 
 def is_finalizing() -> bool:

@@ -1,20 +1,27 @@
-"""How a chunk's parameters relate to those of the unsplit model: their names, their slices and their ties."""
+"""How a chunk's parameters relate to those of the unsplit model: their names, their slices and their copies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from gradtap.engines.megatron.groups import Groups
+from gradtap.engines.megatron.numbering import Expert, Numbering
+from gradtap.engines.megatron.slicing import Slicing
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.layout.axes import ALONE, Axis
-from gradtap.layout.names import Found, derives_from, find_parameters, walk_modules
-from gradtap.layout.placement import Placement, fused_spans
+from gradtap.layout.names import Found, find_parameters, walk_modules
+from gradtap.layout.placement import Placement
 
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+
+STAGE_MARKS = ("pipeline_parallel", "flextron_router_pp_sync")
+"""`finalize_model_grads` adds up the parameters that have one of these over all stages and chunks."""
 
 
 @dataclass(frozen=True)
@@ -30,91 +37,118 @@ class Copies:
 
 @dataclass(eq=False, repr=False)
 class Share:
-    """This rank's share of a parameter, data parallelism aside."""
+    """This rank's share of a parameter, before data parallelism cuts it further."""
 
     found: Found
+    local_name: str
+    """With this rank's own numbers for layers and experts."""
+    order: tuple[int, ...]
     region: Placement
+    data_group: dist.ProcessGroup
+    """The ranks that hold this same share, and reduce its gradient."""
     across_tensor: Copies
     across_stages: Copies
 
+    @property
+    def data_axis(self) -> Axis:
+        return Axis.of("data", self.data_group)
 
-def shares(chunk: Any, engine: Named) -> Iterator[Share]:
+
+def shares(engine: Named, chunk: Any, groups: Groups) -> Iterator[Share]:
     modules = dict(walk_modules(chunk))  # A wrapper has the path of what it wraps, and the inner one is kept.
-    tensor, pipeline = Axis.of("tensor", chunk.tp_group), Axis.of("pipeline", chunk.pp_group)
-    tied = _tied_weight(modules[""])
-    gated = {
-        module.linear_fc1
-        for module in modules.values()
-        if derives_from(module, "MLP") and module.config.gated_linear_unit  # type: ignore[union-attr]
-    }
-    layers = _global_layers(modules)
-    for found in find_parameters(chunk):
-        found.names = [_renumbered(name, layers) for name in found.names]
-        across_stages = Copies()
-        if found.parameter is tied:
-            name, last = found.names[0], pipeline.index > 0
-            if name.endswith(own := _OUTPUT if last else _EMBEDDING):
-                found.names = [name.removesuffix(own) + each for each in (_EMBEDDING, _OUTPUT)]
-            elif pipeline.size > 1:
-                raise unsupported(engine, f"tying {name!r} across stages", f"Only {_EMBEDDING} can be, to {_OUTPUT}.")
-            if pipeline.size > 1:
-                ends = Axis("pipeline", (pipeline.ranks[0], pipeline.ranks[-1]), int(last))
-                across_stages = Copies(ends, partial=True)
-        parts, index, shape = tensor.size, tensor.index, list(found.parameter.shape)
-        if (dim := _split_dim(found)) is None:
-            yield Share(found, Placement(tuple(shape)), _tensor_copies(found, chunk), across_stages)
+    numbering, slicing = Numbering(engine, modules, pipelined=groups.pipeline.size() > 1), Slicing(engine, modules)
+    tied, spare = _tied_weights(modules[""], chunk.config)
+    starts: dict[str, int] = {}
+    for position, found in enumerate(find_parameters(chunk, _computing_parameters)):
+        if found.parameter is spare:
             continue
-        # Each rank has a part of the gate and a part of the value. QKV is stored by query group, and is cut plainly.
-        sections = 2 if found.sites[0].module in gated else getattr(found.parameter, "partition_stride", 1)
-        shape[dim] *= parts
-        spans = fused_spans([shape[dim] // sections] * sections, parts, index)
-        region = Placement(tuple(shape))
-        yield Share(found, region.sliced(dim, spans, tensor) if parts > 1 else region, Copies(), across_stages)
+        local_name, expert = found.names[0], numbering.expert(found.names[0])
+        found.names = [numbering.global_name(name) for name in found.names]
+        tensor, data = _groups_of(engine, found, expert, groups)
+        region = slicing.region(found, tensor)
+        _require_one_stage(engine, found, modules[""], groups)
+        yield Share(
+            found,
+            local_name,
+            (starts.setdefault(expert.container, position), expert.number, position) if expert else (position, 0, 0),
+            region,
+            data,
+            Copies() if region.split_over else _tensor_copies(found, chunk.config, tensor),
+            _tie(engine, found, modules[""], groups) if found.parameter is tied else Copies(),
+        )
 
 
-def _split_dim(found: Found) -> int | None:
-    """The layer's class comes before Megatron's marks, which are missing with perform_initialization=False."""
-    module, attribute = found.sites[0]
-    if derives_from(module, "ColumnParallelLinear", "VocabParallelEmbedding") and attribute in ("weight", "bias"):
-        return 0
-    if derives_from(module, "RowParallelLinear") and attribute == "weight":
-        return 1
-    # This has one value for each attention head, but Megatron never marks it as split.
-    if attribute == "softmax_offset":
-        return 0
-    # Transformer Engine marks a layer as split even where it is duplicated.
-    if getattr(module, "parallel_mode", "") is None:
-        return None
-    parameter: Any = found.parameter
-    return int(parameter.partition_dim) if getattr(parameter, "tensor_model_parallel", False) else None
+def _computing_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    return {name: computing(parameter) for name, parameter in module._parameters.items()}
 
 
-def _tensor_copies(found: Found, chunk: Any) -> Copies:
+def computing(parameter: Any) -> Any:
+    """The parameter that forward uses. Outside forward and backward, FSDP shows its master's shard in its place."""
+    return getattr(parameter, "orig_param", parameter)
+
+
+def _groups_of(engine: Named, found: Found, expert: Expert | None, groups: Groups) -> tuple[Axis, dist.ProcessGroup]:
+    """The ranks that slice the parameter, and those that reduce it. Experts may have their own of both."""
+    dense = Axis.of("tensor", groups.tensor)
+    tensor = Axis.of("tensor", expert.layer.experts.tp_group) if expert else dense
+    if getattr(found.parameter, "allreduce", True):
+        if expert and (tensor != dense or expert.layer.ep_group.size() > 1):
+            raise unsupported(
+                engine,
+                f"{found.names[0]!r}, which is split as an expert and reduced as a dense parameter,",
+                "Megatron trains it on a wrong gradient. Make expert_tensor_parallel_size equal to "
+                "tensor_model_parallel_size, or set allreduce=False on the parameter before building DDP.",
+            )
+        return tensor, groups.data
+    if expert is None or groups.expert_data is None:
+        what = f"{found.names[0]!r}, which is marked allreduce=False outside the experts of an MoE layer,"
+        raise unsupported(engine, what, "Derive its layer from BaseMoELayer, which says what experts a rank has.")
+    return tensor, groups.expert_data
+
+
+def _tensor_copies(found: Found, config: Any, axis: Axis) -> Copies:
     """Whether the tensor-parallel ranks hold replicas or addends, by the tests that `finalize_model_grads` makes."""
-    config, axis = chunk.config, Axis.of("tensor", chunk.tp_group)
     if getattr(found.parameter, "average_gradients_across_tp_domain", False):
         return Copies(axis, partial=axis.size > 1, divisor=axis.size)
     by_sequence = config.sequence_parallel and getattr(found.parameter, "sequence_parallel", False)
     by_head = config.qk_layernorm and any(norm in found.names[0] for norm in ("q_layernorm", "k_layernorm"))
-    return Copies(axis, partial=bool(by_sequence or by_head) and axis.size > 1)
+    by_mark = getattr(found.parameter, "sum_gradients_across_tp_domain", False)
+    return Copies(axis, partial=bool(by_sequence or by_head or by_mark) and axis.size > 1)
 
 
-def _tied_weight(model: Any) -> torch.Tensor | None:
-    """The first stage's embedding, or the copy of it that the last stage has as its output layer."""
-    tied = getattr(model, "share_embeddings_and_output_weights", False)
-    return model.shared_embedding_or_output_weight() if tied else None
+def _tied_weights(model: Any, config: Any) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """This stage's copy of the word embedding if stages may share it, and an output weight that it stands in for.
+
+    A last stage that predicts several tokens has an embedding of its own. If that is tied, Megatron still allocates
+    an output weight, which forward never uses and the unsplit model does not have.
+    """
+    is_tied = getattr(model, "share_embeddings_and_output_weights", False)
+    if not (is_tied or config.mtp_num_layers) or not hasattr(model, "shared_embedding_or_output_weight"):
+        return None, None
+    weight = computing(model.shared_embedding_or_output_weight())
+    output = computing(getattr(getattr(model, "output_layer", None), "weight", None))
+    return weight, output if is_tied and output is not weight else None
 
 
-def _global_layers(modules: dict[str, nn.Module]) -> dict[str, str]:
-    """Each stage counts its layers from 0. This maps their prefixes to those of the unsplit model."""
-    return {
-        f"{prefix}layers.{position}.": f"{prefix}layers.{layer.layer_number - 1}."
-        for prefix, module in modules.items()
-        if derives_from(module, "TransformerBlock", "MambaStack")
-        for position, layer in enumerate(module.layers)  # type: ignore[arg-type]
-        if hasattr(layer, "layer_number")
-    }
+def _tie(engine: Named, found: Found, model: Any, groups: Groups) -> Copies:
+    """Give a copy of the word embedding the names that it has in the unsplit model."""
+    name, stages = found.names[0], Axis.of("pipeline", groups.embedding)
+    if own := next(filter(name.endswith, (_EMBEDDING, _OUTPUT)), None):
+        if model.share_embeddings_and_output_weights:
+            found.names = [name.removesuffix(own) + each for each in (_EMBEDDING, _OUTPUT)]
+    elif stages.size > 1:
+        raise unsupported(engine, f"tying {name!r} across stages", f"Only {_EMBEDDING} can be, to {_OUTPUT}.")
+    return Copies(stages, partial=stages.size > 1)
 
 
-def _renumbered(name: str, layers: dict[str, str]) -> str:
-    return next((new + name.removeprefix(old) for old, new in layers.items() if name.startswith(old)), name)
+def _require_one_stage(engine: Named, found: Found, model: Any, groups: Groups) -> None:
+    """Of all parameters, only the word embedding may lie on several stages."""
+    if groups.pipeline.size() == 1:
+        return
+    name = found.names[0]
+    if mark := next((mark for mark in STAGE_MARKS if getattr(found.parameter, mark, False)), None):
+        what = f"{name!r}, which all stages share ({mark}),"
+        raise unsupported(engine, what, "Set pipeline_model_parallel_size=1.")
+    if name.startswith("embedding.") and name != _EMBEDDING and not getattr(model, "pre_process", True):
+        what = f"a second {name!r} for multi-token prediction, which Megatron trains apart from the first stage's,"
+        raise unsupported(engine, what, 'Set position_embedding_type="rope".')
