@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
+import sys
 
 import torch
 import torch._dynamo  # it lists torch's functions on import, and must find the real ones
@@ -22,14 +23,24 @@ def install():
     torch.cuda.synchronize = lambda device=None: None
     torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = _Stream
     torch.cuda.stream = contextlib.nullcontext
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.get_rng_state, torch.cuda.set_rng_state = torch.get_rng_state, torch.set_rng_state
     torch._dynamo.config.disable = True  # Megatron compiles its small functions, which takes minutes on a CPU
     DeviceMesh.from_group = staticmethod(_mesh_on_cpu(DeviceMesh.from_group))
     dist.all_to_all_single = _with_plain_sizes(dist.all_to_all_single)
     dist.all_gather = _with_uneven_sizes(dist.all_gather)
-    importlib.import_module("megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp").torch = _TorchOnCpu()
-    # Without Transformer Engine, 0.16.1 leaves this name undefined, and the router looks it up all the same.
-    importlib.import_module("megatron.core.transformer.moe.moe_utils").te_general_gemm = None
+    if importlib.util.find_spec("emerging_optimizers"):
+        # 0.21.0 offers Muon only if it also finds SOAP, under a name that emerging-optimizers 0.3.0 does not have.
+        sys.modules["emerging_optimizers.legacy_soap"] = importlib.import_module("emerging_optimizers.soap")
+    _module("distributed.fsdp.src.megatron_fsdp.megatron_fsdp").torch = _TorchOnCpu()
+    # Without Transformer Engine, one release or the other leaves these undefined or None, and uses them all the same.
+    _module("transformer.moe.moe_utils").te_general_gemm = None
+    _module("transformer.multi_token_prediction").is_inference_column_parallel_linear = lambda layer: False
+    _module("distributed.fsdp.mcore_fsdp_adapter").TELinear = ()
+
+
+def _module(name):
+    return importlib.import_module(f"megatron.core.{name}")
 
 
 def _without_cuda(factory):

@@ -165,8 +165,6 @@ def test_refusals():
     job = Gpt(Recipe(sizes=(12, 8, 6)))
     model, optimizer = job.model, job.optimizer
     for config, setting, value, words in [
-        (job.config, "num_moe_experts", 2, "mixture of experts"),
-        (job.config, "context_parallel_size", 2, "context parallelism"),
         (job.config, "cuda_graph_impl", "local", "CUDA graphs"),
         (job.config, "fp8", "hybrid", "FP8"),
         (optimizer.config, "optimizer_cpu_offload", True, "offloading"),

@@ -244,8 +244,8 @@ OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 UNREDUCED = {"reduced", "local"}  # where the tests look before finalize_model_grads
 
 
-def net(name, precision="fp32", *, ranks=3, depth=0, lacks=(), recipe=(), **options):
-    job = partial(Megatron, precision=precision, **options)
+def net(name, precision="fp32", *, kind=Megatron, ranks=3, depth=0, lacks=(), recipe=(), **options):
+    job = partial(kind, precision=precision, **options)
     lacks = frozenset({"late-attach", "resume", *lacks})
     return Setup(name, job, "Megatron Core", precision, ranks, depth, lacks=lacks, recipe=dict(recipe))
 

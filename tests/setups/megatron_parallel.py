@@ -141,6 +141,7 @@ def fsdp(strategy="optim_grads_params", **settings):
 
 LONG = -1  # a depth at which only `--long` runs a set-up
 TWICE = {"accumulation": 2}
+UNFROZEN = {"frozen": ()}  # in 0.16.1, FSDP cannot wrap a frozen parameter
 
 SETUPS = [
     gpt("megatron-experts-distributed", kind=Moe, distributed=True, recipe=TWICE),
@@ -149,15 +150,23 @@ SETUPS = [
     gpt("megatron-experts-sliced", kind=Moe, tensor=2, distributed=True, depth=LONG),
     gpt("megatron-experts-folded", kind=Moe, tensor=2, expert_tensor_parallel_size=1, depth=LONG),
     gpt("megatron-experts-pipeline", kind=Moe, stages=2, dispatcher="allgather", distributed=True, depth=LONG),
-    gpt("megatron-experts-overlap", kind=Moe, distributed=True, ddp=OVERLAP, finalize="step", lacks=UNREDUCED, depth=LONG),
+    gpt(
+        "megatron-experts-overlap",
+        kind=Moe,
+        distributed=True,
+        ddp=OVERLAP,
+        finalize="step",
+        lacks=UNREDUCED,
+        depth=LONG,
+    ),
     gpt("megatron-experts-context", kind=ContextMoe, depth=LONG),
     gpt("megatron-context", kind=Context, distributed=True, recipe=TWICE),
     gpt("megatron-multi-token", kind=MultiToken, ranks=2, stages=2, recipe=TWICE),
     gpt("megatron-multi-token-untied", kind=MultiToken, stages=2, tied=False, distributed=True, depth=LONG),
-    net("megatron-fsdp", **fsdp()),
-    net("megatron-fsdp-gradients-bf16", "bf16", **fsdp("optim_grads"), depth=LONG),
-    net("megatron-hsdp", ranks=4, **fsdp(num_distributed_optimizer_instances=2), depth=LONG),
-    gpt("megatron-fsdp-experts", kind=Moe, **fsdp(), depth=LONG),
-    gpt("megatron-fsdp-tensor", tensor=2, sequence_parallel=True, **fsdp(), depth=LONG),
-    gpt("megatron-fsdp-pipeline", stages=2, **fsdp(), depth=LONG),
+    gpt("megatron-fsdp", ranks=3, **fsdp(), recipe=UNFROZEN | TWICE),
+    net("megatron-fsdp-bf16", "bf16", **fsdp(), recipe=UNFROZEN, depth=LONG),
+    net("megatron-fsdp-gradients-bf16", "bf16", **fsdp("optim_grads"), recipe=UNFROZEN, depth=LONG),
+    gpt("megatron-hsdp", **fsdp(num_distributed_optimizer_instances=2), recipe=UNFROZEN, depth=LONG),
+    gpt("megatron-fsdp-experts", kind=Moe, **fsdp(), recipe=UNFROZEN, depth=LONG),
+    gpt("megatron-fsdp-tensor", tensor=2, sequence_parallel=True, **fsdp(), recipe=UNFROZEN, depth=LONG),
 ]

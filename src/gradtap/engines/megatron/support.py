@@ -63,6 +63,8 @@ def _require_supported_wrapper(engine: Named, chunk: Any) -> None:
         if (strategy := getattr(config, name, None)) not in (None, "optim_grads", "optim_grads_params"):
             mend = 'Set it to "optim_grads" or "optim_grads_params". For less sharding, use DistributedDataParallel.'
             raise unsupported(engine, f"Megatron-FSDP with {name}={strategy!r}", mend)
+    if chunk.config.pipeline_model_parallel_size > 1:
+        raise unsupported(engine, "Megatron-FSDP in a pipeline", "Use DistributedDataParallel there.")
     if config.outer_dp_sharding_strategy != "no_shard":
         raise unsupported(engine, "sharding across HSDP's replicas", 'Set outer_dp_sharding_strategy="no_shard".')
 

@@ -1,0 +1,83 @@
+"""The newest Megatron Core: Muon, which the oldest cannot run here, and with `--long` what else has changed in it."""
+
+import torch
+
+from tests.harness.model import ADAM, parameter_groups
+from tests.setups.megatron import OVERLAP, UNREDUCED, DistributedDataParallel, Megatron, gpt, net
+from tests.setups.megatron_parallel import LONG, TWICE, Context, Moe, MultiToken, fsdp
+
+# isort: split
+
+from emerging_optimizers.orthogonalized_optimizers import Muon as PlainMuon
+from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
+
+# Each step of the iteration magnifies rounding errors more than threefold, so there is only one.
+MUON = {"momentum": 0.5, "nesterov": False, "num_ns_steps": 1, "coefficient_type": "simple"}
+MUON |= {"fp32_matmul_prec": "highest"}
+
+
+class Several(list):
+    def step(self):
+        for optimizer in self:
+            optimizer.step()
+
+    def zero_grad(self):
+        for optimizer in self:
+            optimizer.zero_grad()
+
+
+class Muon(Megatron):
+    """Muon steps the matrices, and Adam the rest. With a `layout`, each matrix is stepped on one rank."""
+
+    def __init__(self, recipe, layout=None, **options):
+        self.layout = layout
+        optimizer = {"optimizer": "muon", "layer_wise_param_layout": layout or "padded"}
+        optimizer |= {f"muon_{name}": value for name, value in MUON.items()}
+        super().__init__(recipe, distributed=bool(layout), optimizer=optimizer, **options)
+
+    def wrap(self, module, ddp_config):
+        if not self.layout:
+            return super().wrap(module, ddp_config)
+        arrange = configure_ddp_for_layer_wise_optimizer(
+            [module], ddp_config, use_layer_wise_distributed_optimizer=True, layer_wise_param_layout=self.layout
+        )
+        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        layout = arrange(trainable, None, self.data_size, ddp_config)
+        return DistributedDataParallel(self.config, ddp_config, module, full_param_layout=layout)
+
+    def reference_optimizer(self, model):
+        matrices = [p for p in model.parameters() if p.requires_grad and p.dim() == 2]
+        others = parameter_groups(((name, p) for name, p in model.named_parameters() if p.dim() != 2), self.recipe)
+        muon = PlainMuon(matrices, lr=ADAM["lr"], weight_decay=0.0, **MUON)
+        return Several([muon, torch.optim.AdamW(others, **ADAM)])
+
+
+IN_FP32 = {"param_name_patterns_for_fp32_local_accumulation": ("*norm*", "*fc1*")}
+
+SETUPS = [
+    net("megatron-muon-padded", "bf16", kind=Muon, layout="padded", recipe=TWICE),
+    net("megatron-muon-compact", "bf16", kind=Muon, layout="compact", depth=LONG),
+    net("megatron-muon", kind=Muon, ranks=2, depth=LONG),
+    net("megatron-new-fsdp", **fsdp(), depth=LONG),
+    net(
+        "megatron-new-hsdp-bf16",
+        "bf16",
+        ranks=4,
+        **fsdp("optim_grads", num_distributed_optimizer_instances=2),
+        depth=LONG,
+    ),
+    gpt("megatron-new-fsdp-experts", kind=Moe, ranks=2, **fsdp(), depth=LONG),
+    gpt("megatron-new-experts", kind=Moe, tensor=2, expert_tensor_parallel_size=1, distributed=True, depth=LONG),
+    gpt("megatron-new-context", kind=Context, ranks=2, depth=LONG),
+    gpt("megatron-new-multi-token", kind=MultiToken, ranks=2, stages=2, depth=LONG),
+    gpt(
+        "megatron-new-accumulation",
+        "bf16",
+        ranks=2,
+        distributed=True,
+        ddp=OVERLAP | IN_FP32,
+        finalize="step",
+        lacks=UNREDUCED,
+        depth=LONG,
+    ),
+]
