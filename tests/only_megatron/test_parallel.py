@@ -51,7 +51,7 @@ def test_the_norm_that_megatron_clipped_by():
 
 @on_ranks(2)
 def test_experts_are_unscaled_by_their_own_optimizer():
-    """An overflow in a dense layer halves the scale of the loss, and the experts' optimizer goes on with the old one."""
+    """An overflow in a dense layer halves the loss scale, and the experts' optimizer goes on with the old one."""
     run = Run(gpt("scales", "fp16", kind=Moe, chosen=4, distributed=True), accumulation=1)
     run.step(after=lambda: run.grads.select("decoder.final_layernorm").scale_(1e30), skipped=True)
 

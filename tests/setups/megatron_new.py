@@ -1,10 +1,10 @@
-"""The newest Megatron Core: Muon, which the oldest cannot run here, and with `--long` what else has changed in it."""
+"""The newest Megatron Core: Muon, which the oldest cannot run here, and what else has changed in it."""
 
 import torch
 
 from tests.harness.model import ADAM, parameter_groups
 from tests.setups.megatron import OVERLAP, UNREDUCED, DistributedDataParallel, Megatron, gpt, net
-from tests.setups.megatron_parallel import LONG, TWICE, Context, Moe, MultiToken, fsdp
+from tests.setups.megatron_parallel import TWICE, Context, Moe, MultiToken, fsdp
 
 # isort: split
 
@@ -54,30 +54,18 @@ class Muon(Megatron):
 
 IN_FP32 = {"param_name_patterns_for_fp32_local_accumulation": ("*norm*", "*fc1*")}
 
-SETUPS = [
-    net("megatron-muon-padded", "bf16", kind=Muon, layout="padded", recipe=TWICE),
-    net("megatron-muon-compact", "bf16", kind=Muon, layout="compact", depth=LONG),
-    net("megatron-muon", kind=Muon, ranks=2, depth=LONG),
-    net("megatron-new-fsdp", **fsdp(), depth=LONG),
-    net(
-        "megatron-new-hsdp-bf16",
-        "bf16",
-        ranks=4,
-        **fsdp("optim_grads", num_distributed_optimizer_instances=2),
-        depth=LONG,
-    ),
-    gpt("megatron-new-fsdp-experts", kind=Moe, ranks=2, **fsdp(), depth=LONG),
-    gpt("megatron-new-experts", kind=Moe, tensor=2, expert_tensor_parallel_size=1, distributed=True, depth=LONG),
-    gpt("megatron-new-context", kind=Context, ranks=2, depth=LONG),
-    gpt("megatron-new-multi-token", kind=MultiToken, ranks=2, stages=2, depth=LONG),
-    gpt(
-        "megatron-new-accumulation",
-        "bf16",
-        ranks=2,
-        distributed=True,
-        ddp=OVERLAP | IN_FP32,
-        finalize="step",
-        lacks=UNREDUCED,
-        depth=LONG,
-    ),
+SETUPS = [net("megatron-muon", "bf16", kind=Muon, layout="padded", ranks=2, recipe=TWICE)]
+
+# With `--long`, tests/only_new_megatron/test_variants.py runs some of the conformance suite on these.
+VARIANTS = [
+    net("muon-padded", "bf16", kind=Muon, layout="padded"),
+    net("muon-compact", "bf16", kind=Muon, layout="compact"),
+    net("muon-replicated", kind=Muon, ranks=2),
+    net("fsdp", **fsdp()),
+    net("hsdp-bf16", "bf16", ranks=4, **fsdp("optim_grads", num_distributed_optimizer_instances=2)),
+    gpt("fsdp-experts", kind=Moe, ranks=2, **fsdp()),
+    gpt("experts-folded", kind=Moe, tensor=2, expert_tensor_parallel_size=1, distributed=True),
+    gpt("context", kind=Context, ranks=2),
+    gpt("multi-token", kind=MultiToken, ranks=2, stages=2),
+    gpt("in-fp32", "bf16", ranks=2, distributed=True, ddp=OVERLAP | IN_FP32, finalize="step", lacks=UNREDUCED),
 ]

@@ -139,34 +139,31 @@ def fsdp(strategy="optim_grads_params", **settings):
     return {"distributed": True, "ddp": ddp | settings}
 
 
-LONG = -1  # a depth at which only `--long` runs a set-up
 TWICE = {"accumulation": 2}
 UNFROZEN = {"frozen": ()}  # in 0.16.1, FSDP cannot wrap a frozen parameter
 
 SETUPS = [
-    gpt("megatron-experts-distributed", kind=Moe, distributed=True, recipe=TWICE),
+    gpt("megatron-experts-context", kind=ContextMoe, ranks=2, distributed=True, recipe=TWICE),
     gpt("megatron-experts-tensor", kind=GroupedMoe, tensor=2, dispatcher="allgather", recipe=TWICE),
-    gpt("megatron-experts-plain", kind=Moe, ranks=2, depth=LONG),
-    gpt("megatron-experts-sliced", kind=Moe, tensor=2, distributed=True, depth=LONG),
-    gpt("megatron-experts-folded", kind=Moe, tensor=2, expert_tensor_parallel_size=1, depth=LONG),
-    gpt("megatron-experts-pipeline", kind=Moe, stages=2, dispatcher="allgather", distributed=True, depth=LONG),
-    gpt(
-        "megatron-experts-overlap",
-        kind=Moe,
-        distributed=True,
-        ddp=OVERLAP,
-        finalize="step",
-        lacks=UNREDUCED,
-        depth=LONG,
-    ),
-    gpt("megatron-experts-context", kind=ContextMoe, depth=LONG),
-    gpt("megatron-context", kind=Context, distributed=True, recipe=TWICE),
     gpt("megatron-multi-token", kind=MultiToken, ranks=2, stages=2, recipe=TWICE),
-    gpt("megatron-multi-token-untied", kind=MultiToken, stages=2, tied=False, distributed=True, depth=LONG),
     gpt("megatron-fsdp", ranks=3, **fsdp(), recipe=UNFROZEN | TWICE),
-    net("megatron-fsdp-bf16", "bf16", **fsdp(), recipe=UNFROZEN, depth=LONG),
-    net("megatron-fsdp-gradients-bf16", "bf16", **fsdp("optim_grads"), recipe=UNFROZEN, depth=LONG),
-    gpt("megatron-hsdp", **fsdp(num_distributed_optimizer_instances=2), recipe=UNFROZEN, depth=LONG),
-    gpt("megatron-fsdp-experts", kind=Moe, **fsdp(), recipe=UNFROZEN, depth=LONG),
-    gpt("megatron-fsdp-tensor", tensor=2, sequence_parallel=True, **fsdp(), recipe=UNFROZEN, depth=LONG),
+]
+
+# With `--long`, tests/only_megatron/test_variants.py runs some of the conformance suite on these.
+VARIANTS = [
+    gpt("experts-plain", kind=Moe, ranks=2),
+    gpt("experts-distributed", kind=Moe, distributed=True, recipe=TWICE),
+    gpt("experts-sliced", kind=Moe, tensor=2, distributed=True),
+    gpt("experts-folded", kind=Moe, tensor=2, expert_tensor_parallel_size=1),
+    gpt("experts-pipeline", kind=Moe, stages=2, dispatcher="allgather", distributed=True),
+    gpt("experts-overlap", kind=Moe, distributed=True, ddp=OVERLAP, finalize="step", lacks=UNREDUCED),
+    gpt("experts-context", kind=ContextMoe),
+    gpt("context", kind=Context, distributed=True, recipe=TWICE),
+    gpt("multi-token-untied", kind=MultiToken, stages=2, tied=False, distributed=True),
+    gpt("three-stages", ranks=3, stages=3),
+    net("fsdp-bf16", "bf16", **fsdp(), recipe=UNFROZEN),
+    net("fsdp-gradients-bf16", "bf16", **fsdp("optim_grads"), recipe=UNFROZEN),
+    gpt("hsdp", **fsdp(num_distributed_optimizer_instances=2), recipe=UNFROZEN),
+    gpt("fsdp-experts", kind=Moe, **fsdp(), recipe=UNFROZEN),
+    gpt("fsdp-tensor", tensor=2, sequence_parallel=True, **fsdp(), recipe=UNFROZEN),
 ]
