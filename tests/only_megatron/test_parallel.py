@@ -123,6 +123,10 @@ def test_a_refusal_on_one_stage_reaches_all():
     job = Positions(Recipe(sizes=GPT["sizes"]), positions="learned_absolute", stages=2)
     with pytest.raises(gradtap.GradtapError, match='position_embedding_type="rope"'):
         job.attach()
+    job = Gpt(Recipe(sizes=GPT["sizes"]), stages=2)
+    job.model.module.decoder.layers[0].input_layernorm.weight.pipeline_parallel = True
+    with pytest.raises(gradtap.UnsupportedError, match="which all stages share"):
+        job.attach()
 
 
 @on_ranks(2)

@@ -20,6 +20,7 @@ def test_reading(setup):
         ("muon-compact", test_edits.test_weight_edits_reach_master_and_working_copy),
         ("fsdp", test_edits.test_weight_edits_reach_master_and_working_copy),
         ("fsdp", test_edits.test_skip_step),
+        ("hsdp-bf16", test_edits.test_weight_edits_reach_master_and_working_copy),
         ("fsdp-experts", test_edits.test_edits_between_micro_batches),
         ("in-fp32", test_edits.test_edits_reach_the_update),
     ],

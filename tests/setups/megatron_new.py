@@ -16,14 +16,17 @@ MUON = {"momentum": 0.5, "nesterov": False, "num_ns_steps": 1, "coefficient_type
 MUON |= {"fp32_matmul_prec": "highest"}
 
 
-class Several(list):
+class MuonAndAdam:
+    def __init__(self, muon, adam):
+        self.muon, self.adam = muon, adam
+
     def step(self):
-        for optimizer in self:
-            optimizer.step()
+        self.muon.step()
+        self.adam.step()
 
     def zero_grad(self):
-        for optimizer in self:
-            optimizer.zero_grad()
+        self.muon.zero_grad()
+        self.adam.zero_grad()
 
 
 class Muon(Megatron):
@@ -49,7 +52,7 @@ class Muon(Megatron):
         matrices = [p for p in model.parameters() if p.requires_grad and p.dim() == 2]
         others = parameter_groups(((name, p) for name, p in model.named_parameters() if p.dim() != 2), self.recipe)
         muon = PlainMuon(matrices, lr=ADAM["lr"], weight_decay=0.0, **MUON)
-        return Several([muon, torch.optim.AdamW(others, **ADAM)])
+        return MuonAndAdam(muon, torch.optim.AdamW(others, **ADAM))
 
 
 IN_FP32 = {"param_name_patterns_for_fp32_local_accumulation": ("*norm*", "*fc1*")}

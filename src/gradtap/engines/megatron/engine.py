@@ -58,7 +58,7 @@ class MegatronEngine(Engine[MegatronSlot]):
         self.pipelined = self._groups.pipeline.size() > 1
         # A sharded optimizer forgets the groups of what a rank does not own, so its ranks must compare notes too.
         is_sharded = first.ddp_config.use_distributed_optimizer or self._is_fsdp or bool(self._chain.owners)
-        self.heterogeneous = self.pipelined or is_sharded or bool(first.config.num_moe_experts) or has_experts
+        self.heterogeneous = self.pipelined or is_sharded or has_experts
         self._per_token = first.config.calculate_per_token_loss
         self._token_factor: Any = 1.0
         self._skipped = self._inside_step = False

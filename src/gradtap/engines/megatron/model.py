@@ -127,7 +127,7 @@ def _tied_weights(model: Any, config: Any) -> tuple[torch.Tensor | None, torch.T
         return None, None
     weight = computing(model.shared_embedding_or_output_weight())
     output = computing(getattr(getattr(model, "output_layer", None), "weight", None))
-    return weight, output if is_tied and output is not weight else None
+    return weight, output if is_tied and config.mtp_num_layers and output is not weight else None
 
 
 def _tie(engine: Named, found: Found, model: Any, groups: Groups) -> Copies:
@@ -149,6 +149,7 @@ def _require_one_stage(engine: Named, found: Found, model: Any, groups: Groups) 
     if mark := next((mark for mark in STAGE_MARKS if getattr(found.parameter, mark, False)), None):
         what = f"{name!r}, which all stages share ({mark}),"
         raise unsupported(engine, what, "Set pipeline_model_parallel_size=1.")
-    if name.startswith("embedding.") and name != _EMBEDDING and not getattr(model, "pre_process", True):
+    is_copy = getattr(model, "mtp_process", False) and not model.pre_process
+    if is_copy and name.startswith("embedding.") and name != _EMBEDDING:
         what = f"a second {name!r} for multi-token prediction, which Megatron trains apart from the first stage's,"
         raise unsupported(engine, what, 'Set position_embedding_type="rope".')

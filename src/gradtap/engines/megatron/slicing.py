@@ -12,6 +12,8 @@ from gradtap.layout.axes import Axis
 from gradtap.layout.names import Found, derives_from
 from gradtap.layout.placement import Placement, fused_spans
 
+_BY_OUTPUT = ("ColumnParallelLinear", "VocabParallelEmbedding")
+
 
 class Slicing:
     def __init__(self, engine: Named, modules: Mapping[str, nn.Module]) -> None:
@@ -39,14 +41,13 @@ class Slicing:
         # Megatron slices grouped experts itself, and tells Transformer Engine that they are whole.
         is_grouped = derives_from(parent, "TEGroupedMLP")
         kind = attribute.rstrip("0123456789") if is_grouped else attribute
-        by_column = derives_from(module, "ColumnParallelLinear", "VocabParallelEmbedding")
-        if (by_column or (is_grouped and role == "linear_fc1")) and kind in ("weight", "bias"):
-            return 0
-        if derives_from(module, "RowParallelLinear") or (is_grouped and role == "linear_fc2"):
-            if kind in ("weight", "bias"):
+        if kind in ("weight", "bias"):
+            if derives_from(module, *_BY_OUTPUT) or (is_grouped and role == "linear_fc1"):
+                return 0
+            if derives_from(module, "RowParallelLinear") or (is_grouped and role == "linear_fc2"):
                 return 1 if kind == "weight" else None
         # This has one value for each attention head, but Megatron never marks it as split.
-        elif attribute == "softmax_offset":
+        if attribute == "softmax_offset":
             return 0
         # Transformer Engine marks a layer as split even where it is duplicated.
         if getattr(module, "parallel_mode", "") is None:

@@ -43,13 +43,13 @@ def require_supported(engine: Named, chunks: Sequence[Any], optimizer: Any) -> N
         )
     for chunk in chunks:
         _require_supported_wrapper(engine, chunk)
-    config, ddp_config = chunks[0].config, chunks[0].ddp_config
+    config = chunks[0].config
     configs = [each for chunk in chunks for each in (chunk.config, chunk.ddp_config)]
     settings.review(engine, [*configs, *(getattr(inner, "config", None) for inner in inner_optimizers(optimizer))])
     _require_supported_splits(engine, config, Groups.of(chunks[0]))
     if len(chunks) != (expected := config.virtual_pipeline_model_parallel_size or 1):
         raise BadValueError(f"this rank has {expected} model chunks, and attach got {len(chunks)}. Pass them all.")
-    _require_supported_optimizer(engine, optimizer, ddp_config)
+    _require_supported_optimizer(engine, optimizer, chunks[0].ddp_config)
 
 
 def _require_supported_wrapper(engine: Named, chunk: Any) -> None:
