@@ -250,10 +250,11 @@ def net(name, precision="fp32", *, kind=Megatron, ranks=3, depth=0, lacks=(), re
     return Setup(name, job, "Megatron Core", precision, ranks, depth, lacks=lacks, recipe=dict(recipe))
 
 
-def gpt(name, precision="fp32", *, kind=Gpt, ranks=4, depth=0, lacks=(), recipe=(), **options):
+def gpt(name, precision="fp32", *, kind=Gpt, ranks=4, depth=0, lacks=(), faults=(), recipe=(), **options):
     job, pipeline = partial(kind, precision=precision, **options), options.get("stages", 1) > 1
     lacks = frozenset({"late-attach", "checkpointing", "late", "net", "resume", *lacks})
-    return Setup(name, job, "Megatron Core", precision, ranks, depth, pipeline, lacks=lacks, recipe=GPT | dict(recipe))
+    traits = {"lacks": lacks, "faults": dict(faults), "recipe": GPT | dict(recipe)}
+    return Setup(name, job, "Megatron Core", precision, ranks, depth, pipeline, **traits)
 
 
 SETUPS = [

@@ -141,12 +141,13 @@ def fsdp(strategy="optim_grads_params", **settings):
 
 TWICE = {"accumulation": 2}
 UNFROZEN = {"frozen": ()}  # in 0.16.1, FSDP cannot wrap a frozen parameter
+STALE = "Megatron-FSDP 0.16.1: weights that a forward gathers just before the step are used again after it"
 
 SETUPS = [
     gpt("megatron-experts-context", kind=ContextMoe, ranks=2, distributed=True, recipe=TWICE),
     gpt("megatron-experts-tensor", kind=GroupedMoe, tensor=2, dispatcher="allgather", recipe=TWICE),
     gpt("megatron-multi-token", kind=MultiToken, ranks=2, stages=2, recipe=TWICE),
-    gpt("megatron-fsdp", ranks=3, **fsdp(), recipe=UNFROZEN | TWICE),
+    gpt("megatron-fsdp", ranks=3, **fsdp(), recipe=UNFROZEN | TWICE, faults={"evaluation": STALE}),
 ]
 
 # With `--long`, tests/only_megatron/test_variants.py runs some of the conformance suite on these.
