@@ -36,7 +36,9 @@ def pytest_ignore_collect(collection_path, config):
     """The conformance suite runs everywhere, `only_NAME` in environment NAME, and the rest in `main`."""
     top = (collection_path.relative_to(config.rootpath).parts[1:] or ("conformance",))[0]
     if top == "conformance":
-        return None
+        # The newest Megatron's environment gets the reads and the edits alone. It lacks what the examples import.
+        is_other = collection_path.match("test_*.py") and collection_path.stem not in ("test_reads", "test_edits")
+        return True if ENVIRONMENT == "new_megatron" and is_other else None
     belongs = top.removeprefix("only_") if top.startswith("only_") else "main"
     return None if belongs == ENVIRONMENT else True
 
