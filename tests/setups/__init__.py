@@ -15,6 +15,7 @@ MODULES = {
     "megatron": ["megatron"],
     "old_deepspeed": ["deepspeed_old"],
 }
+MODULES["main"] += ["pytorch_meshes", "pytorch_mixed"]
 
 # GRADTAP_TEST_SETUPS=fsdp1,fsdp2 narrows a run to some modules, which spares the import of the other engines.
 CHOSEN = os.environ.get("GRADTAP_TEST_SETUPS", "").split(",")

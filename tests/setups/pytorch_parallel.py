@@ -19,23 +19,34 @@ from tests.harness.ranks import device
 from tests.setups.pytorch import STALE_WEIGHTS, TorchJob
 
 
-class OnMesh(TorchJob):
+class AnyMix(TorchJob):
+    """Plain tensors beside DTensors on any meshes, which torch's clipping and its optimizers' default do not take."""
+
+    def make_optimizer(self, model):
+        return make_optimizer(model, self.recipe, foreach=False)
+
+    def clip(self):
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        factor = self.recipe.clip / (self.over_stages(sum(map(self.squares, parameters))).sqrt() + 1e-6)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(min(float(factor), 1.0))
+
+    def squares(self, parameter):
+        if (gradient := parameter.grad) is None:
+            return 0
+        return (gradient.full_tensor() if isinstance(gradient, DTensor) else gradient).square().sum()
+
+    def over_stages(self, total):
+        return total
+
+
+class OnMesh(AnyMix):
     def __init__(self, recipe, data_size):
         super().__init__(recipe)
         shape = (data_size, dist.get_world_size() // data_size)
         self.mesh = init_device_mesh(device().type, shape, mesh_dim_names=("data", "model"))
         self.data_rank, self.data_size = self.mesh.get_local_rank("data"), data_size
-
-    def clip(self):
-        """torch's own function takes neither a mix of meshes nor pipeline stages."""
-        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        wholes = [g.full_tensor() if isinstance(g, DTensor) else g for g in gradients]
-        factor = self.recipe.clip / (self.over_stages(sum(whole.square().sum() for whole in wholes)).sqrt() + 1e-6)
-        for gradient in gradients:
-            gradient.mul_(min(float(factor), 1.0))
-
-    def over_stages(self, total):
-        return total
 
 
 class TensorParallel(OnMesh):
@@ -52,9 +63,6 @@ class TensorParallel(OnMesh):
         for module in (*self.model.blocks, self.model) if data_size > 1 else ():
             fully_shard(module, mesh=self.mesh["data"])
         self.optimizer = self.make_optimizer(self.model)
-
-    def make_optimizer(self, model):
-        return make_optimizer(model, self.recipe, foreach=False)  # the default on a GPU takes no mix with DTensors
 
     @staticmethod
     def around_norm():

@@ -1,9 +1,11 @@
-"""`DistributedDataParallel`: every rank holds whole gradients, which backward has averaged or has not."""
+"""`DistributedDataParallel` and `replicate`: every rank holds whole gradients, which backward has averaged or not."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import types
+import weakref
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +15,13 @@ from torch import nn
 
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks
+from gradtap.engines.pytorch import dtensor, settings
 from gradtap.engines.pytorch.slots import Part, TorchSlot, dense, identity
 from gradtap.engines.refusals import Named, unsupported
+from gradtap.errors import UnsupportedError
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
-from gradtap.layout.names import Found
+from gradtap.layout.names import Found, derives_from
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
 
@@ -56,22 +60,15 @@ class DdpSlot(TorchSlot):
 
 class Ddp(Part):
     name = "DDP"
+    _wrapper: Any = None
 
-    def __init__(self, wrapper: nn.parallel.DistributedDataParallel, found: Sequence[Found]) -> None:
-        self._wrapper, group = wrapper, wrapper.process_group
-        self.size, self.uses_views = group.size(), wrapper.gradient_as_bucket_view
-        slots = []
-        for item in found:
-            placement = Placement(tuple(item.parameter.shape)).replicated(Axis.of("data", group))
-            slots.append(DdpSlot(*identity(item), placement, data_groups=(group,), ddp=self))
-        super().__init__(slots)
-        self._mine = set(slots)
-        ignored = wrapper.parameters_to_ignore
-        self._reduced = {slot for slot in slots if slot.parameter.requires_grad and ignored.isdisjoint(slot.names)}
-        if self.size > 1 and len(self._reduced) != wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
-            # Some were frozen or unfrozen since wrapping. Only the buckets tell which, at the price of a copy.
-            known = {id(p) for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for p in bucket.parameters()}
-            self._reduced = {slot for slot in slots if id(slot.parameter) in known}
+    def __init__(self, group: dist.ProcessGroup, parameters: Sequence[torch.Tensor], engine: Named) -> None:
+        super().__init__()
+        if any(dtensor.is_dtensor(parameter) or hasattr(parameter, "_st_info") for parameter in parameters):
+            raise unsupported(engine, "DDP around tensor parallelism", "Use fully_shard for the data-parallel part.")
+        self._group, self.size, self.uses_views = group, group.size(), False
+        self.data_axes = (Axis.of("data", group),)
+        self._managed = self._reduced = set(map(id, parameters))
         # Unsynchronised is the safe guess: the mean of values that are equal already is the same value.
         self._synced = self._armed = self.passed_hook = False
         self._cause, self._idle_cause = "", _BYPASSED
@@ -79,19 +76,44 @@ class Ddp(Part):
         self._hook = ""
         self._since_forward: set[Slot] = set()
 
+    @classmethod
+    def around(cls, wrapper: Any, engine: Named) -> Ddp:
+        changed = settings.changed_attributes([wrapper], settings.arguments_of(type(wrapper)))
+        if wrapper._delay_all_reduce_params and wrapper.process_group.size() > 1:
+            changed["delay_all_reduce_named_params"] = True
+        settings.DDP.review(engine, changed)
+        part = cls(wrapper.process_group, wrapper._module_parameters, engine)
+        part._adopt(wrapper)
+        return part
+
+    def manages(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._managed
+
+    def slot_for(self, found: Found, spans: Sequence[Any]) -> TorchSlot:
+        placement = Placement(tuple(found.parameter.shape)).replicated(*self.data_axes)
+        return DdpSlot(*identity(found), placement, data_groups=(self._group,), ddp=self)
+
+    def left_out(self, engine: Named, slot: Slot) -> UnsupportedError:
+        return unsupported(
+            engine,
+            f"training {slot.names[0]!r}, which DDP ignores or found frozen and so never reduces,",
+            "Freeze it, or wrap the model in DDP again.",
+        )
+
     @property
     def synced(self) -> bool:
         return self._synced or self.size == 1
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         super().watch(backward, hooks)
-        # Unlike a forward hook, this is left out of a pickle, and also runs when the script calls `forward` itself.
-        hooks.before(self._wrapper, "_pre_forward", torch.compiler.disable(self._forward))
+        self._watch_forward(hooks)
 
     def note_arrival(self, slot: Slot) -> None:
         # A forward outside no_sync arms DDP for one backward. A second one through the same graph is not reduced.
-        if slot in self._mine:
-            if slot in self._since_forward:
+        if isinstance(slot, DdpSlot) and slot.ddp is self:
+            if getattr(self._wrapper, "_use_python_reducer", False):  # This reducer needs no arming.
+                self._armed, self._idle_cause = self._wrapper.require_backward_grad_sync, _NO_SYNC
+            elif slot in self._since_forward:
                 self._armed = False
             self._since_forward.add(slot)
             self._synced, self.passed_hook = self._armed and not self._hook, self._armed
@@ -101,26 +123,35 @@ class Ddp(Part):
         return self._cause if self.size > 1 else ""
 
     def lossy_reduction(self) -> str:
-        return next(filter(None, (lossy_hook(hook) for hook, _ in self._wrapper._comm_hooks)), "")
+        return next(filter(None, (lossy_hook(hook) for hook, _ in getattr(self._wrapper, "_comm_hooks", ()))), "")
 
     def step_ended(self) -> None:
         self._synced, self._cause, self._idle_cause = False, "", _BYPASSED
 
     def parameters_changed(self, engine: Named) -> None:
         for slot in self.slots:
-            if slot.parameter.requires_grad and slot not in self._reduced and self.size > 1:
-                raise unsupported(
-                    engine,
-                    f"training {slot.names[0]!r}, which DDP ignores or found frozen and so never reduces,",
-                    "Freeze it, or wrap the model in DDP again.",
-                )
+            if slot.parameter.requires_grad and id(slot.parameter) not in self._reduced and self.size > 1:
+                raise self.left_out(engine, slot)
 
     def unfinished(self) -> str:
         try:
-            self._wrapper._check_reducer_finalized()
+            if self._wrapper is not None:
+                self._wrapper._check_reducer_finalized()
         except RuntimeError:
             return "DDP is still waiting for parameters that backward did not reach. Set find_unused_parameters=True."
         return ""
+
+    def _adopt(self, wrapper: Any) -> None:
+        self._wrapper, self.uses_views = wrapper, wrapper.gradient_as_bucket_view
+        self._reduced = {id(parameter) for parameter in wrapper._module_parameters if parameter.requires_grad}
+        if self.size > 1 and len(self._reduced) != wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
+            # Some were frozen or unfrozen since wrapping. Only the buckets tell which, at the price of a copy.
+            buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+            self._reduced = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
+
+    def _watch_forward(self, hooks: Hooks) -> None:
+        # Unlike a forward hook, this is left out of a pickle, and also runs when the script calls `forward` itself.
+        hooks.before(self._wrapper, "_pre_forward", torch.compiler.disable(self._forward))
 
     def _forward(self) -> None:
         if torch.is_grad_enabled():
@@ -129,6 +160,44 @@ class Ddp(Part):
             self._idle_cause = _SECOND_BACKWARD if self._armed else _NO_SYNC
             for hook, state in wrapper._comm_hooks:
                 self._hook = doubtful_hook(hook, state, wrapper.process_group)
+
+
+class Replicate(Ddp):
+    """Composable `replicate` before its first forward, in which it builds a DDP around a list of its parameters."""
+
+    _state: Any
+
+    @classmethod
+    def of(cls, state: Any, engine: Named) -> Ddp:
+        if state.has_initialized:
+            return Ddp.around(state._ddp, engine)
+        (module, ignored_modules), options = state._init_args, state._init_kwargs
+        defaults = settings.arguments_of(nn.parallel.DistributedDataParallel)
+        settings.DDP.review(engine, settings.changed_attributes([types.SimpleNamespace(**options)], defaults))
+        mesh = options.get("device_mesh")
+        group = options.get("process_group") if mesh is None else mesh.get_group(0)
+        ignored = {id(parameter) for other in _left_alone(module, ignored_modules) for parameter in other.parameters()}
+        part = cls(group or dist.group.WORLD, [p for p in module.parameters() if id(p) not in ignored], engine)
+        part._state = state
+        return part
+
+    def _watch_forward(self, hooks: Hooks) -> None:
+        # Weakly, or the model would keep a discarded optimizer and its state alive.
+        built = functools.partial(torch.compiler.disable(self._built), weakref.ref(hooks))
+        hooks.after(self._state, "lazy_init", built)
+
+    def _built(self, owner: weakref.ref[Hooks]) -> None:
+        if self._wrapper is None and (hooks := owner()) is not None:
+            self._adopt(self._state._ddp)
+            super()._watch_forward(hooks)
+
+
+def _left_alone(root: nn.Module, ignored: set[nn.Module]) -> Iterator[nn.Module]:
+    """The modules whose parameters `replicate` does not take."""
+    yield from ignored
+    for module in root.modules():
+        if derives_from(module, "FSDPModule") and not derives_from(module, "ReplicateModule"):
+            yield module
 
 
 def lossy_hook(hook: Any) -> str:

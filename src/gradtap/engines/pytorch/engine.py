@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,22 +15,17 @@ from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.conversion import watch_conversions
-from gradtap.engines.pytorch.ddp import Ddp
-from gradtap.engines.pytorch.fsdp1 import Fsdp1
-from gradtap.engines.pytorch.fsdp2 import Fsdp2, largest_mesh
 from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, write_count
 from gradtap.engines.pytorch.optimizers import Optimizers
+from gradtap.engines.pytorch.parts import take_apart
 from gradtap.engines.pytorch.scaler import Scaling
-from gradtap.engines.pytorch.slots import Part, TorchSlot, unwrapped_slot
+from gradtap.engines.pytorch.slots import TorchSlot
 from gradtap.engines.pytorch.stepping import Stepping
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
+from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import group_label
-from gradtap.layout.names import derives_from, find_parameters
 from gradtap.layout.pieces import Piece, Pieces, Reduction
-
-# Marks that other engines leave on a parameter of which this rank has only a share.
-_FOREIGN_MARKS = ("ds_id", "_st_info", "_is_sharded", "_fsdp_flattened", "main_grad", "dist_layout")
 
 
 class TorchEngine(Engine[TorchSlot]):
@@ -42,15 +38,19 @@ class TorchEngine(Engine[TorchSlot]):
         super().__init__()
         self.model, self.modules, self._optimizers = chunks[0], chunks, Optimizers(optimizer, self)
         self.optimizers = self._optimizers.leaves
-        self.parts = [self._part(chunk) for chunk in chunks]
-        self.name = " and ".join(dict.fromkeys(part.name for part in self.parts))
-        self.slots = [slot for part in self.parts for slot in part.slots]
-        if any(slot.parameter.is_complex() for slot in self.slots):
-            raise unsupported(self, "a complex parameter")
+        parts, self.slots_by_chunk = zip(*(take_apart(chunk, self) for chunk in chunks), strict=True)
+        self.parts = [part for some in parts for part in some]
+        self.name = " and ".join(dict.fromkeys(part.name for part in self.parts if part.name))
+        self.slots = [slot for some in self.slots_by_chunk for slot in some]
+        if slot := next((slot for slot in self.slots if slot.parameter.is_complex()), None):
+            mend = "Store it as torch.view_as_real gives it, and call torch.view_as_complex in forward."
+            raise unsupported(self, f"a complex parameter ({slot.names[0]!r})", mend)
         self._follow_parameters()
         self._refuse_strangers()
         self.device = self._find_device()
-        self.data_groups = max((slot.data_groups for slot in self.slots), key=_span, default=())
+        # Experts are reduced over fewer ranks than see other samples, so it is a dense parameter that tells those.
+        self._densest = max(self.slots, key=_data_size, default=None)
+        self.data_groups = self._densest.data_groups if self._densest else ()
         self._scaling = Scaling(self._optimizers)
         self.stepping = Stepping(self, self._optimizers, self._scaling, self._has_gradients)
         self._leftovers = Leftovers(self.slots)
@@ -137,6 +137,11 @@ class TorchEngine(Engine[TorchSlot]):
 
     def averaging(self, slot: TorchSlot) -> float:
         return slot.averaging()
+
+    @property
+    def data_axes(self) -> Sequence[Axis]:
+        axes = [axis for axis in self._densest.sample_axes() if axis.size > 1] if self._densest else []
+        return sorted(axes, key=lambda axis: axis.ranks[0] - axis.ranks[1])
 
     def lossy_reduction(self) -> str:
         return next(filter(None, (part.lossy_reduction() for part in self.parts)), "")
@@ -274,36 +279,6 @@ class TorchEngine(Engine[TorchSlot]):
         for part in self.parts:
             part.parameters_changed(self)
 
-    def _part(self, chunk: nn.Module) -> Part:
-        modules = list(chunk.modules())
-        if any(derives_from(module, "FSDPModule") for module in modules):
-            return Fsdp2(chunk, self)
-        wrapped = any(derives_from(module, "FullyShardedDataParallel") for module in modules)
-        if wrapped and "_is_fsdp_managed_module" not in vars(chunk):
-            return Fsdp1(chunk, self)
-        if any(getattr(module, "_is_fsdp_managed_module", False) for module in modules):
-            raise BadValueError(
-                "this module is part of a model under FSDP. Attach to the root, then use select(module)."
-            )
-        found = find_parameters(chunk)
-        for item in found:
-            if mark := next((mark for mark in _FOREIGN_MARKS if hasattr(item.parameter, mark)), None):
-                raise unsupported(
-                    self,
-                    f"a parameter that another engine manages ({item.names[0]!r} has .{mark})",
-                    "Pass the model and the optimizer as that engine returned them.",
-                )
-        span = largest_mesh(found)
-        if isinstance(chunk, nn.parallel.DistributedDataParallel):
-            if span is not None:
-                raise unsupported(self, "DDP around tensor parallelism", "Use fully_shard for the data-parallel part.")
-            if getattr(chunk, "mixed_precision", None) is not None:
-                raise unsupported(self, "DDP's mixed_precision argument", "Use torch.autocast.")
-            return Ddp(chunk, found)
-        part = Part([unwrapped_slot(item, span) for item in found])
-        part.name = "PyTorch" if span is None else "PyTorch tensor parallelism"
-        return part
-
     def _was_cleared(self) -> bool:
         """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
         if not any(slot.placement.numel for slot in self.backward.arrivals):
@@ -333,5 +308,5 @@ def _has_never_stepped(optimizer: Any) -> bool:
     return known and not stateless and not optimizer.state
 
 
-def _span(groups: Sequence[Any]) -> int:
-    return sum(group.size() for group in groups)
+def _data_size(slot: TorchSlot) -> tuple[int, bool]:
+    return math.prod(group.size() for group in slot.data_groups), bool(slot.data_groups)

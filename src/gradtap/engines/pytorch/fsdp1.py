@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,13 +22,15 @@ from torch.utils.weak import TensorWeakRef
 
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks, WeakHook
+from gradtap.engines.pytorch import settings
 from gradtap.engines.pytorch.ddp import doubtful_hook, lossy_hook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
-from gradtap.errors import PhaseError
+from gradtap.engines.settings import changed_fields
+from gradtap.errors import PhaseError, UnsupportedError
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
-from gradtap.layout.names import derives_from, find_parameters
+from gradtap.layout.names import Found
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
 
@@ -213,11 +215,16 @@ class Fsdp1Slot(TorchSlot):
 class Fsdp1(Part):
     name = "FSDP1"
 
-    def __init__(self, model: nn.Module, engine: Named) -> None:
-        wrappers: list[Any] = [module for module in model.modules() if derives_from(module, "FullyShardedDataParallel")]
+    def __init__(self, wrappers: Sequence[Any], engine: Named) -> None:
+        super().__init__()
+        changed = settings.changed_attributes(wrappers, settings.arguments_of(type(wrappers[0])))
+        for wrapper in wrappers:
+            changed |= changed_fields(wrapper.mixed_precision) | changed_fields(wrapper.cpu_offload)
+        settings.FSDP1.review(engine, changed)
         self.device = wrappers[0].compute_device
         self._units = [Unit(wrapper) for wrapper in wrappers if wrapper._handle]
-        owners: dict[int, tuple[Unit, int]] = {}
+        self.data_axes = self._units[0].axes if self._units else [Axis.of("data", wrappers[0].process_group)]
+        self._owners: dict[int, tuple[Unit, int]] = {}
         hidden: dict[nn.Module, dict[str, torch.Tensor]] = defaultdict(dict)
         for unit in self._units:
             _require_supported(unit, engine)
@@ -225,27 +232,31 @@ class Fsdp1(Part):
             markers = unit.originals or [torch.empty(0) for _ in unit.offsets]
             for index, (marker, info) in enumerate(zip(markers, unit.flat._param_infos, strict=True)):
                 hidden[info.module][info.param_name] = marker
-                owners[id(marker)] = unit, index
+                self._owners[id(marker)] = unit, index
             for tie in unit.flat._shared_param_infos:
                 hidden[tie.module][tie.param_name] = hidden[tie.prim_module][tie.prim_param_name]
+        self._hidden = hidden
 
-        def parameters_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
-            return {name: p for name, p in module._parameters.items() if name != _FLAT_PARAM} | hidden[module]
+    def behind(self, module: nn.Module, shown: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {name: p for name, p in shown.items() if name != _FLAT_PARAM} | self._hidden.get(module, {})
 
-        slots: list[TorchSlot] = []
-        for item in find_parameters(model, parameters_of):
-            if id(item.parameter) not in owners:
-                axes = self._units[0].axes if self._units else [Axis.of("data", wrappers[0].process_group)]
-                placement = Placement(tuple(item.parameter.shape)).replicated(*axes)
-                slots.append(TorchSlot(*identity(item), placement))
-                continue
-            unit, index = owners[id(item.parameter)]
-            if unit.originals is None:
-                item.parameter = unit.flat
-            slot = Fsdp1Slot(*identity(item), unit.placement(index), data_groups=unit.groups, unit=unit, index=index)
-            unit.slots.append(slot)
-            slots.append(slot)
-        super().__init__(slots)
+    def manages(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) in self._owners
+
+    def slot_for(self, found: Found, spans: Sequence[Any]) -> TorchSlot:
+        unit, index = self._owners[id(found.parameter)]
+        if unit.originals is None:
+            found.parameter = unit.flat
+        slot = Fsdp1Slot(*identity(found), unit.placement(index), data_groups=unit.groups, unit=unit, index=index)
+        unit.slots.append(slot)
+        return slot
+
+    def left_out(self, engine: Named, slot: Slot) -> UnsupportedError:
+        return unsupported(
+            engine,
+            f"training {slot.names[0]!r}, which FSDP does not manage and so never reduces,",
+            "Freeze it, take it out of ignored_modules and ignored_states, or wrap the root module too.",
+        )
 
     @property
     def synced(self) -> bool:
@@ -259,9 +270,6 @@ class Fsdp1(Part):
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         self._backward = backward
-        for slot in self.slots:
-            if not isinstance(slot, Fsdp1Slot):
-                backward.watch(slot, slot.parameter)
         watch_views = torch.compiler.disable(self._watch_views)
         for position, unit in enumerate(self._units):
             trainable = unit.flat.requires_grad
@@ -283,15 +291,6 @@ class Fsdp1(Part):
         return (
             "no backward outside no_sync() has reached some parameters since one inside did. Run the last one outside."
         )
-
-    def parameters_changed(self, engine: Named) -> None:
-        for slot in self.slots:
-            if slot.parameter.requires_grad and slot.placement.replicas > 1 and not isinstance(slot, Fsdp1Slot):
-                raise unsupported(
-                    engine,
-                    f"training {slot.names[0]!r}, which FSDP does not manage and so never reduces,",
-                    "Freeze it, take it out of ignored_modules and ignored_states, or wrap the root module too.",
-                )
 
     @contextlib.contextmanager
     def making_way(self, slots: Collection[Slot]) -> Iterator[None]:
@@ -343,7 +342,8 @@ def _require_supported(unit: Unit, engine: Named) -> None:
     if any(extension is not None for extension in flat._param_extensions):
         raise unsupported(engine, "FSDP1 around tensor parallelism", "Use fully_shard for the data-parallel part.")
     if any(hasattr(original, "_in_backward_optimizers") for original in unit.originals or ()):
-        raise unsupported(engine, "FSDP1 with an optimizer that steps during backward")
+        mend = "Step the optimizer after backward."
+        raise unsupported(engine, "FSDP1 with an optimizer that steps during backward", mend)
     # Newer releases flatten a parameter in the order of its memory; older ones, which keep no strides, row by row.
     for name, shape, stride in zip(flat._fqns, flat._shapes, getattr(flat, "_strides", ()), strict=False):
         if not torch.empty_strided(shape, stride, device="meta").is_contiguous():

@@ -61,7 +61,7 @@ class Optimizers:
             )
         if getattr(optimizer, "_overlap_with_ddp", False):
             setting = "ZeroRedundancyOptimizer with overlap_with_ddp=True, which steps during backward,"
-            raise unsupported(self._engine, setting)
+            raise unsupported(self._engine, setting, "Pass overlap_with_ddp=False, and call step() after backward.")
         return optimizer
 
     def _require_wrapper(self, wrapper: Any) -> Any:

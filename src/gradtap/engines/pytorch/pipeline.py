@@ -12,6 +12,7 @@ from torch import nn
 
 from gradtap.engines.events import Listener
 from gradtap.engines.hooks import live_instances, subclasses
+from gradtap.engines.pytorch import settings
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.slots import TorchSlot
 from gradtap.engines.refusals import unsupported
@@ -30,9 +31,14 @@ class PipelineEngine(TorchEngine):
         self._given_schedule = schedule is not None
         self._schedule = schedule or _schedule_of([chunk for _, chunk in stages])
         self.name = "PyTorch pipelining" + ("" if self.name == "PyTorch" else f" with {self.name}")
+        if self._schedule is not None:
+            changed = {}
+            for owner in (self._schedule, *_stages(self._schedule)):
+                changed |= settings.changed_attributes([owner], settings.arguments_of(type(owner)))
+            settings.PIPELINE.review(self, changed)
         owners: dict[str, Slot] = {}
-        for (key, _), part in zip(stages, self.parts, strict=True):
-            for position, slot in enumerate(part.slots):
+        for (key, _), slots in zip(stages, self.slots_by_chunk, strict=True):
+            for position, slot in enumerate(slots):
                 slot.order = (*key, position)
                 if owners.setdefault(slot.names[0], slot) is not slot:
                     raise BadValueError(
@@ -59,6 +65,8 @@ class PipelineEngine(TorchEngine):
         else:
             self.backward.fixed_count = int(self._schedule._n_microbatches)
             self.hooks.wrap(self._schedule, "step", self._run)
+            if hasattr(self._schedule, "_initialize_pp_stages"):
+                self.hooks.wrap(self._schedule, "_initialize_pp_stages", self._infer_shapes)
 
     def parameters_changed(self) -> None:
         raise unsupported(self, "freezing or unfreezing parameters of a pipeline", "Detach, and attach again.")
@@ -83,6 +91,14 @@ class PipelineEngine(TorchEngine):
 
     def _micro_batch_divisor(self) -> int:
         return int(self._schedule._n_microbatches) if getattr(self._schedule, "scale_grads", False) else 1
+
+    def _infer_shapes(self, initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The schedule's trial run is no micro-batch, although a loss that calls backward leaves gradients in it."""
+        muted, self.backward.muted = self.backward.muted, True
+        try:
+            return initialize(*args, **kwargs)
+        finally:
+            self.backward.muted = muted
 
     def _run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._schedule._has_backward:  # The schedule is only evaluating.

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks
-from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch import dtensor, meshes
 from gradtap.engines.receiving import was_assigned
 from gradtap.engines.refusals import Named
-from gradtap.errors import BadValueError
+from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found
 from gradtap.layout.pieces import Piece, Pieces, Reduction
@@ -28,6 +30,8 @@ class TorchSlot(Slot):
     """A parameter that nothing reduces. The base of the other kinds."""
 
     data_groups: tuple[dist.ProcessGroup, ...] = ()
+    data_dims: Collection[str] = field(default=(), init=False)
+    """Where autograd's gradient is a DTensor on a mesh with the data-parallel dimensions: their names."""
     is_steady = True
     shows_assignments = True
     """Whether a change to `.grad` that no backward made can only be the user's."""
@@ -65,6 +69,10 @@ class TorchSlot(Slot):
     def contribution(self, gradient: torch.Tensor) -> Piece:
         return Piece(dense(gradient), Placement(self.placement.shape) if self.data_groups else self.placement)
 
+    def sample_axes(self) -> Sequence[Axis]:
+        """Those of the ranks that reduce it together along which the samples differ."""
+        return [Axis.of("data", group) for group in self.data_groups]
+
     def averaging(self) -> float:
         return math.prod(group.size() for group in self.data_groups)
 
@@ -74,7 +82,8 @@ class TorchSlot(Slot):
     def as_plain(self, gradient: Any) -> Any:
         if not dtensor.is_dtensor(gradient):
             return gradient
-        if any(split.is_partial() for split in gradient.placements):
+        splits = zip(gradient.placements, meshes.axes_of(gradient.device_mesh), strict=True)
+        if any(split.is_partial() and axis.name not in self.data_dims for split, axis in splits):
             raise BadValueError(f"the gradient for {self.names[0]!r} is Partial. Redistribute it as the parameter is.")
         return dtensor.local_tensor(gradient)
 
@@ -88,19 +97,20 @@ class TorchSlot(Slot):
 class DTensorSlot(TorchSlot):
     """A tensor-parallel parameter. Under sequence parallelism its gradient stays partial until the optimizer."""
 
-    span: Any = None
-    """The largest mesh of the model. Ranks of it that are outside the parameter's own mesh hold replicas."""
+    spans: Sequence[Any] = ()
+    """The largest meshes of the model. Their ranks that are outside the parameter's own mesh hold replicas."""
     layouts: dict[Any, dtensor.Layout] = field(default_factory=dict)
 
     def piece(self, tensor: Any, scale: float) -> Piece:
         if not dtensor.is_dtensor(tensor):
-            raise dtensor.refusal(f"{self.names[0]!r} is a DTensor, and its gradient is a plain tensor")
+            mend = "Wrap what you assign to .grad with DTensor.from_local."
+            raise dtensor.refusal(f"a plain tensor as the gradient of the DTensor {self.names[0]!r}", mend)
         if (layout := self.layouts.get(key := tensor._spec.placements)) is None:
             layout = self.layouts[key] = self.layout(tensor)
         return layout.piece(tensor, scale)
 
     def layout(self, tensor: Any) -> dtensor.Layout:
-        return dtensor.layout(tensor, self.span)
+        return dtensor.layout(tensor, self.spans)
 
     def gradient(self, scale: float) -> Pieces:
         gradient = self.optimized.grad
@@ -116,14 +126,35 @@ class DTensorSlot(TorchSlot):
 
 
 class Part:
-    """The slots of one module, with what must be watched for them."""
+    """The slots that one wrapper manages, with what must be watched for them."""
 
     name = "PyTorch"
     device: torch.device | None = None
     """Where the module computes, if its parameters do not show that."""
+    data_axes: Sequence[Axis] = ()
+    """The ranks over which the wrapper reduces. Where that differs by parameter, the most."""
 
-    def __init__(self, slots: Sequence[TorchSlot]) -> None:
-        self.slots = slots
+    def __init__(self) -> None:
+        self.slots: list[TorchSlot] = []
+
+    # Taking the model apart
+
+    def behind(self, module: nn.Module, shown: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A module's real parameters, where the wrapper makes it show others."""
+        return shown
+
+    def manages(self, parameter: torch.Tensor) -> bool:
+        return False
+
+    def slot_for(self, found: Found, spans: Sequence[Any]) -> TorchSlot:
+        """For a parameter that it manages. `spans` are the model's largest meshes."""
+        raise NotImplementedError
+
+    def left_out(self, engine: Named, slot: Slot) -> UnsupportedError:
+        """The refusal of a trainable parameter that the wrapper does not reduce."""
+        raise NotImplementedError
+
+    # Following it
 
     @property
     def synced(self) -> bool:
@@ -166,15 +197,6 @@ class Part:
 def identity(found: Found) -> tuple[Any, Any, Any]:
     """The first three fields of a slot."""
     return tuple(found.names), found.parameter, tuple(found.sites)
-
-
-def unwrapped_slot(found: Found, span: Any) -> TorchSlot:
-    """The slot of a parameter that no data-parallel wrapper manages. `span` is the model's largest mesh, if any."""
-    parameter = found.parameter
-    if dtensor.is_dtensor(parameter):
-        return DTensorSlot(*identity(found), dtensor.layout(parameter, span).placement, span=span)
-    placement = Placement(tuple(parameter.shape))
-    return TorchSlot(*identity(found), placement if span is None else dtensor.replicated_over(placement, None, span))
 
 
 def dense(gradient: torch.Tensor) -> torch.Tensor:

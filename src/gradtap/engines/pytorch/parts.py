@@ -1,0 +1,100 @@
+"""Taking a model apart by the wrappers that reduce its gradients. One model may have several, of any kinds."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.engines.pytorch import dtensor, meshes
+from gradtap.engines.pytorch.ddp import Ddp, Replicate
+from gradtap.engines.pytorch.fsdp1 import Fsdp1
+from gradtap.engines.pytorch.fsdp2 import Fsdp2
+from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity
+from gradtap.engines.refusals import Named, unsupported
+from gradtap.errors import BadValueError
+from gradtap.layout.axes import joint_size
+from gradtap.layout.names import Found, derives_from, find_parameters
+from gradtap.layout.placement import Placement
+
+# Marks that other engines leave on a parameter of which this rank has only a share.
+_FOREIGN_MARKS = ("ds_id", "_st_info", "_is_sharded", "_fsdp_flattened", "main_grad", "dist_layout")
+
+
+class Unwrapped(Part):
+    """The parameters that no data-parallel wrapper manages."""
+
+    def __init__(self, wrappers: Sequence[Part]) -> None:
+        super().__init__()
+        self._widest = max(wrappers, key=lambda wrapper: joint_size(wrapper.data_axes), default=None)
+
+    def slot_for(self, found: Found, spans: Sequence[Any]) -> TorchSlot:
+        if dtensor.is_dtensor(found.parameter):
+            return DTensorSlot(*identity(found), dtensor.layout(found.parameter, spans).placement, spans=spans)
+        axes = max(meshes.axes_outside(None, spans), self._widest.data_axes if self._widest else (), key=joint_size)
+        return TorchSlot(*identity(found), Placement(tuple(found.parameter.shape)).replicated(*axes))
+
+    def parameters_changed(self, engine: Named) -> None:
+        if self._widest is None or joint_size(self._widest.data_axes) == 1:
+            return
+        for slot in self.slots:
+            # An expert that only one rank holds needs no reduction.
+            if slot.parameter.requires_grad and slot.placement.replicas > 1:
+                raise self._widest.left_out(engine, slot)
+
+
+def take_apart(model: nn.Module, engine: Named) -> tuple[list[Part], list[TorchSlot]]:
+    """The model's parts, and the slots of them all in the order of `named_parameters()`."""
+    wrappers = _wrappers(model, engine)
+    found = find_parameters(model, functools.partial(_real_parameters, wrappers))
+    spans = meshes.largest_meshes(item.parameter for item in found)
+    rest = Unwrapped(wrappers)
+    rest.name = "" if wrappers else "PyTorch tensor parallelism" if spans else "PyTorch"
+    parts, slots = [*wrappers, rest], []
+    for item in found:
+        part = next((wrapper for wrapper in wrappers if wrapper.manages(item.parameter)), rest)
+        if not isinstance(part, Fsdp1 | Fsdp2):
+            _refuse_foreign(item, engine)
+        slots.append(slot := part.slot_for(item, spans))
+        part.slots.append(slot)
+    return parts, slots
+
+
+def _wrappers(model: nn.Module, engine: Named) -> list[Part]:
+    """In the order in which they get to claim a parameter: FSDP first, and an inner DDP before an outer one."""
+    modules = list(model.modules())
+    wrappers: list[Part] = []
+    if sharded := [module for module in modules if derives_from(module, "FSDPModule")]:
+        wrappers.append(Fsdp2(sharded, engine))
+    flattened = [module for module in modules if derives_from(module, "FullyShardedDataParallel")]
+    if flattened and "_is_fsdp_managed_module" not in vars(model):
+        wrappers.append(Fsdp1(flattened, engine))
+    if not wrappers and any(getattr(module, "_is_fsdp_managed_module", False) for module in modules):
+        raise BadValueError("this module is part of a model under FSDP. Attach to the root, then use select(module).")
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    for module in reversed(modules):
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            wrappers.append(Ddp.around(module, engine))
+        elif composable and isinstance(module, composable.DDP):
+            wrappers.append(Replicate.of(composable.replicate.state(module), engine))
+    return wrappers
+
+
+def _real_parameters(wrappers: Sequence[Part], module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    shown: Mapping[str, torch.Tensor | None] = module._parameters
+    for wrapper in wrappers:
+        shown = wrapper.behind(module, shown)
+    return shown
+
+
+def _refuse_foreign(found: Found, engine: Named) -> None:
+    if mark := next((mark for mark in _FOREIGN_MARKS if hasattr(found.parameter, mark)), None):
+        raise unsupported(
+            engine,
+            f"a parameter that another engine manages ({found.names[0]!r} has .{mark})",
+            "Pass the model and the optimizer as that engine returned them.",
+        )
