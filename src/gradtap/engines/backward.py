@@ -9,7 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch.autograd import Variable
-from torch.utils.weak import TensorWeakRef
+from torch.utils.hooks import RemovableHandle
 
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
@@ -69,8 +69,8 @@ class Backward(Generic[S]):
         self.window = 0
         """Counts the gradients that were consumed or thrown away."""
         self.recorder: Recorder | None = None
-        self._leaves: dict[str, tuple[TensorWeakRef, int]] = {}
-        """What autograd accumulates into, and the id of the hook there."""
+        self._leaves: dict[str, RemovableHandle] = {}
+        """The hook on what autograd accumulates into. `.to()` cannot swap a tensor that has a weak reference."""
         self._hooks = hooks
         self._slots: dict[str, S] = {}  # Hooks know their slot by name, or they would keep the model alive.
         self._engine_calls = 0
@@ -91,7 +91,7 @@ class Backward(Generic[S]):
         leaf.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
         self._slots[name := slot.names[0]] = slot
         self._hooks.add(handle := leaf.register_hook(WeakHook(self._offered_to_leaf, name)))
-        self._leaves[name] = TensorWeakRef(leaf), handle.id
+        self._leaves[name] = handle
         self._hooks.add(leaf.register_post_accumulate_grad_hook(WeakHook(self._accumulated, slot.names[0])))
         leaf.requires_grad = trainable
 
@@ -178,8 +178,8 @@ class Backward(Generic[S]):
 
     def _take_turn(self, name: str) -> bool:
         """Put the leaf's hook where it sees what is accumulated. Returns whether it was there already."""
-        reference, key = self._leaves[name]
-        hooks = getattr(reference(), "_backward_hooks", None) or {}
+        handle = self._leaves[name]
+        hooks, key = handle.hooks_dict_ref() or {}, handle.id
         if key not in hooks or next(iter(hooks) if self.looks_first else reversed(hooks)) == key:
             return True
         # Autograd reads the plain dict underneath, on which `move_to_end` has no effect.
