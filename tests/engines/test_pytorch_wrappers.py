@@ -95,6 +95,17 @@ def a_chunked_loss_calls_one_module_of_an_fsdp2_bundle():
     assert [row.norm for row in grads.contributions()] == [1, 1, 3, 3]
 
 
+def fsdp2_on_one_shard_divides_twice():
+    """A fault of the engine, which gradtap shows."""
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+    model = fully_shard(layers(), mesh=mesh)
+    model.set_gradient_divide_factor(2)
+    model.set_force_sum_reduction_for_comms(True)
+    grads = gradtap.attach(model)
+    backward(model)
+    assert grads["1.bias"] == model[1].bias.grad.full_tensor() == (1 + 3) / 2 / 2
+
+
 @on_ranks(2)
 def test_less_usual_uses():
     replicate_before_and_after_its_first_forward()
@@ -102,4 +113,5 @@ def test_less_usual_uses():
     a_part_outside_all_wrappers_must_be_frozen()
     what_ddp_refuses()
     a_chunked_loss_calls_one_module_of_an_fsdp2_bundle()
+    fsdp2_on_one_shard_divides_twice()
     the_python_reducer_goes_by_the_moment_of_backward()

@@ -39,12 +39,12 @@ class Sharded(AnyMix):
         self.parts, self.part = (sizes["cp"], self.mesh.get_local_rank("cp")) if "cp" in sizes else (1, 0)
         self.model = self.make_model().to(device())
 
-    def divide_by_batches(self):
+    def divide_by_batches(self, by_hand=True):
         """FSDP would divide by the size of its mesh, which context parallelism widens and experts narrow."""
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
                 module.set_gradient_divide_factor(self.data_size)
-                module.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM.
+                module.set_force_sum_reduction_for_comms(by_hand)  # Gloo has no PREMUL_SUM.
 
     def reference_model(self):
         return self.make_model()
@@ -112,7 +112,7 @@ class Attention(nn.Module):
 
 class ContextParallel(Sharded):
     def __init__(self, recipe):
-        super().__init__(recipe, data=2, cp=2)
+        super().__init__(recipe, data=dist.get_world_size() // 2, cp=2)
         self.model.blocks[-1].group = self.mesh.get_group("cp")
         both = self.mesh._flatten("both")
         for module in (*self.model.blocks, self.model):
@@ -180,7 +180,7 @@ class ExpertParallel(Sharded):
             fully_shard(mixture, mesh=self.mesh, shard_placement_fn=places.get)
             for module in (*blocks, self.model):
                 fully_shard(module, mesh=self.mesh)
-        self.divide_by_batches()
+        self.divide_by_batches(by_hand=self.data_size > 2)  # With a single shard, FSDP would then divide twice.
         self.optimizer = self.make_optimizer(self.model)
 
     def make_model(self):
@@ -208,8 +208,10 @@ SETUPS = [
     named_dims("dims-tp-outermost", {"tp": 2, "data": 2}, shard="data"),
     named_dims("dims-hsdp-context", {"replicas": 2, "data": 1, "cp": 2}, replicate="replicas", shard=("data", "cp")),
     named_dims("dims-replicate", {"data": 2, "tp": 2}, replicate="data"),
-    setup("context", ContextParallel, depth=0),
-    setup("experts", partial(ExpertParallel, by="parameter"), depth=0),
+    setup("context", ContextParallel, ranks=2, depth=0),
+    setup("context-data", ContextParallel),
+    setup("experts", partial(ExpertParallel, by="parameter"), ranks=2, depth=0),
+    setup("experts-sharded", partial(ExpertParallel, by="parameter")),
     setup("experts-own-call", partial(ExpertParallel, by="call")),
     setup("experts-beside-ddp", partial(ExpertParallel, by="nothing"), "DDP", ranks=2),
 ]

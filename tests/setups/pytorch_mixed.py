@@ -69,14 +69,14 @@ def fsdp1_in_ddp(model, mesh, options):
     return DistributedDataParallel(model, **options)
 
 
-def setup(name, wrap, engine, depth=-1, faults=None):
-    return Setup(name, partial(Mixed, wrap=wrap), engine, depth=depth, lacks=frozenset({"net"}), faults=faults or {})
+def setup(name, wrap, engine, depth=-1, **facts):
+    return Setup(name, partial(Mixed, wrap=wrap), engine, depth=depth, lacks=frozenset({"net"}), **facts)
 
 
 SETUPS = [
     setup("replicate", replicated, "DDP"),
     setup("replicate-with-fsdp", replicated_with_fsdp, "FSDP2", faults=STALE_WEIGHTS),
-    setup("fsdp2-in-replicate", fsdp2_in_replicate, "FSDP2 and DDP", depth=0),
+    setup("fsdp2-in-replicate", fsdp2_in_replicate, "FSDP2 and DDP", depth=0, ranks=2),
     setup("ddp-in-fsdp2", ddp_in_fsdp2, "FSDP2 and DDP", faults=STALE_WEIGHTS),
     setup("fsdp1-in-ddp", fsdp1_in_ddp, "FSDP1 and DDP", faults=STALE_WEIGHTS),
 ]
