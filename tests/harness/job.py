@@ -84,7 +84,10 @@ class Setup:
     precision: str = "fp32"
     ranks: int = 3
     depth: int = 1
-    """-1: all with `--long`; 0: reads and edits, the rest with `--long`; 1: the whole suite; 2: the quick one too."""
+    """0: reads and edits alone, and the rest with `--long`; 1: the whole suite; 2: also in the quick subset.
+
+    A variant of another set-up has -1: reads and edits alone, and only with `--long`.
+    """
     pipeline: bool = False
     """The micro-batches run in one call, `Job.window`."""
     opaque: bool = False

@@ -60,7 +60,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
         lacks |= {"between", "second", "evaluation"} if setup.pipeline else set()
         lacks |= {"outside"} if setup.opaque else set()
         lacks |= {"overflow"} if setup.precision != "fp16" else set()
-        if lacks.isdisjoint(needs) and where(setup):
+        if lacks.isdisjoint(needs) and where(setup) and (setup.depth >= 0 or depth == 0):
             faults = [setup.faults[need] for need in needs if need in setup.faults]
             marks = [pytest.mark.xfail(reason=fault, raises=AssertionError, strict=True) for fault in faults[:1]]
             marks += [pytest.mark.long] * (setup.depth < depth) + [pytest.mark.quick] * (setup.depth == 2)

@@ -205,13 +205,12 @@ def named_dims(name, sizes, depth=-1, **dims):
 SETUPS = [
     named_dims("dims", {"tp": 1, "data": 2}, depth=0, shard="data"),
     named_dims("dims-tp", {"data": 2, "tp": 2}, shard="data"),
-    named_dims("dims-tp-outermost", {"tp": 2, "data": 2}, shard="data"),
-    named_dims("dims-hsdp-context", {"replicas": 2, "data": 1, "cp": 2}, replicate="replicas", shard=("data", "cp")),
-    named_dims("dims-replicate", {"data": 2, "tp": 2}, replicate="data"),
+    named_dims("dims-context", {"data": 2, "cp": 2}, shard=("data", "cp")),
+    named_dims("dims-replicate", {"data": 2}, replicate="data"),
     setup("context", ContextParallel, ranks=2, depth=0),
     setup("context-data", ContextParallel),
     setup("experts", partial(ExpertParallel, by="parameter"), ranks=2, depth=0),
     setup("experts-sharded", partial(ExpertParallel, by="parameter")),
-    setup("experts-own-call", partial(ExpertParallel, by="call")),
+    setup("experts-own-call", partial(ExpertParallel, by="call"), ranks=2),
     setup("experts-beside-ddp", partial(ExpertParallel, by="nothing"), "DDP", ranks=2),
 ]

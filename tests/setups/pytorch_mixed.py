@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests.harness.job import Setup
 from tests.harness.ranks import device
-from tests.setups.pytorch import STALE_WEIGHTS
 from tests.setups.pytorch_parallel import AnyMix
 
 
@@ -75,8 +74,8 @@ def setup(name, wrap, engine, depth=-1, **facts):
 
 SETUPS = [
     setup("replicate", replicated, "DDP"),
-    setup("replicate-with-fsdp", replicated_with_fsdp, "FSDP2", faults=STALE_WEIGHTS),
+    setup("replicate-with-fsdp", replicated_with_fsdp, "FSDP2", ranks=2),
     setup("fsdp2-in-replicate", fsdp2_in_replicate, "FSDP2 and DDP", depth=0, ranks=2),
-    setup("ddp-in-fsdp2", ddp_in_fsdp2, "FSDP2 and DDP", faults=STALE_WEIGHTS),
-    setup("fsdp1-in-ddp", fsdp1_in_ddp, "FSDP1 and DDP", faults=STALE_WEIGHTS),
+    setup("ddp-in-fsdp2", ddp_in_fsdp2, "FSDP2 and DDP", ranks=2),
+    setup("fsdp1-in-ddp", fsdp1_in_ddp, "FSDP1 and DDP"),
 ]

@@ -175,9 +175,9 @@ class Replicate(Ddp):
         defaults = settings.arguments_of(nn.parallel.DistributedDataParallel)
         settings.DDP.review(engine, settings.changed_attributes([types.SimpleNamespace(**options)], defaults))
         mesh = options.get("device_mesh")
-        group = options.get("process_group") if mesh is None else mesh.get_group(0)
+        group: Any = (options.get("process_group") or dist.group.WORLD) if mesh is None else mesh.get_group(0)
         ignored = {id(parameter) for other in _left_alone(module, ignored_modules) for parameter in other.parameters()}
-        part = cls(group or dist.group.WORLD, [p for p in module.parameters() if id(p) not in ignored], engine)
+        part = cls(group, [p for p in module.parameters() if id(p) not in ignored], engine)
         part._state = state
         return part
 

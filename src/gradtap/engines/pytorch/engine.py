@@ -19,7 +19,7 @@ from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, write_coun
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.parts import take_apart
 from gradtap.engines.pytorch.scaler import Scaling
-from gradtap.engines.pytorch.slots import TorchSlot
+from gradtap.engines.pytorch.slots import Part, TorchSlot
 from gradtap.engines.pytorch.stepping import Stepping
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
@@ -39,9 +39,9 @@ class TorchEngine(Engine[TorchSlot]):
         self.model, self.modules, self._optimizers = chunks[0], chunks, Optimizers(optimizer, self)
         self.optimizers = self._optimizers.leaves
         parts, self.slots_by_chunk = zip(*(take_apart(chunk, self) for chunk in chunks), strict=True)
-        self.parts = [part for some in parts for part in some]
+        self.parts: list[Part] = [part for some in parts for part in some]
         self.name = " and ".join(dict.fromkeys(part.name for part in self.parts if part.name))
-        self.slots = [slot for some in self.slots_by_chunk for slot in some]
+        self.slots: Sequence[TorchSlot] = [slot for some in self.slots_by_chunk for slot in some]
         if slot := next((slot for slot in self.slots if slot.parameter.is_complex()), None):
             mend = "Store it as torch.view_as_real gives it, and call torch.view_as_complex in forward."
             raise unsupported(self, f"a complex parameter ({slot.names[0]!r})", mend)

@@ -202,9 +202,9 @@ class Fsdp2(Part):
         super().__init__()
         states = dict.fromkeys(module._get_fsdp_state() for module in modules)
         self._bundles = [bundle for state in states for bundle in _bundles(state)]
-        changed = {}
+        changed: dict[str, Any] = {}
         for bundle in self._bundles:
-            changed |= settings.changed_attributes([bundle], settings.switches_of(type(bundle)))
+            changed |= settings.changed_attributes([bundle], settings.switches_of(bundle.__class__))
             changed |= changed_fields(bundle.mp_policy) | changed_fields(bundle.offload_policy)
         settings.FSDP2.review(engine, changed)
         self._owners = {id(one.sharded_param): (one, bundle) for bundle in self._bundles for one in bundle.fsdp_params}

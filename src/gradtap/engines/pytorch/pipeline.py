@@ -32,7 +32,7 @@ class PipelineEngine(TorchEngine):
         self._schedule = schedule or _schedule_of([chunk for _, chunk in stages])
         self.name = "PyTorch pipelining" + ("" if self.name == "PyTorch" else f" with {self.name}")
         if self._schedule is not None:
-            changed = {}
+            changed: dict[str, Any] = {}
             for owner in (self._schedule, *_stages(self._schedule)):
                 changed |= settings.changed_attributes([owner], settings.arguments_of(type(owner)))
             settings.PIPELINE.review(self, changed)
