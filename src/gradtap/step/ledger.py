@@ -103,6 +103,9 @@ class Ledger:
             offer.micro_batch = self._backwards() - self._first_backward
         else:
             offer.micro_batch = self._counts[slot]
+            runs, stated = self._backwards() - self._first_backward + 1, self._engine.backward.fixed_count
+            if stated and offer.micro_batch >= runs * stated:
+                self.inexact[slot] = "several backwards reach it in one micro-batch, as under a chunked loss"
         self._counts[slot] += 1
         self._file(slot, offer)
 
