@@ -1,0 +1,83 @@
+"""torchtitan's own trainer under `gradtap run` and `gradtap check`."""
+
+import faulthandler
+import importlib
+import re
+import sys
+
+import pytest
+
+from gradtap import cli
+from gradtap.inject.orders import Orders
+from tests.cli.forked import become_worker, checked
+from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, free_port
+from tests.harness.ranks import GPU, run_on_ranks
+from tests.trainers.script import logged_norms
+
+pytestmark = pytest.mark.skipif(GPU, reason="its stand-ins are for a CPU")
+
+
+def arguments(model, folder, **degrees):
+    flags = [f"--parallelism.{name}_degree={degree}" for name, degree in degrees.items()]
+    return ["--module", "tests.trainers.titan", "--config", model, "--dump_folder", str(folder / "outputs"), *flags]
+
+
+def assert_logged_as_printed(folder, output):
+    """torchtitan counts steps from 1, and prints four decimals."""
+    printed = {int(step) - 1: float(norm) for step, norm in re.findall(r"step: +(\d+) .*?grad_norm: +(\S+)", output)}
+    assert list(printed) == [0, 1, 2] and min(printed.values()) > 0.5, output
+    assert logged_norms(folder / "log") == pytest.approx(printed, abs=5.1e-5)
+
+
+def test_an_moe_run_logs_the_norms_that_it_prints(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(ROOT)
+    program, *options = LAUNCHERS["torchrun"][0].format(port=free_port()).split()
+    command = [
+        str(PROGRAMS / program),
+        *options,
+        "tests.trainers.titan",
+        *arguments("moe", tmp_path, expert_parallel=2),
+    ]
+    status = cli.main(["run", "--watch", str(tmp_path / "log"), "--audit", "--", *command])
+    out, err = capfd.readouterr()
+    assert status == 0, err
+    assert_logged_as_printed(tmp_path, out)
+    (said,) = [line for line in err.splitlines() if "gradtap" in line.partition(":")[0].split()]
+    assert "watching 23 parameters under FSDP2" in said
+
+
+CASES = {
+    "dense-fsdp": (2, {}),
+    "dense-hsdp": (4, {"data_parallel_replicate": 2}),
+    "dense-tp": (2, {"tensor_parallel": 2}),
+    "dense-pp": (2, {"pipeline_parallel": 2}),
+    "moe-fsdp": (2, {}),
+    "moe-hsdp-ep": (4, {"data_parallel_replicate": 2, "expert_parallel": 2}),
+    "moe-tp-ep": (2, {"tensor_parallel": 2, "expert_parallel": 2}),
+    "moe-pp-ep": (4, {"pipeline_parallel": 2, "expert_parallel": 2}),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", CASES)
+def test_run_and_check_on_each_kind_of_parallelism(case, tmp_path, capfd):
+    ranks, degrees = CASES[case]
+
+    def script():
+        sys.argv[1:] = arguments(case.split("-")[0], tmp_path, **degrees)
+        sys.modules["tests.trainers.titan"].train.main()
+
+    def watched():
+        become_worker(Orders(str(tmp_path / "log")), tmp_path)
+        script()
+
+    def both():
+        faulthandler.cancel_dump_traceback_later()  # A fork would wait forever for the thread that it has lost.
+        importlib.import_module("tests.trainers.titan")  # Its stand-ins must not get into other tests.
+        run_on_ranks(watched, ranks)
+        result = checked(script, ranks)
+        assert (result.error, result.findings, result.trial.steps) == ("", [], 3)
+        assert result.trial.left_out == {}
+
+    run_on_ranks(both, 0)
+    assert_logged_as_printed(tmp_path, capfd.readouterr().out)
