@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 import gradtap
 from tests.conformance.contributions import check_contributions, check_sketch
+from tests.conformance.research import check_distribution, check_state, check_updates
+from tests.conformance.watches import Watches
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
 from tests.harness.traffic import without_piggybacking
@@ -86,7 +88,7 @@ def test_reads_match_one_process(setup):
     run = Run(setup)
     grads = run.grads
     assert grads.names == list(grads) == list(run.parameters)
-    audit = gradtap.audit(grads)
+    audit, watches = gradtap.audit(grads), Watches(grads)
 
     def between():
         run.check_gradients()
@@ -126,18 +128,24 @@ def test_reads_match_one_process(setup):
         backwards.append(grads.step)
         if "between" not in setup.lacks or setup.pipeline:
             run.check_gradients()
+            if len(backwards) == 1 and not setup.pipeline:
+                check_distribution(grads)
 
     def at_the_end():
         run.check_gradients()
         check_contributions(run)
+        check_distribution(grads)
 
     grads.after_backward(after_backward)
-    run.attach(contributions=True)
+    run.attach(contributions=True, updates=True)
+    before = run.weights
     run.step(None if "between" in setup.lacks else run.check_gradients, at_the_end)
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
-    run.step()
-    assert (audit.findings, audit.steps) == ([], 3), audit.findings
+    assert (audit.findings, audit.steps) == ([], 2), audit.findings
     assert all("by design" in why for why in audit.unchecked.values()), audit.unchecked
+    watches.check(run)
+    check_updates(run, before)
+    check_state(run)
 
 
 @conforms("gradient", "reduced", depth=0, where=lambda setup: GPU and (setup.depth == 2 or "offload" in setup.name))

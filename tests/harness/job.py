@@ -22,6 +22,9 @@ class Job:
     divides_afterwards = False
     """Whether the engine applies 1/accumulation to the gradient, and not to the loss."""
 
+    amplifies_rounding = False
+    """Whether the optimizer does, as Muon's does. The reference then steps on the engine's gradient, once checked."""
+
     def __init__(self, recipe):
         self.recipe = recipe
         self.data_rank, self.data_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

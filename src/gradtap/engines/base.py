@@ -15,6 +15,7 @@ from gradtap.engines.backward import Backward, S
 from gradtap.engines.events import Listener
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.state import Record, records_of
 from gradtap.engines.structure import Structure
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
@@ -98,6 +99,10 @@ class Engine(ABC, Generic[S]):
     def open_gradients(self, slots: Sequence[S]) -> None:
         """Give each slot a writable first piece, of the same kind on all ranks, allocating zeros where needed."""
 
+    def gradient_copies(self, slots: Sequence[S]) -> list[Pieces]:
+        """Where the step reads more of a gradient than this rank's piece: the one tensor that the piece lies in."""
+        return [()] * len(slots)
+
     def gradients_written(self, slots: Sequence[S]) -> None:
         """Refresh what the engine derived from the old values: a cached norm, an overflow flag, a second buffer."""
 
@@ -119,6 +124,17 @@ class Engine(ABC, Generic[S]):
     def torch_optimizers(self) -> Sequence[Any]:
         """The optimizers inside the engine's, which have `param_groups` and `state` for the master weights."""
         return self.optimizers
+
+    def state_records(self) -> list[Record]:
+        """The optimizers' state, by the tensors that hold the master weights which it belongs to."""
+        return records_of(self.torch_optimizers())
+
+    def require_state(self, key: str) -> None:
+        """Raise if the state under `key` is not laid out as the weights are, although its shape may say so."""
+
+    def stepped_weights(self, slots: Sequence[S]) -> list[Piece]:
+        """The part of each of `weights` that this rank's optimizer steps, and so keeps the state of."""
+        return self.weights(slots)
 
     # From autograd to the step
 

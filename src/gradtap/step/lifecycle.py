@@ -15,6 +15,7 @@ from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.errors import GradtapWarning
 from gradtap.layout.catalog import Slot
 from gradtap.sources.base import Source
+from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
 
 T = TypeVar("T")
@@ -49,6 +50,7 @@ class Owner(Protocol):
     """The attachment, which knows the ranks and the user's wishes."""
 
     callbacks: StepCallbacks
+    updates: Updates
 
     def copy_kept(self) -> Source | None:
         """A copy of the gradients that are to stay readable after this step."""
@@ -77,7 +79,7 @@ class Lifecycle:
         """Counts the steps since attaching. Unlike `steps`, it is alike on all ranks whatever checkpoints they load."""
         self._steps = self._counted = self._this_step = 0
         self._counter: Callable[[], int] | None = None
-        self._skip = self._in_after_backward = False
+        self._skip, self._in_after_backward = "", False
         self._failure: Exception | None = None
         self._warned: set[str] = set()
 
@@ -100,7 +102,7 @@ class Lifecycle:
         if event is not Event.STEP_ANNOUNCED:
             self.is_settled = event in (Event.BACKWARD_ENDED, Event.SETTLED)
         if before in _IN_STEP and after is Phase.BACKWARD:
-            self._skip = False
+            self._skip = ""
         if event is Event.CLEARED:
             self._engine.backward.forget()
         elif event in (Event.STEP_ENDED, Event.STEP_ABANDONED):
@@ -116,12 +118,12 @@ class Lifecycle:
 
     # The step
 
-    def skip_step(self) -> None:
-        self._skip = True
+    def skip_step(self, reason: str = "skip_step") -> None:
+        self._skip = self._skip or reason
 
     @property
-    def skips(self) -> bool:
-        """Whether the coming step, or the one under way, is skipped."""
+    def skipped(self) -> str:
+        """Why the coming step, or the one under way, is skipped, if it is."""
         return self._skip
 
     def prepare_step(self) -> None:
@@ -148,6 +150,7 @@ class Lifecycle:
         self.prepare_step()
         if self._phase is Phase.READY:
             self.report(Event.STEP_BEGAN)
+            self._owner.updates.step_began()
             if self._skip:
                 self._engine.drop_gradients()
         return not (self._skip and self._phase is Phase.STEPPING)
@@ -188,7 +191,7 @@ class Lifecycle:
         self._counted = self._counter() if self._counter else 0
         self._steps = self._this_step + 1
         self.clock.tick()
-        self.backwards, self._skip = 0, False
+        self.backwards, self._skip = 0, ""
         self._engine.backward.forget()
         self._engine.step_ended()
 
@@ -220,6 +223,7 @@ class Lifecycle:
             self.kept = self._owner.copy_kept()
 
     def _run_after_step(self) -> None:
+        self._owner.updates.step_ended()
         failure, self._failure = self._failure, None
         self._callbacks.concluded.run()
         if failure is not None:

@@ -25,8 +25,11 @@ from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatch
 from gradtap.layout.catalog import Catalog, Entry, Slot
 from gradtap.layout.names import find_parameters
 from gradtap.layout.placement import Placement
+from gradtap.ops.stand_ins import StandIns
+from gradtap.ops.transform import Owners
 from gradtap.sources.base import Origin, Source
 from gradtap.sources.engine import EngineGradients, EngineWeights
+from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
 from gradtap.step.keep import Kept, kept_entries
 from gradtap.step.ledger import Ledger
@@ -51,6 +54,10 @@ class Binding:
     catalog: Catalog
     lifecycle: Lifecycle
     snapshots: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    token: int = 0
+    """A random number that all ranks share, once they have finished attaching."""
+    asides: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers the connections that other threads make between the ranks."""
     checked_at: int = -1
     """The lifecycle's count of transitions when the model was last found unchanged."""
     reduction_check: ReductionCheck = field(default_factory=ReductionCheck)
@@ -74,6 +81,8 @@ class Tap:
         self.timeout = timeout
         self.callbacks = StepCallbacks()
         self.gradients, self.weights = EngineGradients(self), EngineWeights(self)
+        self.updates = Updates(self, self.weights, lambda: self.catalog.trainable)
+        self.stand_ins, self.owners = StandIns(), Owners()
         self.hooks = Hooks()
         """The hooks on a trainer."""
         self.trainer_log: Callable[[dict[str, float], int], None] | None = None
@@ -91,6 +100,7 @@ class Tap:
         self._keep: list[object] = []
         self._for_norms: set[object] = set()
         self._for_sketches: set[object] = set()
+        self._for_updates: set[object] = set()
         self._last_step = 0
 
     # Binding
@@ -116,6 +126,7 @@ class Tap:
             self._binding.engine.hooks.remove()
             self._binding.lifecycle.report(Event.DETACHED)
         self._binding = None
+        self.updates.forget()
 
     def detach(self) -> None:
         self.unbind()
@@ -196,9 +207,22 @@ class Tap:
     def records_norms(self) -> bool:
         return bool(self._for_norms)
 
+    @property
+    def records_sketches(self) -> bool:
+        return bool(self._for_sketches)
+
     def _instruct_ledger(self) -> None:
         if self._binding:
-            self._binding.ledger.record(norms=self.records_norms, sketches=bool(self._for_sketches))
+            self._binding.ledger.record(norms=self.records_norms, sketches=self.records_sketches)
+
+    # Recording updates
+
+    def record_updates(self, user: object, needed: bool = True) -> None:
+        """Say whether `user` needs the updates of the steps that begin from now on. They are kept while any does."""
+        (self._for_updates.add if needed else self._for_updates.discard)(user)
+        self.updates.is_on = bool(self._for_updates)
+        if not self.updates.is_on:
+            self.updates.forget()
 
     # For the sources
 

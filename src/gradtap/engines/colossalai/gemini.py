@@ -14,8 +14,10 @@ import torch
 
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
+from gradtap.engines.colossalai.settings import SETTINGS
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.state import Record
 from gradtap.errors import UnsupportedError
 from gradtap.kernels import measure
 from gradtap.layout.catalog import Slot
@@ -49,11 +51,13 @@ class Gemini(Colossal):
         return [[real[key] for key in group["params"]] for group in self.optimizer.param_groups_backup]
 
     def refuse_unknown_settings(self) -> None:
+        super().refuse_unknown_settings()
         model: Any = self.model
         if model.gemini_manager.policy_name != "static":
             raise unsupported(self, f"placement_policy={model.gemini_manager.policy_name!r}", 'Use "static".')
-        if getattr(self._manager, "fp8_communication", False) or len(getattr(model, "hooks", ())) > 1:
-            raise unsupported(self, "fp8")
+        if len(getattr(model, "hooks", ())) > 1:  # Gemini keeps no other trace of this setting.
+            meaning, mend = SETTINGS.refused["use_fp8"]
+            raise unsupported(self, f"{meaning} (use_fp8)", mend)
         if self.optimizer.tp_size > 1:
             raise unsupported(self, "tp_size", "Use HybridParallelPlugin for tensor parallelism.")
 
@@ -135,6 +139,16 @@ class Gemini(Colossal):
                 "Attach before the first backward, or edit after the next step.",
             )
         return [self._working_copy(slot) if slot in self._chunks else () for slot in slots]
+
+    def state_records(self) -> list[Record]:
+        """The optimizer steps stand-ins, which point into the master chunks only while it does."""
+        optimizer = self.optimizer
+        stand_ins = {id(optimizer.id_to_real_params[key]): fake for key, fake in optimizer.id_to_fake_params.items()}
+        slots = [slot for slot in self.slots if id(slot.parameter) in stand_ins]
+        return [
+            Record(master.values.view(-1), optimizer.optim.state.get(stand_ins[id(slot.parameter)], {}))
+            for slot, master in zip(slots, self.weights(slots), strict=True)
+        ]
 
     def weights_written(self, slots: Sequence[Slot]) -> None:
         for chunk in {self._chunks[slot] for slot in slots if slot in self._chunks}:

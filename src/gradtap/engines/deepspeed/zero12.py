@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
-from gradtap.engines.events import Event
+from gradtap.engines.events import Event, Listener
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.kernels import measure
 from gradtap.layout.pieces import Piece, Pieces
@@ -26,6 +26,7 @@ class Zero12(DeepSpeed):
 
     def __init__(self, engine: Any) -> None:
         self._has_reduced = False
+        self._scale_of_step = 1.0
         self._awaiting: dict[int, DeepSpeedSlot] = {}
         """By the parameter's id, the slots whose local sum was written and has not joined a reduction yet."""
         super().__init__(engine)
@@ -125,6 +126,11 @@ class Zero12(DeepSpeed):
             for slot in slots
         ]
 
+    def require_state(self, key: str) -> None:
+        # The step replaces this buffer by one that backward has staged, and it covers whole matrices, not the range.
+        if key == "momentum_buffer" and getattr(self.optimizer, "_muon_pending_momentum", None):
+            raise unsupported(self, "using Muon's momentum without offload", "Use ZeRO-3, or offload the optimizer.")
+
     def working_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
         return [(Piece(slot.parameter.data, slot.share.placement),) if slot.at else () for slot in slots]
 
@@ -134,6 +140,14 @@ class Zero12(DeepSpeed):
         optimizer.zero_grad(set_to_none=True)
         for buffers in (optimizer.averaged_gradients, getattr(optimizer, "all_grad_tensors", {})):
             buffers.update(dict.fromkeys(buffers))
+
+    def clipped_norm(self) -> float | None:
+        """Where the loss scale grows, the optimizer reports its norm under the old scale, and clips under the new."""
+        return float(self.optimizer._global_grad_norm) * self._scale_of_step / float(self.optimizer.loss_scale)
+
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        self.hooks.before(self.optimizer, "_update_scale", self._note_scale)
 
     def watch_reduction(self) -> None:
         optimizer = self.optimizer
@@ -147,6 +161,9 @@ class Zero12(DeepSpeed):
         super().step_ended()
         self._has_reduced = False
         self._awaiting.clear()
+
+    def _note_scale(self) -> None:
+        self._scale_of_step = float(self.optimizer.loss_scale)
 
     def _join_reduction(self, join: Callable[..., None], parameter: torch.Tensor, group: int) -> None:
         self._awaiting.pop(id(parameter), None)
@@ -194,9 +211,15 @@ class Zero12(DeepSpeed):
         if (fragments := optimizer.averaged_gradients.get(group)) is not None:
             starts = itertools.accumulate((fragment.numel() for fragment in fragments), initial=0)
             return dict(zip(starts, fragments, strict=False))
-        # Between micro-batches they are whole tensors, of which only this rank's range is valid.
-        wholes = getattr(optimizer, "all_grad_tensors", {}).get(group) or ()
-        by_parameter = {id(p): whole for p, whole in zip(optimizer.params_in_partition[group], wholes, strict=False)}
+        return self._fragments_of_wholes(group)
+
+    def _wholes(self, group: int) -> list[torch.Tensor]:
+        """Between micro-batches, the gradients of `params_in_partition`. Only this rank's range need be valid."""
+        return getattr(self.optimizer, "all_grad_tensors", {}).get(group) or []
+
+    def _fragments_of_wholes(self, group: int) -> dict[int, torch.Tensor]:
+        pairs = zip(self.optimizer.params_in_partition[group], self._wholes(group), strict=False)
+        by_parameter = {id(parameter): whole for parameter, whole in pairs}
         return {
             slot.placement.buffer_start: slot.placement.in_region(by_parameter[id(slot.parameter)])
             for slot in self.slots
@@ -215,6 +238,8 @@ class Zero12Offload(Zero12):
     Until the boundary has published a parameter there, its running sum is in a second host buffer, or with fp32
     accumulation in one on the device.
     """
+
+    muon_marker = "_apply_muon_updates_cpu_offload"
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()

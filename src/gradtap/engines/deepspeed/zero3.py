@@ -10,6 +10,7 @@ import torch
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
 from gradtap.engines.events import Event
 from gradtap.engines.refusals import require_attributes, unsupported
+from gradtap.engines.state import Record, records_of
 from gradtap.kernels import measure
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces
@@ -25,6 +26,7 @@ class Zero3(DeepSpeed):
     """Every backward reduces into one buffer. With offload, the boundary copies it to a second, for the step."""
 
     optimizer_class = "DeepSpeedZeroOptimizer_Stage3"
+    muon_marker = "_apply_muon_to_accumulated_grads"
 
     def refuse_unknown_settings(self) -> None:
         super().refuse_unknown_settings()
@@ -34,7 +36,7 @@ class Zero3(DeepSpeed):
         if optimizer.swap_optimizer or optimizer.params_in_nvme_and_cpu:
             raise unsupported(self, "offload to NVMe", 'Offload to "cpu".')
         if optimizer.zero_quantized_nontrainable_weights:
-            raise unsupported(self, "zero_quantized_nontrainable_weights")
+            raise unsupported(self, "zero_quantized_nontrainable_weights", "Set it to false.")
 
     def optimized_parameters(self) -> Sequence[Sequence[torch.Tensor]]:
         return list(self.optimizer.fp16_groups)
@@ -114,6 +116,10 @@ class Zero3(DeepSpeed):
             Piece(self._in_flat(slot, masters[slot.list_index]) if slot.at else self._working(slot), slot.placement)
             for slot in slots
         ]
+
+    def state_records(self) -> list[Record]:
+        backup = getattr(self.optimizer, "backup_optimizer", None)  # It steps what a partial offload leaves behind.
+        return records_of([*self.torch_optimizers(), *filter(None, [backup])])
 
     def weights_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
         super().weights_written(slots)
