@@ -16,6 +16,7 @@ MODULES = {
     "new_megatron": ["megatron_new"],
     "old_deepspeed": ["deepspeed_old"],
 }
+MODULES["main"] += ["pytorch_meshes", "pytorch_mixed"]
 MODULES["main"] += ["deepspeed_muon", "deepspeed_ulysses", "deepspeed_autoep"]
 
 # GRADTAP_TEST_SETUPS=fsdp1,fsdp2 narrows a run to some modules, which spares the import of the other engines.
