@@ -3,8 +3,10 @@
 from gradtap.api.attach import attach
 from gradtap.api.gradients import Gradients
 from gradtap.errors import GradtapError, GradtapWarning, PhaseError, RankMismatchError, UnsupportedError
+from gradtap.monitor.guarding import guard
 from gradtap.monitor.watcher import watch
 from gradtap.ops.save import load
+from gradtap.verify.audit.auditor import audit
 
 __all__ = [
     "Gradients",
@@ -14,6 +16,8 @@ __all__ = [
     "RankMismatchError",
     "UnsupportedError",
     "attach",
+    "audit",
+    "guard",
     "load",
     "watch",
 ]

@@ -14,7 +14,10 @@ FUNCTIONS = {
     "attach": "(model, optimizer=None, *, scaler=None, keep=False, timeout=120.0, group=None, contributions=False, "
     "updates=False)",
     "load": "(path)",
-    "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False)",
+    "audit": "(grads, every=1)",
+    "guard": "(grads, *, sigma=6.0, window=128)",
+    "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False, updates=False, "
+    "noise=None, background=False)",
 }
 ERRORS = ["PhaseError", "RankMismatchError", "UnsupportedError"]
 PROPERTIES = ["names", "state_keys", "step", "updates", "weights"]

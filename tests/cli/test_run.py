@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -19,18 +20,36 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from examples import muon_fsdp2
 from gradtap import cli
-from gradtap.inject import process, worker
+from gradtap.inject import known, process, worker
 from gradtap.monitor.log import read_log
 from gradtap.monitor.report.summary import summarise
+from tests.harness import ranks as harness
 from tests.harness.model import ADAM
-from tests.harness.ranks import on_ranks, run_on_ranks
+from tests.harness.ranks import on_ranks
+from tests.trainers import script as scripts
 from tests.trainers import unaware
 from tests.trainers.hugging_face import make_accelerator, make_trainer
 from tests.trainers.lightning_engines import fabric_loop, set_up_fabric
-from tests.trainers.script import ZERO3, logged_norms
+from tests.trainers.script import ZERO3
 from tests.trainers.task import CLIP, STEPS, Model, loader, norm_of, one_process, optimizer_for
 
 ROOT, PROGRAMS = Path(__file__).parents[2], Path(sys.executable).parent
+
+
+def exit_as_worker():
+    """The watches write in the background, and finish as a process exits, which a forked rank never does."""
+    for finish in reversed(threading._threading_atexits):
+        finish()
+
+
+def run_on_ranks(body, ranks):
+    return harness.run_on_ranks(lambda: (body(), exit_as_worker())[0], ranks)
+
+
+def logged_norms(directory):
+    if worker.DIRECTORY in os.environ:
+        exit_as_worker()
+    return scripts.logged_norms(directory)
 
 
 def gradtap_run(directory, *command, options=()):
@@ -153,7 +172,7 @@ def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
 def test_one_ranks_own_probe_is_passed_over_at_once(tmp_path):
     start_as_worker(tmp_path)
     if torch.distributed.get_rank() == 0:  # The other rank is never asked, so it need not be waited for.
-        worker._TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
+        known.TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(probe.parameters())
         probe(torch.ones(2)).backward()
         optimizer.step()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import secrets
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -104,9 +105,9 @@ def _with_options(tap: Tap, contributions: bool, updates: bool) -> Gradients:
 
 def follow(trainer: Any, timeout: float, keep: list[object], group: dist.ProcessGroup | None = None) -> Link:
     """The link to a trainer, which is made once. Collective only if it is made while the trainer trains."""
-    link, kind = _links.get(id(trainer)), link_for(trainer)
+    link, kind = link_of(trainer), link_for(trainer)
     assert kind is not None
-    if link is not None and not link.tap.detached:
+    if link is not None:
         link.tap.keep(keep)
         link.tap.timeout = timeout
         return link
@@ -182,8 +183,21 @@ def confirm(tap: Tap) -> None:
         )
     with Call(Ranks(world(), torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         call.require_same(_described(binding.engine))
-    _exchange_catalog(binding.engine, binding.ranks)
+    catalog = _exchange_catalog(binding.engine, binding.ranks)
+    if binding.engine.heterogeneous:
+        binding.catalog = catalog
     _join(tap)
+
+
+def attached() -> list[Tap]:
+    """The attachments that `attach` has made in this process."""
+    return [tap for tap in _taps.values() if tap.is_bound]
+
+
+def link_of(trainer: Any) -> Link | None:
+    """What `attach` has made for a trainer, if it still stands."""
+    link = _links.get(id(trainer))
+    return None if link is None or link.tap.detached else link
 
 
 def world() -> dist.ProcessGroup | None:
@@ -209,7 +223,8 @@ def _join(tap: Tap) -> None:
     """Give the attachment the number and the step count that it has on the other ranks."""
     binding, number = tap.binding, 1
     if binding.ranks.has_peers:  # a rank that owns no optimizer state cannot know the count
-        binding.lifecycle.resume(int(binding.ranks.max(torch.tensor([tap.step]))))
+        steps, binding.token = binding.ranks.max(torch.tensor([tap.step, secrets.randbits(62)])).tolist()
+        binding.lifecycle.resume(steps)
     if (group := binding.ranks.group) is not None:
         number = _attachments[group] = _attachments.get(group, 0) + 1
     groups = () if binding.engine.heterogeneous else binding.engine.data_groups

@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch.autograd import Variable
-from torch.utils.weak import TensorWeakRef
+from torch.utils.hooks import RemovableHandle
 
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook, weak
@@ -70,8 +70,8 @@ class Backward(Generic[S]):
         self.window = 0
         """Counts the gradients that were consumed or thrown away."""
         self.recorder: Recorder | None = None
-        self._leaves: dict[str, tuple[TensorWeakRef, int]] = {}
-        """What autograd accumulates into, and the id of the hook there."""
+        self._leaves: dict[str, RemovableHandle] = {}
+        """The hook on what autograd accumulates into. `.to()` cannot swap a tensor that has a weak reference."""
         self._hooks = hooks
         self._slots: dict[str, S] = {}  # Hooks know their slot by name, or they would keep the model alive.
         self._engine_calls = 0
@@ -93,7 +93,7 @@ class Backward(Generic[S]):
         self._slots[name := slot.names[0]] = slot
         offered, accumulated = _leaf_hooks(weakref.ref(self), name)
         self._hooks.add(handle := leaf.register_hook(offered))
-        self._leaves[name] = TensorWeakRef(leaf), handle.id
+        self._leaves[name] = handle
         self._hooks.add(leaf.register_post_accumulate_grad_hook(accumulated))
         leaf.requires_grad = trainable
 
@@ -181,8 +181,8 @@ class Backward(Generic[S]):
 
     def _take_turn(self, name: str) -> bool:
         """Put the leaf's hook where it sees what is accumulated. Returns whether it was there already."""
-        reference, key = self._leaves[name]
-        hooks = getattr(reference(), "_backward_hooks", None) or {}
+        handle = self._leaves[name]
+        hooks, key = handle.hooks_dict_ref() or {}, handle.id
         if key not in hooks or next(iter(hooks) if self.looks_first else reversed(hooks)) == key:
             return True
         # Autograd reads the plain dict underneath, on which `move_to_end` has no effect.

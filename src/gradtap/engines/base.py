@@ -99,6 +99,10 @@ class Engine(ABC, Generic[S]):
     def open_gradients(self, slots: Sequence[S]) -> None:
         """Give each slot a writable first piece, of the same kind on all ranks, allocating zeros where needed."""
 
+    def gradient_copies(self, slots: Sequence[S]) -> list[Pieces]:
+        """Where the step reads more of a gradient than this rank's piece: the one tensor that the piece lies in."""
+        return [()] * len(slots)
+
     def gradients_written(self, slots: Sequence[S]) -> None:
         """Refresh what the engine derived from the old values: a cached norm, an overflow flag, a second buffer."""
 
@@ -128,6 +132,13 @@ class Engine(ABC, Generic[S]):
     def stepped_weights(self, slots: Sequence[S]) -> list[Piece]:
         """The part of each of `weights` that this rank's optimizer steps, and so keeps the state of."""
         return self.weights(slots)
+
+    def state_copies(self, slots: Sequence[S], key: str) -> list[Pieces]:
+        """As `gradient_copies`, for the optimizer's state."""
+        return [()] * len(slots)
+
+    def state_written(self, slots: Sequence[S], key: str) -> None:
+        """Refresh what the engine has derived from the old state ahead of the step."""
 
     # From autograd to the step
 

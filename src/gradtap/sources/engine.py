@@ -96,6 +96,12 @@ class EngineGradients(EngineSource):
     kind = noun = "gradients"
     writes = 0
     """How many writes there have been, so that what was measured before one is known to be out of date."""
+    deliveries = 0
+    """How many of them added late gradients."""
+
+    @property
+    def edits(self) -> int:
+        return self.writes - self.deliveries
 
     @property
     def opens_reduced(self) -> bool:
@@ -123,6 +129,9 @@ class EngineGradients(EngineSource):
 
     def open(self, entries: Sequence[Entry]) -> None:
         self._tell(self.engine.open_gradients, entries)
+
+    def copies(self, entries: Sequence[Entry]) -> list[Pieces]:
+        return self._ask(self.engine.gradient_copies, [entry.slot for entry in entries])
 
     def written(self, entries: Sequence[Entry]) -> None:
         self.writes += 1

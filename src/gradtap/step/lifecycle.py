@@ -79,7 +79,7 @@ class Lifecycle:
         """Counts the steps since attaching. Unlike `steps`, it is alike on all ranks whatever checkpoints they load."""
         self._steps = self._counted = self._this_step = 0
         self._counter: Callable[[], int] | None = None
-        self._skip = self._in_after_backward = False
+        self._skip, self._in_after_backward = "", False
         self._failure: Exception | None = None
         self._warned: set[str] = set()
 
@@ -102,7 +102,7 @@ class Lifecycle:
         if event is not Event.STEP_ANNOUNCED:
             self.is_settled = event in (Event.BACKWARD_ENDED, Event.SETTLED)
         if before in _IN_STEP and after is Phase.BACKWARD:
-            self._skip = False
+            self._skip = ""
         if event is Event.CLEARED:
             self._engine.backward.forget()
         elif event in (Event.STEP_ENDED, Event.STEP_ABANDONED):
@@ -118,8 +118,13 @@ class Lifecycle:
 
     # The step
 
-    def skip_step(self) -> None:
-        self._skip = True
+    def skip_step(self, reason: str = "skip_step") -> None:
+        self._skip = self._skip or reason
+
+    @property
+    def skipped(self) -> str:
+        """Why the coming step, or the one under way, is skipped, if it is."""
+        return self._skip
 
     def prepare_step(self) -> None:
         """Run the `before_step` hooks, once a step. A trainer has this done before it clips."""
@@ -186,7 +191,7 @@ class Lifecycle:
         self._counted = self._counter() if self._counter else 0
         self._steps = self._this_step + 1
         self.clock.tick()
-        self.backwards, self._skip = 0, False
+        self.backwards, self._skip = 0, ""
         self._engine.backward.forget()
         self._engine.step_ended()
 
@@ -220,6 +225,7 @@ class Lifecycle:
     def _run_after_step(self) -> None:
         self._owner.updates.step_ended()
         failure, self._failure = self._failure, None
+        self._callbacks.concluded.run()
         if failure is not None:
             raise failure
         self._callbacks.after_step.run()

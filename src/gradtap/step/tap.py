@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
@@ -36,6 +37,14 @@ from gradtap.step.lifecycle import Lifecycle
 from gradtap.step.reduction import ReductionCheck
 
 
+class Remark(NamedTuple):
+    """A finding of the audit."""
+
+    kind: str
+    message: str
+    names: tuple[str, ...] = ()
+
+
 @dataclass
 class Binding:
     """What a tap knows once there is an engine. Under a trainer, that is some time after attaching."""
@@ -45,6 +54,10 @@ class Binding:
     catalog: Catalog
     lifecycle: Lifecycle
     snapshots: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    token: int = 0
+    """A random number that all ranks share, once they have finished attaching."""
+    asides: Iterator[int] = field(default_factory=itertools.count)
+    """Numbers the connections that other threads make between the ranks."""
     checked_at: int = -1
     """The lifecycle's count of transitions when the model was last found unchanged."""
     reduction_check: ReductionCheck = field(default_factory=ReductionCheck)
@@ -80,6 +93,8 @@ class Tap:
         """Under a trainer: its own count of steps, which serves until it has built an engine."""
         self.trainer_model: Callable[[], nn.Module | None] = lambda: None
         """Under a trainer: the model, if it has one yet."""
+        self.remarks: list[Remark] = []
+        """What audits have found, for the watches to log."""
         self.detached = self.materialized = False
         self._binding: Binding | None = None
         self._keep: list[object] = []
@@ -107,6 +122,7 @@ class Tap:
     def unbind(self) -> None:
         self._last_step = self.step
         if self._binding:
+            self.callbacks.unbound.run()
             self._binding.engine.hooks.remove()
             self._binding.lifecycle.report(Event.DETACHED)
         self._binding = None
@@ -191,9 +207,13 @@ class Tap:
     def records_norms(self) -> bool:
         return bool(self._for_norms)
 
+    @property
+    def records_sketches(self) -> bool:
+        return bool(self._for_sketches)
+
     def _instruct_ledger(self) -> None:
         if self._binding:
-            self._binding.ledger.record(norms=self.records_norms, sketches=bool(self._for_sketches))
+            self._binding.ledger.record(norms=self.records_norms, sketches=self.records_sketches)
 
     # Recording updates
 
