@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import gradtap
-from benchmarks.memory import SIZES, cost
+from benchmarks.memory import SIZES, status
 from benchmarks.workload import llama, medians, say, start, wrap
 from gradtap.layout.names import layer_of
 
@@ -78,6 +78,15 @@ def speed(engine, repeats):
     grads.detach()
 
 
+def report(name, call):
+    """Peak resident memory above that before the call, on the rank that needs most."""
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = status("VmRSS")
+    call()
+    dist.all_reduce(extra := torch.tensor(max(status("VmHWM") - before, 0)), dist.ReduceOp.MAX)
+    say(name, f"{int(extra) / 1e6:.0f}")
+
+
 def memory():
     with torch.device("meta"):
         model = llama(**SIZES["440M"])
@@ -91,34 +100,30 @@ def memory():
     loop.optimizer = torch.optim.SGD(loop.parameters, lr=1e-5, momentum=0.9)
     grads = loop.attach()
     loop.optimizer.step()
-    costs = {"`optimizer.step()` alone": cost(loop.optimizer.step)}
+    sizes = [4 * p.numel() / 1e6 for p in loop.parameters]
+    say("Call", "Extra MB on a rank", header=True)
+    say("For scale: a rank's share; the largest tensor", f"{sum(sizes) / dist.get_world_size():.0f}; {max(sizes):.0f}")
     loop.attach(updates=True)
-    costs["`optimizer.step()` with `updates=True`"] = cost(loop.optimizer.step)
+    report("A step with `updates=True`", loop.optimizer.step)
 
     # The gradient is used up, so the optimizer's state takes its place.
     state, updates = grads.state("momentum_buffer"), grads.updates
+    report("`state(…).norms()`", state.norms)
+    report("`slice_norms()`", state.slice_norms)
+    report("`dots()`", lambda: state.dots(updates))
+    report("`cosines()`", lambda: state.cosines(updates))
+    report("`transform_()`", lambda: state.transform_(lambda _, value: value.neg_()))
+    report("`mask_(snapshot)`", lambda: state.mask_(updates))
+    report("`quantile()`", lambda: state.quantile(0.99))
+
+    # With each block's pages fetched anew from the system, these would take minutes on all tensors.
+    largest = state.select("*embed_tokens*", "lm_head")
+    report("`apply_()`, on the largest tensors", lambda: largest.apply_(torch.add, updates))
+    report("`add_noise_()`, on the largest tensors", lambda: largest.add_noise_(0.1, 0))
     with tempfile.TemporaryDirectory() as folder:
         dist.broadcast_object_list(path := [Path(folder) / "state.safetensors"])
-        state.save(path[0])
-        calls = {
-            "state(…).norms()": state.norms,
-            "updates.norms()": updates.norms,
-            "slice_norms()": state.slice_norms,
-            "quantile()": lambda: state.quantile(0.99),
-            "dots()": lambda: state.dots(updates),
-            "cosines()": lambda: state.cosines(updates),
-            "apply_()": lambda: state.apply_(lambda a, b: a + b, updates),
-            "mask_(snapshot)": lambda: state.mask_(updates),
-            "add_noise_()": lambda: state.add_noise_(0.1, 0),
-            "copy_(load())": lambda: state.copy_(gradtap.load(path[0])),
-            "transform_()": lambda: state.transform_(lambda _, value: value.neg_()),
-        }
-        costs |= {f"`{name}`": cost(call) for name, call in calls.items()}
-    sizes = [4 * p.numel() / 1e6 for p in loop.parameters]
-    costs["A rank's share; the largest tensor"] = f"{sum(sizes) / dist.get_world_size():.0f} MB; {max(sizes):.0f} MB"
-    say("Call", "Extra memory on a rank, and time", header=True)
-    for row in costs.items():
-        say(*row)
+        largest.save(path[0])
+        report("`copy_(load())`, on the largest tensors", lambda: largest.copy_(gradtap.load(path[0])))
 
 
 if __name__ == "__main__":

@@ -203,3 +203,19 @@ def test_watch_writes_to_the_trainers_logger_beside_its_own_norm(tmp_path):
     ours, theirs = ({event.step: event.value for event in events.Scalars(tag)} for tag in (tag, "train/grad_norm"))
     assert list(theirs) == list(range(1, STEPS + 1))
     assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@on_ranks(0)
+def test_state_and_updates_can_be_chosen_before_the_trainer_has_an_optimizer(tmp_path):
+    trainer = make_trainer(ONE, tmp_path, optim="adamw_torch")
+    grads = gradtap.attach(trainer, updates=True)
+    moment, updates, before = grads.state("exp_avg"), grads.updates, {}
+    assert grads.state_keys == []
+    grads.before_step(lambda grads: before.update(grads.weights.gather()))
+    trainer.train()
+    parameters = {name: p for name, p in trainer.model.named_parameters() if p.requires_grad}
+    assert_all_close(updates.gather(), {name: p.detach() - before[name] for name, p in parameters.items()}, 0)
+    assert_all_close(
+        moment.gather(), {name: trainer.optimizer.state[p]["exp_avg"] for name, p in parameters.items()}, 0
+    )
+    assert updates.norm() > 0
