@@ -8,7 +8,6 @@ model on a CPU, which only shows that the script works.
 
 import argparse
 import contextlib
-import inspect
 import os
 import statistics
 import tempfile
@@ -23,7 +22,6 @@ from benchmarks.workload import say
 from gradtap.kernels import fused
 
 SEQUENCE, STEPS = 2048, 10
-WATCH = {"background": True} if "background" in inspect.signature(gradtap.watch).parameters else {}
 
 
 class Loop:
@@ -86,7 +84,7 @@ def time_watch(loop, route, repeats):
                 if watched:
                     directory = cleanup.enter_context(tempfile.TemporaryDirectory())
                     cleanup.callback((grads := gradtap.attach(loop.model, loop.optimizer)).detach)
-                    cleanup.callback(gradtap.watch(grads, directory, **WATCH).remove)
+                    cleanup.callback(gradtap.watch(grads, directory, background=True).remove)
                 loop.steps(2)
                 found.append(loop.milliseconds(lambda: loop.steps(STEPS)) / STEPS)
     plain, watched = map(statistics.median, times.values())

@@ -7,7 +7,6 @@ unattached step of the same turn, on the training thread's own clock. That inclu
 """
 
 import argparse
-import inspect
 import statistics
 import tempfile
 import time
@@ -60,11 +59,10 @@ def measure(directory, repeats):
         "`norms()`": Loop(lambda loop: loop.grads.norms()).attached(),
         "`stats()`": Loop(lambda loop: loop.grads.stats()).attached(),
     }
-    loops["`watch`"] = Loop().attached()
-    handles = [gradtap.watch(loops["`watch`"].grads, f"{directory}/default")]
-    if "background" in inspect.signature(gradtap.watch).parameters:
-        loop = loops["`watch(background=True)`"] = Loop().attached()
-        handles.append(gradtap.watch(loop.grads, f"{directory}/background", background=True))
+    handles = []
+    for mode, background in ("`watch`", False), ("`watch(background=True)`", True):
+        loops[mode] = Loop().attached()
+        handles.append(gradtap.watch(loops[mode].grads, f"{directory}/{background}", background=background))
     turns = [[loop.seconds() for loop in loops.values()] for _ in range(repeats + 2)][2:]
     for handle in handles:
         handle.remove()

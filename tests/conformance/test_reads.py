@@ -164,6 +164,7 @@ def test_a_call_waits_for_the_gpu_once(setup):
     def after():
         copy, for_the_scale = grads.snapshot(), setup.precision == "fp16"
         for call in (grads.norms, grads.stats, grads.histograms, lambda: grads.cosine(copy)):
+            call()  # On its first use a Triton kernel checks itself, and waits for that.
             assert 1 <= len(found := waits(call)) <= 1 + for_the_scale, found
         if "offload" not in setup.name:  # there, data has to cross
             for call in (grads.gather, grads.snapshot, lambda: grads.scale_(1.0), lambda: grads.copy_(copy)):
