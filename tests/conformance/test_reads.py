@@ -83,7 +83,7 @@ def check_axes(local):
             assert holders.intersection(axis.ranks) == same, (name, axis)
 
 
-@conforms("gradient", "accumulation", depth=0)
+@conforms("gradient", "accumulation", depth=-1)
 def test_reads_match_one_process(setup):
     run = Run(setup)
     grads = run.grads

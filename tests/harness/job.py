@@ -89,7 +89,7 @@ class Setup:
     depth: int = 1
     """0: reads and edits alone, and the rest with `--long`; 1: the whole suite; 2: also in the quick subset.
 
-    A variant of another set-up has -1: reads and edits alone, and only with `--long`.
+    -1: everything only with `--long`; -2, for a variant of another set-up: reads and the audit alone, with `--long`.
     """
     pipeline: bool = False
     """The micro-batches run in one call, `Job.window`."""

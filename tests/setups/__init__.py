@@ -63,10 +63,10 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
         lacks |= {"between", "second", "evaluation"} if setup.pipeline else set()
         lacks |= {"outside"} if setup.opaque else set()
         lacks |= {"overflow"} if setup.precision != "fp16" else set()
-        if lacks.isdisjoint(needs) and where(setup) and (setup.depth >= 0 or depth == 0):
+        if lacks.isdisjoint(needs) and where(setup) and (setup.depth > -2 or depth < 0):
             faults = [setup.faults[need] for need in needs if need in setup.faults]
             marks = [pytest.mark.xfail(reason=fault, raises=AssertionError, strict=True) for fault in faults[:1]]
-            marks += [pytest.mark.long] * (setup.depth < depth) + [pytest.mark.quick] * (setup.depth == 2)
+            marks += [pytest.mark.long] * (setup.depth < max(depth, 0)) + [pytest.mark.quick] * (setup.depth == 2)
             cases.append(pytest.param(setup, id=setup.name, marks=marks))
 
     def decorate(test):

@@ -189,21 +189,21 @@ class ExpertParallel(Sharded):
         return model
 
 
-def setup(name, job, engine="FSDP2", ranks=4, depth=-1, lacks=()):
+def setup(name, job, engine="FSDP2", ranks=4, depth=-2, lacks=()):
     faults = STALE_WEIGHTS if engine == "FSDP2" else {}
     # A dimension that tensor parallelism splits must be even.
     facts = {"lacks": frozenset({"net", *lacks}), "faults": faults, "recipe": {"sizes": (11, 7, 14)}}
     return Setup(name, job, engine, ranks=ranks, depth=depth, **facts)
 
 
-def named_dims(name, sizes, depth=-1, **dims):
+def named_dims(name, sizes, depth=-2, **dims):
     return setup(
         name, partial(NamedDims, sizes=sizes, **dims), ranks=math.prod(sizes.values()), depth=depth, lacks={"late"}
     )
 
 
 SETUPS = [
-    named_dims("dims", {"tp": 1, "data": 2}, depth=0, shard="data"),
+    named_dims("dims", {"tp": 1, "data": 2}, depth=-1, shard="data"),
     named_dims("dims-tp", {"data": 2, "tp": 2}, shard="data"),
     named_dims("dims-context", {"data": 2, "cp": 2}, shard=("data", "cp")),
     named_dims("dims-replicate", {"data": 2}, replicate="data"),

@@ -68,7 +68,7 @@ def fsdp1_in_ddp(model, mesh, options):
     return DistributedDataParallel(model, **options)
 
 
-def setup(name, wrap, engine, depth=-1, **facts):
+def setup(name, wrap, engine, depth=-2, **facts):
     return Setup(name, partial(Mixed, wrap=wrap), engine, depth=depth, lacks=frozenset({"net"}), **facts)
 
 

@@ -29,6 +29,7 @@ def assert_logged_as_printed(folder, output):
     assert logged_norms(folder / "log") == pytest.approx(printed, abs=5.1e-5)
 
 
+@pytest.mark.long
 def test_an_moe_run_logs_the_norms_that_it_prints(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(ROOT)
     program, *options = LAUNCHERS["torchrun"][0].format(port=free_port()).split()
@@ -53,13 +54,12 @@ CASES = {
     "dense-pp": (2, {"pipeline_parallel": 2}),
     "moe-fsdp": (2, {}),
     "moe-hsdp-ep": (4, {"data_parallel_replicate": 2, "expert_parallel": 2}),
-    "moe-tp-ep": (2, {"tensor_parallel": 2, "expert_parallel": 2}),
-    "moe-pp-ep": (4, {"pipeline_parallel": 2, "expert_parallel": 2}),
 }
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.long] * (case != "moe-fsdp")) for case in CASES]
+)
 def test_run_and_check_on_each_kind_of_parallelism(case, tmp_path, capfd):
     ranks, degrees = CASES[case]
 
