@@ -40,14 +40,27 @@ def test_a_norm_that_is_wrong_is_reported_as_it_was_used():
     norm = step_and_measure(run, check=False)
     assert reported(run).norm == pytest.approx(128 * norm, rel=run.tolerance)
 
-    # On a step at which the loss scale doubles, the gradient is divided by the new one.
-    growing = {"enabled": True, "initial_scale_power": 7, "loss_scale_window": 1}
-    for run in runs(2, 3, **FP16, fp16=growing, recipe=RECIPE):
-        run.step(check=False)
-        run.follow_weights()
-        scale, norm = run.job.optimizer.loss_scale, step_and_measure(run, check=False)
+
+GROWING = {**FP16, "fp16": {"enabled": True, "initial_scale_power": 7, "loss_scale_window": 1}}
+
+
+@on_ranks(1)
+def test_a_step_at_which_the_loss_scale_grows():
+    """The engine halves the gradient and its norm alike, so the clipped gradient is right."""
+    for run in runs(2, 3, **GROWING, recipe=RECIPE):
+        run.step()
+        scale, norm = run.job.optimizer.loss_scale, step_and_measure(run)
         assert run.job.optimizer.loss_scale == 2 * scale
-        assert reported(run).norm == pytest.approx(norm / 2, rel=run.tolerance)
+        assert reported(run).norm == pytest.approx(norm, rel=run.tolerance)
+
+
+@pytest.mark.xfail(reason="DeepSpeed in fp16 divides by the loss scale after it has grown", raises=AssertionError)
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(1)
+def test_such_a_step_without_clipping(stage):
+    (run,) = runs(stage, **GROWING, recipe={"accumulation": 1})
+    run.step()
+    run.step()
 
 
 @pytest.mark.long

@@ -106,7 +106,7 @@ def test_muon_and_ulysses_are_refused():
         config = make_config(Recipe(), stage, zero_allow_untested_optimizer=True, **config)
         return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config, mesh_param=mesh)[0]
 
-    for stage in (1, 3) if VERSION == "0.17.6" else ():  # 0.15.4 has no Muon.
+    for stage in (1, 2) if VERSION == "0.17.6" else ():  # 0.15.4 has no Muon.
         with pytest.raises(gradtap.UnsupportedError, match=r"Muon under ZeRO.*Upgrade"):
             gradtap.attach(initialize(stage, optimizer={"type": "Muon", "params": {"lr": 0.1}}))
     adam = {"type": "Adam", "params": {"torch_adam": True}}

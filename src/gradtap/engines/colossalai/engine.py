@@ -62,7 +62,7 @@ class Colossal(Engine[ColossalSlot]):
         self.bare = False
         """Whether a backward has bypassed the engine since the gradient was last cleared."""
         self._in_backward = self._warned = False
-        self._scaled_norm: float | None = None
+        self._clipping: Clipping | None = None
 
     # What each plugin answers
 
@@ -135,10 +135,7 @@ class Colossal(Engine[ColossalSlot]):
         return self.mesh.data_size
 
     def clipping(self) -> Clipping | None:
-        """The optimizer divides its norm by the loss scale as that stands after the step, even if it has just grown."""
-        if self._scaled_norm is None or self.max_norm() <= 0:
-            return None
-        return Clipping(float(self._scaled_norm) / self.loss_scale(), self.max_norm())
+        return self._clipping
 
     def reduction(self, slot: ColossalSlot) -> Reduction:
         if slot.partial_over:
@@ -224,16 +221,18 @@ class Colossal(Engine[ColossalSlot]):
         if self.listener.phase is Phase.UNPROVEN:
             self.listener.report(Event.GRADIENT_FOUND)  # Whatever the buffers hold, this step consumes it.
 
-        def run() -> Any:
-            # After an overflow the optimizer still has the very object that an earlier step stored.
-            earlier = getattr(self.optimizer, "_current_grad_norm", None)
-            result = step(*args, **kwargs)
-            norm = getattr(self.optimizer, "_current_grad_norm", None)
-            self._scaled_norm = None if norm is earlier else norm
-            return result
+        self._clipping = None
+        return self.listener.run_step(lambda: self._noting_clipping(lambda: step(*args, **kwargs)))
 
-        self._scaled_norm = None
-        return self.listener.run_step(run)
+    def _noting_clipping(self, step: Callable[[], Any]) -> Any:
+        if self.max_norm() <= 0:
+            return step()
+        # The optimizer's norm holds the loss scale. After an overflow it is still the object of an earlier step.
+        scale, earlier = self.loss_scale(), getattr(self.optimizer, "_current_grad_norm", None)
+        result = step()
+        if (norm := getattr(self.optimizer, "_current_grad_norm", None)) is not None and norm is not earlier:
+            self._clipping = Clipping(float(norm) / scale, self.max_norm())
+        return result
 
     def _count_steps(self) -> None:
         self.listener.resume(recorded_steps(self.optimizer.optim))

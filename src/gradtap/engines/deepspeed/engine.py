@@ -107,6 +107,8 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         self.synced = False
         """Whether the engine has reduced at an accumulation boundary since the last backward."""
         self._in_step = self._took_step = self._updated = False
+        self.consumed_scale = 1.0
+        """The optimizer's loss scale as the last step began."""
         self._loss_gradient: torch.Tensor | None = None
         self._leftovers: set[DeepSpeedSlot] = set()
         self._trainable = [slot for slot in self.slots if slot.parameter.requires_grad]
@@ -134,8 +136,9 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         return ()
 
     def clipped_norm(self) -> float | None:
-        """After a step that clipped: the norm that it went by, over the loss scale that it divided by."""
-        return float(self.optimizer._global_grad_norm)
+        """After a step that clipped: the norm that it went by, without the loss scale that backward applied."""
+        # The optimizer has divided by the scale as it stands now, even if that has just grown.
+        return float(self.optimizer._global_grad_norm) * self._optimizer_scale() / self.consumed_scale
 
     def group_index(self, list_index: int) -> int:
         return list_index
@@ -160,14 +163,14 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     # Reading and writing
 
     def loss_scale(self) -> float:
-        optimizer = self.optimizer
+        scaler = getattr(self.optimizer, "torch_autocast_gradscaler", None)
+        scaler = scaler or vars(self.ds).get("torch_autocast_z0_gradscaler")
+        return self._optimizer_scale() * (float(scaler.get_scale()) if scaler else 1.0)
+
+    def _optimizer_scale(self) -> float:
         # Outside ZeRO the optimizer has had its scale under two other names.
-        holder = getattr(optimizer, "loss_scale_config", optimizer)
-        scale = float(getattr(optimizer, "loss_scale", None) or getattr(holder, "cur_scale", 1.0))
-        scaler = getattr(optimizer, "torch_autocast_gradscaler", None) or vars(self.ds).get(
-            "torch_autocast_z0_gradscaler"
-        )
-        return scale * float(scaler.get_scale()) if scaler else scale
+        holder = getattr(self.optimizer, "loss_scale_config", self.optimizer)
+        return float(getattr(self.optimizer, "loss_scale", None) or getattr(holder, "cur_scale", 1.0))
 
     def wait_for_streams(self) -> None:
         """DeepSpeed keeps its side streams private, so this waits for the whole device."""
@@ -351,6 +354,7 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
         if self.listener.phase is Phase.UNPROVEN:
             self.listener.report(Event.GRADIENT_FOUND)  # Whatever the buffers hold, this step consumes it.
         if self.listener.begin_step():
+            self.consumed_scale = self._optimizer_scale()
             take_step(*args, **kwargs)
         else:
             self._count_as_skipped()

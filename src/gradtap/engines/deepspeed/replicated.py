@@ -81,9 +81,9 @@ class Zero0(_Replicated):
             # Under torch_autocast the engine does not learn that the scaler has skipped a step.
             norm = math.nan if self._fp32_norm is None else float(self._fp32_norm)
             return norm if math.isfinite(norm) else None
-        # The unfused optimizer alone leaves the loss scale in the norm that it reports.
-        scale = self.loss_scale() if hasattr(self.optimizer, "fp32_groups") else 1.0
-        return float(self.optimizer._global_grad_norm) / scale
+        if hasattr(self.optimizer, "fp32_groups"):  # The unfused optimizer leaves the loss scale in its norm.
+            return float(self.optimizer._global_grad_norm) / self.consumed_scale
+        return super().clipped_norm()
 
     def install(self, listener: Listener) -> None:
         super().install(listener)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
-from gradtap.engines.events import Event, Listener
+from gradtap.engines.events import Event
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.kernels import measure
 from gradtap.layout.pieces import Piece, Pieces
@@ -26,7 +26,6 @@ class Zero12(DeepSpeed):
 
     def __init__(self, engine: Any) -> None:
         self._has_reduced = False
-        self._scale_of_step = 1.0
         self._awaiting: dict[int, DeepSpeedSlot] = {}
         """By the parameter's id, the slots whose local sum was written and has not joined a reduction yet."""
         super().__init__(engine)
@@ -137,12 +136,8 @@ class Zero12(DeepSpeed):
             buffers.update(dict.fromkeys(buffers))
 
     def clipped_norm(self) -> float | None:
-        """Where the loss scale grows, the optimizer reports its norm under the old scale, and clips under the new."""
-        return float(self.optimizer._global_grad_norm) * self._scale_of_step / float(self.optimizer.loss_scale)
-
-    def install(self, listener: Listener) -> None:
-        super().install(listener)
-        self.hooks.before(self.optimizer, "_update_scale", self._note_scale)
+        """This optimizer divides by the loss scale from before the step."""
+        return float(self.optimizer._global_grad_norm)
 
     def watch_reduction(self) -> None:
         optimizer = self.optimizer
@@ -156,9 +151,6 @@ class Zero12(DeepSpeed):
         super().step_ended()
         self._has_reduced = False
         self._awaiting.clear()
-
-    def _note_scale(self) -> None:
-        self._scale_of_step = float(self.optimizer.loss_scale)
 
     def _join_reduction(self, join: Callable[..., None], parameter: torch.Tensor, group: int) -> None:
         self._awaiting.pop(id(parameter), None)
