@@ -113,7 +113,7 @@ def memory():
     report("`dots()`", lambda: state.dots(updates))
     report("`cosines()`", lambda: state.cosines(updates))
     report("`transform_()`", lambda: state.transform_(lambda _, value: value.neg_()))
-    report("`mask_(snapshot)`", lambda: state.mask_(updates))
+    report("`mask_` by another sharded value", lambda: state.mask_(updates))
     report("`quantile()`", lambda: state.quantile(0.99))
 
     # With each block's pages fetched anew from the system, these would take minutes on all tensors.
