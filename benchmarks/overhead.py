@@ -1,4 +1,4 @@
-"""What gradtap adds to a training step: attached and idle, and with `watch` on every step.
+"""What gradtap adds to a training step: attached and idle, with `watch`, and with the audit.
 
     torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.overhead
 
@@ -7,6 +7,7 @@ clocks the time inside gradtap's hooks, which is where all of its work in a step
 """
 
 import contextlib
+import functools
 import statistics
 import tempfile
 import time
@@ -37,17 +38,28 @@ def clocked(function, synchronize=False):
     return call
 
 
+# Each is given the attachment and a directory. The first step is not timed, and `every=100` audits only that one.
+MODES = {
+    "not attached": None,
+    "idle": lambda grads, directory: None,
+    "watch": gradtap.watch,
+    "watch in the background": functools.partial(gradtap.watch, background=True),
+    "audit": lambda grads, directory: gradtap.audit(grads),
+    "between audits": lambda grads, directory: gradtap.audit(grads, 100),
+}
+
+
 def measure(engine, rounds):
     global inside
-    loop, results = wrap(llama(), engine), {"not attached": [], "idle": [], "watch": []}
+    loop, results = wrap(llama(), engine), {mode: [] for mode in MODES}
     for _ in range(rounds):
         for mode, samples in results.items():
             with contextlib.ExitStack() as cleanup:
-                if mode != "not attached":
+                if MODES[mode]:
+                    directory = cleanup.enter_context(tempfile.TemporaryDirectory())
                     cleanup.callback((grads := loop.attach()).detach)
-                if mode == "watch":
-                    gradtap.watch(grads, cleanup.enter_context(tempfile.TemporaryDirectory()))
-                for step in range(3):
+                    MODES[mode](grads, directory)
+                for step in range(5):
                     dist.barrier()
                     inside, began = 0.0, time.perf_counter()
                     loop.backward()
@@ -61,8 +73,8 @@ def measure(engine, rounds):
 
 
 if __name__ == "__main__":
-    arguments = start(__doc__, ["zero2", "zero3", "fsdp2"], repeats=3)
-    WeakHook.__call__, Lifecycle.end_step = clocked(WeakHook.__call__), clocked(Lifecycle.end_step)
+    arguments = start(__doc__, ["zero2", "zero3", "fsdp2"], repeats=1)
+    WeakHook.__call__, Lifecycle.end_step = clocked(WeakHook.__call__), clocked(Lifecycle.end_step, synchronize=True)
     Backward.arrive = clocked(Backward.arrive)
     # The end of a backward is where `watch` measures.
     Lifecycle.report = clocked(Lifecycle.report)
