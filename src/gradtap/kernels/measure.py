@@ -22,8 +22,8 @@ from gradtap.kernels.totals import Totals
 SQUARES, NONFINITE, SUM, ZEROS, MAX, NEGATED_MIN = range(6)
 """The rows of what `moments` returns. Those before MAX add up, and the others combine by their maximum."""
 
-_TINY = 1e-20
-"""Above this sum of squares, what fp32 lost to underflow (1e-38 a value) cannot matter, even in 1e10 values."""
+_TINY = 1e-30
+"""Above this mean of the squares, what fp32 lost to underflow (1e-38 a value) cannot matter."""
 
 _NEGATIVE_ZERO = -(2**31)
 _NO_ZEROS = torch.zeros((), dtype=torch.float32, device=HOST)
@@ -194,7 +194,7 @@ def _fast_or_exact(
         return measure(tensors, torch.float64)
     figures = measure(tensors, torch.float32)
     totals = trusted_squares(figures).tolist()
-    suspects = [at for at, total in enumerate(totals) if not _TINY <= total < math.inf]
+    suspects = [at for at, total in enumerate(totals) if not _TINY * tensors[at].numel() <= total < math.inf]
     # A sum of zero is mostly just that, which is quicker to confirm than to measure again.
     doubtful = [at for at in suspects if totals[at] != 0 or tensors[at].count_nonzero()]
     if doubtful:
