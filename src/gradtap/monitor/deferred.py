@@ -14,7 +14,8 @@ import torch
 from gradtap.comm.call import Call
 from gradtap.errors import GradtapError
 from gradtap.layout.pieces import Piece, Pieces
-from gradtap.monitor.meter import Meter, Reading, ratio_of
+from gradtap.monitor.measurement import Reading
+from gradtap.monitor.meter import Meter, ratio_of
 from gradtap.monitor.sample import Handling
 from gradtap.ops.statistics import Norms, Stats, total_norm
 from gradtap.sources.access import Access

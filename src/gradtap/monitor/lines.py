@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from gradtap.layout.catalog import Entry, Slot
-from gradtap.monitor.meter import Reading
+from gradtap.monitor.measurement import Reading
 from gradtap.monitor.outputs import Line
 from gradtap.monitor.record import Largest, Record
 from gradtap.ops.contributions import Contributions

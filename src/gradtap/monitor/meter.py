@@ -10,8 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 
@@ -20,63 +19,13 @@ from gradtap.comm.call import Call
 from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Stamp
 from gradtap.layout.catalog import Catalog, Entry, Slot
-from gradtap.monitor.experts import fused_experts
+from gradtap.monitor.measurement import Measurement, Reading
 from gradtap.monitor.sample import Handling, Sample, common_factor, handling, sampled
-from gradtap.ops.histograms import Histogram, Histograms
-from gradtap.ops.slices import SliceNorms
-from gradtap.ops.statistics import Moments, Norms, Stats, total_norm
+from gradtap.ops.statistics import Norms, total_norm
 from gradtap.sources.access import Access
 
 _SAME = 1e-6
 """A factor this near to 1 is rounding, as from averaging by hand."""
-
-
-class Reading(NamedTuple):
-    entries: Sequence[Entry]
-    table: Callable[[Sequence[str]], Stats]
-    histograms: list[Histogram]
-    clip: float
-    """The factor by which the script has scaled the gradient since, or NaN if the figures include what it did."""
-    experts: Mapping[str, Sequence[float]]
-    """For each tensor that holds several experts, the norm of each."""
-
-    @property
-    def norm(self) -> float:
-        return self.table([""] * len(self.entries))[""].norm if self.entries else 0.0
-
-
-class _Measurement:
-    """This rank's part of the figures. It is prepared in a call of its own, which another call then includes."""
-
-    def __init__(self, view: View, call: Call, histograms: bool, adjust: Callable[[Access], None] | None) -> None:
-        self.call = call
-        self.access = access = view.read(call)
-        if adjust:
-            adjust(access)
-        self._moments = Moments(call, access)
-        self._histograms = Histograms(call, access) if histograms else None
-        stacks = fused_experts(access.entries, by_name=view.tap.engine.heterogeneous)
-        self._stacks = view.read(call, stacks) if stacks else None
-        if self._stacks and adjust:
-            adjust(self._stacks)
-        self._experts = SliceNorms(call, self._stacks) if self._stacks else None
-        self.dropped: list[bool] = []
-        """For each entry, whether `let_go` has let go of a piece of it."""
-
-    def let_go(self) -> None:
-        """Forget the pieces that have been measured. If the script drops this gradient, its memory must come free."""
-        access, waiting = self.access, self.access.unreduced
-        self.dropped = [bool(some) and not wait for some, wait in zip(access.pieces, waiting, strict=True)]
-        access.pieces = [some if wait else () for some, wait in zip(access.pieces, waiting, strict=True)]
-        if self._stacks:
-            self._stacks.pieces = []
-
-    def finish(self) -> Reading:
-        table, experts = self._moments.finish(), {}
-        if self._stacks and self._experts and not (self.dropped and any(self._stacks.unreduced)):
-            norms = self._experts.finish().split(self._experts.counts)
-            experts = {entry.name: some.tolist() for entry, some in zip(self._stacks.entries, norms, strict=True)}
-        return Reading(self.access.entries, table, self._histograms.finish() if self._histograms else [], 1.0, experts)
 
 
 class Meter:
@@ -89,7 +38,7 @@ class Meter:
         self._slots: list[Slot] = []
         self._usual_backwards: int | None = None
         self._was_unsynced = False
-        self._early: _Measurement | None = None
+        self._early: Measurement | None = None
         self._left: Sample | None = None
         """Of the gradient as backward left it."""
         self._handed: Sample | None = None
@@ -156,9 +105,9 @@ class Meter:
             self._slots = [entry.slot for entry in entries if entry.slot]
         return Sample(self._view.source, self._sampled, self._view.tap.engine.device)
 
-    def _measurement(self, adjust: Callable[[Access], None] | None = None) -> _Measurement:
+    def _measurement(self, adjust: Callable[[Access], None] | None = None) -> Measurement:
         self._view.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen
-        return _Measurement(self._view, self._new_call("watch"), self._histograms, adjust)
+        return Measurement(self._view, self._new_call("watch"), self._histograms, adjust)
 
     def _stamped(self) -> list[Stamp | None]:
         return self._view.tap.engine.stamps(self._slots)
@@ -175,7 +124,7 @@ class Meter:
     def _was_edited(self, handed: Sample) -> bool:
         return self._view.tap.gradients.writes != self._writes or not handed.equals(self.sample())
 
-    def _is_outdated(self, early: _Measurement | None) -> bool:
+    def _is_outdated(self, early: Measurement | None) -> bool:
         """Parameters may have been frozen since. Whatever forbids a read now is raised here."""
         if early is None:
             return True

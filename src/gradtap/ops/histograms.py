@@ -37,7 +37,7 @@ class Histogram:
 class Histograms:
     """The histogram of each entry; one without a value counts as zeros. Make it inside the call, and `finish` after."""
 
-    def __init__(self, call: Call, access: Access) -> None:
+    def __init__(self, call: Call | None, access: Access) -> None:
         self._access = access
         self._table = MetricTable(call, access, self._measure, sums=2 * BINS + 2)
 

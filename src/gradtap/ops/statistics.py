@@ -144,7 +144,7 @@ class Moments:
     to be there, which spares a GPU without Triton three of seven passes.
     """
 
-    def __init__(self, call: Call, access: Access, *, values_stay: bool = False) -> None:
+    def __init__(self, call: Call | None, access: Access, *, values_stay: bool = False) -> None:
         self._access, self._defers = access, values_stay
         self._table = MetricTable(call, access, self._measure, sums=MAX, maxima=2)
 
