@@ -1,11 +1,13 @@
 """`watch(background=True)`: the same log, with nothing for the training thread to wait for."""
 
 import contextlib
+import gc
 import math
 import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -136,7 +138,7 @@ def test_ranks_with_uneven_inputs_are_never_paired_wrongly(tmp_path):
 
 @on_ranks(2)
 def test_without_connections_of_its_own_it_comes_to_the_foreground(tmp_path):
-    def refuse(_):
+    def refuse(*_):
         raise RuntimeError("no interface")
 
     aside.RanksAside.connect, loop = refuse, on_ddp()
@@ -148,6 +150,19 @@ def test_without_connections_of_its_own_it_comes_to_the_foreground(tmp_path):
         loop.train(2)
     assert "leaves the background" in texts[0]
     assert dist.get_rank() or logged_steps(tmp_path) == [1, 2]
+
+
+@on_ranks(0)
+def test_a_discarded_model_comes_free_and_ends_the_thread(tmp_path):
+    loop = Loop()
+    gradtap.watch(loop.grads, tmp_path, background=True)
+    loop.train(3)
+    model, (thread,) = weakref.ref(loop.model), [one for one in threading.enumerate() if "gradtap" in one.name]
+    del loop
+    for _ in range(100):
+        gc.collect()
+        thread.join(0.1)
+    assert model() is None and not thread.is_alive() and logged_steps(tmp_path) == [0, 1, 2]
 
 
 CRASHING = """

@@ -10,7 +10,7 @@ import pytest
 from gradtap import cli
 from gradtap.inject.orders import Orders
 from tests.cli.forked import become_worker, checked
-from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, free_port
+from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, exit_as_worker, free_port
 from tests.harness.ranks import GPU, run_on_ranks
 from tests.trainers.script import logged_norms
 
@@ -54,6 +54,8 @@ CASES = {
     "dense-pp": (2, {"pipeline_parallel": 2}),
     "moe-fsdp": (2, {}),
     "moe-hsdp-ep": (4, {"data_parallel_replicate": 2, "expert_parallel": 2}),
+    "moe-tp-ep": (2, {"tensor_parallel": 2, "expert_parallel": 2}),
+    "moe-pp-ep": (4, {"pipeline_parallel": 2, "expert_parallel": 2}),
 }
 
 
@@ -70,6 +72,7 @@ def test_run_and_check_on_each_kind_of_parallelism(case, tmp_path, capfd):
     def watched():
         become_worker(Orders(str(tmp_path / "log")), tmp_path)
         script()
+        exit_as_worker()
 
     def both():
         faulthandler.cancel_dump_traceback_later()  # A fork would wait forever for the thread that it has lost.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -34,18 +34,18 @@ class RanksAside(Ranks):
 
     piggybacks = False
 
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device, name: Callable[[], str]) -> None:
-        """`name` tells these connections from all others that the store has seen, alike on all ranks."""
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         super().__init__(group, device)
-        self.device, self._name = device, name
+        self.device = device
         self._store = dist.distributed_c10d._get_process_group_store(group) if group and self.has_peers else None
         self._gloo: Any = None
 
-    def connect(self) -> None:
+    def connect(self, name: str) -> None:
+        """`name` tells these connections from all others that the store has seen, and is alike on all ranks."""
         if self._store is not None:
             # A client of the store serves one request at a time, and this one may have to wait.
             store = self._store.clone() if hasattr(self._store, "clone") else self._store
-            self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(self._name(), store), self.rank, self.size, CONNECTING)
+            self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(name, store), self.rank, self.size, CONNECTING)
 
     def agree(self, ballot: Ballot, timeout: float) -> Verdict:
         """The ranks at the earliest moment give it up, and the others wait for their next call."""
