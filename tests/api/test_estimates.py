@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import gradtap
-from gradtap.kernels.sketch import ROWS, WIDTH, Term, sketches
+from gradtap.kernels.sketch import _NARROW, Term, sketches
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement
@@ -17,6 +17,7 @@ from tests.harness.run import assert_close
 
 pytestmark = pytest.mark.quick
 alone = on_ranks(0)
+ROWS, WIDTH = _NARROW
 TILE = ROWS * WIDTH
 
 

@@ -32,7 +32,12 @@ def test_zero0_in_fp16_is_a_finding_that_names_the_loss_scale(tmp_path):
     [
         ("zero2_offload.json", 2, ["optimizer.params"]),
         ("zero2_logged.json", 2, ["train_batch_size: 64 -> 16", "steps_per_print: inf", "scheduler: removed"]),
-        ("zero3_auto.json", 3, ['gradient_accumulation_steps: "auto" -> 3', 'bf16.enabled: "auto" -> false']),
+        pytest.param(
+            "zero3_auto.json",
+            3,
+            ['gradient_accumulation_steps: "auto" -> 3', 'bf16.enabled: "auto" -> false'],
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_sound_configs_pass(name, stage, changed, tmp_path):
@@ -45,6 +50,7 @@ def test_sound_configs_pass(name, stage, changed, tmp_path):
     assert {"optimizer.params", "GPUs and NCCL"} <= {item["what"] for item in result["left_out"]}
 
 
+@pytest.mark.long
 def test_an_old_release_loses_micro_batches_under_offload(tmp_path):
     release = ROOT / ".venvs" / "deepspeed-0.17.6"
     assert (release / "deepspeed").is_dir(), f"{release} is missing; scripts/test installs it"
@@ -105,6 +111,7 @@ def test_no_group_gives_up_before_the_timeout():
     assert "RuntimeError: [3, 3]" in out
 
 
+@pytest.mark.long
 def test_under_torchrun_a_segfault_on_another_rank_is_reported_once():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -10,6 +10,7 @@ from gradtap.verify.estimate import estimate
 from tests.cli.trials import MODELS, assert_estimate_holds, command
 
 
+@pytest.mark.long
 def test_engines_are_measured_and_running_out_of_memory_is_a_row():
     model = f"{MODELS}:too_large_for_fsdp2"
     status, out, _ = command("compare", "--engines", "fsdp2,ddp,gemini", "--model", model, "--steps", 2, "--json")

@@ -89,7 +89,9 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher", [pytest.param(name, marks=[pytest.mark.long] * (name == "accelerate")) for name in LAUNCHERS]
+)
 def test_an_unchanged_script_logs_the_norms_of_one_process(launcher, tmp_path, monkeypatch, capfd):
     line, script, engine, ranks, clip = LAUNCHERS[launcher]
     program, *options = (word.format(port=free_port(), empty=tmp_path / "none") for word in line.split())

@@ -174,7 +174,7 @@ def test_a_call_waits_for_the_gpu_once(setup):
 
 
 @conforms("gradient", "checkpointing")
-@pytest.mark.parametrize("checkpointing", ["reentrant", "plain"])
+@pytest.mark.parametrize("checkpointing", ["reentrant", pytest.param("plain", marks=pytest.mark.long)])
 def test_activation_checkpointing(setup, checkpointing):
     # DDP cannot look for unused parameters through a reentrant checkpoint.
     run = Run(setup, checkpointing=checkpointing, unused=False, accumulation=1 if "accumulation" in setup.faults else 2)
