@@ -25,6 +25,7 @@ class Watches:
                 records = read_log(folder).records
                 assert [record.step for record in records] == list(range(run.steps)), folder.name
                 for record, norms in zip(records, self._norms, strict=True):
-                    logged = {name: norm * record.clip for name, norm in zip(record.names, record.norms, strict=True)}
+                    assert record.clip == 1, (folder.name, record.clip)
+                    logged = dict(zip(record.names, record.norms, strict=True))
                     assert logged == pytest.approx(norms, rel=run.tolerance), folder.name
         self._home.cleanup()

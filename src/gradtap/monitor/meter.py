@@ -65,6 +65,8 @@ class Meter:
                 self._handed, self._writes = self.sample(), tap.gradients.writes
                 self._handed_stamps = self._stamped()
                 self._handling = handling(self._stamps, self._handed_stamps)
+                if self._left.was_reduced_before(self._handed):  # That is no clipping, and hides any that there was.
+                    self._left = self._handed = None
 
     def prepare(self, call: Call, *, after_hooks: bool) -> Callable[[], Reading]:
         """Returns what finishes the reading once the call is agreed. The edits of earlier hooks are part of it."""

@@ -36,9 +36,11 @@ class Sample:
         self.is_coarse = False
         """Whether some of the values have only 16 bits."""
         self.is_reduced = True
+        self._layout: list[object] = []
         rows = self._raw.unbind()
         for at, pieces in enumerate(source.pieces(entries)):
             self.is_reduced &= is_reduced(pieces)
+            self._layout.append(pieces and (pieces[0].placement, pieces[0].placement.addends))
             if pieces and (values := pieces[0].values).numel():
                 while values.dim() > 1 and not values.is_contiguous():
                     values = values[0]
@@ -61,6 +63,10 @@ class Sample:
         """What this rank's values were multiplied by, or 1 if that was no one factor."""
         factor = 1.0 if self.equals(later) else common_factor(self.values(), later.values(), coarse=self.is_coarse)
         return 1.0 if math.isnan(factor) else factor
+
+    def was_reduced_before(self, later: Sample) -> bool:
+        """Whether the engine has reduced or moved the values since, in a call of the script's that no hook sees."""
+        return any(old and new and old != new for old, new in zip(self._layout, later._layout, strict=False))
 
     def equals(self, other: Sample) -> bool:
         if self._scales == other._scales and torch.equal(self._raw, other._raw):
