@@ -15,7 +15,6 @@ from gradtap.layout.placement import Placement
 from tests.harness.ranks import on_ranks
 from tests.harness.run import assert_close
 
-pytestmark = pytest.mark.quick
 alone = on_ranks(0)
 ROWS, WIDTH = _NARROW
 TILE = ROWS * WIDTH
