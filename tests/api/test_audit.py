@@ -106,7 +106,6 @@ SOUND = [clip_by_value, clip_each_tensor, edit_between_micro_batches, sharpness_
 SOUND += [average_by_hand, skip_every_step, warm_up, overflow]
 
 
-@pytest.mark.quick
 @on_ranks(3)
 def test_ordinary_habits_are_no_faults():
     for habit in SOUND:

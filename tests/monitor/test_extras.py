@@ -13,8 +13,6 @@ from gradtap.monitor.log import read_log
 from tests.harness.ranks import on_ranks
 from tests.monitor.common import Loop, strict_lines, tiny_model, told
 
-pytestmark = pytest.mark.quick
-
 
 @on_ranks(0)
 def test_updates_and_surprises_are_those_of_adam(tmp_path):
