@@ -17,7 +17,6 @@ from gradtap.monitor.extras import Draft
 from gradtap.monitor.lines import make_line
 from gradtap.monitor.meter import Meter
 from gradtap.monitor.outputs import Outputs
-from gradtap.monitor.record import Audited
 from gradtap.monitor.sample import Sample
 from gradtap.monitor.schedule import Schedule, ScheduleAside
 from gradtap.ops import statistics
@@ -235,7 +234,7 @@ class Follower(Handle):
             if line := opened.draft.line:
                 if len(opened.samples) == 2 and math.isfinite(line.record.norm):
                     line.record.clip *= opened.samples[0].factor_to(opened.samples[1])
-                line.record.skipped, line.record.findings = opened.skipped, tuple(Audited(*one) for one in remarks)
+                line.record.skipped, line.record.findings = opened.skipped, tuple(remarks)
                 self._outputs.log(gear.binding, line)
                 line.record.findings = ()  # The audit has told of them itself.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradtap.ops.contributions import NoiseScale
+from gradtap.step.tap import Audited
 
 
 class Largest(NamedTuple):
@@ -17,14 +18,6 @@ class Largest(NamedTuple):
     norm: float
     usual: float
     """The median norm of the other finite contributions, or NaN if there are none."""
-
-
-class Audited(NamedTuple):
-    """A finding of the audit."""
-
-    kind: str
-    message: str
-    names: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)

@@ -37,7 +37,7 @@ from gradtap.step.lifecycle import Lifecycle
 from gradtap.step.reduction import ReductionCheck
 
 
-class Remark(NamedTuple):
+class Audited(NamedTuple):
     """A finding of the audit."""
 
     kind: str
@@ -93,7 +93,7 @@ class Tap:
         """Under a trainer: its own count of steps, which serves until it has built an engine."""
         self.trainer_model: Callable[[], nn.Module | None] = lambda: None
         """Under a trainer: the model, if it has one yet."""
-        self.remarks: list[Remark] = []
+        self.remarks: list[Audited] = []
         """What audits have found, for the watches to log."""
         self.detached = self.materialized = False
         self._binding: Binding | None = None

@@ -18,7 +18,7 @@ from gradtap.monitor.arguments import monitored
 from gradtap.monitor.warning import warn
 from gradtap.ops import arguments
 from gradtap.step.callbacks import Handle
-from gradtap.step.tap import Remark
+from gradtap.step.tap import Audited
 from gradtap.text import listed, plural
 from gradtap.verify.audit import clipping, ranks
 from gradtap.verify.audit.checksum import CLEARED_IN_THE_LOOP, THE_SUM, Checksum, Context
@@ -146,7 +146,7 @@ class Audit(Handle):
         self._is_on = clock.steps >= self._due
         tap.record(self, sketches=self._is_on)
         for finding in self.findings[known:]:
-            tap.remarks.append(Remark(finding.kind, finding.message, tuple(finding.parameters)))
+            tap.remarks.append(Audited(finding.kind, finding.message, tuple(finding.parameters)))
             self._tell(finding)
 
     def _audit(self, seen: Evidence) -> None:
