@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -13,22 +13,19 @@ from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
 
 from gradtap.engines.events import Event
-from gradtap.engines.hooks import Hooks, WeakHook, weak
+from gradtap.engines.hooks import Hooks, WeakHook
+from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_task
 from gradtap.layout.catalog import Slot
 
 S = TypeVar("S", bound=Slot)
 T = TypeVar("T")
-
-# Autograd calls one run of backward, or of `torch.autograd.grad`, a graph task. Outside any, the id is -1.
-_current_task = torch._C._current_graph_task_id
-_NO_TASK = -1
 
 _thread = threading.local()
 
 
 def inside_backward() -> bool:
     """Whether autograd is still at work around this call. That is no longer so in the hooks that run at its end."""
-    return _current_task() not in (_NO_TASK, getattr(_thread, "ending", _NO_TASK))
+    return current_task() not in (NO_TASK, getattr(_thread, "ending", NO_TASK))
 
 
 class Recorder(Protocol):
@@ -45,8 +42,6 @@ class Backward(Generic[S]):
     """Reports each backward of one model. An adapter adjusts it through the attributes that `__init__` describes."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self.arrivals: dict[S, int] = {}
-        """How often autograd has accumulated into each slot since the last step, in the order of backward."""
         self.withheld: dict[S, None] = {}
         """Trainable slots that autograd handed None, and that nothing has been written to since."""
         self.report: Callable[[Event], None] = lambda event: None
@@ -54,7 +49,8 @@ class Backward(Generic[S]):
         """Called once in each graph task, before autograd has accumulated anything. It may never do so."""
         self.on_begin: Callable[[], None] = lambda: None
         """Called before a beginning is reported, and perhaps again during the same backward."""
-        self.on_arrival: Callable[[S], None] | None = None
+        self.on_arrivals: Callable[[Sequence[S]], None] | None = None
+        """Is told of the first arrival of each graph task at once, and of the others by the next `settle`."""
         self.is_withheld: Callable[[S], bool] = lambda slot: True
         """Asked when autograd hands a slot None. Some layers have stored the gradient themselves by then."""
         self.ends_with_autograd = True
@@ -70,14 +66,24 @@ class Backward(Generic[S]):
         self.window = 0
         """Counts the gradients that were consumed or thrown away."""
         self.recorder: Recorder | None = None
-        self._leaves: dict[str, RemovableHandle] = {}
+        self._handles: dict[str, RemovableHandle] = {}
         """The hook on what autograd accumulates into. `.to()` cannot swap a tensor that has a weak reference."""
         self._hooks = hooks
         self._slots: dict[str, S] = {}  # Hooks know their slot by name, or they would keep the model alive.
+        self._arrivals: Counter[S] = Counter()
+        self._leaves: dict[S, Leaf] = {}
+        self._urgent: dict[S, Callable[[S], None]] = {}
+        self._lane = Lane(WeakHook(self._offered_to_leaf), WeakHook(self._accumulated))
         self._engine_calls = 0
         self._offered_in: int | None = None
         self._began_in: int | None = None
         self._awaited: set[int] = set()
+
+    @property
+    def arrivals(self) -> Counter[S]:
+        """How often autograd has accumulated into each slot since the last step, in the order of backward."""
+        self._read_notes()
+        return self._arrivals
 
     @property
     def count(self) -> int:
@@ -91,10 +97,11 @@ class Backward(Generic[S]):
         trainable = leaf.requires_grad
         leaf.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
         self._slots[name := slot.names[0]] = slot
-        offered, accumulated = _leaf_hooks(weakref.ref(self), name)
-        self._hooks.add(handle := leaf.register_hook(offered))
-        self._leaves[name] = handle
-        self._hooks.add(leaf.register_post_accumulate_grad_hook(accumulated))
+        hooks = self._leaves.setdefault(slot, Leaf(self._lane, name))
+        hooks.is_urgent = slot in self._urgent
+        self._hooks.add(handle := leaf.register_hook(hooks.offered))
+        self._handles[name] = handle
+        self._hooks.add(leaf.register_post_accumulate_grad_hook(hooks.accumulated))
         leaf.requires_grad = trainable
 
     def watch_temporary(self, slot: S, tensor: torch.Tensor) -> Any:
@@ -102,9 +109,16 @@ class Backward(Generic[S]):
         self._slots[slot.names[0]] = slot
         return tensor.register_hook(WeakHook(self._offered, slot.names[0]))
 
+    def on_arrival(self, action: Callable[[S], None], slots: Iterable[S]) -> None:
+        """Have `action` called as soon as autograd has accumulated into one of these slots, in place of any earlier."""
+        self._urgent = dict.fromkeys(slots, action)
+        for slot, leaf in self._leaves.items():
+            leaf.is_urgent = slot in self._urgent
+
     def record_with(self, recorder: Recorder | None) -> None:
         self.recorder = recorder
-        for name in self._leaves if recorder else ():
+        self._lane.close()
+        for name in self._handles if recorder else ():
             self._take_turn(name)
 
     def record(self, slot: S, gradient: torch.Tensor | None, doubt: str = "") -> None:
@@ -125,6 +139,7 @@ class Backward(Generic[S]):
             raise
         finally:
             self._engine_calls -= 1
+            self.settle()
         if not self._engine_calls:
             self.report(Event.BACKWARD_ENDED)
         return result
@@ -133,11 +148,11 @@ class Backward(Generic[S]):
         """Report that a backward is under way, and see to it that its end is reported too."""
         if self.muted:
             return
-        self._began_in = task = _current_task()
+        self._began_in = task = current_task()
         self.on_begin()
         if self._engine_calls or not self.ends_with_autograd:
             self.report(Event.BACKWARD_BEGAN)
-        elif task == _NO_TASK:  # Something other than autograd is calling the parameters' hooks.
+        elif task == NO_TASK:  # Something other than autograd is calling the parameters' hooks.
             self.report(Event.GRADIENT_FOUND)
         else:
             self.report(Event.BACKWARD_BEGAN)
@@ -145,43 +160,67 @@ class Backward(Generic[S]):
 
     def arrive(self, slot: S) -> None:
         """Note that autograd has accumulated into a slot."""
-        if _current_task() != self._began_in:
+        if current_task() != self._began_in:
             self.begin()
-        self.arrivals[slot] = self.arrivals.get(slot, 0) + 1
-        if self.on_arrival:
-            self.on_arrival(slot)
+        self.arrivals[slot] += 1
+        if action := self._urgent.get(slot):
+            action(slot)
+        if self.on_arrivals:
+            self.on_arrivals([slot])
         if self.recorder and not self.muted:
             self.recorder.arrived(slot)
+        self._lane.is_open = self._offered_in == self._began_in and not self.recorder
+
+    def settle(self) -> None:
+        """Tell `on_arrivals` of those that the hooks have only noted."""
+        if self.on_arrivals:
+            self._read_notes()
 
     def poll(self) -> None:
         """Autograd calls nothing back when it raises, so a backward that is gone without having ended has failed."""
-        if self._awaited and _current_task() == _NO_TASK:
+        self.settle()
+        if self._awaited and current_task() == NO_TASK:
             self._awaited.clear()
             self.report(Event.BACKWARD_FAILED)
 
     def forget(self) -> None:
         """The gradient has been consumed or thrown away."""
-        self.arrivals, self.withheld, self._began_in = {}, {}, None
+        self.settle()
+        self._lane.close()
+        self._lane.reached.clear()
+        self._arrivals, self.withheld, self._began_in = Counter(), {}, None
         self.window += 1
+
+    def _read_notes(self) -> None:
+        if self._lane.reached:
+            self._arrivals.update(slots := [self._slots[leaf.name] for leaf in self._lane.take_notes()])
+            if self.on_arrivals:
+                self.on_arrivals(slots)
+
+    def _accumulated(self, leaf: Leaf) -> None:
+        self.arrive(self._slots[leaf.name])
 
     def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
         # This also runs under `torch.autograd.grad`, which leaves no gradient behind, so it is no sign of a backward.
-        if (task := _current_task()) != self._offered_in:
+        if (task := current_task()) != self._offered_in:
             self._offered_in = task
+            self._lane.close()
             self.on_first_offer()
         if gradient is None and self.is_withheld(slot := self._slots[name]):
             self.begin()
             self.withheld[slot] = None
 
-    def _offered_to_leaf(self, name: str, gradient: torch.Tensor | None) -> None:
-        self._offered(name, gradient)
+    def _offered_to_leaf(self, leaf: Leaf, gradient: torch.Tensor | None) -> None:
+        self._offered(name := leaf.name, gradient)
         if self.recorder:
             doubt = "" if self._take_turn(name) else "a hook that may change it was added in the middle of this step"
             self.record(self._slots[name], gradient, doubt)
+        else:
+            self._lane.task = self._offered_in
 
     def _take_turn(self, name: str) -> bool:
         """Put the leaf's hook where it sees what is accumulated. Returns whether it was there already."""
-        handle = self._leaves[name]
+        handle = self._handles[name]
         hooks, key = handle.hooks_dict_ref() or {}, handle.id
         if key not in hooks or next(iter(hooks) if self.looks_first else reversed(hooks)) == key:
             return True
@@ -191,7 +230,7 @@ class Backward(Generic[S]):
         return False
 
     def _await_end(self, *_: object) -> None:
-        if (task := _current_task()) not in self._awaited:
+        if (task := current_task()) not in self._awaited:
             self._awaited.add(task)
             # DDP and FSDP finish in callbacks of their own, which may be queued later than this one. A callback that
             # is queued by a callback comes after them all.
@@ -206,31 +245,12 @@ class Backward(Generic[S]):
                     _once(node, self._await_end)
             return
         self._awaited.clear()
-        previous, _thread.ending = getattr(_thread, "ending", _NO_TASK), _current_task()
+        self.settle()
+        previous, _thread.ending = getattr(_thread, "ending", NO_TASK), current_task()
         try:
             self.report(Event.BACKWARD_ENDED)
         finally:
             _thread.ending = previous
-
-
-def _leaf_hooks(owner: weakref.ref[Backward[Any]], name: str) -> tuple[Callable[..., None], Callable[..., None]]:
-    """These two are most of what an idle attachment costs. As `WeakHook`s they would cost several times as much."""
-
-    def offered(gradient: torch.Tensor | None) -> None:
-        if (backward := owner()) and (gradient is None or backward.recorder or _current_task() != backward._offered_in):
-            backward._offered_to_leaf(name, gradient)
-
-    def accumulated(_: torch.Tensor) -> None:
-        if not (backward := owner()):
-            return
-        slot, arrivals = backward._slots[name], backward.arrivals
-        # `offered` has just noted the task, so only the first arrival of a backward needs to ask for it.
-        if backward._offered_in != backward._began_in or not arrivals or backward.on_arrival or backward.recorder:
-            backward.arrive(slot)
-        else:
-            arrivals[slot] = arrivals.get(slot, 0) + 1
-
-    return weak(offered), weak(accumulated)
 
 
 def _once(node: Any, action: Callable[[], None]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -19,9 +19,6 @@ from gradtap.engines.state import Record, records_of
 from gradtap.engines.structure import Structure
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
-
-Stamp = tuple[int, int | None]
-"""A tensor's id, and its count of writes unless it shares that count with others."""
 
 
 class Clipping(NamedTuple):
@@ -83,9 +80,9 @@ class Engine(ABC, Generic[S]):
     def loss_scale(self) -> float:
         """What the loss is multiplied by."""
 
-    def stamps(self, slots: Sequence[S]) -> list[Stamp | None]:
-        """Where a script can reach the gradients through `.grad`: a stamp of each, or None where there is none."""
-        return []
+    def exposed(self, slots: Sequence[S]) -> Callable[[], list[Any]]:
+        """What fetches the `.grad`, a tensor or None, of those slots whose gradient a script can reach that way."""
+        return list
 
     def require_readable(self) -> None:
         """Raise if there has been a backward, and yet the gradient cannot be known."""

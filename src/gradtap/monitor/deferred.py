@@ -16,7 +16,7 @@ from gradtap.errors import GradtapError
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.monitor.measurement import Reading
 from gradtap.monitor.meter import Meter, ratio_of
-from gradtap.monitor.sample import Handling
+from gradtap.monitor.stamps import Handling
 from gradtap.ops.statistics import Norms, Stats, total_norm
 from gradtap.sources.access import Access
 
@@ -39,7 +39,7 @@ class DeferredMeter(Meter):
         if (measurement := early) is None:
             (measurement := self._measurement(self._hold)).let_go()
         call.include(measurement.call)
-        clipped = self._clipped_norms() if early and self._wary > 0 and self._may_be_written() else None
+        clipped = self._clipped_norms() if early and self._wary > 0 and self._handed_stamps != self._stamps else None
         is_coarse, is_scaled = bool(left and left.is_coarse), tap.engine.loss_scale() != 1
         flags = call.share([bool(early), not early, is_coarse, added, uneven, not clipped])
         dropped = call.share(measurement.dropped)
@@ -63,11 +63,6 @@ class DeferredMeter(Meter):
             return reading._replace(clip=factor)
 
         return finish
-
-    def _may_be_written(self) -> bool:
-        """A view of a wrapper's buffer has no count of writes of its own."""
-        stamps = self._handed_stamps
-        return stamps != self._stamps or any(stamp and stamp[1] is None for stamp in stamps[:1])
 
     def _clipped_norms(self) -> Norms | None:
         """Its call is never agreed on, since only some of the ranks may want it."""

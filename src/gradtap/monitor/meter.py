@@ -11,16 +11,17 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from gradtap.api.view import View
 from gradtap.comm.call import Call
 from gradtap.comm.ranks import Ranks
-from gradtap.engines.base import Stamp
-from gradtap.layout.catalog import Catalog, Entry, Slot
+from gradtap.layout.catalog import Catalog, Entry
 from gradtap.monitor.measurement import Measurement, Reading
-from gradtap.monitor.sample import Handling, Sample, common_factor, handling, sampled
+from gradtap.monitor.sample import Sample, common_factor, sampled
+from gradtap.monitor.stamps import Handling, Stamps, handling
 from gradtap.ops.statistics import Norms, total_norm
 from gradtap.sources.access import Access
 
@@ -35,7 +36,7 @@ class Meter:
         self._view, self._histograms, self._new_call = view, histograms, new_call or view.call
         self._catalog: Catalog | None = None
         self._sampled: list[Entry] = []
-        self._slots: list[Slot] = []
+        self._exposed: Callable[[], list[Any]] = list
         self._usual_backwards: int | None = None
         self._was_unsynced = False
         self._early: Measurement | None = None
@@ -44,8 +45,7 @@ class Meter:
         self._handed: Sample | None = None
         """Of the gradient as the script handed it to the step."""
         self._writes = 0
-        self._stamps: list[Stamp | None] = []
-        self._handed_stamps: list[Stamp | None] = []
+        self._stamps = self._handed_stamps = Stamps()
         self._handling = Handling()
 
     def backward_ended(self) -> None:
@@ -63,8 +63,8 @@ class Meter:
         if self._left and tap.lifecycle.is_settled:
             with contextlib.suppress(Exception):
                 self._handed, self._writes = self.sample(), tap.gradients.writes
-                self._handed_stamps = self._stamped()
-                self._handling = handling(self._stamps, self._handed_stamps)
+                self._handed_stamps = Stamps.of(gradients := self._exposed())
+                self._handling = handling(self._stamps, self._handed_stamps, gradients)
                 if self._left.was_reduced_before(self._handed):  # That is no clipping, and hides any that there was.
                     self._left = self._handed = None
 
@@ -104,15 +104,15 @@ class Meter:
         if (catalog := self._view.tap.binding.catalog) is not self._catalog:
             entries = self._view.entries_in(catalog)
             self._catalog, self._sampled = catalog, sampled(entries)
-            self._slots = [entry.slot for entry in entries if entry.slot]
+            self._exposed = self._view.tap.engine.exposed([entry.slot for entry in entries if entry.slot])
         return Sample(self._view.source, self._sampled, self._view.tap.engine.device)
 
     def _measurement(self, adjust: Callable[[Access], None] | None = None) -> Measurement:
         self._view.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen
         return Measurement(self._view, self._new_call("watch"), self._histograms, adjust)
 
-    def _stamped(self) -> list[Stamp | None]:
-        return self._view.tap.engine.stamps(self._slots)
+    def _stamped(self) -> Stamps:
+        return Stamps.of(self._exposed())
 
     def _may_be_last(self) -> bool:
         tap = self._view.tap

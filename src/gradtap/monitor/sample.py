@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from gradtap.engines.base import Stamp
 from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import is_reduced
 from gradtap.sources.base import Source
@@ -80,22 +78,3 @@ def common_factor(before: torch.Tensor, after: torch.Tensor, *, coarse: bool) ->
     misfit = float((after - factor * before).norm())
     is_common = misfit <= (_ROUNDING_IN_16_BITS if coarse else _ROUNDING) * float(after.norm())
     return factor if is_common else math.nan
-
-
-class Handling(NamedTuple):
-    """What the stamps of all gradients show of a script's doings, where a sample may miss them."""
-
-    added: bool = False
-    """A parameter has a gradient that backward did not bring."""
-    replaced: bool = False
-    uneven: bool = False
-    """Some gradients were written more often than others."""
-
-
-def handling(before: Sequence[Stamp | None], after: Sequence[Stamp | None]) -> Handling:
-    if before == after or len(before) != len(after):
-        return Handling()
-    pairs = [(old, new) for old, new in zip(before, after, strict=True) if old and new]
-    replaced = any(old[0] != new[0] for old, new in pairs)
-    writes = {new[1] - old[1] for old, new in pairs if old[1] is not None and new[1] is not None}
-    return Handling(len(pairs) < sum(map(bool, after)), replaced, not replaced and len(writes) > 1)

@@ -160,7 +160,7 @@ class Colossal(Engine[ColossalSlot]):
         super().install(listener)
         for slot in self.slots:
             self.backward.watch(slot, slot.parameter)
-        self.backward.on_arrival = self._arrived
+        self.backward.on_arrival(self._arrived, self.slots)
         for name in ("backward", "backward_by_grad"):
             self.hooks.wrap(self.optimizer, name, self._backward)
         if self.pipelined:

@@ -201,7 +201,7 @@ class Gemini(Colossal):
             return Event.LEFTOVER_FOUND
         else:
             fresh = True
-        self.backward.arrivals = dict.fromkeys(reached if fresh else (), 1)
+        self.backward.arrivals.update(reached if fresh else ())
         return Event.GRADIENT_FOUND if fresh else None
 
     def _gradient_chunk(self, chunk: Any) -> Any:

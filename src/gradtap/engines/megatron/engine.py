@@ -186,7 +186,8 @@ class MegatronEngine(Engine[MegatronSlot]):
         hooks, backward = self.hooks, self.backward
         for slot in self._trainable:
             backward.watch(slot, slot.parameter)
-        backward.on_arrival, backward.is_withheld = self._reopen, self._handed_none
+        backward.on_arrival(self._reopen, self.slots)
+        backward.is_withheld = self._handed_none
         for buckets in self._buckets:
             buckets.watch(hooks)
         if self._per_token:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from gradtap.engines.backward import Backward
-from gradtap.engines.hooks import Hooks
+from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import dtensor, settings
 from gradtap.engines.pytorch.slots import Part, TorchSlot, dense, identity
 from gradtap.engines.refusals import Named, unsupported
@@ -106,16 +106,17 @@ class Ddp(Part):
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         super().watch(backward, hooks)
+        self._own, self._settle = frozenset(self.slots), WeakHook(backward.settle)
         self._watch_forward(hooks)
 
-    def note_arrival(self, slot: Slot) -> None:
+    def note_arrivals(self, slots: Sequence[Slot]) -> None:
         # A forward outside no_sync arms DDP for one backward. A second one through the same graph is not reduced.
-        if isinstance(slot, DdpSlot) and slot.ddp is self:
+        if own := self._own.intersection(slots):
             if getattr(self._wrapper, "_use_python_reducer", False):  # This reducer needs no arming.
                 self._armed, self._idle_cause = self._wrapper.require_backward_grad_sync, _NO_SYNC
-            elif slot in self._since_forward:
+            elif not self._since_forward.isdisjoint(own):
                 self._armed = False
-            self._since_forward.add(slot)
+            self._since_forward |= own
             self._synced, self.passed_hook = self._armed and not self._hook, self._armed
             self._cause = self._hook if self._armed else self._idle_cause
 
@@ -155,6 +156,7 @@ class Ddp(Part):
 
     def _forward(self) -> None:
         if torch.is_grad_enabled():
+            self._settle()
             wrapper = self._wrapper
             self._armed, self._since_forward = wrapper.require_backward_grad_sync, set()
             self._idle_cause = _SECOND_BACKWARD if self._armed else _NO_SYNC

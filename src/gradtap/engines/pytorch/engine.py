@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradtap.engines.base import Engine, Stamp, where
+from gradtap.engines.base import Engine, where
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.conversion import watch_conversions
-from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, stamps_of
+from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.parts import take_apart
 from gradtap.engines.pytorch.redundancy import narrowed_to_owners
 from gradtap.engines.pytorch.scaler import Scaling
-from gradtap.engines.pytorch.slots import Part, TorchSlot
+from gradtap.engines.pytorch.slots import Part, TorchSlot, grad_reader
 from gradtap.engines.pytorch.stepping import Stepping
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
@@ -71,8 +71,8 @@ class TorchEngine(Engine[TorchSlot]):
             return [slot.gradient(scale) for slot in slots]
         return [slot.gradient(1.0 if id(slot.optimized) in unscaled else scale) for slot in slots]
 
-    def stamps(self, slots: Sequence[TorchSlot]) -> list[Stamp | None]:
-        return stamps_of([slot.optimized.grad for slot in slots if slot.shows_assignments])
+    def exposed(self, slots: Sequence[TorchSlot]) -> Callable[[], list[Any]]:
+        return grad_reader([slot for slot in slots if slot.shows_assignments])
 
     def weights(self, slots: Sequence[TorchSlot]) -> list[Piece]:
         return [slot.weight() for slot in slots]
@@ -163,6 +163,7 @@ class TorchEngine(Engine[TorchSlot]):
         super().install(listener)
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
+        backward.on_arrivals = self._arrived if any(part.notes_arrivals for part in self.parts) else None
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
@@ -226,11 +227,12 @@ class TorchEngine(Engine[TorchSlot]):
             self._scaling.note_backward(first=self.listener.phase in WITHOUT_GRADIENT)
             self.stepping.close_open_step()
 
-    def _arrived(self, slot: TorchSlot) -> None:
-        if slot not in self._stepped and self.optimizers:
-            self._versions[slot] = slot.parameter._version
+    def _note_version(self, slot: TorchSlot) -> None:
+        self._versions[slot] = slot.parameter._version
+
+    def _arrived(self, slots: Sequence[TorchSlot]) -> None:
         for part in self.parts:
-            part.note_arrival(slot)
+            part.note_arrivals(slots)
 
     def converted(self) -> None:
         self._leftovers.remember()
@@ -276,18 +278,16 @@ class TorchEngine(Engine[TorchSlot]):
             slot.group = found.get(id(slot.optimized))
         self._stepped = {slot for slot in self.slots if slot.group}
         self._group_count = len(groups)
-        # A call for each parameter in each backward is spared where nothing would come of it.
-        is_needed = len(self._stepped) < len(self.slots) or any(part.notes_arrivals for part in self.parts)
-        self.backward.on_arrival = self._arrived if is_needed else None
+        self.backward.on_arrival(self._note_version, set(self.slots) - self._stepped if self.optimizers else ())
         for part in self.parts:
             part.parameters_changed(self)
 
     def _was_cleared(self) -> bool:
         """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
-        if not any(slot.placement.numel for slot in self.backward.arrivals):
-            return False
         trainable = (slot for slot in self.slots if slot.parameter.requires_grad)
-        return not any(piece.tensor.numel() for slot in trainable for piece in slot.gradient(1.0))
+        if any(piece.tensor.numel() for slot in trainable for piece in slot.gradient(1.0)):
+            return False
+        return any(slot.placement.numel for slot in self.backward.arrivals)
 
     def _find_device(self) -> torch.device:
         if device := next((part.device for part in self.parts if part.device), None):

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradtap.engines.base import Stamp
 from gradtap.engines.pytorch import dtensor
-from gradtap.engines.pytorch.slots import TorchSlot
+from gradtap.engines.pytorch.slots import TorchSlot, grad_reader
 
-_VERSION = operator.attrgetter("_version")
+VERSION = operator.attrgetter("_version")
 
 
 class Leftovers:
@@ -22,10 +21,11 @@ class Leftovers:
 
     def __init__(self, slots: Sequence[TorchSlot]) -> None:
         self._slots = [slot for slot in slots if slot.shows_assignments]
+        self._gradients = grad_reader(self._slots)
         self.remember()
 
     def remember(self) -> None:
-        self._seen = _Marks.of([slot.optimized.grad for slot in self._slots])
+        self._seen = _Marks.of(self._gradients())
 
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
@@ -53,7 +53,7 @@ class _Marks(NamedTuple):
         if set(map(type, gradients)) <= {torch.Tensor}:
             with contextlib.suppress(RuntimeError):  # A sparse tensor has no address, and one from inference no count.
                 addresses = list(map(torch.Tensor.data_ptr, gradients))
-                return cls(list(map(vars, gradients)), addresses, list(map(_VERSION, gradients)))
+                return cls(list(map(vars, gradients)), addresses, list(map(VERSION, gradients)))
         rows = [(None, 0, 0) if grad is None else (*_identity(grad), write_count(grad)) for grad in gradients]
         return cls(*zip(*rows, strict=True))
 
@@ -67,14 +67,6 @@ def _identity(gradient: torch.Tensor) -> tuple[object, int]:
     if type(gradient) is torch.Tensor and not gradient.is_sparse:
         return vars(gradient), gradient.data_ptr()
     return weakref.ref(_plain(gradient).untyped_storage()), id(gradient)
-
-
-def stamps_of(gradients: Sequence[Any]) -> list[Stamp | None]:
-    """See `Engine.stamps`."""
-    if set(map(type, gradients)) == {torch.Tensor} and not any(map(torch.Tensor._is_view, gradients)):
-        with contextlib.suppress(RuntimeError):  # One is from inference mode.
-            return list(zip(map(id, gradients), map(_VERSION, gradients), strict=True))
-    return [None if grad is None else (id(grad), None if grad._is_view() else write_count(grad)) for grad in gradients]
 
 
 def any_nonzero(tensors: Sequence[torch.Tensor]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -164,12 +164,12 @@ class Part:
         for slot in self.slots:
             backward.watch(slot, slot.parameter)
 
-    def note_arrival(self, slot: Slot) -> None:
-        """Autograd has accumulated into a slot, of this part or of another."""
+    def note_arrivals(self, slots: Sequence[Slot]) -> None:
+        """Autograd has accumulated into these slots, of this part or of another. See `Backward.on_arrivals`."""
 
     @property
     def notes_arrivals(self) -> bool:
-        return type(self).note_arrival is not Part.note_arrival
+        return type(self).note_arrivals is not Part.note_arrivals
 
     def step_ended(self) -> None:
         """A step is over."""
@@ -201,6 +201,14 @@ class Part:
 def identity(found: Found) -> tuple[Any, Any, Any]:
     """The first three fields of a slot."""
     return tuple(found.names), found.parameter, tuple(found.sites)
+
+
+def grad_reader(slots: Sequence[TorchSlot]) -> Callable[[], list[Any]]:
+    """What fetches each `.grad` that the optimizer will find. It runs at every step, so it looks up little."""
+    if all(slot.is_steady for slot in slots):
+        tensors = [slot.optimized for slot in slots]
+        return lambda: [tensor.grad for tensor in tensors]
+    return lambda: [slot.optimized.grad for slot in slots]
 
 
 def dense(gradient: torch.Tensor) -> torch.Tensor:

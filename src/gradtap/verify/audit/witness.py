@@ -136,7 +136,7 @@ class Witness:
                 evidence.unconsumed = str(error)  # After backward it was readable, so the step is what is amiss.
             evidence.announced = look(tap, tap.gradients, entries)
             evidence.unreduced, evidence.loss_scale = tap.engine.unreduced_cause(), tap.engine.loss_scale()
-            evidence.is_reachable = bool(tap.engine.stamps([entry.slot for entry in entries if entry.slot]))
+            evidence.is_reachable = bool(tap.engine.exposed([entry.slot for entry in entries if entry.slot])())
             evidence.obstacle = ""
         with contextlib.suppress(Exception), torch.no_grad():
             evidence.terms = recorded_terms(tap.binding, evidence.entries)
