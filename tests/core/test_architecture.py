@@ -13,8 +13,8 @@ from gradtap.step.lifecycle import TRANSITIONS
 pytestmark = pytest.mark.quick
 
 SOURCE = Path(gradtap.__file__).parent
-LAYERS = ["errors", "text", "layout", "kernels", "comm", "engines", "sources", "ops", "step", "trainers", "api"]
-LAYERS += ["monitor", "verify", "inject", "cli"]
+LAYERS = ["errors", "text", "waiting", "layout", "kernels", "comm", "engines", "sources", "ops", "step"]
+LAYERS += ["trainers", "api", "monitor", "verify", "inject", "cli"]
 TREES = {
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()

@@ -41,7 +41,7 @@ def as_on_an_accelerator(patch):
     """Torch's operations for a GPU run on a CPU too."""
 
     def measure_group(self, operands):
-        return (self.shortcut or self.on_accelerator)(*operands)
+        return self.on_accelerator(*operands)
 
     patch.setattr(routes, "_IS_ON_HOST", lambda _: False)
     patch.setattr(routes.Routes, "_measure", measure_group)
@@ -192,7 +192,7 @@ def test_tensors_on_several_gpus_go_to_separate_kernels(monkeypatch):
 @on_ranks(0)
 def test_an_accelerator_moves_few_bytes_and_is_never_waited_for(dtype):
     tensors = [torch.empty(shape, dtype=dtype, device=META) for shape in ((8200, 2049), (2048, 2048), (2048,), (0,))]
-    limits = {"norms()": 1.01, "watch": 7.5, "dots()": 6.01}
+    limits = {"norms()": 1.01, "dots()": 6.01}
     for call in CALLS:
         assert 1 <= passes(call, tensors)[0] <= limits.get(call, 6), call
 

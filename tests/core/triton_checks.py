@@ -1,23 +1,29 @@
 """What test_triton.py runs in processes that have Triton: `python -m tests.core.triton_checks interpret|compile`."""
 
 import itertools
+import json
 import math
 import os
 import sys
+import tempfile
+import threading
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
 import gradtap
-from gradtap.kernels import fused, measure, sketch
+from gradtap.kernels import fused, measure, routes, sketch
 from gradtap.kernels.fused import launch, programs
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement
+from gradtap.monitor import measurement
 from tests.core import test_measure, test_sketch
 from tests.core.test_measure import draw
 from tests.harness.ranks import device
+from tests.harness.waits import waits
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 KERNELS = "squares", "moments", "peaks", "products", "histograms", "sketches"
@@ -97,6 +103,34 @@ def check_giving_way():
             assert measure.squares(values, device()).tolist() == expected  # A second warning would be an error.
 
 
+def check_the_background():
+    """Until the other thread has checked the kernels, torch's operations serve. Nothing is waited for meanwhile."""
+    model = torch.nn.Linear(30, 50).to(device())
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.0), torch.amp.GradScaler(device().type, init_scale=3.0)
+    grads, launching, launch_table = gradtap.attach(model, optimizer, scaler=scaler), [], launch._Table.launch
+
+    def noted(*arguments, **options):
+        launching.append(threading.current_thread() is threading.main_thread())
+        launch_table(*arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home, waits() as found:
+        patch.setattr(fused, "_passed", {})
+        patch.setattr(launch._Table, "launch", noted)
+        patch.setattr(measurement, "_COPIED_VALUES", 0)
+        patch.setattr(routes.Routes, "on_host", routes.Routes.on_accelerator)
+        for is_checked in False, True:
+            handle = gradtap.watch(grads, home, histograms=True, background=True)
+            scaler.scale(model(draw(4, 30)).square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            handle.remove()
+            assert set(launching) == {is_checked}
+            launching.clear()
+        _, first, second = map(json.loads, Path(home, "gradients.jsonl").read_text().splitlines())
+    assert found == set() and first["stats"] == second["stats"] and first["stats"]["bias"]["histogram"]
+
+
 def interpret(checked):
     """On a GPU this runs the compiled kernels. Their own check is slow, and runs in the formats of `checked`."""
     warnings.simplefilter("error", gradtap.GradtapWarning)
@@ -113,6 +147,7 @@ def interpret(checked):
     assert torch.equal(state, torch.get_rng_state())
     check_calls()
     check_giving_way()
+    check_the_background()
 
 
 def compile_for(architectures, dtypes):
@@ -121,7 +156,7 @@ def compile_for(architectures, dtypes):
     from triton.compiler import ASTSource
 
     pointers = {"table": "*i64", "signs": "*i8", "counters": "*i32"}
-    pointers |= dict.fromkeys(("partial", "figures", "counts", "totals"), "*fp64")
+    pointers |= dict.fromkeys(("partial", "figures", "scales", "counts", "totals"), "*fp64")
     streaming = [programs.squares, programs.moments, programs.products, programs.histograms]
     for kernel in *streaming, programs.sketches, programs.fold:
         formats = [name for name in kernel.arg_names if name.endswith("dtype")]

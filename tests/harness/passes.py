@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gradtap import waiting
 from gradtap.kernels import histogram, measure
 from gradtap.kernels.sketch import Term, sketches
 from gradtap.layout.pieces import Piece
@@ -31,6 +32,8 @@ class Moved(TorchDispatchMode):
         if name == "_to_copy" and args[0].is_cpu:
             assert kwargs.get("non_blocking"), "a blocking copy to the device is a synchronisation"
         read = [args[1:] if name in _OVERWRITING else args, [value for key, value in kwargs.items() if key != "out"]]
+        if name == "index_select":  # It reads only what it selects.
+            read = [args[1:], result]
         self.bytes += (0 if name.startswith("new_") else _size(read)) + written
         self.operations += 1
         if name in ("sum", "linalg_vector_norm") and (dtype := kwargs.get("dtype") or result.dtype) != args[0].dtype:
@@ -53,8 +56,7 @@ def _sketch(tensors):
 # For each call, how many operands it reads, and its local work.
 CALLS = {
     "norms()": (1, lambda tensors: measure.squares(tensors, META)),
-    "stats()": (1, lambda tensors: measure.moments(tensors, META, may_defer=True)),
-    "watch": (1, lambda tensors: measure.moments(tensors, META)),
+    "stats(), watch": (1, lambda tensors: measure.moments(tensors, META)),
     "histograms()": (1, lambda tensors: histogram.histograms(tensors, [1.0] * len(tensors), META)),
     "dots()": (2, lambda tensors: measure.products(tensors, tensors, META)),
     "sketch(64)": (1, _sketch),
@@ -64,6 +66,6 @@ CALLS = {
 def passes(call, tensors):
     """The bytes that a call moves over those of its operands, and its number of operations on the device."""
     operands, work = CALLS[call]
-    with Moved() as moved:
+    with Moved() as moved, waiting.forbidden():
         work(tensors)
     return moved.bytes / (operands * sum(tensor.nbytes for tensor in tensors)), moved.operations

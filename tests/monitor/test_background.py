@@ -21,9 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradtap
 from gradtap.comm import aside
 from gradtap.comm.agreement import Channel
-from gradtap.monitor import deferred
+from gradtap.monitor import deferred, measurement
 from gradtap.monitor.log import LogWriter, read_log
+from tests.core.test_measure import as_on_an_accelerator
 from tests.harness.ranks import on_ranks
+from tests.harness.waits import waits
 from tests.monitor.common import Loop, logged_steps, strict_lines, tiny_model, told
 from tests.monitor.test_clipping import assert_logged, by_norm, norm_of, train
 
@@ -84,6 +86,42 @@ def test_the_training_thread_waits_for_nothing(tmp_path):
     disk.set()
     handle.remove()
     assert dist.get_rank() or logged_steps(tmp_path) == list(range(5))
+
+
+def without_counts(line):
+    rows = {name: {**row, "nonfinite": 0} for name, row in line.get("stats", {}).items()}
+    return {**line, "stats": rows}
+
+
+@on_ranks(2)
+def test_an_accelerator_is_not_waited_for_under_a_changing_loss_scale(tmp_path):
+    """The scale grows, overflows and comes down, and the script unscales and clips. So each step has its own."""
+    options = {"histograms": True, "ratios": True, "updates": True, "noise": 32}
+    with pytest.MonkeyPatch.context() as patch:
+        as_on_an_accelerator(patch)
+        patch.setattr(measurement, "_COPIED_VALUES", 0)
+        for background in (False, True):
+            scaler = torch.amp.GradScaler("cpu", init_scale=3.0, growth_interval=1)
+            loop = Loop(DistributedDataParallel(tiny_model()), scaler=scaler)
+            handle = gradtap.watch(loop.grads, tmp_path / str(background), background=background, **options)
+            torch.manual_seed(dist.get_rank())
+            with waits() as found:
+                for factor in (1.0, 1.0, math.inf, 1.0):
+                    scaler.scale(loop.model(torch.randn(32, 4)).square().mean() * factor).backward()
+                    scaler.unscale_(loop.optimizer)
+                    nn.utils.clip_grad_norm_(loop.model.parameters(), 0.01)
+                    scaler.step(loop.optimizer)
+                    scaler.update()
+                    loop.optimizer.zero_grad()
+            handle.remove()
+            assert (found == set()) == background, found
+    if dist.get_rank() == 0:
+        waited, unwaited = (without_time(tmp_path / name)[1:] for name in ("False", "True"))
+        assert [line["loss_scale"] for line in unwaited] == [3, 6, 12, 6] and 0 < unwaited[3]["clip"] < 1
+        assert list(map(without_counts, unwaited)) == list(map(without_counts, waited))
+        assert all(row["nonfinite"] > 0 for row in waited[2]["stats"].values())
+        assert not any("nonfinite" in row for row in unwaited[2]["stats"].values()), "there was no way to count them"
+        assert len(read_log(tmp_path / "True").records[2].nonfinite) == len(unwaited[2]["stats"])
 
 
 @on_ranks(0)

@@ -177,7 +177,7 @@ class Reading:
         with self._view.call(f"stats(by={shown(by)})") as call:
             access = self._view.read(call)
             labels = statistics.labels(access.entries, by)
-            moments = statistics.Moments(call, access, values_stay=True)
+            moments = statistics.Moments(call, access)
         return moments.finish()(labels)
 
     def histograms(self) -> Table[Histogram]:

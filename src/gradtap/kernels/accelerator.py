@@ -1,7 +1,7 @@
 """Measuring with torch's own operations on an accelerator, where there is no Triton.
 
 Each pass reads the values where they lie, in their own dtype: a copy in fp64 would cost more than all passes together.
-Nothing here may depend on a value, since the host would have to wait for it. Tensors come on one device, in one dtype.
+To look at a value, the host would have to wait for it. Tensors come on one device, in one dtype.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import math
 import torch
 from torch.linalg import vector_norm
 
+from gradtap import waiting
 from gradtap.kernels.blocks import Tensors, in_step, joined_blocks, moved, numbers_on
 from gradtap.kernels.totals import Totals
 
@@ -33,14 +34,17 @@ def squares(tensors: Tensors) -> torch.Tensor:
     return totals[None]
 
 
-def moments(tensors: Tensors, *, counts_nonfinite: bool = True) -> torch.Tensor:
-    """The rows of `measure.moments`, in four passes. Counting what is not finite takes three more."""
+def moments(tensors: Tensors) -> torch.Tensor:
+    """The rows of `measure.moments`, in four passes.
+
+    Counting what is not finite takes three more, so the host waits to see whether there is any, where it may.
+    """
     dtype, device = tensors[0].dtype, tensors[0].device
     wide = torch.promote_types(dtype, torch.float32)
     # A row of close values in 16 bits has an exact sum in fp32. One of fp32 values has not, and their spread would be
     # lost in the rounding of the sum, so it is measured too.
     has_spread = dtype is torch.float32
-    totals = Totals(len(tensors), ["max", "negated min"] + ["sum"] * (2 + counts_nonfinite + has_spread), device)
+    totals = Totals(len(tensors), ["max", "negated min"] + ["sum"] * (2 + has_spread), device)
     for block in joined_blocks(tensors, dtype):
         rows = block.flat(dtype).view(-1, block.width)
         low, high = rows.aminmax(dim=1)
@@ -50,8 +54,6 @@ def moments(tensors: Tensors, *, counts_nonfinite: bool = True) -> torch.Tensor:
             columns += [mean * block.width, variance.addcmul_(mean, mean).mul_(block.width)]
         else:
             columns.append(rows.sum(1, dtype=wide))
-        if counts_nonfinite:
-            columns.append(vector_norm(rows * 0, 0, dim=1, dtype=wide))
         totals.add(block, *columns)
     figures, (squared,) = totals.result(), squares(tensors)
     high, negated_low, nonzero, total = figures[:4]
@@ -60,10 +62,19 @@ def moments(tensors: Tensors, *, counts_nonfinite: bool = True) -> torch.Tensor:
         correction = (squared / figures[4]).sqrt_()
         total = torch.where((correction - 1).abs_() < 1e-5, total * correction, total)
         total = torch.where(torch.maximum(high, negated_low) == math.inf, high - negated_low, total)
-    nonfinite = figures[-1] if counts_nonfinite else squared * 0
+    nonfinite = squared * 0
+    if not waiting.is_forbidden() and nonfinite.isnan().any():
+        nonfinite = _nonfinite(tensors, wide)
     zeros = numbers_on(device, [tensor.numel() for tensor in tensors]) - nonzero
     extremes = figures[:2].nan_to_num(-math.inf, math.inf, -math.inf)
     return torch.cat([torch.stack([squared, nonfinite, total, zeros]), extremes])
+
+
+def _nonfinite(tensors: Tensors, wide: torch.dtype) -> torch.Tensor:
+    totals = Totals(len(tensors), ["sum"], tensors[0].device)
+    for block in joined_blocks(tensors, dtype := tensors[0].dtype):
+        totals.add(block, vector_norm(block.flat(dtype).view(-1, block.width) * 0, 0, dim=1, dtype=wide))
+    return totals.result()[0]
 
 
 def products(left: Tensors, right: Tensors) -> torch.Tensor:

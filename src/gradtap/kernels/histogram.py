@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 
 from gradtap.kernels.bins import BINS, HIGHEST, LOWEST
-from gradtap.kernels.blocks import HOST, Tensors, blocks, in_memory_order, in_step, moved, scratch
+from gradtap.kernels.blocks import HOST, Tensors, blocks, in_memory_order, in_step, numbers_on, scratch
 from gradtap.kernels.routes import Routes
+from gradtap.kernels.scales import any_unread, scales_on
 
 
 def histograms(tensors: Tensors, scales: Sequence[float], device: torch.device) -> torch.Tensor:
@@ -22,7 +23,7 @@ def _on_host(tensors: Tensors, scales: Sequence[float]) -> torch.Tensor:
     counts = torch.zeros(len(tensors), 2 * BINS + 2, dtype=torch.float64, device=HOST)
     for tensor, scale, row in zip(tensors, scales, counts, strict=True):
         for block in blocks([tensor]):
-            row += _count(block.flat(torch.promote_types(tensor.dtype, torch.float32)), scale)
+            row += _count(block.flat(torch.promote_types(tensor.dtype, torch.float32)), float(scale))
     return counts.T
 
 
@@ -45,23 +46,25 @@ def on_accelerator(tensors: Tensors, scales: Sequence[float]) -> torch.Tensor:
     device = tensors[0].device
     counts = torch.zeros(len(tensors), 2 * BINS + 3, dtype=torch.int64, device=device)
     one = counts.new_ones(())
+    find_edges = _edges if any_unread(scales) else _kept_edges
+    edges = {scale: find_edges(scale, tensors[0].dtype, device) for scale in set(scales)}
     for tensor, scale, row in zip(tensors, scales, counts, strict=True):
         for (view,) in in_step(in_memory_order(tensor)):
-            places = torch.bucketize(view.contiguous(), _edges(scale, view.dtype, device), out_int32=True, right=True)
+            places = torch.bucketize(view.contiguous(), edges[scale], out_int32=True, right=True)
             # bincount would wait for the host to learn the largest bin.
             row.index_add_(0, places.view(-1), one.expand(view.numel()))
     lowest, negative, zeros, positive, highest = counts.T.split([1, BINS, 1, BINS, 1])
     return torch.cat([positive, negative.flip(0), zeros, lowest + highest]).double()
 
 
-@functools.lru_cache(maxsize=16)
 def _edges(scale: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The least value in `dtype` of each bin, from the most negative bin to infinity. A search puts NaN after that."""
-    powers = [scale * 2.0**power for power in range(LOWEST, HIGHEST + 1)]
-    exact = torch.tensor([math.ulp(0.0), *powers, math.inf], dtype=torch.float64, device=HOST)
+    powers = numbers_on(device, [0.0, *(2.0**power for power in range(LOWEST, HIGHEST + 1)), math.inf])
+    exact = (powers * scales_on(device, [scale])).clamp_(min=math.ulp(0.0))
     nearest, upwards = exact.to(dtype), torch.full_like(exact, math.inf, dtype=dtype)
     positive = torch.where(nearest.double() < exact, nearest.nextafter(upwards), nearest)
-    return moved(torch.cat([positive.flip(0).neg().nextafter(upwards), positive]), device)
+    return torch.cat([positive.flip(0).neg().nextafter(upwards), positive])
 
 
+_kept_edges = functools.lru_cache(maxsize=16)(_edges)
 _ROUTES = Routes("histograms", _on_host, on_accelerator, second="scales")

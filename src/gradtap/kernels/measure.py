@@ -1,4 +1,4 @@
-"""Sums and extremes of local tensors: one fp64 figure for each, in bounded memory, with no host synchronisation.
+"""Sums and extremes of local tensors: one fp64 figure for each, in bounded memory, left on the device.
 
 On a CPU the rows are reduced in fp32, and the few tensors whose squares leave fp32's range are measured again in fp64.
 Other devices are served by `fused`, or else by `accelerator`.
@@ -40,12 +40,12 @@ def squares(tensors: Tensors, device: torch.device) -> torch.Tensor:
     return _SQUARES.columns(device, tensors)[0]
 
 
-def moments(tensors: Tensors, device: torch.device, *, may_defer: bool = False) -> torch.Tensor:
+def moments(tensors: Tensors, device: torch.device) -> torch.Tensor:
     """A column for each tensor, with the rows SQUARES to NEGATED_MIN. A NaN shows in the sums, not in the extremes.
 
-    With `may_defer`, NONFINITE may be NaN where SQUARES is not finite. The caller then has to ask again without it.
+    Without Triton an accelerator is waited for. While that is forbidden, NONFINITE is NaN where SQUARES is not finite.
     """
-    return (_DEFERRING_MOMENTS if may_defer else _MOMENTS).columns(device, tensors)
+    return _MOMENTS.columns(device, tensors)
 
 
 def peaks(tensors: Tensors, device: torch.device) -> torch.Tensor:
@@ -142,7 +142,6 @@ def _products_on_host(left: Tensors, right: Tensors) -> torch.Tensor:
 
 _SQUARES = Routes("squares", _squares_on_host, accelerator.squares)
 _MOMENTS = Routes("moments", _moments_on_host, accelerator.moments)
-_DEFERRING_MOMENTS = _MOMENTS._replace(shortcut=functools.partial(accelerator.moments, counts_nonfinite=False))
 _PEAKS = Routes("peaks", _peaks_anywhere, _peaks_anywhere)
 _PRODUCTS = Routes("products", _products_on_host, accelerator.products, second="tensors")
 

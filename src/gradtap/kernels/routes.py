@@ -16,6 +16,7 @@ Route = Callable[..., torch.Tensor]
 """Takes tensors, and perhaps a second operand for each. Returns an fp64 column for each, on their device."""
 
 _IS_ON_HOST = operator.attrgetter("is_cpu")
+_DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
 _KIND = operator.attrgetter("device", "dtype", "__class__")
 
 
@@ -27,22 +28,20 @@ class Routes(NamedTuple):
     on_host: Route
     on_accelerator: Route
     """The kernel has to agree with this before it is used."""
-    shortcut: Route | None = None
-    """What runs in place of `on_accelerator`, if the caller can do with less."""
     second: Literal["tensors", "scales"] | None = None
 
     def columns(self, device: torch.device, tensors: Tensors, *others: Sequence[Any]) -> torch.Tensor:
         """One table on `device`, with a column for each tensor. The host does not wait for it."""
         if all(map(_IS_ON_HOST, tensors)) and not (tensors and fused.may_serve(tensors[0])):
             return moved(self.on_host(tensors, *others), device)
-        if self.second != "tensors" and not all(map(torch.Tensor.is_contiguous, tensors)):
-            tensors = list(map(in_memory_order, tensors))
         operands = [tensors, *others]
+        if all(map(_are_alike, self._tensors_among(operands))):
+            return moved(self._measure(operands), device)
+        if self.second != "tensors":
+            operands[0] = list(map(in_memory_order, tensors))
         groups: dict[object, list[int]] = defaultdict(list)
         for at, kind in enumerate(zip(*map(_kinds, self._tensors_among(operands)), strict=True)):
             groups[kind].append(at)
-        if len(groups) == 1:
-            return moved(self._measure(operands), device)
         parts = [self._measure([[some[at] for at in group] for some in operands]) for group in groups.values()]
         table = torch.cat([moved(part, device) for part in parts], dim=1)
         order = numbers_on(device, [at for group in groups.values() for at in group], torch.int64)
@@ -58,7 +57,7 @@ class Routes(NamedTuple):
         suits = all(fused.may_serve(one) and one.is_contiguous() and one.device == device for one in firsts)
         if suits and fused.has_passed(self.name, device, dtypes, lambda: self._check(device, dtypes)):
             return self._kernel()(*operands)
-        return (self.on_host if firsts[0].is_cpu else self.shortcut or self.on_accelerator)(*operands)
+        return (self.on_host if firsts[0].is_cpu else self.on_accelerator)(*operands)
 
     def _kernel(self) -> Route:
         kernel: Route = getattr(fused.launchers(), self.name)
@@ -69,6 +68,12 @@ class Routes(NamedTuple):
         if self.second == "scales":
             operands.append([1.0 + at for at in range(len(operands[0]))])
         fused.require_close(self._kernel()(*operands), self.on_accelerator(*operands))
+
+
+def _are_alike(tensors: Tensors) -> bool:
+    """That is the rule, and far quicker to confirm than to find by grouping."""
+    views = type, _DTYPE, _DEVICE
+    return all(len(set(map(view, tensors))) == 1 for view in views) and all(map(torch.Tensor.is_contiguous, tensors))
 
 
 def _kinds(tensors: Tensors) -> Iterator[object]:

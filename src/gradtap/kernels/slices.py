@@ -14,6 +14,7 @@ import torch
 from torch.linalg import vector_norm
 
 from gradtap.kernels.blocks import in_step, moved, numbers_on, scratch
+from gradtap.kernels.scales import scales_on
 from gradtap.layout.pieces import Piece
 
 _LONGEST_ROW = 4096
@@ -57,7 +58,7 @@ def slice_squares(terms: Iterable[Sliced], length: int, device: torch.device) ->
         sizes = numbers_on(device, counts, torch.int64)
         shifts = numbers_on(device, [box.first for box in boxes], torch.int64) - sizes.cumsum(0) + sizes
         places = shifts.repeat_interleave(sizes, output_size=len(norms)).add_(torch.arange(len(norms), device=device))
-        scales = numbers_on(device, [box.scale for box in boxes]).repeat_interleave(sizes, output_size=len(norms))
+        scales = scales_on(device, [box.scale for box in boxes]).repeat_interleave(sizes, output_size=len(norms))
         totals.index_add_(0, places, moved(norms, device).div_(scales).square_())
     return totals
 

@@ -6,11 +6,13 @@ That one runs once the ranks have agreed on the call, and may communicate.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import threading
 import weakref
 from collections.abc import Callable
 
+from gradtap import waiting
 from gradtap.api.view import View
 from gradtap.comm.aside import RanksAside
 from gradtap.comm.call import Call
@@ -36,6 +38,10 @@ class Inline:
 
     def call(self, request: str) -> Call:
         return self._view.call(request, optional=True)
+
+    def launching(self) -> contextlib.AbstractContextManager[None]:
+        """The block for all measuring on the training thread."""
+        return contextlib.nullcontext()
 
     def run(self, request: str, task: Task, failed: Failed, turn: int = 0) -> None:
         """Collective. `turn` orders the tasks of one step."""
@@ -86,6 +92,9 @@ class Background(Inline):
         moment = clock.now().position if may_leave_steps_out(tap.engine) else (clock.steps,)
         return Call(self._ranks, request, json.dumps([*moment, turn]), tap.timeout)
 
+    def launching(self) -> contextlib.AbstractContextManager[None]:
+        return waiting.forbidden()
+
     def run(self, request: str, task: Task, failed: Failed, turn: int = 0) -> None:
         if self._thread.waiting.qsize() >= MOST_WAITING:
             failed(GradtapError("the disk, a logger or another rank is too far behind the training."))
@@ -93,7 +102,8 @@ class Background(Inline):
         call, finish, failure = self.call(request, turn), None, None
         try:
             self._view.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen
-            finish = task(call)
+            with self.launching():
+                finish = task(call)
         except Exception as error:
             failure = error.with_traceback(None)  # The frames would keep the gradient alive.
 

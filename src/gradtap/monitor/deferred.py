@@ -40,7 +40,7 @@ class DeferredMeter(Meter):
             (measurement := self._measurement(self._hold)).let_go()
         call.include(measurement.call)
         clipped = self._clipped_norms() if early and self._wary > 0 and self._handed_stamps != self._stamps else None
-        is_coarse, is_scaled = bool(left and left.is_coarse), tap.engine.loss_scale() != 1
+        is_coarse, scale = bool(left and left.is_coarse), tap.engine.loss_scale()
         flags = call.share([bool(early), not early, is_coarse, added, uneven, not clipped])
         dropped = call.share(measurement.dropped)
 
@@ -50,7 +50,7 @@ class DeferredMeter(Meter):
                 raise GradtapError("only some of the ranks have reduced the gradient.")
             changed = bool(call.ranks.max(torch.tensor([int(bool(left and handed and not left.equals(handed)))])))
             factor = self._factor(call.ranks, left, handed, coarse) if changed else 1.0
-            if added or (uneven and (changed or not is_scaled)):  # A scaler, too, may write to only some.
+            if added or (uneven and (changed or float(scale) == 1)):  # A scaler, too, may write to only some.
                 factor = math.nan
             self._wary = _WARY_STEPS if math.isnan(factor) else 0 if changed else self._wary - _WARY_STEPS // 100
             if any_early and any_late and factor != 1:

@@ -68,7 +68,7 @@ class Follower(Handle):
         callbacks = view.tap.callbacks
         super().__init__(
             (callbacks.settled, self._backward_ended),
-            (callbacks.announced, lambda: self._geared().meter.step_announced()),
+            (callbacks.announced, self._step_announced),
             (callbacks.before_step, self._before_step),
             (callbacks.released, self._step_began),
             (callbacks.concluded, self._step_ended),
@@ -119,7 +119,12 @@ class Follower(Handle):
 
     def _backward_ended(self) -> None:
         if self._is_due():
-            self._geared().meter.backward_ended()
+            with (gear := self._geared()).courier.launching():
+                gear.meter.backward_ended()
+
+    def _step_announced(self) -> None:
+        with (gear := self._geared()).courier.launching():
+            gear.meter.step_announced()
 
     def _before_step(self) -> None:
         tap, self.has_begun = self.view.tap, True
@@ -202,7 +207,7 @@ class Follower(Handle):
             gap = gear.schedule.recorded()
             if call.ranks.rank == 0:
                 ratios = draft.weight_norms if options.ratios else []
-                draft.line = make_line(step, reading, labels, ratios, loss_scale, arrivals)
+                draft.line = make_line(step, reading, labels, ratios, float(loss_scale), arrivals)
                 draft.line.record.gap, draft.labels = gap, labels or [entry.name for entry in entries]
 
         return finish
@@ -219,8 +224,8 @@ class Follower(Handle):
 
     def _add_sample(self, opened: _Open) -> None:
         if self.view.tap.binding.ranks.rank == 0:
-            with contextlib.suppress(Exception):
-                opened.samples.append(self._geared().meter.sample())
+            with contextlib.suppress(Exception), (gear := self._geared()).courier.launching():
+                opened.samples.append(gear.meter.sample())
 
     # Writing
 

@@ -22,7 +22,7 @@ from gradtap.monitor.record import Audited, Largest, Record
 from gradtap.ops.contributions import NoiseScale
 from gradtap.ops.histograms import Histogram
 from gradtap.ops.plain import plain
-from gradtap.ops.statistics import Stat
+from gradtap.ops.statistics import UNCOUNTED, Stat
 
 FILE_NAME = "gradients.jsonl"
 FORMAT, VERSION = "gradtap.gradients", 1
@@ -53,7 +53,7 @@ def format_step(
             figures = ",".join(
                 f'"{key}":{_number(getattr(stat, key))}' for key in ("norm", "mean", "std", "min", "max")
             )
-            figures += f',"nonfinite":{stat.nonfinite}'
+            figures += "" if stat.nonfinite == UNCOUNTED else f',"nonfinite":{stat.nonfinite}'
         if name in ratios:
             figures += f',"ratio":{_number(ratios[name])}'
         if record.updates and not math.isnan(record.updates[at]):

@@ -68,6 +68,9 @@ class Measurement:
         if self._copy:
             self._copy.restore(self.access)
             self._launch(None)
+        elif self.dropped:  # What is left has yet to be added up, which takes its scale as a number.
+            left = self.access.pieces
+            self.access.pieces = [[Piece(p.values, p.placement, float(p.scale)) for p in some] for some in left]
         table, experts = self._moments.finish(), {}
         if self._stacks and self._experts and not (self.dropped and any(self._stacks.unreduced)):
             norms = self._experts.finish().split(self._experts.counts)
@@ -82,26 +85,28 @@ class Measurement:
 class _Copy(NamedTuple):
     """Tensors of one shape are stacked, which takes a fraction of the time of flattening each."""
 
-    stacks: list[tuple[list[int], torch.Tensor]]
-    """Each with the positions of its entries."""
-    placements: dict[int, Placement]
-    scales: dict[int, float]
+    stacks: list[tuple[list[int], torch.Tensor, list[Placement], list[float]]]
+    """Each with the positions of its entries, and their pieces' other fields."""
 
     @classmethod
     def of(cls, access: Access) -> _Copy | None:
         if access.ranks.device.type != "cpu" or any(access.unreduced):
             return None
-        pieces = {at: some[0] for at, some in enumerate(access.pieces) if some}
         by_shape: defaultdict[torch.Size, list[int]] = defaultdict(list)
-        for at, piece in pieces.items():
-            by_shape[piece.values.shape].append(at)
-        if sum(shape.numel() * len(some) for shape, some in by_shape.items()) > _COPIED_VALUES:
+        for at, some in enumerate(access.pieces):
+            if some:
+                by_shape[some[0].values.shape].append(at)
+        if sum(shape.numel() * len(positions) for shape, positions in by_shape.items()) > _COPIED_VALUES:
             return None
-        with torch.no_grad():
-            stacks = [(some, torch.stack([pieces[at].values for at in some])) for some in by_shape.values()]
-        return cls(stacks, {at: p.placement for at, p in pieces.items()}, {at: p.scale for at, p in pieces.items()})
+        stacks = []
+        for positions in by_shape.values():
+            pieces = [access.pieces[at][0] for at in positions]
+            with torch.no_grad():
+                stack = torch.stack([piece.values for piece in pieces])
+            stacks.append((positions, stack, [piece.placement for piece in pieces], [piece.scale for piece in pieces]))
+        return cls(stacks)
 
     def restore(self, access: Access) -> None:
-        for positions, stack in self.stacks:
-            for at, values in zip(positions, stack.unbind(), strict=True):
-                access.pieces[at] = [Piece(values, self.placements[at], self.scales[at])]
+        for positions, stack, placements, scales in self.stacks:
+            for at, values, placement, scale in zip(positions, stack.unbind(), placements, scales, strict=True):
+                access.pieces[at] = [Piece(values, placement, float(scale))]

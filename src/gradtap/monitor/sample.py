@@ -55,7 +55,8 @@ class Sample:
 
     def values(self) -> torch.Tensor:
         """Without the loss scale, on the host."""
-        return (self._raw.cpu() / torch.tensor(self._scales, dtype=torch.float64, device="cpu")[:, None]).view(-1)
+        scales = list(map(float, self._scales))
+        return (self._raw.cpu() / torch.tensor(scales, dtype=torch.float64, device="cpu")[:, None]).view(-1)
 
     def factor_to(self, later: Sample) -> float:
         """What this rank's values were multiplied by, or 1 if that was no one factor."""

@@ -141,7 +141,9 @@ class Tally:
             if axes := records[0].placement.summed_over:
                 partial[axes].append(entry)
             elif entry.speaks_for(records[0].placement):
-                found += [(entry, r.micro_batch, r.squares / r.loss_scale**2) for r in records if r.squares is not None]
+                for record in records:
+                    if record.squares is not None:
+                        found.append((entry, record.micro_batch, record.squares / float(record.loss_scale) ** 2))
         for axes, entries in sorted(partial.items(), key=lambda item: [axis.name for axis in item[0]]):
             for entry, sums in zip(entries, self._completed(axes, entries, count), strict=True):
                 if joint_index(axes) == 0 and entry.speaks_for(self._records[entry][0].placement):
@@ -156,7 +158,7 @@ class Tally:
         for entry, columns in zip(entries, wire.split(sizes, dim=1), strict=True):
             for record in self._records[entry]:
                 assert record.part is not None
-                columns[record.micro_batch].copy_(record.part.view(-1)).div_(record.loss_scale)
+                columns[record.micro_batch].copy_(record.part.view(-1)).div_(float(record.loss_scale))
         for axis in axes:
             wire = Ranks(axis.group(), self._ranks.device).sum(wire)
         return list(wire.split(sizes, dim=1))

@@ -14,8 +14,8 @@ from gradtap import text
 from gradtap.comm.call import Call
 from gradtap.errors import BadValueError
 from gradtap.kernels import measure
-from gradtap.kernels.blocks import numbers_on
-from gradtap.kernels.measure import MAX, NONFINITE, SQUARES, SUM
+from gradtap.kernels.measure import MAX, SQUARES, SUM
+from gradtap.kernels.scales import any_unread, scales_on
 from gradtap.layout.catalog import Entry
 from gradtap.layout.names import layer_of, module_of
 from gradtap.layout.pieces import Piece
@@ -24,6 +24,9 @@ from gradtap.ops.plain import plain
 from gradtap.sources.access import Access
 
 By = str | int | Callable[[str], str] | None
+
+UNCOUNTED = -1
+"""In place of `Stat.nonfinite`, which a watch in the background may have no way to count. See `measure.moments`."""
 
 
 class Norms:
@@ -138,20 +141,15 @@ def labels(entries: Sequence[Entry], by: By) -> list[str]:
 
 
 class Moments:
-    """The sums and extremes of each entry. Make it inside the call, and `finish` it afterwards.
+    """The sums and extremes of each entry. Make it inside the call, and `finish` it afterwards."""
 
-    Pass `values_stay` if the pieces will be unchanged by then. What is not finite can then be counted once it is known
-    to be there, which spares a GPU without Triton three of seven passes.
-    """
-
-    def __init__(self, call: Call | None, access: Access, *, values_stay: bool = False) -> None:
-        self._access, self._defers = access, values_stay
+    def __init__(self, call: Call | None, access: Access) -> None:
+        self._access = access
         self._table = MetricTable(call, access, self._measure, sums=MAX, maxima=2)
 
     def _measure(self, _: list[int], pieces: list[Piece]) -> torch.Tensor:
         device = self._access.ranks.device
-        moments = functools.partial(measure.moments, may_defer=True) if self._defers else measure.moments
-        found, scales = moments(_tensors(pieces), device), _scales(pieces, device)
+        found, scales = measure.moments(_tensors(pieces), device), _scales(pieces, device)
         if isinstance(scales, float) and scales == 1:
             return found
         found[SUM] /= scales
@@ -162,9 +160,6 @@ class Moments:
     def finish(self) -> Callable[[Sequence[str]], Stats]:
         """What makes a table in which entry `i` counts in the row `names[i]`, with no more communication."""
         access, columns = self._access, self._table.finish().T.tolist()
-        if self._defers and any(math.isnan(column[NONFINITE]) for column in columns):  # All ranks see the same table.
-            self._defers = False
-            columns = MetricTable(None, access, self._measure, sums=MAX, maxima=2).finish().T.tolist()
         rows = [
             [entry.numel, 0, *column] if present else [entry.numel, entry.numel, 0.0, 0, 0.0, entry.numel, 0.0, 0.0]
             for entry, present, column in zip(access.entries, access.present, columns, strict=True)
@@ -188,7 +183,8 @@ def _stat(
     spread = squares - total * mean
     std = 0.0 if spread < 0 else math.sqrt(spread / max(numel - 1, 1))
     low, high = (math.nan, math.nan) if math.isnan(squares) else (0.0 - neg_low, high) if numel else (0.0, 0.0)
-    return Stat(int(numel), math.sqrt(squares), mean, std, low, high, int(zeros), int(bad), int(absent))
+    count = UNCOUNTED if math.isnan(bad) else int(bad)
+    return Stat(int(numel), math.sqrt(squares), mean, std, low, high, int(zeros), count, int(absent))
 
 
 def _tensors(pieces: Sequence[Piece]) -> list[torch.Tensor]:
@@ -197,4 +193,6 @@ def _tensors(pieces: Sequence[Piece]) -> list[torch.Tensor]:
 
 def _scales(pieces: Sequence[Piece], device: torch.device) -> torch.Tensor | float:
     scales = [piece.scale for piece in pieces]
-    return scales[0] if len(set(scales)) == 1 else numbers_on(device, scales)
+    if len(set(scales)) != 1:
+        return scales_on(device, scales)
+    return scales_on(device, scales[:1]) if any_unread(scales[:1]) else scales[0]

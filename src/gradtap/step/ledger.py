@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from gradtap import waiting
 from gradtap.engines.base import Engine
 from gradtap.errors import GradtapError
 from gradtap.kernels import measure
@@ -34,6 +35,7 @@ class Offer:
     """A copy, where other model-parallel ranks compute the rest of it. The norm of a sum takes the values."""
     micro_batch: int = 0
     loss_scale: float = 1.0
+    """It may be an `UnreadScale`."""
 
 
 class Ledger:
@@ -127,8 +129,9 @@ class Ledger:
             self._open()
 
     def _file(self, slot: Slot, offer: Offer) -> None:
-        if offer.micro_batch not in self._scales:  # Reading a scaler's scale waits for the device.
-            self._scales[offer.micro_batch] = self._engine.loss_scale()
+        if offer.micro_batch not in self._scales:
+            with waiting.forbidden():
+                self._scales[offer.micro_batch] = self._engine.loss_scale()
         offer.loss_scale = self._scales[offer.micro_batch]
         earlier = self.offers.setdefault(slot, [])
         if earlier and earlier[-1].micro_batch == offer.micro_batch:
@@ -143,7 +146,8 @@ class Ledger:
     def _measured(self, slot: Slot, piece: Piece) -> Offer:
         offer, device = Offer(piece.placement), self._engine.device
         if self._norms and piece.placement.addends == 1:
-            offer.squares = measure.squares([piece.values], device)[0].div_(piece.scale**2)
+            with waiting.forbidden():
+                offer.squares = measure.squares([piece.values], device)[0].div_(piece.scale**2)
         elif self._norms and 4 * piece.values.numel() <= PARTS_BYTES:
             offer.part = piece.unscaled(torch.promote_types(piece.values.dtype, torch.float32))
         if self._sketches:

@@ -18,6 +18,7 @@ from gradtap.engines.events import Event, Listener, Phase
 from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.errors import BadValueError, GradtapWarning, PhaseError
+from gradtap.kernels.scales import scale_in
 from gradtap.layout.catalog import Slot, group_label
 from gradtap.layout.pieces import Piece, Reduction
 
@@ -106,7 +107,7 @@ class Colossal(Engine[ColossalSlot]):
     # Reading and writing
 
     def loss_scale(self) -> float:
-        return float(self.scaling.loss_scale) if self.scaling else 1.0
+        return scale_in(self.scaling.grad_scaler.scale) if self.scaling else 1.0
 
     def awaits_unscaling(self) -> bool:
         """Under fp16 the engine records whether its own backward has run since the last step."""

@@ -22,6 +22,7 @@ from gradtap.engines.megatron.slots import MegatronSlot
 from gradtap.engines.megatron.support import is_fsdp, require_supported
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
+from gradtap.kernels.scales import scale_in
 from gradtap.layout.axes import ALONE, Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
@@ -69,9 +70,8 @@ class MegatronEngine(Engine[MegatronSlot]):
 
     def gradients(self, slots: Sequence[MegatronSlot]) -> list[Pieces]:
         # Each optimizer of a chain divides by its own scale. Those part ways when only one of them sees an overflow.
-        scales = {
-            scaler: float(scaler.scale) if scaler else self.loss_scale() for scaler in {slot.scaler for slot in slots}
-        }
+        scalers = {slot.scaler for slot in slots}
+        scales = {scaler: scale_in(scaler.scale) if scaler else self.loss_scale() for scaler in scalers}
         return [(slot.gradient(scales[slot.scaler]),) for slot in slots]
 
     def weights(self, slots: Sequence[MegatronSlot]) -> list[Piece]:

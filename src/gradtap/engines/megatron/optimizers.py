@@ -9,6 +9,7 @@ import torch
 
 from gradtap.engines.base import Clipping
 from gradtap.engines.megatron.model import computing
+from gradtap.kernels.scales import scale_in
 from gradtap.layout.catalog import group_label
 from gradtap.layout.names import derives_from
 
@@ -44,7 +45,7 @@ class Optimizers:
     def loss_scale(self) -> float:
         if self.inner and all(getattr(inner, "grad_scaler", None) is None for inner in self.inner):
             return 1.0  # Megatron keeps even a constant scale on the GPU, and reading it would wait for all work there.
-        return float(self._outermost.get_loss_scale())
+        return scale_in(self._outermost.get_loss_scale())
 
     def clipping(self, norm: Any) -> Clipping | None:
         """`norm` is what `step` returned. It is not the whole gradient's where some parameters are clipped apart."""

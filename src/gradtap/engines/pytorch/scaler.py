@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from gradtap.engines.hooks import Hooks, WeakHook, is_wrapped, live_instances, subclasses
 from gradtap.engines.pytorch.optimizers import Optimizers, parameters_of
 from gradtap.errors import BadValueError
+from gradtap.kernels.scales import scale_in
 
 
 class Scaling:
@@ -59,7 +60,7 @@ class Scaling:
     def loss_scale(self) -> float:
         if self._scaler is None or self._scaler._scale is None or not self.is_applied:
             return 1.0
-        return float(self._before_update[0] if self._before_update else self._scaler._scale)
+        return scale_in(self._before_update[0] if self._before_update else self._scaler._scale)
 
     def unscaled_parameters(self) -> set[int]:
         """The ids of the parameters whose gradients the scaler has divided by the scale."""

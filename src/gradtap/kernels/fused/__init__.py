@@ -1,7 +1,7 @@
 """Triton kernels, which read all local tensors once. This file decides whether they are used, and needs no Triton.
 
-A kernel is used on a device once it has agreed with torch's own operations there. That check is the only time that the
-host waits for the device.
+A kernel is used on a device once it has agreed with torch's own operations there. That check waits for the device, so
+another thread may have to make it.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from types import ModuleType
 
 import torch
 
+from gradtap import waiting
 from gradtap.errors import GradtapWarning
 from gradtap.kernels.blocks import HOST
 
@@ -25,7 +26,8 @@ SWITCH = "GRADTAP_TRITON"
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_passed: dict[tuple[str, torch.device, tuple[torch.dtype, ...]], bool] = {}
+_passed: dict[tuple[str, torch.device, tuple[torch.dtype, ...]], bool | None] = {}
+"""None stands for a check that was postponed."""
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
@@ -39,13 +41,18 @@ def may_serve(tensor: torch.Tensor) -> bool:
 
 
 def has_passed(name: str, device: torch.device, dtypes: tuple[torch.dtype, ...], check: Callable[[], None]) -> bool:
-    """Whether `check` raised nothing. It runs once, and warns if it did."""
-    if (key := (name, device, dtypes)) not in _passed:
+    """Whether `check` has run and raised nothing. It runs once, and warns if it did."""
+    key = name, device, dtypes
+    if waiting.is_forbidden():
+        if key not in _passed:
+            _passed[key] = None
+            waiting.postpone(functools.partial(has_passed, *key, check))
+    elif _passed.get(key) is None:
+        _passed[key] = False  # Another thread is not to check it too.
         try:
             check()
             _passed[key] = True
         except Exception as error:  # A compiler, a driver or a library may be missing, and each fails in its own way.
-            _passed[key] = False
             reason = " ".join(str(error).split())[-300:]
             warnings.warn(
                 f"gradtap's Triton kernel for {name} of {dtypes[0]} is not used on {device} ({type(error).__name__}: "
@@ -54,7 +61,7 @@ def has_passed(name: str, device: torch.device, dtypes: tuple[torch.dtype, ...],
                 GradtapWarning,
                 stacklevel=2,
             )
-    return _passed[key]
+    return bool(_passed[key])
 
 
 def launchers() -> ModuleType:

@@ -16,6 +16,7 @@ import triton.language as tl
 from gradtap.kernels.bins import BINS
 from gradtap.kernels.blocks import Tensors
 from gradtap.kernels.fused import programs
+from gradtap.kernels.scales import scales_on
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
 
@@ -46,9 +47,9 @@ def products(left: Tensors, right: Tensors) -> torch.Tensor:
 
 
 def histograms(tensors: Tensors, scales: Sequence[float]) -> torch.Tensor:
-    table = _Table(tensors, _bits(scales))
+    table = _Table(tensors)
     counts = torch.zeros(len(tensors), programs.SLOTS.value, dtype=torch.float64, device=table.device)
-    table.launch(programs.histograms, counts, table.dtype)
+    table.launch(programs.histograms, scales_on(table.device, scales), counts, table.dtype)
     return counts.T[: 2 * BINS + 2]
 
 

@@ -159,10 +159,10 @@ def fold(table, count, partial, programs, figures, sums, maxima):
 
 
 @kernel
-def histograms(table, count, counts, dtype: tl.constexpr):
-    """The table's fourth row has the bits of each scale in fp64. `counts` has SLOTS for each tensor."""
+def histograms(table, count, scales, counts, dtype: tl.constexpr):
+    """Each tensor has one of `scales` in fp64, and SLOTS of `counts`."""
     owner, _, pointer, length, head = _chunk(table, count, dtype)
-    scale = tl.load(table + 3 * count + owner)
+    scale = tl.load(scales + owner).to(tl.int64, bitcast=True)
     found = tl.full([SLOTS], 0, tl.int32)
     for at in range(0, length, STEP):
         values = _read(pointer, length, head, at)

@@ -53,7 +53,8 @@ def recorded_terms(binding: Binding, entries: Sequence[Entry]) -> Terms | None:
             if offer.sketch is not None:
                 found.append(moved(offer.sketch, device))
                 places.append(at * count + offer.micro_batch)
-                weights.append(misscaled / (offer.loss_scale * engine.averaging(slot) * offer.placement.replicas))
+                divisor = float(offer.loss_scale) * engine.averaging(slot) * offer.placement.replicas
+                weights.append(misscaled / divisor)
                 is_own = any(not peers.isdisjoint(axis.ranks) for axis in offer.placement.split_over)
                 shared[at] = not is_own and "expert" not in entry.name
     table = torch.zeros(len(entries) * count, COUNTERS, dtype=torch.float64, device=device)
