@@ -113,10 +113,11 @@ def checked(edit, run):
 
 
 @conforms("gradient", "clipping", depth=0)
-def test_edits_reach_the_update(setup, tmp_path):
+def test_edits_reach_the_update(setup, tmp_path, pytestconfig):
     run = Run(setup, clip=CLIP, accumulation=1 if "accumulation" in setup.faults else 2)
     for edit in EDITS:
-        for _ in range(2):
+        # Each step begins from what an edit has left. That the edit was the same one is tried with --long.
+        for _ in range(1 + pytestconfig.getoption("--long")):
             run.step(after=checked(edit, run))
     edit_state_and_weights(run, tmp_path)
     run.step(after=checked(edit_gradients, run))

@@ -143,7 +143,7 @@ def test_reads_match_one_process(setup):
     assert backwards == [1] * (1 if setup.pipeline else run.recipe.accumulation)
     assert (audit.findings, audit.steps) == ([], 2), audit.findings
     assert all("by design" in why for why in audit.unchecked.values()), audit.unchecked
-    watches.check(run)
+    watches.check(run, before)
     check_updates(run, before)
     check_state(run)
 

@@ -1,6 +1,7 @@
-"""`watch`, in the foreground and in the background, against the calls. It joins the run of test_reads.py."""
+"""`watch`, in the foreground and in the background, and `guard`, against the calls. They join test_reads.py."""
 
 import contextlib
+import math
 import tempfile
 from pathlib import Path
 
@@ -17,18 +18,25 @@ class Watches:
     def __init__(self, grads):
         self._home, self._norms = tempfile.TemporaryDirectory(), []
         self._folders = [Path(self._home.name, name) for name in ("foreground", "background")]
-        self._handles = [gradtap.watch(grads, folder, background=bool(at)) for at, folder in enumerate(self._folders)]
+        self._handles = [
+            gradtap.watch(grads, folder, updates=True, background=bool(at)) for at, folder in enumerate(self._folders)
+        ]
+        self._guard = gradtap.guard(grads)
+        self._handles.append(self._guard)
         self._handles.append(grads.before_step(lambda grads: self._norms.append(grads.norms())))
         # A CPU's own kernels do look at values. What an adapter asks of its engine must not.
         self._stack = contextlib.ExitStack()
         counts = waits(NUMBERS, lambda module: waiting.is_forbidden() and module != "gradtap.kernels.measure")
         self._waits = self._stack.enter_context(counts)
 
-    def check(self, run):
+    def check(self, run, before):
+        """`before` are the weights that the last step began with."""
         for handle in self._handles:
             handle.remove()
         self._stack.close()
         assert self._waits == set()
+        totals = [math.hypot(*norms.values()) for norms in self._norms]
+        assert self._guard._history.applied == pytest.approx(totals, rel=run.tolerance) and not self._guard.skipped
         if not dist.is_initialized() or dist.get_rank() == 0:
             for folder in self._folders:
                 records = read_log(folder).records
@@ -37,4 +45,6 @@ class Watches:
                     assert record.clip == 1, (folder.name, record.clip)
                     logged = dict(zip(record.names, record.norms, strict=True))
                     assert logged == pytest.approx(norms, rel=run.tolerance), folder.name
+                moved = [float((run.weights[name] - old).norm() / old.norm()) for name, old in before.items()]
+                assert list(records[-1].updates) == pytest.approx(moved, rel=1e-4), folder.name
         self._home.cleanup()

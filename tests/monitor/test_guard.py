@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import math
 
 import pytest
@@ -98,3 +99,16 @@ def test_the_history_survives_the_engines_checkpoint(name, tmp_path):
 
     run_on_ranks(first, 2)
     assert run_on_ranks(second, 2) == [[3], [3]]
+
+
+@on_ranks(0)
+def test_a_compiled_optimizer_is_compiled_once():
+    loop, graphs, saved = Loop(), [], []
+    gradtap.guard(loop.grads)
+    loop.grads.after_step(lambda _: saved.append(loop.optimizer.state_dict()["param_groups"][0]["gradtap_guard"]))
+    step = torch.compile(lambda: loop.optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    for _ in range(4):
+        loop.model(torch.randn(32, 4)).square().mean().backward()
+        step()
+        loop.optimizer.zero_grad()
+    assert len(graphs) == 1 and [len(json.loads(text)["applied"]) for text in saved] == [1, 2, 3, 4]

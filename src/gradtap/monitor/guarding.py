@@ -11,6 +11,7 @@ from typing import Any
 
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
+from gradtap.engines.events import Phase
 from gradtap.monitor.arguments import monitored
 from gradtap.monitor.meter import Meter
 from gradtap.monitor.warning import warn
@@ -71,6 +72,8 @@ class Guard(Handle):
             (callbacks.settled, self._meter.backward_ended),
             (callbacks.announced, self._meter.step_announced),
             (callbacks.before_step, self._judge),
+            (callbacks.released, self._hide),
+            (callbacks.concluded, self._store),
         )
         if view.tap.is_bound:  # Distributed checkpointing loads only the keys that are there already.
             self._load()
@@ -100,7 +103,6 @@ class Guard(Handle):
             else:
                 self._history.applied = [*self._history.applied, norm][-self._window :]
             self._follow_level()
-            self._store()
         elif tap.engine.loss_scale() == 1:  # Under a loss scale the engine skips it, and has to lower the scale.
             self._skip("its gradient is not finite")
 
@@ -149,3 +151,10 @@ class Guard(Handle):
         self._stored = json.dumps({"version": VERSION, **asdict(self._history)})
         for group in self._groups():
             group[self._key] = self._stored
+
+    def _hide(self) -> None:
+        """A compiled optimizer is compiled anew whenever a value in its groups differs, so it is shown a blank."""
+        if self._view.tap.lifecycle.phase is Phase.STEPPING:
+            self._load()
+            for group in self._groups():
+                group[self._key] = ""
