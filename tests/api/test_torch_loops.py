@@ -179,3 +179,20 @@ def test_an_unsynced_fsdp2_gradient_on_one_rank():
     loss_of(model).backward(), loss_of(plain).backward()
     grads.copy_(grads.snapshot().scale_(0.5)).add_(grads)
     assert grads.norm() == norm_of(plain)
+
+
+@on_ranks(0)
+def test_under_compiled_autograd_the_gradient_is_used_at_the_step():
+    model, norms = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    grads = gradtap.attach(model, optimizer)
+    grads.before_step(lambda grads: norms.append(grads.norm()))
+    for _ in range(2):
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            model(torch.randn(3, 4)).square().sum().backward()
+        with pytest.raises(gradtap.UnsupportedError, match=r"compiled autograd.*before_step"):
+            grads.norm()
+        expected = float(nn.utils.get_total_norm([p.grad for p in model.parameters()]))
+        optimizer.step()
+        optimizer.zero_grad()
+        assert norms.pop() == pytest.approx(expected)

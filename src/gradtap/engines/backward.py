@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -63,6 +64,8 @@ class Backward(Generic[S]):
         """Set where a schedule adds up what `torch.autograd.grad` returns, so that no arrival need follow an offer."""
         self.looks_first = False
         """Set where the engine's own hook on a parameter frees the gradient. Else the users' hooks have their turn."""
+        self.is_compiled = False
+        """Whether the last backward ran under compiled autograd. That calls nothing back, and so seems to fail."""
         self.window = 0
         """Counts the gradients that were consumed or thrown away."""
         self.recorder: Recorder | None = None
@@ -232,6 +235,8 @@ class Backward(Generic[S]):
     def _await_end(self, *_: object) -> None:
         if (task := current_task()) not in self._awaited:
             self._awaited.add(task)
+            compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+            self.is_compiled = getattr(compiler, "in_compiled_autograd_region", False)
             # DDP and FSDP finish in callbacks of their own, which may be queued later than this one. A callback that
             # is queued by a callback comes after them all.
             queue = Variable._execution_engine.queue_callback

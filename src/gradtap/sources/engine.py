@@ -149,6 +149,9 @@ class EngineGradients(EngineSource):
                 f"cannot {verb} gradients from inside backward ({where(engine)}). Wait until it returns, or use "
                 "grads.after_backward(...)."
             )
+        if engine.listener.phase is Phase.INTERRUPTED and engine.backward.is_compiled:
+            setting = "compiled autograd, which does not tell whether a backward has finished,"
+            raise unsupported(engine, f"using the gradient before the step under {setting}", "Use grads.before_step.")
         if (reason := _NO_GRADIENT.get(engine.listener.phase)) is None:
             with self._explained():
                 engine.require_readable()
