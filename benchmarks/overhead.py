@@ -16,8 +16,8 @@ import torch.distributed as dist
 
 import gradtap
 from benchmarks.workload import llama, say, start, wrap
-from gradtap.engines import backward
 from gradtap.engines.hooks import WeakHook, weak
+from gradtap.engines.leaves import Leaf
 from gradtap.step.lifecycle import Lifecycle
 
 inside, depth = 0.0, 0
@@ -73,10 +73,9 @@ def measure(engine, rounds):
 
 
 if __name__ == "__main__":
-    arguments = start(__doc__, ["zero2", "zero3", "fsdp2"], repeats=1)
+    arguments = start(__doc__, ["fsdp2", "zero3", "ddp"], repeats=1)
     WeakHook.__call__, Lifecycle.end_step = clocked(WeakHook.__call__), clocked(Lifecycle.end_step, synchronize=True)
-    leaf_hooks = backward._leaf_hooks
-    backward._leaf_hooks = lambda *args: [weak(clocked(hook)) for hook in leaf_hooks(*args)]
+    Leaf.offered, Leaf.accumulated = weak(clocked(Leaf.offered)), weak(clocked(Leaf.accumulated))
     # The end of a backward is where `watch` measures.
     Lifecycle.report = clocked(Lifecycle.report)
     Lifecycle.begin_step = clocked(Lifecycle.begin_step, synchronize=True)

@@ -99,6 +99,8 @@ def wrap(model, engine, bf16=False):
         return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
 
     blocks = [module for module in model.modules() if type(module).__name__ == "LlamaDecoderLayer"]
+    if engine == "ddp":
+        return Loop(torch.nn.parallel.DistributedDataParallel(model.to(device())), optimizer_for(model), engine)
     if engine == "fsdp2":
         from torch.distributed.fsdp import fully_shard
 
