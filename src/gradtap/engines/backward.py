@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
-from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_task
+from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_task, move_to_end, takes_hooks
 from gradtap.layout.catalog import Slot
 
 S = TypeVar("S", bound=Slot)
@@ -74,7 +74,7 @@ class Backward(Generic[S]):
         self._hooks = hooks
         self._slots: dict[str, S] = {}  # Hooks know their slot by name, or they would keep the model alive.
         self._arrivals: Counter[S] = Counter()
-        self._leaves: dict[S, Leaf] = {}
+        self._leaves: dict[Leaf, torch.Tensor] = {}
         self._urgent: dict[S, Callable[[S], None]] = {}
         self._lane = Lane(WeakHook(self._offered_to_leaf), WeakHook(self._accumulated))
         self._engine_calls = 0
@@ -93,19 +93,24 @@ class Backward(Generic[S]):
         """The number of micro-batches since the last step."""
         return self.fixed_count or max(self.arrivals.values(), default=0)
 
-    def watch(self, slot: S, leaf: torch.Tensor) -> None:
-        """Notice when autograd reaches `leaf`, which is the slot's parameter or what stands for it in forward."""
-        if not leaf.is_floating_point() or leaf.is_inference():
+    def watch(self, slot: S, tensor: torch.Tensor) -> None:
+        """Notice when autograd reaches `tensor`, which is the slot's parameter or what stands for it in forward."""
+        if not takes_hooks(tensor):
             return
-        trainable = leaf.requires_grad
-        leaf.requires_grad = True  # Torch puts no hook on a frozen tensor, but this one may be unfrozen later.
         self._slots[name := slot.names[0]] = slot
-        hooks = self._leaves.setdefault(slot, Leaf(self._lane, name))
-        hooks.is_urgent = slot in self._urgent
-        self._hooks.add(handle := leaf.register_hook(hooks.offered))
-        self._handles[name] = handle
-        self._hooks.add(leaf.register_post_accumulate_grad_hook(hooks.accumulated))
-        leaf.requires_grad = trainable
+        self._leaves[leaf := Leaf(self._lane, name)] = tensor
+        self._handles[name] = leaf.add_first_hook(tensor)
+        self._hooks.add(self._handles[name])
+        leaf.is_urgent = slot in self._urgent
+        # FSDP2 calls a DTensor's second hook itself, and compiled autograd would compile again for a new one.
+        compiles = getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False)
+        if leaf.is_urgent or self.recorder or compiles or type(tensor) is not torch.nn.Parameter:
+            self._await_arrivals(leaf)
+
+    def await_all_arrivals(self) -> None:
+        """Give each leaf its second hook now, and not only once an offer shows that it needs one."""
+        for leaf in self._leaves:
+            self._await_arrivals(leaf)
 
     def watch_temporary(self, slot: S, tensor: torch.Tensor) -> Any:
         """Notice if autograd hands None to what stands for the slot in one forward. The hook goes with the tensor."""
@@ -115,14 +120,18 @@ class Backward(Generic[S]):
     def on_arrival(self, action: Callable[[S], None], slots: Iterable[S]) -> None:
         """Have `action` called as soon as autograd has accumulated into one of these slots, in place of any earlier."""
         self._urgent = dict.fromkeys(slots, action)
-        for slot, leaf in self._leaves.items():
-            leaf.is_urgent = slot in self._urgent
+        for leaf in self._leaves:
+            leaf.is_urgent = self._slots[leaf.name] in self._urgent
+            if leaf.is_urgent:
+                self._await_arrivals(leaf)
 
     def record_with(self, recorder: Recorder | None) -> None:
         self.recorder = recorder
         self._lane.close()
-        for name in self._handles if recorder else ():
-            self._take_turn(name)
+        if recorder:
+            self.await_all_arrivals()
+            for name in self._handles:
+                self._take_turn(name)
 
     def record(self, slot: S, gradient: torch.Tensor | None, doubt: str = "") -> None:
         """Show the recorder, if there is one, what autograd is about to accumulate into a slot."""
@@ -172,7 +181,9 @@ class Backward(Generic[S]):
             self.on_arrivals([slot])
         if self.recorder and not self.muted:
             self.recorder.arrived(slot)
-        self._lane.is_open = self._offered_in == self._began_in and not self.recorder
+        # The compiler would take a task's id for a constant, and compile again in every step.
+        takes_notes = self._offered_in == self._began_in and not self.recorder and not _under_compiled_autograd()
+        self._lane.task = self._began_in if takes_notes else None
 
     def settle(self) -> None:
         """Tell `on_arrivals` of those that the hooks have only noted."""
@@ -215,11 +226,17 @@ class Backward(Generic[S]):
 
     def _offered_to_leaf(self, leaf: Leaf, gradient: torch.Tensor | None) -> None:
         self._offered(name := leaf.name, gradient)
+        if not leaf.has_second_hook:
+            self._await_arrivals(leaf)
+            if _under_compiled_autograd():  # It will call the new hook only from its next run on.
+                self.begin()
         if self.recorder:
             doubt = "" if self._take_turn(name) else "a hook that may change it was added in the middle of this step"
             self.record(self._slots[name], gradient, doubt)
-        else:
-            self._lane.task = self._offered_in
+
+    def _await_arrivals(self, leaf: Leaf) -> None:
+        if not leaf.has_second_hook and takes_hooks(tensor := self._leaves[leaf]):  # It may have been quantized since.
+            self._hooks.add(leaf.add_second_hook(tensor))
 
     def _take_turn(self, name: str) -> bool:
         """Put the leaf's hook where it sees what is accumulated. Returns whether it was there already."""
@@ -227,16 +244,13 @@ class Backward(Generic[S]):
         hooks, key = handle.hooks_dict_ref() or {}, handle.id
         if key not in hooks or next(iter(hooks) if self.looks_first else reversed(hooks)) == key:
             return True
-        # Autograd reads the plain dict underneath, on which `move_to_end` has no effect.
-        for moving in [other for other in hooks if (other != key) == self.looks_first]:
-            hooks[moving] = hooks.pop(moving)
+        move_to_end(hooks, [other for other in hooks if (other != key) == self.looks_first])
         return False
 
     def _await_end(self, *_: object) -> None:
         if (task := current_task()) not in self._awaited:
             self._awaited.add(task)
-            compiler = sys.modules.get("torch._dynamo.compiled_autograd")
-            self.is_compiled = getattr(compiler, "in_compiled_autograd_region", False)
+            self.is_compiled = _under_compiled_autograd()
             # DDP and FSDP finish in callbacks of their own, which may be queued later than this one. A callback that
             # is queued by a callback comes after them all.
             queue = Variable._execution_engine.queue_callback
@@ -256,6 +270,10 @@ class Backward(Generic[S]):
             self.report(Event.BACKWARD_ENDED)
         finally:
             _thread.ending = previous
+
+
+def _under_compiled_autograd() -> bool:
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
 
 
 def _once(node: Any, action: Callable[[], None]) -> None:
