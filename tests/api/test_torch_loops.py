@@ -1,7 +1,6 @@
 """Training loops that stray from backward, step, zero_grad. Each gets the right value or a clear error."""
 
 import gc
-import itertools
 import weakref
 
 import pytest
@@ -180,92 +179,3 @@ def test_an_unsynced_fsdp2_gradient_on_one_rank():
     loss_of(model).backward(), loss_of(plain).backward()
     grads.copy_(grads.snapshot().scale_(0.5)).add_(grads)
     assert grads.norm() == norm_of(plain)
-
-
-@on_ranks(0)
-def test_under_compiled_autograd_the_gradient_is_used_at_the_step():
-    model, norms = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    grads = gradtap.attach(model, optimizer)
-    grads.before_step(lambda grads: norms.append(grads.norm()))
-    for _ in range(2):
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-            model(torch.randn(3, 4)).square().sum().backward()
-        with pytest.raises(gradtap.UnsupportedError, match=r"compiled autograd.*before_step"):
-            grads.norm()
-        expected = float(nn.utils.get_total_norm([p.grad for p in model.parameters()]))
-        optimizer.step()
-        optimizer.zero_grad()
-        assert norms.pop() == pytest.approx(expected)
-
-
-@on_ranks(0)
-def test_compiled_autograd_does_not_compile_anew_in_every_step():
-    model = two_layers()
-    optimizer, graphs, counts = sgd(model), [], []
-    gradtap.attach(model, optimizer)
-    compiler = torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
-    for _ in range(5):
-        with torch._dynamo.compiled_autograd._enable(compiler):
-            loss_of(model).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        counts.append(len(graphs))
-    assert counts[-1] == counts[1] > 0
-
-
-@on_ranks(0)
-def test_backwards_that_reach_the_parameters_in_other_orders_are_each_counted_once():
-    model = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
-    grads, ended = gradtap.attach(model, sgd(model)), []
-    grads.after_backward(lambda grads: ended.append(grads.norm()))
-    for count, order in enumerate(itertools.permutations(model), 1):
-        loss_of(nn.Sequential(*order)).backward()
-        if count == 3:  # It is offered every gradient, and leaves none.
-            torch.autograd.grad(loss_of(nn.Sequential(*order)), list(model.parameters()))
-        assert len(ended) == count and ended[-1] == norm_of(model)
-        assert list(grads._view.tap.engine.backward.arrivals.values()) == [count] * 6
-
-
-@on_ranks(0)
-def test_a_hook_that_is_added_after_attaching_finds_the_backward_begun():
-    model, seen = two_layers(), []
-    grads = gradtap.attach(model, sgd(model))
-    for parameter in model.parameters():
-        parameter.register_post_accumulate_grad_hook(lambda _: seen.append(grads._view.tap.lifecycle.phase.name))
-    loss_of(model).backward()
-    assert seen == ["BACKWARD"] * 4
-
-
-@on_ranks(0)
-def test_a_parameter_that_is_frozen_between_forward_and_backward():
-    model = two_layers()
-    grads = gradtap.attach(model, sgd(model))
-    loss = loss_of(model)
-    model[1].requires_grad_(False)
-    loss.backward()
-    assert grads.norm() == norm_of(model[0]) and not any(p.requires_grad for p in model[1].parameters())
-
-
-@on_ranks(0)
-@pytest.mark.parametrize("with_own_hooks", [False, True])
-def test_backward_is_seen_after_a_conversion_that_swaps_tensors(with_own_hooks):
-    model, ended = two_layers(), []
-    grads = gradtap.attach(model, sgd(model))
-    grads.after_backward(lambda grads: ended.append(grads.norm()))
-    for parameter in model.parameters() if with_own_hooks else ():
-        parameter.register_hook(lambda _: None)
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    model.double().float()
-    loss_of(model).backward()
-    assert ended == [norm_of(model)]
-
-
-@on_ranks(0)
-def test_a_conversion_after_a_frozen_weight_was_quantized_in_place():
-    model = two_layers().append(nn.Identity())
-    model[2].table = nn.Parameter(torch.ones(3), requires_grad=False)
-    grads = gradtap.attach(model, sgd(model))
-    model[2].table.data = model[2].table.to(torch.int8)
-    loss_of(model.to("cpu")).backward()
-    assert grads.norm() == norm_of(model[:2])

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
-from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_task, move_to_end, takes_hooks
+from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_task, takes_hooks, will_accumulate
 from gradtap.layout.catalog import Slot
 
 S = TypeVar("S", bound=Slot)
@@ -80,6 +80,8 @@ class Backward(Generic[S]):
         self._engine_calls = 0
         self._offered_in: int | None = None
         self._began_in: int | None = None
+        self._leaves_nothing: int | None = None
+        """The last graph task that turned out to be one of `torch.autograd.grad`."""
         self._awaited: set[int] = set()
 
     @property
@@ -99,18 +101,18 @@ class Backward(Generic[S]):
             return
         self._slots[name := slot.names[0]] = slot
         self._leaves[leaf := Leaf(self._lane, name)] = tensor
+        leaf.is_urgent = slot in self._urgent
+        # FSDP2 calls a DTensor's second hook itself. Where there were first hooks before, a swap may have killed them.
+        is_plain = type(tensor) is torch.nn.Parameter and tensor._backward_hooks is None
         self._handles[name] = leaf.add_first_hook(tensor)
         self._hooks.add(self._handles[name])
-        leaf.is_urgent = slot in self._urgent
-        # FSDP2 calls a DTensor's second hook itself, and compiled autograd would compile again for a new one.
-        compiles = getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False)
-        if leaf.is_urgent or self.recorder or compiles or type(tensor) is not torch.nn.Parameter:
-            self._await_arrivals(leaf)
+        if leaf.is_urgent or self.recorder or not is_plain:
+            self._add_second_hook(leaf)
 
-    def await_all_arrivals(self) -> None:
-        """Give each leaf its second hook now, and not only once an offer shows that it needs one."""
+    def add_second_hooks(self) -> None:
+        """From now on, wait for each arrival itself. See `leaves`."""
         for leaf in self._leaves:
-            self._await_arrivals(leaf)
+            self._add_second_hook(leaf)
 
     def watch_temporary(self, slot: S, tensor: torch.Tensor) -> Any:
         """Notice if autograd hands None to what stands for the slot in one forward. The hook goes with the tensor."""
@@ -123,13 +125,13 @@ class Backward(Generic[S]):
         for leaf in self._leaves:
             leaf.is_urgent = self._slots[leaf.name] in self._urgent
             if leaf.is_urgent:
-                self._await_arrivals(leaf)
+                self._add_second_hook(leaf)
 
     def record_with(self, recorder: Recorder | None) -> None:
         self.recorder = recorder
         self._lane.close()
         if recorder:
-            self.await_all_arrivals()
+            self.add_second_hooks()
             for name in self._handles:
                 self._take_turn(name)
 
@@ -171,7 +173,7 @@ class Backward(Generic[S]):
             self._await_end()
 
     def arrive(self, slot: S) -> None:
-        """Note that autograd has accumulated into a slot."""
+        """Note that autograd has accumulated into a slot, or is just about to."""
         if current_task() != self._began_in:
             self.begin()
         self.arrivals[slot] += 1
@@ -226,15 +228,18 @@ class Backward(Generic[S]):
 
     def _offered_to_leaf(self, leaf: Leaf, gradient: torch.Tensor | None) -> None:
         self._offered(name := leaf.name, gradient)
-        if not leaf.has_second_hook:
-            self._await_arrivals(leaf)
-            if _under_compiled_autograd():  # It will call the new hook only from its next run on.
-                self.begin()
+        if not leaf.has_second_hook and self._offered_in != self._leaves_nothing:
+            if (arrives := will_accumulate(self._leaves[leaf])) is None:
+                self._add_second_hook(leaf)
+            elif arrives:
+                self.arrive(self._slots[name])
+            else:
+                self._leaves_nothing = self._offered_in
         if self.recorder:
             doubt = "" if self._take_turn(name) else "a hook that may change it was added in the middle of this step"
             self.record(self._slots[name], gradient, doubt)
 
-    def _await_arrivals(self, leaf: Leaf) -> None:
+    def _add_second_hook(self, leaf: Leaf) -> None:
         if not leaf.has_second_hook and takes_hooks(tensor := self._leaves[leaf]):  # It may have been quantized since.
             self._hooks.add(leaf.add_second_hook(tensor))
 
@@ -244,7 +249,9 @@ class Backward(Generic[S]):
         hooks, key = handle.hooks_dict_ref() or {}, handle.id
         if key not in hooks or next(iter(hooks) if self.looks_first else reversed(hooks)) == key:
             return True
-        move_to_end(hooks, [other for other in hooks if (other != key) == self.looks_first])
+        # Autograd reads the plain dict underneath, on which `move_to_end` has no effect.
+        for moving in [other for other in hooks if (other != key) == self.looks_first]:
+            hooks[moving] = hooks.pop(moving)
         return False
 
     def _await_end(self, *_: object) -> None:

@@ -1,8 +1,8 @@
 """The hooks on each parameter. Autograd's calling of them is most of what an idle attachment costs.
 
-The first hook is shown the gradient that autograd offers. That may be None, or be for `torch.autograd.grad`, and it
-takes a second hook to know that it has arrived in `.grad`. But once one offer has arrived, so will all others of that
-run of autograd. So most parameters never need the second hook, and their first only takes a note.
+The first hook is shown the gradient that autograd offers. Unless that is for `torch.autograd.grad`, it is about to
+arrive in `.grad`, so mostly this hook is all, and it only takes a note. A second hook runs after the arrival. A
+parameter gets it where that very moment matters, or where the first hook cannot be relied on.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from gradtap.engines.hooks import weak
@@ -46,7 +47,7 @@ class Lane:
 class Leaf:
     """A tensor that autograd accumulates into. One small object costs fewer misses of the cache than two closures."""
 
-    __slots__ = ("_lane", "_turn", "has_second_hook", "is_urgent", "name")
+    __slots__ = ("_lane", "has_second_hook", "is_urgent", "name")
 
     def __init__(self, lane: Lane, name: str) -> None:
         self._lane, self.name, self.has_second_hook = lane, name, False
@@ -54,16 +55,11 @@ class Leaf:
         """Whether its arrival has to be told at once."""
 
     def add_first_hook(self, tensor: torch.Tensor) -> RemovableHandle:
-        handle = _register(tensor, tensor.register_hook, self.offered)
-        self._turn = handle.id
-        return handle
+        return _register(tensor, tensor.register_hook, self.offered)
 
     def add_second_hook(self, tensor: torch.Tensor) -> RemovableHandle:
-        """It runs before any that was registered after the first, as if both had been there from the start."""
-        handle = _register(tensor, tensor.register_post_accumulate_grad_hook, self.accumulated)
-        hooks, self.has_second_hook = handle.hooks_dict_ref() or {}, True
-        move_to_end(hooks, [key for key in hooks if self._turn < key < handle.id])
-        return handle
+        self.has_second_hook = True
+        return _register(tensor, tensor.register_post_accumulate_grad_hook, self.accumulated)
 
     @weak
     def offered(self, gradient: torch.Tensor | None) -> None:
@@ -81,13 +77,19 @@ class Leaf:
 
 
 def takes_hooks(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and not tensor.is_inference()
+    return tensor.is_floating_point() and tensor.is_leaf and not tensor.is_inference()
 
 
-def move_to_end(hooks: dict[int, object], keys: list[int]) -> None:
-    """Autograd reads the plain dict beneath a tensor's `OrderedDict`, on which its own `move_to_end` has no effect."""
-    for key in keys:
-        hooks[key] = hooks.pop(key)
+def will_accumulate(tensor: torch.Tensor) -> bool | None:
+    """Asked from the tensor's first hook. None if there is no telling, as where the tensor itself is the root.
+
+    Torch refuses the question under `torch.autograd.grad`, which answers it.
+    """
+    try:
+        node = torch._C._current_autograd_node() or get_gradient_edge(tensor).node  # Compiled autograd has none.
+        return torch._C._will_engine_execute_node(node) or None
+    except RuntimeError:
+        return False
 
 
 def _register(tensor: torch.Tensor, register: Callable[..., RemovableHandle], hook: object) -> RemovableHandle:

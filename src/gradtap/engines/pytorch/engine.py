@@ -237,7 +237,7 @@ class TorchEngine(Engine[TorchSlot]):
     def converted(self) -> None:
         self._leftovers.remember()
         self.device = self._find_device()
-        self.backward.await_all_arrivals()  # Beside a hook of the user's, the first hook is not revived.
+        self.backward.add_second_hooks()  # Beside a hook of the user's, the first hook is not revived.
         for slot in self.slots:
             revive_hooks(slot.parameter)
 
