@@ -122,8 +122,9 @@ def test_a_conversion_after_a_frozen_parameter_has_ceased_to_take_hooks(change):
 @on_ranks(0)
 def test_two_attachments_hear_of_a_backward_in_their_order():
     model, heard = two_layers(), []
-    gradtap.attach(model, sgd(model)).after_backward(lambda _: heard.append("first"))
-    gradtap.attach(model).after_backward(lambda _: heard.append("second"))
+    first, second = gradtap.attach(model, sgd(model)), gradtap.attach(model)
+    first.after_backward(lambda _: heard.append("first"))
+    second.after_backward(lambda _: heard.append("second"))
     loss_of(model).backward()
     assert heard == ["first", "second"]
 
@@ -155,6 +156,7 @@ def test_compiled_autograd_tells_a_backward_from_autograd_grad():
 )
 def test_only_a_run_of_autograd_that_leaves_a_gradient_is_a_backward(run, is_backward):
     model, ended = nn.ParameterList([torch.ones(4), torch.ones(4)]), []
-    gradtap.attach(model, sgd(model)).after_backward(lambda grads: ended.append(grads.norm()))
+    grads = gradtap.attach(model, sgd(model))
+    grads.after_backward(lambda grads: ended.append(grads.norm()))
     run(*model, torch.ones(4))
     assert ended == [2.0] * is_backward
