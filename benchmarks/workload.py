@@ -77,9 +77,8 @@ class Loop:
         return gradtap.attach(self.model, self.optimizer, **options)
 
     def backward(self):
-        world = dist.get_world_size() if dist.is_initialized() else 1
-        batch = torch.randint(8192, (world, 1, self.tokens), device=device())  # The ranks have the same seed.
-        tokens = batch[dist.get_rank() if world > 1 else 0]
+        rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        tokens = torch.randint(8192, (world, 1, self.tokens), device=device())[rank]  # The ranks have the same seed.
         loss = self.model(input_ids=tokens, labels=tokens).loss
         if self.engine.startswith("zero"):
             self.model.backward(loss)

@@ -80,7 +80,7 @@ class Backward(Generic[S]):
         self._engine_calls = 0
         self._offered_in: int | None = None
         self._began_in: int | None = None
-        self._leaves_nothing: int | None = None
+        self._grad_task: int | None = None
         """The last graph task that turned out to be one of `torch.autograd.grad`."""
         self._awaited: set[int] = set()
 
@@ -228,13 +228,13 @@ class Backward(Generic[S]):
 
     def _offered_to_leaf(self, leaf: Leaf, gradient: torch.Tensor | None) -> None:
         self._offered(name := leaf.name, gradient)
-        if not leaf.has_second_hook and self._offered_in != self._leaves_nothing:
+        if not leaf.has_second_hook and self._offered_in != self._grad_task:
             if (arrives := will_accumulate(self._leaves[leaf])) is None:
                 self._add_second_hook(leaf)
             elif arrives:
                 self.arrive(self._slots[name])
             else:
-                self._leaves_nothing = self._offered_in
+                self._grad_task = self._offered_in
         if self.recorder:
             doubt = "" if self._take_turn(name) else "a hook that may change it was added in the middle of this step"
             self.record(self._slots[name], gradient, doubt)
