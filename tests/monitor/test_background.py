@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import signal
 import subprocess
 import sys
 import threading
@@ -221,6 +222,16 @@ raise SystemExit(3)
 def test_nothing_is_lost_at_exit(tmp_path):
     assert subprocess.run([sys.executable, "-c", CRASHING, tmp_path], check=False).returncode == 3
     assert logged_steps(tmp_path) == list(range(10))
+
+
+def test_a_kill_loses_no_step_that_the_thread_has_served(tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", CRASHING.replace("raise SystemExit(3)", "time.sleep(120)"), tmp_path]
+    ) as run:
+        while run.poll() is None and not any(b'"step":9' in log.read_bytes() for log in tmp_path.glob("*.jsonl")):
+            time.sleep(0.05)
+        run.kill()
+    assert run.returncode == -signal.SIGKILL and logged_steps(tmp_path) == list(range(10))
 
 
 @on_ranks(0)
