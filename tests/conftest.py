@@ -20,6 +20,7 @@ ENVIRONMENT = os.environ.get("GRADTAP_TEST_ENV", "main")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the long tests")
+    parser.addoption("--full", action="store_true", help="also run the tests that need Chromium, Open MPI or Slurm")
     parser.addoption("--gpu", action="store_true", help="run the ranks on GPUs with NCCL")
 
 
@@ -32,9 +33,20 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+# What runs on earlier releases of torch, beside the conformance suite: what depends most on torch's own code.
+ON_EARLIER_TORCH = {
+    "earlier_torch": "test_internals test_habits test_seeing_backward test_graphs test_pytorch_wrappers test_fsdp1",
+    "oldest_torch": "test_internals test_measure test_sketch test_placement test_one_process test_background",
+}
+
+
 def pytest_ignore_collect(collection_path, config):
     """The conformance suite runs everywhere, `only_NAME` in environment NAME, and the rest in `main`."""
     top = (collection_path.relative_to(config.rootpath).parts[1:] or ("conformance",))[0]
+    if ENVIRONMENT in ON_EARLIER_TORCH and top != "conformance":
+        return (
+            None if collection_path.is_dir() or collection_path.stem in ON_EARLIER_TORCH[ENVIRONMENT].split() else True
+        )
     if top == "conformance":
         # The newest Megatron's environment gets the reads and the edits alone. It lacks what the examples import.
         is_other = collection_path.match("test_*.py") and collection_path.stem not in ("test_reads", "test_edits")
@@ -44,6 +56,10 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--long"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("full")
+    for mark in "long", "full":
+        if not config.getoption(f"--{mark}"):
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]

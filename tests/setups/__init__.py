@@ -18,6 +18,7 @@ MODULES = {
 }
 MODULES["main"] += ["pytorch_meshes", "pytorch_mixed"]
 MODULES["main"] += ["deepspeed_muon", "deepspeed_ulysses", "deepspeed_autoep"]
+MODULES["earlier_torch"] = MODULES["main"]
 
 # GRADTAP_TEST_SETUPS=fsdp1,fsdp2 narrows a run to some modules, which spares the import of the other engines.
 CHOSEN = os.environ.get("GRADTAP_TEST_SETUPS", "").split(",")
