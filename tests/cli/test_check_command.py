@@ -1,5 +1,6 @@
 """`gradtap check` as users run it, with ranks that it starts itself."""
 
+import importlib.metadata
 import json
 import signal
 import socket
@@ -44,7 +45,7 @@ def test_sound_configs_pass(name, stage, changed, tmp_path):
     status, out, _ = check_config(name, tmp_path, "--json")
     result = json.loads(out)
     assert (status, result["ok"], result["findings"]) == (0, True, [])
-    assert result["ran"] == f"DeepSpeed ZeRO-{stage} 0.20.3"
+    assert result["ran"] == f"DeepSpeed ZeRO-{stage} {importlib.metadata.version('deepspeed')}"
     assert len(result["steps"]) == 3
     assert all(any(change.startswith(text) for change in result["changes"]) for text in changed)
     assert {"optimizer.params", "GPUs and NCCL"} <= {item["what"] for item in result["left_out"]}

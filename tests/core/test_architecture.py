@@ -13,7 +13,21 @@ from gradtap.step.lifecycle import TRANSITIONS
 pytestmark = pytest.mark.quick
 
 SOURCE = Path(gradtap.__file__).parent
-LAYERS = ["errors", "text", "waiting", "layout", "kernels", "comm", "engines", "sources", "ops", "step"]
+LAYERS = [
+    "errors",
+    "internals",
+    "cuda",
+    "network",
+    "text",
+    "waiting",
+    "layout",
+    "kernels",
+    "comm",
+    "engines",
+    "sources",
+    "ops",
+    "step",
+]
 LAYERS += ["trainers", "api", "monitor", "verify", "inject", "cli"]
 TREES = {
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

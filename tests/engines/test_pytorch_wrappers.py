@@ -96,14 +96,14 @@ def a_chunked_loss_calls_one_module_of_an_fsdp2_bundle():
 
 
 def fsdp2_on_one_shard_divides_twice():
-    """A fault of the engine, which gradtap shows."""
+    """A fault of the engine, which gradtap shows. Torch 2.16 has mended it."""
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
     model = fully_shard(layers(), mesh=mesh)
     model.set_gradient_divide_factor(2)
     model.set_force_sum_reduction_for_comms(True)
     grads = gradtap.attach(model)
     backward(model)
-    assert grads["1.bias"] == model[1].bias.grad.full_tensor() == (1 + 3) / 2 / 2
+    assert grads["1.bias"] == model[1].bias.grad.full_tensor() == (1 + 3) / 2 / (2 if torch.__version__ < "2.16" else 1)
 
 
 @on_ranks(2)

@@ -40,6 +40,22 @@ class Fsdp2(TorchJob):
         return contextlib.nullcontext()
 
 
+class Finalized(Fsdp2):
+    """The script says when to reduce, after backward has returned."""
+
+    def __init__(self, recipe):
+        super().__init__(recipe)
+        self.model.set_manual_backward_finalization(True)
+
+    @contextlib.contextmanager
+    def syncing(self, last):
+        self.model.set_requires_gradient_sync(False)
+        yield
+        if last:
+            self.model.set_requires_gradient_sync(True)
+            self.model.finalize_backward()
+
+
 SETUPS = [
     Setup("fsdp2", Fsdp2, "FSDP2", depth=2),
     Setup("fsdp2-sync", partial(Fsdp2, sync="always", reshard=False), "FSDP2", faults=STALE_WEIGHTS),
@@ -58,3 +74,5 @@ SETUPS = [
         recipe={"unused": False},
     ),
 ]
+if torch.__version__ >= "2.16":
+    SETUPS.append(Setup("fsdp2-finalized", Finalized, "FSDP2"))

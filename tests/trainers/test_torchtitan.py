@@ -2,6 +2,8 @@
 
 import faulthandler
 import importlib
+import json
+import os
 import re
 import sys
 
@@ -17,9 +19,9 @@ from tests.trainers.script import logged_norms
 pytestmark = pytest.mark.skipif(GPU, reason="its stand-ins are for a CPU")
 
 
-def arguments(model, folder, **degrees):
-    flags = [f"--parallelism.{name}_degree={degree}" for name, degree in degrees.items()]
-    return ["--module", "tests.trainers.titan", "--config", model, "--dump_folder", str(folder / "outputs"), *flags]
+def arguments(model, folder, **parallelism):
+    os.environ["TITAN_PARALLELISM"] = json.dumps(parallelism)
+    return ["--module", "tests.trainers.titan", "--config", model, "--output-dir", str(folder / "outputs")]
 
 
 def assert_logged_as_printed(folder, output):
@@ -32,12 +34,13 @@ def assert_logged_as_printed(folder, output):
 @pytest.mark.long
 def test_an_moe_run_logs_the_norms_that_it_prints(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("TITAN_PARALLELISM", "")
     program, *options = LAUNCHERS["torchrun"][0].format(port=free_port()).split()
     command = [
         str(PROGRAMS / program),
         *options,
         "tests.trainers.titan",
-        *arguments("moe", tmp_path, expert_parallel=2),
+        *arguments("moe", tmp_path, expert_parallel_degree=2),
     ]
     status = cli.main(["run", "--watch", str(tmp_path / "log"), "--audit", "--", *command])
     out, err = capfd.readouterr()
@@ -47,20 +50,26 @@ def test_an_moe_run_logs_the_norms_that_it_prints(tmp_path, monkeypatch, capfd):
     assert "watching 23 parameters under FSDP2" in said
 
 
+HSDP, TP, EP = ({f"{name}_degree": 2} for name in ("data_parallel_replicate", "tensor_parallel", "expert_parallel"))
+PP = {"pipeline_parallel_degree": 2, "num_pp_microbatches": 2, "pipeline_parallel_schedule": "1F1B"}
+DEFERRED = {"fsdp_defer_gradient_reduction": True}
 CASES = {
     "dense-fsdp": (2, {}),
-    "dense-hsdp": (4, {"data_parallel_replicate": 2}),
-    "dense-tp": (2, {"tensor_parallel": 2}),
-    "dense-pp": (2, {"pipeline_parallel": 2}),
+    "dense-deferred": (2, DEFERRED),
+    "dense-hsdp": (4, HSDP),
+    "dense-tp": (2, TP | {"enable_sequence_parallel": True}),
+    "dense-pp": (2, PP),
+    "dense-pp-deferred": (4, PP | DEFERRED),
     "moe-fsdp": (2, {}),
-    "moe-hsdp-ep": (4, {"data_parallel_replicate": 2, "expert_parallel": 2}),
-    "moe-tp-ep": (2, {"tensor_parallel": 2, "expert_parallel": 2}),
-    "moe-pp-ep": (4, {"pipeline_parallel": 2, "expert_parallel": 2}),
+    "moe-hsdp-ep": (4, HSDP | EP),
+    "moe-tp-ep": (2, TP | EP | {"enable_sequence_parallel": True}),
+    "moe-pp-ep": (4, PP | EP),
 }
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[pytest.mark.long] * (case != "moe-fsdp")) for case in CASES]
+    "case",
+    [pytest.param(case, marks=[pytest.mark.long] * (case not in ("moe-fsdp", "dense-deferred"))) for case in CASES],
 )
 def test_run_and_check_on_each_kind_of_parallelism(case, tmp_path, capfd):
     ranks, degrees = CASES[case]

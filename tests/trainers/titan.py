@@ -3,6 +3,8 @@
 torchrun --nproc-per-node 2 -m tests.trainers.titan --module tests.trainers.titan --config moe
 """
 
+import json
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,13 +13,15 @@ import tests.cpu.torchtitan  # noqa: F401
 # isort: split
 import torch
 from torchtitan import train
-from torchtitan.components.dataloader import BaseDataLoader
+from torchtitan.components.data.loader import BaseDataLoader
+from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss
-from torchtitan.components.metrics import MetricsProcessor
-from torchtitan.components.optimizer import default_adamw
+from torchtitan.components.optim import AdamW, Optim, OptimizersContainer
 from torchtitan.components.tokenizer import BaseTokenizer
-from torchtitan.config import ParallelismConfig, TrainingConfig
-from torchtitan.models import qwen3
+from torchtitan.config import TrainingConfig
+from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.models.qwen3 import flavors
+from torchtitan.observability.metrics import MetricsProcessor
 from torchtitan.trainer import Trainer
 
 VOCABULARY, WIDTH, LENGTH, STEPS = 64, 32, 16, 3
@@ -39,13 +43,20 @@ class RandomTokens(BaseDataLoader):
     class Config(BaseDataLoader.Config):
         pass
 
-    def __init__(self, config, *, dp_rank, local_batch_size, **_):
-        self.generator, self.size = torch.Generator().manual_seed(dp_rank), local_batch_size
+    def __init__(self, config, *, dp_rank, num_tokens_per_microbatch, **_):
+        self.generator, self.size = torch.Generator().manual_seed(dp_rank), num_tokens_per_microbatch
 
     def __iter__(self):
         while True:
-            tokens = torch.randint(VOCABULARY, (self.size, LENGTH + 1), generator=self.generator)
-            yield {"input": tokens[:, :-1], "positions": torch.arange(LENGTH).repeat(self.size, 1)}, tokens[:, 1:]
+            tokens = torch.randint(VOCABULARY, (self.size + 1,), generator=self.generator)
+            yield TokenizedTrainingMicrobatch(
+                input=tokens[:-1],
+                labels=tokens[1:],
+                positions=torch.arange(self.size) % LENGTH,
+                padding_mask=torch.zeros(self.size, dtype=torch.bool),
+                loss_token_counts=torch.tensor(self.size),
+                routing_token_counts=torch.tensor([self.size]),
+            )
 
     def state_dict(self):
         return {}
@@ -54,42 +65,58 @@ class RandomTokens(BaseDataLoader):
         pass
 
 
-def config_with(build_layers):
+def config_with(flavor, build_layers, parallelism):
     """Qwen3 with two small layers, and the chunked loss and activation checkpointing that torchtitan defaults to."""
-    spec = qwen3.model_registry("debugmodel_moe")
-    model, rope = spec.model, qwen3.CosSinRoPE.Config(dim=8, max_seq_len=LENGTH)
-    spec.model = replace(
+    model = flavors.build_model_config(flavor, parallelism=parallelism, seq_len=LENGTH, attn_backend="flex")
+    sizes = {"n_layers": 2, "dim": WIDTH, "n_heads": 4, "n_kv_heads": 2, "head_dim": 8}
+    rope = flavors.CosSinRoPE.Config(dim=8, max_context_length=LENGTH)
+    model = replace(
         model,
         vocab_size=VOCABULARY,
         dim=WIDTH,
-        norm=qwen3._qwen3_norm(WIDTH),
-        tok_embeddings=replace(model.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=WIDTH),
+        enable_weight_tying=model.enable_weight_tying and parallelism.pipeline_parallel_degree == 1,
+        norm=replace(model.norm, normalized_shape=WIDTH),
+        tok_embeddings=replace(
+            model.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=WIDTH, param_init=flavors._EMBEDDING_INIT
+        ),
         lm_head=replace(model.lm_head, in_features=WIDTH, out_features=VOCABULARY),
-        layers=build_layers(n_layers=2, dim=WIDTH, n_heads=4, n_kv_heads=2, head_dim=8, attn_backend="flex", rope=rope),
+        layers=build_layers(**sizes, attn_backend="flex", rope=rope, enable_sp=parallelism.enable_sequence_parallel),
     )
+    optimizer = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", lr=1e-2)])
     return Trainer.Config(
-        model_spec=spec,
+        model=model,
         loss=ChunkedLossWrapper.Config(num_chunks=2, loss_fn=CrossEntropyLoss.Config(global_vocab_size=VOCABULARY)),
         tokenizer=NoTokenizer.Config(),
         dataloader=RandomTokens.Config(),
         hf_assets_path=".",
-        optimizer=default_adamw(lr=1e-2),
-        metrics=MetricsProcessor.Config(log_freq=1, disable_color_printing=True),
         # The limit is well below the norm, so a norm that was taken after clipping cannot pass.
+        optim=Optim.Config(optimizer=optimizer, max_norm=0.01),
+        metrics=MetricsProcessor.Config(log_freq=1, disable_color_printing=True),
         training=TrainingConfig(
-            local_batch_size=2, seq_len=LENGTH, steps=STEPS, max_norm=0.01, disable_cuda_graphs=True
+            num_tokens_per_microbatch_per_dp_rank=2 * LENGTH,
+            num_tokens_per_train_step=16 * LENGTH,
+            max_context_length=LENGTH,
+            steps=STEPS,
+            disable_cuda_graphs=True,
+            mixed_precision_param="float32",  # A CPU cannot multiply in bf16 into an fp32 gradient.
         ),
-        parallelism=ParallelismConfig(spmd_backend="full_dtensor"),
+        parallelism=parallelism,
     )
 
 
+def chosen_parallelism():
+    """torchtitan's command line has no flags for it."""
+    return ParallelismConfig(**json.loads(os.environ.get("TITAN_PARALLELISM", "{}")))
+
+
 def dense():
-    return config_with(partial(qwen3._build_qwen3_layers, hidden_dim=64))
+    return config_with("debugmodel", partial(flavors._build_qwen3_layers, hidden_dim=64), chosen_parallelism())
 
 
 def moe():
-    experts = {"moe_hidden_dim": 32, "num_experts": 4, "top_k": 2, "moe_comm_backend": "standard"}
-    return config_with(partial(qwen3._build_qwen3_moe_layers, **experts))
+    parallelism = chosen_parallelism()
+    experts = {"moe_hidden_dim": 32, "num_experts": 4, "top_k": 2, "enable_ep": parallelism.expert_parallel_degree > 1}
+    return config_with("debugmodel_moe", partial(flavors._build_qwen3_moe_layers, **experts), parallelism)
 
 
 if __name__ == "__main__":

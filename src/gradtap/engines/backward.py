@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
 
+from gradtap import cuda
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
-from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_task, takes_hooks, will_accumulate
+from gradtap.engines.inplace import Buffers, Kind, Offered
+from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_node, current_task, takes_hooks, will_accumulate
+from gradtap.internals import CompiledAutograd, Tensor, Variable
 from gradtap.layout.catalog import Slot
 
 S = TypeVar("S", bound=Slot)
@@ -32,7 +34,7 @@ def inside_backward() -> bool:
 class Recorder(Protocol):
     """Is shown each gradient that autograd hands over."""
 
-    def offered(self, slot: Slot, gradient: torch.Tensor | None, doubt: str = "") -> None:
+    def offered(self, slot: Slot, gradient: torch.Tensor | None, doubt: str, how: Offered) -> None:
         """`doubt` says why this may not be what autograd goes on to accumulate."""
 
     def arrived(self, slot: Slot) -> None:
@@ -66,10 +68,12 @@ class Backward(Generic[S]):
         """Set where the engine's own hook on a parameter frees the gradient. Else the users' hooks have their turn."""
         self.is_compiled = False
         """Whether the last backward ran under compiled autograd. That calls nothing back, and so seems to fail."""
+        self.is_adding_in_place = False
+        """Whether the layer that autograd has just run has taken its gradient out of `.grad` to add to it."""
         self.window = 0
         """Counts the gradients that were consumed or thrown away."""
         self.recorder: Recorder | None = None
-        self._handles: dict[str, RemovableHandle] = {}
+        self._handles: dict[Leaf, RemovableHandle] = {}
         """The hook on what autograd accumulates into. `.to()` cannot swap a tensor that has a weak reference."""
         self._hooks = hooks
         self._slots: dict[str, S] = {}  # Hooks know their slot by name, or they would keep the model alive.
@@ -77,6 +81,7 @@ class Backward(Generic[S]):
         self._leaves: dict[Leaf, torch.Tensor] = {}
         self._urgent: dict[S, Callable[[S], None]] = {}
         self._lane = Lane(WeakHook(self._offered_to_leaf), WeakHook(self._accumulated))
+        self._buffers = Buffers()
         self._engine_calls = 0
         self._offered_in: int | None = None
         self._began_in: int | None = None
@@ -103,9 +108,9 @@ class Backward(Generic[S]):
         self._leaves[leaf := Leaf(self._lane, name)] = tensor
         leaf.is_urgent = slot in self._urgent
         # FSDP2 calls a DTensor's second hook itself. Where there were first hooks before, a swap may have killed them.
-        is_plain = type(tensor) is torch.nn.Parameter and tensor._backward_hooks is None
-        self._handles[name] = leaf.add_first_hook(tensor)
-        self._hooks.add(self._handles[name])
+        is_plain = type(tensor) is torch.nn.Parameter and Tensor.hooks(tensor) is None
+        self._handles[leaf] = leaf.add_first_hook(tensor)
+        self._hooks.add(self._handles[leaf])
         if leaf.is_urgent or self.recorder or not is_plain:
             self._add_second_hook(leaf)
 
@@ -132,13 +137,13 @@ class Backward(Generic[S]):
         self._lane.close()
         if recorder:
             self.add_second_hooks()
-            for name in self._handles:
-                self._take_turn(name)
+            for leaf in self._handles:
+                self._take_turn(leaf)
 
-    def record(self, slot: S, gradient: torch.Tensor | None, doubt: str = "") -> None:
+    def record(self, slot: S, gradient: torch.Tensor | None, doubt: str = "", how: Offered | None = None) -> None:
         """Show the recorder, if there is one, what autograd is about to accumulate into a slot."""
-        if self.recorder and not self.muted:
-            self.recorder.offered(slot, gradient, doubt)
+        if self.recorder and not self.muted and not cuda.is_capturing():
+            self.recorder.offered(slot, gradient, doubt, how or Offered())
             if self.offers_arrive:
                 self.recorder.arrived(slot)
 
@@ -158,9 +163,13 @@ class Backward(Generic[S]):
             self.report(Event.BACKWARD_ENDED)
         return result
 
+    def tell(self, event: Event) -> None:
+        """`report` as a method, for a weak hook."""
+        self.report(event)
+
     def begin(self) -> None:
         """Report that a backward is under way, and see to it that its end is reported too."""
-        if self.muted:
+        if self.muted or cuda.is_capturing():
             return
         self._began_in = task = current_task()
         self.on_begin()
@@ -175,6 +184,8 @@ class Backward(Generic[S]):
     def arrive(self, slot: S) -> None:
         """Note that autograd has accumulated into a slot, or is just about to."""
         if current_task() != self._began_in:
+            if cuda.is_capturing():
+                return
             self.begin()
         self.arrivals[slot] += 1
         if action := self._urgent.get(slot):
@@ -204,6 +215,7 @@ class Backward(Generic[S]):
         self.settle()
         self._lane.close()
         self._lane.reached.clear()
+        self._buffers.clear()
         self._arrivals, self.withheld, self._began_in = Counter(), {}, None
         self.window += 1
 
@@ -214,11 +226,15 @@ class Backward(Generic[S]):
                 self.on_arrivals(slots)
 
     def _accumulated(self, leaf: Leaf) -> None:
+        self._buffers.note(self._leaves[leaf], self._leaves[leaf].grad)
         self.arrive(self._slots[leaf.name])
 
     def _offered(self, name: str, gradient: torch.Tensor | None) -> None:
         # This also runs under `torch.autograd.grad`, which leaves no gradient behind, so it is no sign of a backward.
         if (task := current_task()) != self._offered_in:
+            if cuda.is_capturing():
+                self._lane.close()
+                return
             self._offered_in = task
             self._lane.close()
             self.on_first_offer()
@@ -227,25 +243,30 @@ class Backward(Generic[S]):
             self.withheld[slot] = None
 
     def _offered_to_leaf(self, leaf: Leaf, gradient: torch.Tensor | None) -> None:
-        self._offered(name := leaf.name, gradient)
+        name, tensor = leaf.name, self._leaves[leaf]
+        kind = self._buffers.classify(tensor, gradient)
+        self.is_adding_in_place = kind in (Kind.SUM, Kind.CHANGED_SUM)
+        self._offered(name, gradient)
+        if kind is not Kind.FURTHER:
+            self._buffers.note(tensor, gradient)
         if not leaf.has_second_hook and self._offered_in != self._grad_task:
-            if (arrives := will_accumulate(self._leaves[leaf])) is None:
+            if (arrives := will_accumulate(tensor)) is None:
                 self._add_second_hook(leaf)
             elif arrives:
                 self.arrive(self._slots[name])
             else:
                 self._grad_task = self._offered_in
         if self.recorder:
-            doubt = "" if self._take_turn(name) else "a hook that may change it was added in the middle of this step"
-            self.record(self._slots[name], gradient, doubt)
+            doubt = "" if self._take_turn(leaf) else "a hook that may change it was added in the middle of this step"
+            self.record(self._slots[name], gradient, doubt, Offered(kind, id(tensor)))
 
     def _add_second_hook(self, leaf: Leaf) -> None:
         if not leaf.has_second_hook and takes_hooks(tensor := self._leaves[leaf]):  # It may have been quantized since.
             self._hooks.add(leaf.add_second_hook(tensor))
 
-    def _take_turn(self, name: str) -> bool:
+    def _take_turn(self, leaf: Leaf) -> bool:
         """Put the leaf's hook where it sees what is accumulated. Returns whether it was there already."""
-        handle = self._handles[name]
+        handle = self._handles[leaf]
         hooks, key = handle.hooks_dict_ref() or {}, handle.id
         if key not in hooks or next(iter(hooks) if self.looks_first else reversed(hooks)) == key:
             return True
@@ -258,13 +279,15 @@ class Backward(Generic[S]):
         if (task := current_task()) not in self._awaited:
             self._awaited.add(task)
             self.is_compiled = _under_compiled_autograd()
+            if self.is_compiled:  # It would never call back, and torch 2.16 refuses to be asked.
+                return
             # DDP and FSDP finish in callbacks of their own, which may be queued later than this one. A callback that
             # is queued by a callback comes after them all.
-            queue = Variable._execution_engine.queue_callback
+            queue = Variable.engine(torch.autograd.Variable).queue_callback
             queue(functools.partial(queue, self._task_ended))
 
     def _task_ended(self) -> None:
-        if (outer := torch._C._current_autograd_node()) is not None:
+        if (outer := current_node()) is not None:
             # Reentrant checkpointing runs a backward inside a node of the real one, which goes on in the next nodes.
             for node, _ in outer.next_functions:
                 if node is not None:
@@ -280,7 +303,7 @@ class Backward(Generic[S]):
 
 
 def _under_compiled_autograd() -> bool:
-    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False)
+    return bool(CompiledAutograd.is_running(sys.modules.get(CompiledAutograd.places)))
 
 
 def _once(node: Any, action: Callable[[], None]) -> None:

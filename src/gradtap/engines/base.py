@@ -17,6 +17,7 @@ from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.state import Record, records_of
 from gradtap.engines.structure import Structure
+from gradtap.internals import Module
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
@@ -112,11 +113,11 @@ class Engine(ABC, Generic[S]):
         originals = [(site, site.get(), parameters[slot]) for slot in parameters for site in slot.sites]
         try:
             for site, _, parameter in originals:
-                site.module._parameters[site.attribute] = parameter
+                Module.parameters(site.module)[site.attribute] = parameter
             yield
         finally:
             for site, original, _ in originals:
-                site.module._parameters[site.attribute] = original  # type: ignore[assignment]
+                Module.parameters(site.module)[site.attribute] = original
 
     def torch_optimizers(self) -> Sequence[Any]:
         """The optimizers inside the engine's, which have `param_groups` and `state` for the master weights."""

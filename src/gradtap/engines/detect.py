@@ -11,6 +11,7 @@ from torch import nn
 from gradtap.engines.base import Engine
 from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.internals import Module
 from gradtap.layout.names import derives_from, is_wrapper_part
 
 # By the package that must have been imported already. An adapter's `adapt(model, optimizer)` returns None if the
@@ -56,7 +57,7 @@ def detect(model: Any, optimizer: Any) -> Engine[Any]:
 
 def _layers(model: nn.Module) -> list[nn.Module]:
     """The model and what it wraps, from the outside in."""
-    for name, child in model._modules.items():
+    for name, child in Module.modules(model).items():
         if child is not None and is_wrapper_part(model, name):
             return [model, *_layers(child)]
     return [model]

@@ -51,6 +51,10 @@ class Event(enum.Enum):
     BACKWARD_FAILED = enum.auto()
     GRADIENT_FOUND = enum.auto()
     """The buffers hold a fresh gradient that no hook saw coming, because it is older than they are or was assigned."""
+    BACKWARD_INFERRED = enum.auto()
+    """The script is about to clip a gradient whose backward no hook has seen to its end."""
+    CLIPPING_BEGAN = enum.auto()
+    """The script has called a function that is known to clip."""
     LEFTOVER_FOUND = enum.auto()
     """At attaching, the buffers hold values that may be fresh or not."""
     SETTLED = enum.auto()

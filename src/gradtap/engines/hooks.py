@@ -11,6 +11,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from gradtap.internals import Tensor
+
 T = TypeVar("T")
 
 
@@ -120,9 +122,9 @@ def revive_hooks(tensor: torch.Tensor) -> None:
 
     Assigning the list registers it anew. One with the user's own hooks is left alone, since those would be dead too.
     """
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(tensor, name)) and all(hasattr(hook, "gradtap_weak") for hook in hooks.values()):
-            setattr(tensor, name, hooks)
+    for name in (Tensor.hooks, Tensor.post_accumulate_hooks):
+        if (hooks := name(tensor)) and all(hasattr(hook, "gradtap_weak") for hook in hooks.values()):
+            name.set(tensor, hooks)
 
 
 def is_wrapped(target: object, name: str) -> bool:

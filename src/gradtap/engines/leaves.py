@@ -14,9 +14,11 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from gradtap.engines.hooks import weak
+from gradtap.internals import Core
 
 # Autograd calls one run of backward, or of `torch.autograd.grad`, a graph task. Outside any, the id is -1.
-current_task = torch._C._current_graph_task_id
+current_task, current_node = Core.current_task(Core.module()), Core.current_node(Core.module())
+_will_execute = Core.will_execute(Core.module())
 NO_TASK = -1
 
 
@@ -86,8 +88,8 @@ def will_accumulate(tensor: torch.Tensor) -> bool | None:
     Torch refuses the question under `torch.autograd.grad`, which answers it.
     """
     try:
-        node = torch._C._current_autograd_node() or get_gradient_edge(tensor).node  # Compiled autograd has none.
-        return torch._C._will_engine_execute_node(node) or None
+        node = current_node() or get_gradient_edge(tensor).node  # Compiled autograd has none.
+        return _will_execute(node) or None
     except RuntimeError:
         return False
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradtap.internals import DTensor
+
 
 class Record(NamedTuple):
     """A tensor that an optimizer steps, and what the optimizer remembers of it."""
@@ -110,7 +112,7 @@ class StateFinder:
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
+    return getattr(tensor, DTensor.local.text, tensor)
 
 
 def _splits(tensor: torch.Tensor) -> object:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap.internals import Flat, Module
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found, find_parameters
 
@@ -63,16 +64,18 @@ class Structure:
 
     def _find(self) -> list[Found]:
         found = (item for model in self._models for item in find_parameters(model))
-        return [item for item in found if not getattr(item.parameter, "_is_flat_param", False)]
+        return [item for item in found if not Flat.is_flat(item.parameter)]
 
     def _remember(self, frozen_additions: list[torch.Tensor]) -> None:
         # A TorchScript module keeps its members elsewhere, and cannot change them.
-        modules = [m for model in self._models for m in model.modules() if isinstance(m._parameters, dict)]
-        self._tables: list[dict[str, Any]] = [table for m in modules for table in (m._modules, m._parameters)]
+        modules = [m for model in self._models for m in model.modules() if isinstance(Module.parameters(m), dict)]
+        self._tables: list[dict[str, Any]] = [
+            table for m in modules for table in (Module.modules(m), Module.parameters(m))
+        ]
         self._sizes = list(map(len, self._tables))
         steady = {site.module for slot in self._steady for site in slot.sites}
-        self._watched: list[dict[str, Any]] = [m._modules for m in modules if m._modules]
-        self._watched += [m._parameters for m in modules if m in steady]
+        self._watched: list[dict[str, Any]] = [Module.modules(m) for m in modules if Module.modules(m)]
+        self._watched += [Module.parameters(m) for m in modules if m in steady]
         self._members = list(self._present_members())
         self._frozen_additions = frozen_additions
 

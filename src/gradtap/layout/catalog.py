@@ -14,8 +14,11 @@ import torch
 from torch import nn
 
 from gradtap.errors import BadValueError, UnknownNameError
+from gradtap.internals import Core
 from gradtap.layout.names import Site, unwrapped_forms
 from gradtap.layout.placement import Placement
+
+_without_subclasses = Core.without_subclasses(Core.module())
 
 Key = str | torch.Tensor
 Pattern = str | torch.Tensor | nn.Module
@@ -129,7 +132,7 @@ class Catalog:
 
     def is_current(self) -> bool:
         """False if a parameter has been frozen or unfrozen, or the model converted to or from fp64."""
-        with torch._C.DisableTorchFunctionSubclass():  # on a subclass, looking for its override is most of the cost
+        with _without_subclasses():  # on a subclass, looking for its override is most of the cost
             flags = [parameter.requires_grad for parameter in self._parameters]
             return flags == self._flags and self._is_wide() == self._was_wide
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-_WRAPPER_PARTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
+from gradtap.internals import Module, Wrapped
+
+_WRAPPER_PARTS = frozenset({Wrapped.compiled.text, Wrapped.sharded.text, Wrapped.checkpointed.text, "_forward_module"})
 
 # These keep the model as `.module`. A user's own submodule may be called that too, so the name alone is no sign.
 _WRAPPER_CLASSES = frozenset(
@@ -26,7 +28,7 @@ class Site(NamedTuple):
 
     def get(self) -> torch.Tensor | None:
         # ZeRO-3 replaces the dict by one that gathers on look-up.
-        table = self.module._parameters
+        table = Module.parameters(self.module)
         return dict.get(table, self.attribute) if isinstance(table, dict) else table[self.attribute]
 
 
@@ -51,14 +53,14 @@ def is_wrapper_part(parent: nn.Module, child: str) -> bool:
 def walk_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module under each of its paths, with the prefix that its parameters have in the unwrapped model."""
     yield prefix, module
-    for name, child in module._modules.items():
+    for name, child in Module.modules(module).items():
         if child is not None:
             yield from walk_modules(child, prefix if is_wrapper_part(module, name) else f"{prefix}{name}.")
 
 
 def find_parameters(
     model: nn.Module,
-    parameters_of: Callable[[nn.Module], Mapping[str, torch.Tensor | None]] = lambda module: module._parameters,
+    parameters_of: Callable[[nn.Module], Mapping[str, torch.Tensor | None]] = Module.parameters,
 ) -> list[Found]:
     """The parameters in the order of `named_parameters()`. `parameters_of` is for engines that hide the real ones."""
     found: dict[int, Found] = {}

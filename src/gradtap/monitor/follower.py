@@ -68,6 +68,7 @@ class Follower(Handle):
         callbacks = view.tap.callbacks
         super().__init__(
             (callbacks.settled, self._backward_ended),
+            (callbacks.clipping, self._clipping_begins),
             (callbacks.announced, self._step_announced),
             (callbacks.before_step, self._before_step),
             (callbacks.released, self._step_began),
@@ -75,6 +76,7 @@ class Follower(Handle):
             (callbacks.after_step, self._write_line),
             (callbacks.unbound, self._finish),
         )
+        view.tap.observe_clipping()
         self._order(True)
 
     def remove(self) -> None:
@@ -92,9 +94,6 @@ class Follower(Handle):
 
     def _geared(self) -> _Gear:
         view, (every, _, histograms, *_) = self.view, self.options
-        if self._gear and self._gear.courier.is_broken:
-            self._finish()
-            self._in_background = False
         if self._gear is None and self._in_background:
             courier = Background(view, self._finish)
             self._gear = _Gear(
@@ -121,6 +120,10 @@ class Follower(Handle):
         if self._is_due():
             with (gear := self._geared()).courier.launching():
                 gear.meter.backward_ended()
+
+    def _clipping_begins(self) -> None:
+        with (gear := self._geared()).courier.launching():
+            gear.meter.clipping_begins()
 
     def _step_announced(self) -> None:
         with (gear := self._geared()).courier.launching():

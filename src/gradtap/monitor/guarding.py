@@ -70,11 +70,13 @@ class Guard(Handle):
         callbacks = view.tap.callbacks
         super().__init__(
             (callbacks.settled, self._meter.backward_ended),
+            (callbacks.clipping, self._meter.clipping_begins),
             (callbacks.announced, self._meter.step_announced),
             (callbacks.before_step, self._judge),
             (callbacks.released, self._hide),
             (callbacks.concluded, self._store),
         )
+        view.tap.observe_clipping()
         if view.tap.is_bound:  # Distributed checkpointing loads only the keys that are there already.
             self._load()
             self._store()

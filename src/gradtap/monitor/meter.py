@@ -53,10 +53,19 @@ class Meter:
         with contextlib.suppress(Exception):  # The same fault will be met at the step, where all ranks hear of it.
             self._left, self._stamps = self.sample(), self._stamped()
             if self._may_be_last() and self._left.is_reduced:
-                early = self._measurement()
-                if not any(early.access.unreduced):
-                    early.let_go()
-                    self._early = early
+                self._measure_early()
+
+    def clipping_begins(self) -> None:
+        """The backward before was the last, whatever it seemed."""
+        with contextlib.suppress(Exception):
+            if self._early is None and self._left and self._left.is_reduced and self._stamped() == self._stamps:
+                self._measure_early()
+
+    def _measure_early(self) -> None:
+        early = self._measurement()
+        if not any(early.access.unreduced):
+            early.let_go()
+            self._early = early
 
     def step_announced(self) -> None:
         tap, self._handed = self._view.tap, None

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gradtap.engines.pytorch.leftovers import VERSION, write_count
+from gradtap.engines.pytorch.leftovers import write_count
+from gradtap.internals import Tensor
 
 _ABSENT = id(None)
 
@@ -22,7 +23,7 @@ class Stamps(NamedTuple):
     def of(cls, gradients: Sequence[Any]) -> Stamps:
         identities = list(map(id, gradients))
         with contextlib.suppress(AttributeError, RuntimeError):  # One is None, or from inference mode.
-            return cls(identities, list(map(VERSION, gradients)))
+            return cls(identities, list(map(Tensor.version, gradients)))
         return cls(identities, [0 if gradient is None else write_count(gradient) for gradient in gradients])
 
 
@@ -46,5 +47,5 @@ def handling(before: Stamps, after: Stamps, gradients: Sequence[Any]) -> Handlin
     rows = [row for row in zip(before.identities, gradients, writes, strict=True) if row[1] is not None]
     replaced = any(old not in (_ABSENT, id(gradient)) for old, gradient, _ in rows)
     # A view of a wrapper's buffer shares its count with the others.
-    counts = {count for old, gradient, count in rows if old != _ABSENT and not gradient._is_view()}
+    counts = {count for old, gradient, count in rows if old != _ABSENT and not Tensor.is_view(gradient)()}
     return Handling(any(old == _ABSENT for old, _, _ in rows), replaced, not replaced and len(counts) > 1)

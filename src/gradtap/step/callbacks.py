@@ -35,6 +35,8 @@ class StepCallbacks:
         self.after_backward, self.before_step, self.after_step = Callbacks(), Callbacks(), Callbacks()
         self.settled = Callbacks()
         """Observers of the gradient as backward and the engine have left it."""
+        self.clipping = Callbacks()
+        """Observers of the gradient as the script hands it to a clip function. See `Tap.observe_clipping`."""
         self.announced = Callbacks()
         """Observers of the gradient as the script hands it to the step."""
         self.released = Callbacks()

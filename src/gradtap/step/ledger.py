@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from gradtap import waiting
 from gradtap.engines.base import Engine
+from gradtap.engines.inplace import Kind, Offered
 from gradtap.errors import GradtapError
 from gradtap.kernels import measure
 from gradtap.kernels.sketch import Term, sketches
@@ -29,6 +30,7 @@ class Offer:
     """The figures of one gradient from autograd. They still hold the loss scale."""
 
     placement: Placement
+    how: Offered
     squares: torch.Tensor | None = None
     sketch: torch.Tensor | None = None
     part: torch.Tensor | None = None
@@ -82,15 +84,17 @@ class Ledger:
 
     # What autograd's hooks call
 
-    def offered(self, slot: Slot, gradient: torch.Tensor | None, doubt: str = "") -> None:
+    def offered(self, slot: Slot, gradient: torch.Tensor | None, doubt: str, how: Offered) -> None:
         """The gradient counts only once it has arrived, since `torch.autograd.grad` leaves none behind."""
         self._pending.pop(slot, None)
+        if how.kind is Kind.CHANGED_SUM:
+            doubt = "its layer adds to .grad in place, and something else has written to that since the last backward"
         if doubt:
             self._pending[slot] = doubt
         elif gradient is not None:
             try:
                 with torch.no_grad():
-                    self._pending[slot] = self._measured(slot, self._engine.contribution(slot, gradient))
+                    self._pending[slot] = self._measured(slot, self._engine.contribution(slot, gradient), how)
             except Exception as error:  # Looking on must not stop the backward.
                 self._pending[slot] = str(error) if isinstance(error, GradtapError) else repr(error)
 
@@ -116,7 +120,7 @@ class Ledger:
         self._enter_window()
         if not (self.has_norms or self.has_sketches):
             return
-        offer = self._measured(slot, self._engine.contribution(slot, gradient))
+        offer = self._measured(slot, self._engine.contribution(slot, gradient), Offered())
         offer.micro_batch = max(self._backwards() - self._first_backward - 1, 0)
         if self._counts[slot] != offer.micro_batch or not self._engine.backward.ends_with_autograd:
             self.inexact[slot] = "its late gradient was not delivered once after each backward"
@@ -136,6 +140,9 @@ class Ledger:
         earlier = self.offers.setdefault(slot, [])
         if earlier and earlier[-1].micro_batch == offer.micro_batch:
             self.inexact[slot] = "autograd hands it over in several parts, as across reentrant checkpoints"
+        if offer.how.kind is Kind.SUM:
+            self.inexact[slot] = "its layer adds it to .grad in place, so autograd shows only the sum"
+            _subtract_earlier(offer, earlier)
         if self.has_norms and offer.placement.addends > 1:
             self._room -= 0 if offer.part is None else offer.part.nbytes
             if offer.part is None or self._room < 0:
@@ -143,8 +150,8 @@ class Ledger:
                 self.inexact[slot] = "several ranks each compute a part of it, and it is too large to keep those parts"
         earlier.append(offer)
 
-    def _measured(self, slot: Slot, piece: Piece) -> Offer:
-        offer, device = Offer(piece.placement), self._engine.device
+    def _measured(self, slot: Slot, piece: Piece, how: Offered) -> Offer:
+        offer, device = Offer(piece.placement, how), self._engine.device
         if self._norms and piece.placement.addends == 1:
             with waiting.forbidden():
                 offer.squares = measure.squares([piece.values], device)[0].div_(piece.scale**2)
@@ -153,3 +160,12 @@ class Ledger:
         if self._sketches:
             offer.sketch = sketches([Term(0, self._name_of(slot), piece)], 1, COUNTERS, SEED, device)[0]
         return offer
+
+
+def _subtract_earlier(offer: Offer, earlier: Sequence[Offer]) -> None:
+    """A sketch is linear, so that of one backward is the sum's, less those of the others that went into the buffer."""
+    for other in (other for other in reversed(earlier) if other.how.leaf == offer.how.leaf):
+        if offer.sketch is not None and other.sketch is not None:
+            offer.sketch = offer.sketch - other.sketch
+        if other.how.kind is Kind.FIRST:
+            break

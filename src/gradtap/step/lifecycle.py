@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from gradtap import text
+from gradtap import cuda, text
 from gradtap.comm.clock import Clock
 from gradtap.engines.base import Engine
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
@@ -23,6 +23,11 @@ T = TypeVar("T")
 _WITH_GRADIENT = (Phase.GRADIENT, Phase.INTERRUPTED)
 _IN_STEP = (Phase.READY, Phase.STEPPING)
 
+_CAPTURED_STEP = (
+    "the optimizer's step is being captured in a CUDA graph. A replay runs no Python, so gradtap's hooks and monitors "
+    "will miss those steps. Capture forward and backward alone, and step outside the graph."
+)
+
 # For each event, the phase that it leads to from each phase. In a phase that is not listed, the event is ignored.
 TRANSITIONS: dict[Event, dict[Phase, Phase]] = {
     # From inside a step, a backward means that a trainer left the step out, or that the step raised.
@@ -30,6 +35,8 @@ TRANSITIONS: dict[Event, dict[Phase, Phase]] = {
     Event.BACKWARD_ENDED: dict.fromkeys((Phase.BACKWARD, Phase.INTERRUPTED, Phase.CLOSING), Phase.GRADIENT),
     Event.BACKWARD_FAILED: dict.fromkeys((Phase.BACKWARD, Phase.CLOSING), Phase.INTERRUPTED),
     Event.GRADIENT_FOUND: dict.fromkeys(WITHOUT_GRADIENT, Phase.GRADIENT),
+    Event.BACKWARD_INFERRED: dict.fromkeys((*WITHOUT_GRADIENT, Phase.INTERRUPTED), Phase.GRADIENT),
+    Event.CLIPPING_BEGAN: {Phase.GRADIENT: Phase.GRADIENT},
     Event.LEFTOVER_FOUND: {Phase.IDLE: Phase.UNPROVEN},
     Event.SETTLED: {Phase.GRADIENT: Phase.GRADIENT},
     Event.CLEARED: dict.fromkeys(_WITH_GRADIENT, Phase.CLEARED),
@@ -89,7 +96,10 @@ class Lifecycle:
 
     def report(self, event: Event) -> None:
         before = self._phase
-        if (after := TRANSITIONS[event].get(before)) is None:
+        if (after := TRANSITIONS[event].get(before)) is None or (cuda.is_capturing() and after is not Phase.DETACHED):
+            return
+        if event is Event.CLIPPING_BEGAN:
+            self._callbacks.clipping.run()
             return
         self.transitions += event is not Event.STEP_ANNOUNCED
         try:
@@ -100,7 +110,7 @@ class Lifecycle:
         if after not in (*_IN_STEP, Phase.CLOSING, Phase.STEPPED):
             self.kept = None
         if event is not Event.STEP_ANNOUNCED:
-            self.is_settled = event in (Event.BACKWARD_ENDED, Event.SETTLED)
+            self.is_settled = event in (Event.BACKWARD_ENDED, Event.BACKWARD_INFERRED, Event.SETTLED)
         if before in _IN_STEP and after is Phase.BACKWARD:
             self._skip = ""
         if event is Event.CLEARED:
@@ -111,7 +121,7 @@ class Lifecycle:
             self.backwards += 1
             self._callbacks.settled.run()
             self._run_after_backward()
-        elif event is Event.SETTLED:
+        elif event in (Event.BACKWARD_INFERRED, Event.SETTLED):
             self._callbacks.settled.run()
         elif event in (Event.STEP_BEGAN, Event.HOOKS_FAILED):
             self._callbacks.released.run()
@@ -129,6 +139,9 @@ class Lifecycle:
     def prepare_step(self) -> None:
         """Run the `before_step` hooks, once a step. A trainer has this done before it clips."""
         if self._phase in (Phase.BEFORE_STEP, *_IN_STEP, Phase.DETACHED):
+            return
+        if cuda.is_capturing():
+            warnings.warn(_CAPTURED_STEP, GradtapWarning, stacklevel=2)
             return
         self._engine.backward.poll()
         if self._phase in (Phase.BACKWARD, Phase.CLOSING):  # the schedule takes the step itself, or is not known

@@ -17,6 +17,7 @@ from gradtap.comm.ballots import Ballot
 from gradtap.comm.call import Call, describe_error
 from gradtap.comm.clock import Clock
 from gradtap.comm.ranks import Ranks
+from gradtap.engines import clipping
 from gradtap.engines.base import Engine
 from gradtap.engines.events import WITHOUT_GRADIENT, Event
 from gradtap.engines.hooks import Hooks
@@ -95,7 +96,7 @@ class Tap:
         """Under a trainer: the model, if it has one yet."""
         self.remarks: list[Audited] = []
         """What audits have found, for the watches to log."""
-        self.detached = self.materialized = False
+        self.detached = self.materialized = self._observes_clipping = False
         self._binding: Binding | None = None
         self._keep: list[object] = []
         self._for_norms: set[object] = set()
@@ -113,6 +114,8 @@ class Tap:
         try:
             engine.install(self._binding.lifecycle)
             self._instruct_ledger()
+            if self._observes_clipping:
+                clipping.observe(engine)
         except BaseException as error:
             self.unbind()
             if isinstance(error, AttributeError):
@@ -194,6 +197,12 @@ class Tap:
         if self._binding:
             return self._binding.lifecycle.steps
         return self.trainer_steps() if self.trainer_steps else self._last_step
+
+    def observe_clipping(self) -> None:
+        """From now on. Only monitors ask for it, since it reaches into torch's own functions."""
+        if self._binding and not self._observes_clipping:
+            clipping.observe(self.engine)
+        self._observes_clipping = True
 
     # Recording contributions
 

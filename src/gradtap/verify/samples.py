@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from gradtap.internals import leaves_of
 from gradtap.kernels.positions import random_words
 
 _BINS = 512
@@ -25,7 +25,7 @@ def nothing() -> torch.Tensor:
 @torch.no_grad()
 def digest(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
     """Engines cast inputs to 16 bits, so one row has floats as bf16 rounds them, and one as fp16 then bf16 do."""
-    leaves = tree_leaves([kwargs.get("input_ids"), args, [kwargs[name] for name in sorted(kwargs, key=_is_minor)]])
+    leaves = leaves_of([kwargs.get("input_ids"), args, [kwargs[name] for name in sorted(kwargs, key=_is_minor)]])
     values = next((leaf for leaf in leaves if type(leaf) is torch.Tensor and leaf.dim() and not leaf.is_meta), None)
     if values is None or values.layout is not torch.strided or values.is_complex():
         return None

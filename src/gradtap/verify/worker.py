@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.internals import C10d
 from gradtap.text import printable
 from gradtap.verify.comparison import Finding
 from gradtap.verify.drivers.base import Driver
@@ -88,7 +89,7 @@ def main(prefix: str, parent: str, timeout: str, scratch: str) -> None:
     # The watcher decides what a hang is. No other limit may run out before its own.
     limit = timedelta(seconds=float(timeout), days=1)
     # A group that an engine makes takes torch's default, not the world's limit. For NCCL that is ten minutes.
-    dist.distributed_c10d._get_default_timeout = lambda backend: limit
+    C10d.default_timeout.set(C10d.module(), lambda backend: limit)
     client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=limit)
     store = dist.PrefixStore(prefix, client)
     tempfile.tempdir = scratch  # this process is killed in the end, and cleans up nothing

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from gradtap.errors import BadValueError
+from gradtap.internals import map_only
 from gradtap.verify.model import IGNORED, random_tokens
 from gradtap.verify.plan import Plan
 
@@ -90,7 +90,7 @@ class Workload:
     ) -> torch.Tensor:
         """`dtype` is for engines that cast the weights and leave the inputs to the user."""
         share, batch = (batch.share, dict(batch)) if isinstance(batch, _Batch) else (1.0, batch)
-        batch = tree_map_only(torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), batch)
+        batch = map_only(torch.Tensor, lambda t: t.to(device, dtype if t.is_floating_point() else None), batch)
         if self.own_loss:
             output = self.own_loss(model, batch)
         elif isinstance(batch, Mapping):

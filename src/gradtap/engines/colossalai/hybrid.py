@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gradtap import internals
 from gradtap.engines.colossalai.engine import Colossal
 from gradtap.engines.colossalai.parallel import ColossalSlot, Mesh
 from gradtap.engines.events import Event, Listener
@@ -85,7 +86,7 @@ class Hybrid(Colossal):
         if self.pipelined:
             self.hooks.after(self.model, "sync_dp_grads", self._pipeline_reduced)
         if self._ddp is not None:
-            self.hooks.before(self._ddp, "_pre_forward", self._forward)
+            self.hooks.before(self._ddp, internals.Ddp.pre_forward.text, self._forward)
 
     def _arrived(self, slot: ColossalSlot) -> None:
         super()._arrived(slot)

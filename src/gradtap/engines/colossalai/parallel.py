@@ -14,6 +14,7 @@ from torch import nn
 
 from gradtap.engines.base import Engine
 from gradtap.engines.refusals import unsupported
+from gradtap.internals import Module
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found, find_parameters, walk_modules
@@ -91,7 +92,7 @@ def find_slots(engine: Engine[Any], mesh: Mesh) -> list[ColossalSlot]:
         )
         if engine.pipelined:
             module, attribute = found.sites[0]
-            slot.order = (*paths[module], -1, list(module._parameters).index(attribute))
+            slot.order = (*paths[module], -1, list(Module.parameters(module)).index(attribute))
         slots.append(slot)
     return slots
 
@@ -168,6 +169,6 @@ def _tied_name(engine: Engine[Any], found: Found) -> str:
 def _paths(module: nn.Module, path: tuple[int, ...] = ()) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
     """Each module's place in the tree. Every stage keeps the whole tree, and only drops the others' parameters."""
     yield module, path
-    for position, child in enumerate(module._modules.values()):
+    for position, child in enumerate(Module.modules(module).values()):
         if child is not None:
             yield from _paths(child, (*path, position))

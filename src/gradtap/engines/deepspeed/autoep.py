@@ -6,6 +6,7 @@ from typing import Any
 
 from gradtap.engines.deepspeed.share import Share
 from gradtap.engines.refusals import Named, unknown_release, unsupported
+from gradtap.internals import Module
 from gradtap.layout.axes import Axis
 from gradtap.layout.names import derives_from
 from gradtap.layout.placement import Placement
@@ -18,7 +19,7 @@ def place_stacks(adapter: Named, engine: Any, shares: list[Share]) -> None:
     layers = [module for module in engine.module.modules() if derives_from(module, "AutoEPMoELayer")]
     if layers and engine.pipeline_parallelism:
         raise unsupported(adapter, "AutoEP inside a pipeline", "Use deepspeed.moe.layer.MoE there.")
-    stacks = {id(parameter) for layer in layers for parameter in layer.experts._parameters.values()}
+    stacks = {id(parameter) for layer in layers for parameter in Module.parameters(layer.experts).values()}
     for share in shares:
         parameter: Any = share.parameter
         if id(parameter) not in stacks:

@@ -20,6 +20,7 @@ from gradtap.engines.events import Event, Listener, Phase
 from gradtap.engines.hooks import WeakHook
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.errors import BadValueError, PhaseError, UnsupportedError
+from gradtap.internals import Scaler
 from gradtap.kernels.scales import scale_in
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot, group_label
@@ -166,8 +167,8 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     def loss_scale(self) -> float:
         scaler = getattr(self.optimizer, "torch_autocast_gradscaler", None)
         scaler = scaler or vars(self.ds).get("torch_autocast_z0_gradscaler")
-        if scaler and scaler._scale is not None:
-            return self._optimizer_scale() * scale_in(scaler._scale)
+        if scaler and Scaler.scale(scaler) is not None:
+            return self._optimizer_scale() * scale_in(Scaler.scale(scaler))
         return self._optimizer_scale() * (float(scaler.get_scale()) if scaler else 1.0)
 
     def _optimizer_scale(self) -> float:

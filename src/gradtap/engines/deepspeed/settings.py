@@ -33,7 +33,8 @@ TOP = Settings(
         train_batch_size train_micro_batch_size_per_gpu scheduler communication_data_type prescale_gradients
         gradient_predivide_factor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather
         disable_python_gc steps_per_print wall_clock_breakdown memory_breakdown dump_state comms_logger timers
-        log_level deterministic_mode quantization datastates_ckpt vocabulary_size seq_parallel_comm_data_type""",
+        log_level deterministic_mode quantization datastates_ckpt vocabulary_size seq_parallel_comm_data_type
+        hifloat8 low_precision""",
 )
 
 _PLAIN_OFFLOAD = "Remove it; offload_optimizer alone is supported."

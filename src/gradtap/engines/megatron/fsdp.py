@@ -13,10 +13,12 @@ from typing import Any
 import torch
 
 from gradtap.engines.hooks import Hooks
+from gradtap.engines.leaves import current_task
 from gradtap.engines.megatron.buckets import Buckets, Progress
 from gradtap.engines.megatron.groups import Groups
 from gradtap.engines.megatron.model import Share
 from gradtap.engines.megatron.slots import MegatronSlot, with_copies
+from gradtap.internals import DTensor
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces
 
@@ -42,12 +44,12 @@ class FsdpBucket(Buckets):
 
     def reopen(self) -> None:
         # FSDP's hook on a parameter runs before gradtap's, and has reduced the bucket if that was its last one.
-        if self._started_in != torch._C._current_graph_task_id():
+        if self._started_in != current_task():
             super().reopen()
 
     def started(self) -> None:
         self.progress, self.cleared = Progress.STARTED, False
-        self._started_in = torch._C._current_graph_task_id()
+        self._started_in = current_task()
 
     def _reduce(self, reduce: Callable[..., bool], numbers: Sequence[int], **options: bool) -> bool:
         result = reduce(numbers, **options)
@@ -81,7 +83,7 @@ class FsdpSlot(MegatronSlot):
 
     def buffer(self) -> torch.Tensor:
         if self.progress >= Progress.FINISHED and self.master.grad is not None:
-            consumed: torch.Tensor = self.master.grad._local_tensor.detach()
+            consumed: torch.Tensor = DTensor.local(self.master.grad).detach()
             return consumed
         return self._range(self.bucket.main_grad_buffer)
 

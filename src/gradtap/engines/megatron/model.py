@@ -14,6 +14,7 @@ from gradtap.engines.megatron.groups import Groups
 from gradtap.engines.megatron.numbering import Expert, Numbering
 from gradtap.engines.megatron.slicing import Slicing
 from gradtap.engines.refusals import Named, unsupported
+from gradtap.internals import Module
 from gradtap.layout.axes import ALONE, Axis
 from gradtap.layout.names import Found, find_parameters, walk_modules
 from gradtap.layout.placement import Placement
@@ -79,7 +80,7 @@ def shares(engine: Named, chunk: Any, groups: Groups) -> Iterator[Share]:
 
 
 def _computing_parameters(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
-    return {name: computing(parameter) for name, parameter in module._parameters.items()}
+    return {name: computing(parameter) for name, parameter in Module.parameters(module).items()}
 
 
 def computing(parameter: Any) -> Any:

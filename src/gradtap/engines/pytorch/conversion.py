@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from gradtap.engines.hooks import Hooks
+from gradtap.internals import Module
 
 
 class Converted(Protocol):
@@ -23,7 +24,7 @@ class _Conversions:
     def __init__(self, module: nn.Module) -> None:
         self.engines: weakref.WeakSet[Converted] = weakref.WeakSet()
         self.hooks = Hooks()
-        self.hooks.wrap(module, "_apply", self._apply)
+        self.hooks.wrap(module, Module.apply.text, self._apply)
 
     def _apply(self, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for engine in list(self.engines):

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from gradtap import internals
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import dtensor, settings
@@ -29,6 +30,8 @@ from gradtap.layout.placement import Placement
 _EXACT = {"allreduce_hook", "fp16_compress_hook", "bf16_compress_hook"}
 _AVERAGING = _EXACT | {"powerSGD_hook", "batched_powerSGD_hook"}
 
+FLATTENED_DTENSOR = internals.TensorParallel.flattened.text
+
 _NO_SYNC = "the last backward ran under no_sync(). Run that forward and backward outside it."
 _SECOND_BACKWARD = "DDP reduces only the first backward after a forward. Add the losses, and run backward once."
 _BYPASSED = "the forward went around DDP, as model.module(x) does, so nothing was reduced. Call model(x)."
@@ -41,7 +44,7 @@ class DdpSlot(TorchSlot):
     ddp: Ddp = field(kw_only=True)
 
     def is_engines_view(self, gradient: torch.Tensor) -> bool:
-        return self.ddp.uses_views and gradient._is_view()
+        return self.ddp.uses_views and internals.Tensor.is_view(gradient)()
 
     def gradient(self, scale: float) -> Pieces:
         gradient, size = self.parameter.grad, self.ddp.size
@@ -64,7 +67,7 @@ class Ddp(Part):
 
     def __init__(self, group: dist.ProcessGroup, parameters: Sequence[torch.Tensor], engine: Named) -> None:
         super().__init__()
-        if any(dtensor.is_dtensor(parameter) or hasattr(parameter, "_st_info") for parameter in parameters):
+        if any(dtensor.is_dtensor(parameter) or hasattr(parameter, FLATTENED_DTENSOR) for parameter in parameters):
             raise unsupported(engine, "DDP around tensor parallelism", "Use fully_shard for the data-parallel part.")
         self._group, self.size, self.uses_views = group, group.size(), False
         self.data_axes = (Axis.of("data", group),)
@@ -79,10 +82,10 @@ class Ddp(Part):
     @classmethod
     def around(cls, wrapper: Any, engine: Named) -> Ddp:
         changed = settings.changed_attributes([wrapper], settings.arguments_of(type(wrapper)))
-        if wrapper._delay_all_reduce_params and wrapper.process_group.size() > 1:
+        if internals.Ddp.delayed(wrapper) and wrapper.process_group.size() > 1:
             changed["delay_all_reduce_named_params"] = True
         settings.DDP.review(engine, changed)
-        part = cls(wrapper.process_group, wrapper._module_parameters, engine)
+        part = cls(wrapper.process_group, internals.Ddp.parameters(wrapper), engine)
         part._adopt(wrapper)
         return part
 
@@ -112,7 +115,7 @@ class Ddp(Part):
     def note_arrivals(self, slots: Sequence[Slot]) -> None:
         # A forward outside no_sync arms DDP for one backward. A second one through the same graph is not reduced.
         if own := self._own.intersection(slots):
-            if getattr(self._wrapper, "_use_python_reducer", False):  # This reducer needs no arming.
+            if internals.Ddp.uses_python_reducer(self._wrapper):  # This reducer needs no arming.
                 self._armed, self._idle_cause = self._wrapper.require_backward_grad_sync, _NO_SYNC
             elif not self._since_forward.isdisjoint(own):
                 self._armed = False
@@ -124,7 +127,7 @@ class Ddp(Part):
         return self._cause if self.size > 1 else ""
 
     def lossy_reduction(self) -> str:
-        return next(filter(None, (lossy_hook(hook) for hook, _ in getattr(self._wrapper, "_comm_hooks", ()))), "")
+        return next(filter(None, (lossy_hook(hook) for hook, _ in internals.Ddp.comm_hooks(self._wrapper))), "")
 
     def step_ended(self) -> None:
         self._synced, self._cause, self._idle_cause = False, "", _BYPASSED
@@ -137,22 +140,22 @@ class Ddp(Part):
     def unfinished(self) -> str:
         try:
             if self._wrapper is not None:
-                self._wrapper._check_reducer_finalized()
+                internals.Ddp.check_finalized(self._wrapper)()
         except RuntimeError:
             return "DDP is still waiting for parameters that backward did not reach. Set find_unused_parameters=True."
         return ""
 
     def _adopt(self, wrapper: Any) -> None:
         self._wrapper, self.uses_views = wrapper, wrapper.gradient_as_bucket_view
-        self._reduced = {id(parameter) for parameter in wrapper._module_parameters if parameter.requires_grad}
-        if self.size > 1 and len(self._reduced) != wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
+        self._reduced = {id(parameter) for parameter in internals.Ddp.parameters(wrapper) if parameter.requires_grad}
+        if self.size > 1 and len(self._reduced) != internals.Ddp.logging_data(wrapper)()["num_parameter_tensors"]:
             # Some were frozen or unfrozen since wrapping. Only the buckets tell which, at the price of a copy.
-            buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+            buckets = internals.Ddp.empty_buckets(wrapper.reducer)()
             self._reduced = {id(parameter) for bucket in buckets for parameter in bucket.parameters()}
 
     def _watch_forward(self, hooks: Hooks) -> None:
         # Unlike a forward hook, this is left out of a pickle, and also runs when the script calls `forward` itself.
-        hooks.before(self._wrapper, "_pre_forward", torch.compiler.disable(self._forward))
+        hooks.before(self._wrapper, internals.Ddp.pre_forward.text, torch.compiler.disable(self._forward))
 
     def _forward(self) -> None:
         if torch.is_grad_enabled():
@@ -160,7 +163,7 @@ class Ddp(Part):
             wrapper = self._wrapper
             self._armed, self._since_forward = wrapper.require_backward_grad_sync, set()
             self._idle_cause = _SECOND_BACKWARD if self._armed else _NO_SYNC
-            for hook, state in wrapper._comm_hooks:
+            for hook, state in internals.Ddp.comm_hooks(wrapper):
                 self._hook = doubtful_hook(hook, state, wrapper.process_group)
 
 
@@ -172,8 +175,8 @@ class Replicate(Ddp):
     @classmethod
     def of(cls, state: Any, engine: Named) -> Ddp:
         if state.has_initialized:
-            return Ddp.around(state._ddp, engine)
-        (module, ignored_modules), options = state._init_args, state._init_kwargs
+            return Ddp.around(internals.Replicate.ddp(state), engine)
+        (module, ignored_modules), options = internals.Replicate.arguments(state), internals.Replicate.options(state)
         defaults = settings.arguments_of(nn.parallel.DistributedDataParallel)
         settings.DDP.review(engine, settings.changed_attributes([types.SimpleNamespace(**options)], defaults))
         mesh = options.get("device_mesh")
@@ -190,7 +193,7 @@ class Replicate(Ddp):
 
     def _built(self, owner: weakref.ref[Hooks]) -> None:
         if self._wrapper is None and (hooks := owner()) is not None:
-            self._adopt(self._state._ddp)
+            self._adopt(internals.Replicate.ddp(self._state))
             super()._watch_forward(hooks)
 
 

@@ -10,11 +10,13 @@ import torch
 
 from gradtap.engines.pytorch.meshes import axes_of, axes_outside
 from gradtap.errors import UnsupportedError
+from gradtap.internals import DTensor
 from gradtap.layout.axes import Axis
 from gradtap.layout.names import derives_from
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement, chunk_span, fused_spans
 
+_LOCAL = DTensor.local.text
 _USUAL_PLACEMENTS = "Redistribute it to Shard, Replicate, or Partial with sum or avg."
 
 
@@ -31,12 +33,12 @@ class Layout(NamedTuple):
 
 
 def is_dtensor(tensor: object) -> bool:
-    return hasattr(tensor, "_local_tensor")
+    return hasattr(tensor, _LOCAL)
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
     """The plain tensor inside a DTensor, or a plain tensor itself."""
-    local: Any = getattr(tensor, "_local_tensor", tensor)
+    local: Any = getattr(tensor, _LOCAL, tensor)
     if type(local) is not torch.Tensor and derives_from(local, "AsyncCollectiveTensor"):
         local = local.wait()
     plain: torch.Tensor = local.detach() if local.requires_grad else local
@@ -44,15 +46,26 @@ def local_tensor(tensor: Any) -> torch.Tensor:
 
 
 def layout(tensor: Any, spans: Sequence[Any], flat_dim: int | None = None, without: Collection[str] = ()) -> Layout:
-    """`spans` are the model's largest meshes, and `flat_dim` is the mesh dimension that FSDP shards over.
+    """`spans` are the model's largest meshes. `layout_on` has the other arguments."""
+    mesh, splits = tensor.device_mesh, tensor.placements
+    placement, divisor = layout_on(mesh, splits, tensor.shape, flat_dim, without)
+    if placement.numel != DTensor.local(tensor).numel():
+        mend = "Cut it as distribute_tensor does, into equal chunks of which only the last may be short."
+        raise refusal(f"the placements {splits} on a tensor of shape {placement.shape}", mend)
+    return Layout(placement.replicated(*axes_outside(mesh, spans)), divisor)
+
+
+def layout_on(
+    mesh: Any, splits: Sequence[Any], shape: Sequence[int], flat_dim: int | None = None, without: Collection[str] = ()
+) -> Layout:
+    """`flat_dim` is the mesh dimension that FSDP shards over.
 
     The mesh dimensions named in `without` are left to the caller. They must not split the tensor.
     """
-    mesh, splits = tensor.device_mesh, tensor.placements
     if mesh.get_coordinate() is None:
         mend = "Delete the other ranks' modules from this rank's model, and attach to a list of its chunks."
         raise refusal("a parameter whose mesh does not include this rank", mend)
-    placement, divisor, axes = Placement(tuple(tensor.shape)), 1, axes_of(mesh)
+    placement, divisor, axes = Placement(tuple(shape)), 1, axes_of(mesh)
     # A strided shard stands for one that was applied after the shards to its right. FSDP's is the last of all.
     strided = [at for at, split in enumerate(splits) if hasattr(split, "split_factor")]
     order = [at for at in range(len(splits)) if at not in strided] + strided[::-1]
@@ -74,10 +87,7 @@ def layout(tensor: Any, spans: Sequence[Any], flat_dim: int | None = None, witho
             divisor *= axis.size if split.reduce_op == "avg" else 1
         else:
             raise refusal(f"the placement {split!r}", _USUAL_PLACEMENTS)
-    if placement.numel != tensor._local_tensor.numel():
-        mend = "Cut it as distribute_tensor does, into equal chunks of which only the last may be short."
-        raise refusal(f"the placements {splits} on a tensor of shape {placement.shape}", mend)
-    return Layout(placement.replicated(*axes_outside(mesh, spans)), divisor)
+    return Layout(placement, divisor)
 
 
 def refusal(setting: str, mend: str) -> UnsupportedError:

@@ -24,6 +24,7 @@ from gradtap.engines.pytorch.slots import Part, TorchSlot, grad_reader
 from gradtap.engines.pytorch.stepping import Stepping
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError, PhaseError
+from gradtap.internals import Tensor
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import group_label
 from gradtap.layout.pieces import Piece, Pieces, Reduction
@@ -99,7 +100,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     def require_editable(self, slots: Sequence[TorchSlot]) -> None:
         for slot, version in self._versions.items() if self.listener.phase is Phase.BEFORE_STEP else ():
-            if slot.parameter._version != version and (not slots or slot in slots):
+            if Tensor.version(slot.parameter) != version and (not slots or slot in slots):
                 raise unsupported(
                     self,
                     f"editing or skipping after another optimizer has stepped {slot.names[0]!r}",
@@ -194,12 +195,9 @@ class TorchEngine(Engine[TorchSlot]):
 
     def drop_gradients(self) -> None:
         self._scaling.check_before_dropping()
+        self.stepping.hide_gradients({id(slot.optimized) for slot in self.slots if slot.owns_gradient})
         for slot in self.slots:
             slot.drop()
-        # Not every optimizer's `zero_grad` takes `set_to_none`: https://github.com/NVIDIA/apex/issues/1196
-        for _, group in self._optimizers.groups():
-            for parameter in group["params"]:
-                parameter.grad = None
 
     def unreduced_cause(self) -> str:
         return next(filter(None, (part.unreduced_cause() for part in self.parts)), "")
@@ -219,6 +217,8 @@ class TorchEngine(Engine[TorchSlot]):
         arrived = self.backward.arrivals
         if self.listener.phase not in (Phase.GRADIENT, Phase.INTERRUPTED) or self.backward.withheld or not arrived:
             return
+        if self.backward.is_adding_in_place:
+            return
         if not any(slot.holds_gradient() for slot in arrived) or (self._scaling.changes_course and self._was_zeroed()):
             self._report_cleared()
 
@@ -228,7 +228,7 @@ class TorchEngine(Engine[TorchSlot]):
             self.stepping.close_open_step()
 
     def _note_version(self, slot: TorchSlot) -> None:
-        self._versions[slot] = slot.parameter._version
+        self._versions[slot] = Tensor.version(slot.parameter)
 
     def _arrived(self, slots: Sequence[TorchSlot]) -> None:
         for part in self.parts:

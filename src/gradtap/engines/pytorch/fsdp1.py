@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,10 @@ import torch
 from torch import nn
 from torch.utils.weak import TensorWeakRef
 
+from gradtap import internals
 from gradtap.engines.backward import Backward
+from gradtap.engines.clipping import is_a_limit
+from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import settings
 from gradtap.engines.pytorch.ddp import doubtful_hook, lossy_hook
@@ -28,45 +31,49 @@ from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.engines.settings import changed_fields
 from gradtap.errors import PhaseError, UnsupportedError
+from gradtap.internals import Flat, Module
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found
 from gradtap.layout.pieces import Piece, Pieces
 from gradtap.layout.placement import Placement
 
-_FLAT_PARAM = "_flat_param"
+_FLAT_PARAM = internals.Fsdp1.flat.text
 
 
 class Unit:
     """One wrapper's flat parameter."""
 
     def __init__(self, wrapper: Any) -> None:
-        self.wrapper, self.handle, self.flat = wrapper, wrapper._handle, wrapper._handle.flat_param
+        self.wrapper, self.handle = wrapper, internals.Fsdp1.handle(wrapper)
+        self.flat = self.handle.flat_param
         self.slots: list[Fsdp1Slot] = []
-        self.originals: list[torch.Tensor] | None = self.flat._params
+        self.originals: list[torch.Tensor] | None = Flat.originals(self.flat)
         """With `use_orig_params`, what the optimizer holds: views of this rank's range."""
         self.sharded: bool = self.handle.uses_sharded_strategy
         hybrid = "HYBRID" in wrapper.sharding_strategy.name
-        self.groups = (wrapper._inter_node_pg, wrapper.process_group) if hybrid else (wrapper.process_group,)
+        self.groups = (
+            (internals.Fsdp1.inter_node_group(wrapper), wrapper.process_group) if hybrid else (wrapper.process_group,)
+        )
         self.axes = [Axis.of("data", group) for group in self.groups]
         self.size = joint_size(self.axes)
-        starts = itertools.accumulate(self.flat._numels_with_padding, initial=0)
-        self.offsets = [at for at, padding in zip(starts, self.flat._is_padding_mask, strict=False) if not padding]
-        self.synced = not self.flat._post_backward_called  # FSDP resets this state only after a synchronised backward.
+        starts = itertools.accumulate(Flat.padded_sizes(self.flat), initial=0)
+        self.offsets = [at for at, padding in zip(starts, Flat.is_padding(self.flat), strict=False) if not padding]
+        self.synced = not Flat.is_past_backward(self.flat)  # FSDP resets this state only after a synchronised backward.
         self.reached = self.flat.grad is not None
         """Whether the unit got a gradient since the last step. A rank that owns none of it has no other sign."""
 
     def placement(self, index: int) -> Placement:
         *outer, inner = self.axes
-        placement = Placement(tuple(self.flat._shapes[index]))
+        placement = Placement(tuple(Flat.shapes(self.flat)[index]))
         if self.sharded:
-            chunk = self.flat._sharded_size.numel()
+            chunk = Flat.sharded_size(self.flat).numel()
             placement = placement.sharded(inner, chunk=chunk, offset=self.offsets[index])
         return placement.replicated(*(outer if self.sharded else self.axes))
 
     def local_sum(self) -> torch.Tensor | None:
         gradient: torch.Tensor | None = self.flat.grad
-        if gradient is None or self.size == 1 or (self.synced and gradient.shape == self.flat._sharded_size):
+        if gradient is None or self.size == 1 or (self.synced and gradient.shape == Flat.sharded_size(self.flat)):
             return None
         if self.originals is not None and all(original.grad is None for original in self.originals):
             return None  # The script has called zero_grad(), and the next forward will drop the buffer.
@@ -74,24 +81,24 @@ class Unit:
 
     def doubtful_hook(self) -> str:
         """Replicas may differ after a communication hook. Shards are whatever the hook makes of them."""
-        if self.sharded or self.size == 1 or (hook := self.wrapper._comm_hook) is None:
+        if self.sharded or self.size == 1 or (hook := internals.Fsdp1.comm_hook(self.wrapper)) is None:
             return ""
-        return doubtful_hook(hook, self.wrapper._comm_hook_state, self.groups[0])
+        return doubtful_hook(hook, internals.Fsdp1.comm_hook_state(self.wrapper), self.groups[0])
 
     def allocate_gradient(self) -> torch.Tensor:
         """The buffer of the reduced range, which the next backward adds to."""
-        if self.flat.grad is None or self.flat.grad.shape != self.flat._sharded_size:
-            host = getattr(self.flat, "_cpu_grad", None)
+        if self.flat.grad is None or self.flat.grad.shape != Flat.sharded_size(self.flat):
+            host = Flat.host_gradient(self.flat)
             self.flat.grad = torch.zeros_like(self.flat) if host is None else host.zero_()
         self.synced = True
         buffer: torch.Tensor = self.flat.grad
         return buffer
 
     def drop(self) -> None:
-        if self.reached and (host := getattr(self.flat, "_cpu_grad", None)) is not None:
+        if self.reached and (host := Flat.host_gradient(self.flat)) is not None:
             host.zero_()  # The next forward would show this buffer as the original parameters' gradient again.
         self.flat.grad, self.reached = None, False
-        vars(self.flat).pop("_saved_grad_shard", None)
+        vars(self.flat).pop(Flat.saved_gradient.text, None)
 
     def require_resharded(self) -> None:
         if self.wrapper.training_state.name == "SUMMON_FULL_PARAMS":
@@ -105,6 +112,7 @@ class Unit:
 class Fsdp1Slot(TorchSlot):
     """Its `parameter` is the original one if FSDP keeps those, and otherwise the whole unit."""
 
+    owns_gradient = False
     unit: Unit = field(kw_only=True)
     index: int = field(kw_only=True)
     """Its position in the unit."""
@@ -120,7 +128,7 @@ class Fsdp1Slot(TorchSlot):
 
     def holds_gradient(self) -> bool:
         flat = self.unit.flat  # Before a backward, FSDP moves the gradient out of `.grad`.
-        return any(getattr(flat, name, None) is not None for name in ("grad", "_saved_grad_shard", "_cpu_grad"))
+        return any(held is not None for held in (flat.grad, Flat.saved_gradient(flat), Flat.host_gradient(flat)))
 
     def gradient(self, scale: float) -> Pieces:
         unit = self.unit
@@ -135,7 +143,7 @@ class Fsdp1Slot(TorchSlot):
             return (piece,)
         # The local sum comes first, since it is the one piece that all ranks are sure to have.
         pieces = [Piece(self.in_unit(local), Placement(self.placement.shape).summed(*unit.axes), scale * unit.size)]
-        if (saved := getattr(unit.flat, "_saved_grad_shard", None)) is not None:
+        if (saved := Flat.saved_gradient(unit.flat)) is not None:
             pieces.append(Piece(self._in_range(saved), self.placement, scale))
         return pieces
 
@@ -149,7 +157,7 @@ class Fsdp1Slot(TorchSlot):
             # It has to be a view of the buffer. Its dtype differs from the parameter's with keep_low_precision_grads.
             self.parameter.grad = torch.empty_like(self.parameter)
             self.parameter.grad.data = gradient
-            unit.flat._is_grad_none_mask[self.index] = False
+            Flat.lacks_gradient(unit.flat)[self.index] = False
 
     def drop(self) -> None:
         super().drop()
@@ -161,8 +169,7 @@ class Fsdp1Slot(TorchSlot):
     def working_copies(self) -> Pieces:
         copies = [Piece(tensor, self.placement) for tensor in self._ranges()[1:]]
         # Gathered weights that no backward has freed are used again by the next forward.
-        for name in ("_full_param_padded", "_full_prec_full_param_padded"):
-            gathered = getattr(self.unit.flat, name, None)
+        for gathered in (Flat.gathered(self.unit.flat), Flat.gathered_in_full_precision(self.unit.flat)):
             if gathered is not None and gathered.untyped_storage().nbytes():
                 copies.append(Piece(self.in_unit(gathered), Placement(self.placement.shape)))
         return copies
@@ -199,8 +206,8 @@ class Fsdp1Slot(TorchSlot):
         """The full-precision copies of this rank's range. Only pinning, or assigning to `.data`, makes a second one."""
         unit = self.unit
         unit.require_resharded()
-        tensors = [self._in_range(flat) for flat in (unit.flat, getattr(unit.flat, "_local_shard", unit.flat))]
-        if unit.originals is not None and self.placement.numel and not unit.handle._skipped_use_sharded_views:
+        tensors = [self._in_range(flat) for flat in (unit.flat, Flat.local_shard(unit.flat)) if flat is not None]
+        if unit.originals is not None and self.placement.numel and not Flat.skipped_sharded_views(unit.handle):
             tensors.insert(0, self.parameter.data)
         return list({tensor.data_ptr(): tensor for tensor in tensors}.values())
 
@@ -212,6 +219,12 @@ class Fsdp1Slot(TorchSlot):
         return self.placement.in_buffer(buffer.data) if self.unit.sharded else self.in_unit(buffer)
 
 
+def _clip(report: Callable[[Event], None], clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if is_a_limit(*args, **kwargs):
+        report(Event.CLIPPING_BEGAN)
+    return clip(*args, **kwargs)
+
+
 class Fsdp1(Part):
     name = "FSDP1"
 
@@ -221,8 +234,8 @@ class Fsdp1(Part):
         for wrapper in wrappers:
             changed |= changed_fields(wrapper.mixed_precision) | changed_fields(wrapper.cpu_offload)
         settings.FSDP1.review(engine, changed)
-        self.device = wrappers[0].compute_device
-        self._units = [Unit(wrapper) for wrapper in wrappers if wrapper._handle]
+        self.device, self._wrappers = wrappers[0].compute_device, wrappers
+        self._units = [Unit(wrapper) for wrapper in wrappers if internals.Fsdp1.handle(wrapper)]
         self.data_axes = self._units[0].axes if self._units else [Axis.of("data", wrappers[0].process_group)]
         self._owners: dict[int, tuple[Unit, int]] = {}
         hidden: dict[nn.Module, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -230,10 +243,10 @@ class Fsdp1(Part):
             _require_supported(unit, engine)
             # Without the original parameters, empty tensors tell the unit's parameters apart.
             markers = unit.originals or [torch.empty(0) for _ in unit.offsets]
-            for index, (marker, info) in enumerate(zip(markers, unit.flat._param_infos, strict=True)):
+            for index, (marker, info) in enumerate(zip(markers, Flat.infos(unit.flat), strict=True)):
                 hidden[info.module][info.param_name] = marker
                 self._owners[id(marker)] = unit, index
-            for tie in unit.flat._shared_param_infos:
+            for tie in Flat.ties(unit.flat):
                 hidden[tie.module][tie.param_name] = hidden[tie.prim_module][tie.prim_param_name]
         self._hidden = hidden
 
@@ -266,7 +279,7 @@ class Fsdp1(Part):
         return next(filter(None, (unit.doubtful_hook() for unit in self._units)), "")
 
     def lossy_reduction(self) -> str:
-        return next(filter(None, (lossy_hook(unit.wrapper._comm_hook) for unit in self._units)), "")
+        return next(filter(None, (lossy_hook(internals.Fsdp1.comm_hook(unit.wrapper)) for unit in self._units)), "")
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         self._backward = backward
@@ -277,7 +290,9 @@ class Fsdp1(Part):
             hooks.add(unit.flat.register_hook(WeakHook(self._offered, position)))
             hooks.add(unit.flat.register_post_accumulate_grad_hook(WeakHook(self._accumulated, position)))
             unit.flat.requires_grad = trainable
-            hooks.after(unit.handle, "_use_unsharded_views", functools.partial(watch_views, unit))
+            hooks.after(unit.handle, Flat.use_unsharded_views.text, functools.partial(watch_views, unit))
+        for wrapper in self._wrappers:
+            hooks.wrap(wrapper, "clip_grad_norm_", functools.partial(_clip, WeakHook(backward.tell)))
 
     def step_ended(self) -> None:
         for unit in self._units:
@@ -298,16 +313,16 @@ class Fsdp1(Part):
         chosen = [slot for unit in self._units for slot in unit.slots if slot in slots]
         sites = [site for slot in chosen for site in slot.sites]
         holders = {slot.unit.wrapper.module for slot in chosen}
-        tables = {module: dict(module._parameters) for module in holders | {site.module for site in sites}}
+        tables = {module: dict(Module.parameters(module)) for module in holders | {site.module for site in sites}}
         views = {site: vars(site.module).pop(site.attribute) for site in sites if site.attribute in vars(site.module)}
         try:
             for module in holders:
-                module._parameters.pop(_FLAT_PARAM, None)
+                Module.parameters(module).pop(_FLAT_PARAM, None)
             yield
         finally:
             for module, table in tables.items():
-                module._parameters.clear()
-                module._parameters.update(table)
+                Module.parameters(module).clear()
+                Module.parameters(module).update(table)
             for site, view in views.items():
                 vars(site.module)[site.attribute] = view
 
@@ -323,11 +338,11 @@ class Fsdp1(Part):
         for slot in unit.slots:
             if slot.parameter.requires_grad:
                 self._backward.arrive(slot)
-        unit.synced, unit.reached = unit.wrapper._sync_gradients, True
+        unit.synced, unit.reached = internals.Fsdp1.syncs(unit.wrapper), True
 
     def _watch_views(self, unit: Unit) -> None:
         """Only a view can tell that its gradient was withheld: the unit gets zeros there."""
-        if unit.handle._training_state.name != "FORWARD" or not torch.is_grad_enabled():
+        if Flat.training_state(unit.handle).name != "FORWARD" or not torch.is_grad_enabled():
             return
         for slot in unit.slots:
             view = slot.shown_view() if slot.parameter.requires_grad else None
@@ -339,13 +354,13 @@ class Fsdp1(Part):
 def _require_supported(unit: Unit, engine: Named) -> None:
     flat = unit.flat
     unit.require_resharded()
-    if any(extension is not None for extension in flat._param_extensions):
+    if any(extension is not None for extension in Flat.extensions(flat)):
         raise unsupported(engine, "FSDP1 around tensor parallelism", "Use fully_shard for the data-parallel part.")
-    if any(hasattr(original, "_in_backward_optimizers") for original in unit.originals or ()):
+    if any(internals.Fsdp1.steps_in_backward.is_on(original) for original in unit.originals or ()):
         mend = "Step the optimizer after backward."
         raise unsupported(engine, "FSDP1 with an optimizer that steps during backward", mend)
     # Newer releases flatten a parameter in the order of its memory; older ones, which keep no strides, row by row.
-    for name, shape, stride in zip(flat._fqns, flat._shapes, getattr(flat, "_strides", ()), strict=False):
+    for name, shape, stride in zip(Flat.names(flat), Flat.shapes(flat), Flat.strides(flat), strict=False):
         if not torch.empty_strided(shape, stride, device="meta").is_contiguous():
             raise unsupported(
                 engine,

@@ -7,6 +7,7 @@ reduce-scattered but not all-reduced; and an unsharded local sum, from micro-bat
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,16 +16,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap import internals
 from gradtap.engines.backward import Backward
-from gradtap.engines.hooks import Hooks
+from gradtap.engines.events import Event
+from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import dtensor, meshes, settings
 from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.engines.settings import changed_fields
 from gradtap.errors import UnsupportedError
+from gradtap.internals import DTensor, Fsdp2Group, Fsdp2Parameter
 from gradtap.layout.axes import Axis, joint_size
 from gradtap.layout.catalog import Slot
-from gradtap.layout.names import Found
+from gradtap.layout.names import Found, Site, derives_from
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 from gradtap.layout.placement import Placement
 
@@ -35,6 +39,8 @@ class Fsdp2Slot(DTensorSlot):
     """FSDP's record of the parameter."""
     bundle: Any = field(kw_only=True)
     """FSDP's record of the parameters that it communicates together."""
+    twins: Sequence[Fsdp2Slot] = field(default=(), kw_only=True)
+    """FSDP's other records of a parameter that was tied after sharding. Each is gathered and reduced on its own."""
     is_steady = False
     holds_back = True
     """False after a backward with full sync, when there is nothing but `.grad` to look at."""
@@ -61,63 +67,88 @@ class Fsdp2Slot(DTensorSlot):
         return parameter
 
     @property
+    def with_twins(self) -> list[Fsdp2Slot]:
+        return [self, *self.twins]
+
+    @property
     def unsharded(self) -> Any:
         """What forward uses. It exists from the first forward on, mostly without storage."""
-        return getattr(self.state, "_unsharded_param", None)
+        return Fsdp2Parameter.unsharded(self.state)
 
     def answers_to(self, tensor: torch.Tensor) -> bool:
-        return tensor is self.unsharded or super().answers_to(tensor)
+        return any(tensor is one.unsharded for one in self.with_twins) or super().answers_to(tensor)
 
     def layout(self, tensor: Any) -> dtensor.Layout:
         return dtensor.layout(tensor, self.spans, self._shard_dim)
 
     def gradient(self, scale: float) -> Pieces:
-        state, bundle, placement = self.state, self.bundle, self.placement
-        # After set_is_last_backward(False), backward returns with the reduction and the offload still in flight.
-        if bundle._post_reduce_event is not None:
-            bundle.device_handle.current_stream().wait_event(bundle._post_reduce_event)
-        if state.grad_offload_event is not None:
-            state.grad_offload_event.synchronize()
+        state, placement = self.state, self.placement
+        self._await_reduction()
         gradient = state.sharded_param.grad
         if gradient is None:
             reduced: Pieces = ()
-        elif placement.flat and getattr(gradient, "_spec", None) is state._sharding_spec:
+        elif placement.flat and DTensor.spec(gradient) is Fsdp2Parameter.sharded_spec(state):
             # In the usual case, the gradient is laid out as FSDP itself makes it.
-            reduced = (Piece(gradient._local_tensor, placement, scale),)
+            reduced = (Piece(DTensor.local(gradient), placement, scale),)
         else:
             reduced = (self.piece(gradient, scale),)
-        if not self.holds_back and bundle.reduce_grads:
+        if not self.holds_back and self.bundle.reduce_grads and not self.twins:
             return reduced
-        pieces = [*reduced, *self._scattered(scale)]
-        for unsharded in self.local_sums():
-            placement, divisor = self._unsharded_layout(unsharded)
-            total = scale * divisor * self.averaging()
-            pieces.append(Piece(dtensor.local_tensor(unsharded), placement.summed(*self._data_axes), total))
+        pieces = [*reduced, *(piece for one in self.with_twins for piece in one._held_back(scale))]
         if len(pieces) == 1 and not reduced and self._size == 1:
             # On one rank a local sum has one addend, and would pass for the reduced shard, which a write goes to.
             pieces.insert(0, Piece(pieces[0].values.new_zeros(()).expand(self.placement.local_shape), self.placement))
         return pieces
 
+    def _await_reduction(self) -> None:
+        """After set_is_last_backward(False), backward returns with the reduction and the offload still in flight."""
+        if (event := Fsdp2Group.reduced_event(self.bundle)) is not None:
+            self.bundle.device_handle.current_stream().wait_event(event)
+        if self.state.grad_offload_event is not None:
+            self.state.grad_offload_event.synchronize()
+        for twin in self.twins:
+            twin._await_reduction()
+
+    def _held_back(self, scale: float) -> Pieces:
+        pieces = list(self._scattered(scale))
+        for unsharded in self.local_sums():
+            placement, divisor = self._unsharded_layout(unsharded)
+            total = scale * divisor * self.averaging()
+            pieces.append(Piece(dtensor.local_tensor(unsharded), placement.summed(*self._data_axes), total))
+        return pieces
+
+    def has_unreduced(self) -> bool:
+        return any(one.local_sums() or Fsdp2Group.partial_output(one.bundle) is not None for one in self.with_twins)
+
     def holds_gradient(self) -> bool:
-        return super().holds_gradient() or bool(self.local_sums()) or self.bundle._partial_reduce_output is not None
+        return super().holds_gradient() or self.has_unreduced()
 
     def local_sums(self) -> list[torch.Tensor]:
+        """Before torch 2.16 a sum in a wider dtype lies beside `.grad`. Since then both names mean one tensor."""
         wide, own = self.state.unsharded_accumulated_grad, getattr(self.unsharded, "grad", None)
-        return [] if wide is None and own is None else [sum_ for sum_ in (wide, own) if sum_ is not None]
+        return [sum_ for sum_ in ((own,) if wide is own else (wide, own)) if sum_ is not None]
 
     def drop(self) -> None:
         super().drop()
-        self.state.unsharded_accumulated_grad = self.bundle._partial_reduce_output = None
+        Fsdp2Group.partial_output.set(self.bundle, None)
         if self.unsharded is not None:
             self.unsharded.grad = None
+        if self.state.unsharded_accumulated_grad is not None:
+            self.state.unsharded_accumulated_grad = None
+        for twin in self.twins:
+            twin.drop()
 
     def working_copies(self) -> Pieces:
+        return [piece for one in self.with_twins for piece in one._gathered()]
+
+    def _gathered(self) -> Pieces:
         """After a forward without backward, or with resharding off, the next forward reuses the gathered weights."""
         state = self.state.sharded_state.name
         if state == "UNSHARDED":
-            return [Piece(dtensor.local_tensor(self.unsharded).data, self._unsharded_layout(self.unsharded).placement)]
+            placement = self._unsharded_layout(self.unsharded, is_gradient=False).placement
+            return [Piece(dtensor.local_tensor(self.unsharded).data, placement)]
         if state == "SHARDED_POST_FORWARD":
-            info, data = self.state.post_forward_mesh_info, self.state._sharded_post_forward_param_data
+            info, data = self.state.post_forward_mesh_info, Fsdp2Parameter.after_forward_data(self.state)
             placement = Placement(self.placement.shape).sharded(
                 Axis.of("data", info.shard_process_group), chunk=data.numel()
             )
@@ -144,10 +175,10 @@ class Fsdp2Slot(DTensorSlot):
         return self._samples
 
     def autograd_shape(self) -> tuple[int, ...]:
-        return tuple(self.state._orig_size)
+        return tuple(Fsdp2Parameter.unsharded_shape(self.state))
 
     def receivers(self) -> list[torch.Tensor]:
-        return [self.optimized] if self.unsharded is None else [self.optimized, self.unsharded]
+        return [self.optimized, *(one.unsharded for one in self.with_twins if one.unsharded is not None)]
 
     def _factor(self) -> float | None:
         """The user's own divisor, under its present name or its former one."""
@@ -158,12 +189,18 @@ class Fsdp2Slot(DTensorSlot):
     def averaging(self) -> float:
         return self._factor() or self._size
 
-    def _unsharded_layout(self, tensor: Any) -> dtensor.Layout:
+    def _unsharded_layout(self, tensor: Any, *, is_gradient: bool = True) -> dtensor.Layout:
         """The layout over the model-parallel ranks alone. FSDP takes each data-parallel rank's tensor as it is."""
-        key = getattr(tensor, "placements", None)
+        key: Any = getattr(tensor, "placements", None)
+        if annotated := Fsdp2Parameter.gradient_placements(self.state):
+            # With spmd_types, forward sees plain tensors, and FSDP remembers what they are parts of.
+            spec = Fsdp2Parameter.unsharded_spec(self.state)
+            key = annotated if is_gradient else spec.placements
         if key not in self._unsharded_layouts:
             mesh = self.state.sharded_param.device_mesh
-            if key is not None:
+            if annotated:
+                placement, divisor = dtensor.layout_on(spec.mesh, key, spec.shape, without=self.data_dims)
+            elif key is not None:
                 placement, divisor = dtensor.layout(tensor, (), without=self.data_dims)
             elif mesh.size() == self._size:
                 placement, divisor = Placement(self.placement.shape), 1
@@ -178,19 +215,26 @@ class Fsdp2Slot(DTensorSlot):
 
     def _scattered(self, scale: float) -> Pieces:
         """This parameter's part of what HSDP holds back while `set_requires_all_reduce(False)` is in force."""
-        buffer = self.bundle._partial_reduce_output
+        buffer = Fsdp2Group.partial_output(self.bundle)
         if buffer is None:
             return ()
-        trained = [state for state in self.bundle.fsdp_params if state.sharded_param.requires_grad]
-        sizes = [state.padded_sharded_param_size.numel() for state in trained]
-        summed = getattr(self.bundle, "force_sum_reduction_for_comms", False)
-        if sum(sizes) != buffer.numel() or buffer.dtype == torch.float16 or (self._factor() and not summed):
+        if (places := Fsdp2Group.partial_layout(self.bundle)) is None:  # Older releases keep no record of them.
+            trained = [state for state in self.bundle.fsdp_params if state.sharded_param.requires_grad]
+            sizes = [state.padded_sharded_param_size.numel() for state in trained]
+            places = dict(zip(trained, zip(itertools.accumulate(sizes, initial=0), sizes, strict=False), strict=True))
+        summed, total = getattr(self.bundle, "force_sum_reduction_for_comms", False), sum(n for _, n in places.values())
+        if total != buffer.numel() or buffer.dtype == torch.float16 or (self._factor() and not summed):
             raise dtensor.refusal(
                 "holding back HSDP's all-reduce with unused or late gradients, fp16 or a divide factor",
                 "Read after the last backward, or accumulate with set_requires_gradient_sync(False) in its place.",
             )
-        position = next(at for at, state in enumerate(trained) if state is self.state)
-        local = buffer[sum(sizes[:position]) :][: self.placement.numel].view(self.placement.local_shape)
+        if self.state not in places:
+            return ()
+        padded = buffer.narrow(0, *places[self.state])
+        if self.placement.flat:
+            local = padded[: self.placement.numel]
+        else:
+            local = self.placement.in_region(padded.view(self.state.padded_sharded_param_size))
         replicas = self._data_axes[0]
         return [Piece(local, self.placement.summed(replicas), scale * (self.averaging() if summed else replicas.size))]
 
@@ -200,18 +244,23 @@ class Fsdp2(Part):
 
     def __init__(self, modules: Sequence[Any], engine: Named) -> None:
         super().__init__()
-        states = dict.fromkeys(module._get_fsdp_state() for module in modules)
+        self._modules = modules
+        states = dict.fromkeys(internals.Fsdp2.state(module)() for module in modules)
         self._bundles = [bundle for state in states for bundle in _bundles(state)]
         changed: dict[str, Any] = {}
         for bundle in self._bundles:
             changed |= settings.changed_attributes([bundle], settings.switches_of(bundle.__class__))
-            changed |= changed_fields(bundle.mp_policy) | changed_fields(bundle.offload_policy)
+            changed |= changed_fields(bundle.offload_policy)
+            for policy in {id(one.mp_policy): one.mp_policy for one in bundle.fsdp_params}.values():
+                changed |= changed_fields(policy)
         settings.FSDP2.review(engine, changed)
-        self._owners = {id(one.sharded_param): (one, bundle) for bundle in self._bundles for one in bundle.fsdp_params}
+        records = [(state, bundle) for bundle in self._bundles for state in bundle.fsdp_params]
+        self._owners = {id(state.sharded_param): (state, bundle) for state, bundle in records}
+        self._by_site = {_site_of(state): (state, bundle) for state, bundle in records}
         self._temporary = {
             id(shown): state.sharded_param
-            for state, _ in self._owners.values()
-            for shown in (getattr(state, "_unsharded_param", None), getattr(state, "_sharded_post_forward_param", None))
+            for state, _ in records
+            for shown in (Fsdp2Parameter.unsharded(state), Fsdp2Parameter.after_forward(state))
             if shown is not None
         }
         self.data_axes = max((_data_axes(bundle.mesh_info) for bundle in self._bundles), key=joint_size, default=())
@@ -228,7 +277,10 @@ class Fsdp2(Part):
     def slot_for(self, found: Found, spans: Sequence[Any]) -> TorchSlot:
         state, bundle = self._owners[id(found.parameter)]
         whole = Placement(tuple(found.parameter.shape))
-        self._sharded.append(Fsdp2Slot(*identity(found), whole, spans=spans, state=state, bundle=bundle))
+        make = functools.partial(Fsdp2Slot, *identity(found), whole, spans=spans)
+        others = [self._by_site[site] for site in found.sites if site in self._by_site]
+        twins = [make(state=other, bundle=its_bundle) for other, its_bundle in others if other is not state]
+        self._sharded.append(make(state=state, bundle=bundle, twins=twins))
         return self._sharded[-1]
 
     def left_out(self, engine: Named, slot: Slot) -> UnsupportedError:
@@ -240,44 +292,66 @@ class Fsdp2(Part):
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         # A hook on the sharded parameter would make FSDP's copies to the host blocking, and miss unsynced backwards.
-        by_bundle: dict[int, list[Fsdp2Slot]] = {}
+        by_bundle: dict[int, dict[Fsdp2Slot, Fsdp2Slot]] = {}
         for slot in self._sharded:
-            by_bundle.setdefault(id(slot.bundle), []).append(slot)
+            for one in slot.with_twins:
+                by_bundle.setdefault(id(one.bundle), {})[one] = slot
         for slots in by_bundle.values():
+            bundle = next(iter(slots)).bundle
             # Weakly, or the model would keep a discarded optimizer and its state alive.
             expect = functools.partial(self._expect_gradients, weakref.ref(backward), slots)
             # A chunked loss calls one module of a bundle on its own, and then FSDP leaves `pre_backward` out.
-            hooks.after(slots[0].bundle, "pre_forward", expect)
-            hooks.after(slots[0].bundle, "pre_backward", expect)
-            hooks.after(slots[0].bundle, "post_backward", functools.partial(_note_reduction, slots))
+            hooks.after(bundle, "pre_forward", expect)
+            hooks.after(bundle, "pre_backward", expect)
+            hooks.after(bundle, "post_backward", functools.partial(_note_reduction, list(slots)))
+        for state in (internals.Fsdp2.state(module)() for module in self._modules):
+            if hasattr(state, "finalize_backward"):  # With this call the script reduces after backward has returned.
+                hooks.after(state, "finalize_backward", WeakHook(backward.tell, Event.SETTLED))
 
     def lossy_reduction(self) -> str:
         for bundle in self._bundles:
-            if getattr(bundle, "_all_reduce_hook", None) is not None:
+            if Fsdp2Group.all_reduce_hook(bundle) is not None:
                 return "FSDP2's all-reduce hook"
-            if not (kind := type(getattr(bundle, "_reduce_scatter_comm", bundle))).__module__.startswith("torch."):
-                return f"the custom reduce-scatter {kind.__name__}"
+            for part in (Fsdp2Group.reduce_scatter, Fsdp2Group.all_reduce, Fsdp2Group.copy_in):
+                if (given := part(bundle)) is not None and not given.__module__.startswith("torch."):
+                    return f"the custom reduction {getattr(given, '__name__', type(given).__name__)}"
         return ""
 
     def unconsumed(self) -> str:
-        if any(slot.local_sums() or slot.bundle._partial_reduce_output is not None for slot in self._sharded):
+        if any(slot.has_unreduced() for slot in self._sharded):
+            if all(bundle.reduce_grads and bundle.all_reduce_grads for bundle in self._bundles):
+                return (
+                    "no reduction has followed the last backward. Turn gradient sync on before that backward, or "
+                    "under manual finalization call finalize_backward() after it."
+                )
             return "the last backward ran without gradient sync. Call set_requires_gradient_sync(True) before it."
         return ""
 
-    def _expect_gradients(self, owner: weakref.ref[Backward[TorchSlot]], slots: Sequence[Fsdp2Slot]) -> None:
+    def _expect_gradients(self, owner: weakref.ref[Backward[TorchSlot]], slots: Mapping[Fsdp2Slot, Fsdp2Slot]) -> None:
+        """`slots` leads from each slot or twin to the slot that it counts for."""
         if (backward := owner()) is None:
             return
-        for slot in slots:
-            slot.holds_back = True
-            if slot not in self._watched and slot.unsharded is not None:
-                self._watched.add(slot)
-                backward.watch(slot, slot.unsharded)
+        for one, slot in slots.items():
+            one.holds_back = True
+            if one not in self._watched and one.unsharded is not None:
+                self._watched.add(one)
+                backward.watch(slot, one.unsharded)
+
+
+def sharded_parameters(model: nn.Module) -> list[torch.Tensor]:
+    states = [internals.Fsdp2.state(module)() for module in model.modules() if derives_from(module, "FSDPModule")]
+    return [one.sharded_param for state in states for bundle in _bundles(state) for one in bundle.fsdp_params]
 
 
 def _note_reduction(slots: Sequence[Fsdp2Slot]) -> None:
     holds_back = not (slots[0].bundle.reduce_grads and slots[0].bundle.all_reduce_grads)
     for slot in slots:
         slot.holds_back = holds_back
+
+
+def _site_of(state: Any) -> Site:
+    info = Fsdp2Parameter.module_info(state)
+    return Site(info.module, info.param_name)
 
 
 def _data_dims(info: Any) -> list[int]:
@@ -289,5 +363,5 @@ def _data_axes(info: Any) -> list[Axis]:
 
 
 def _bundles(state: Any) -> list[Any]:
-    bundles = getattr(state, "_fsdp_param_groups", None)
-    return [bundle for bundle in ([state._fsdp_param_group] if bundles is None else bundles) if bundle]
+    bundles = internals.Fsdp2.groups(state)
+    return [bundle for bundle in ([internals.Fsdp2.only_group(state)] if bundles is None else bundles) if bundle]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from gradtap.engines.base import Engine
+from gradtap.internals import Ddp
 
 
 def may_leave_steps_out(engine: Engine[Any]) -> bool:
     """True on all ranks from the first `Join` on. Their counts of steps may then differ for good."""
-    return bool(getattr(getattr(engine.model, "_join_config", None), "enable", False))
+    return bool(getattr(Ddp.join_config(engine.model), "enable", False))

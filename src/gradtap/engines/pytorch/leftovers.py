@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,8 +11,7 @@ import torch
 
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.slots import TorchSlot, grad_reader
-
-VERSION = operator.attrgetter("_version")
+from gradtap.internals import Tensor
 
 
 class Leftovers:
@@ -53,7 +51,7 @@ class _Marks(NamedTuple):
         if set(map(type, gradients)) <= {torch.Tensor}:
             with contextlib.suppress(RuntimeError):  # A sparse tensor has no address, and one from inference no count.
                 addresses = list(map(torch.Tensor.data_ptr, gradients))
-                return cls(list(map(vars, gradients)), addresses, list(map(VERSION, gradients)))
+                return cls(list(map(vars, gradients)), addresses, list(map(Tensor.version, gradients)))
         rows = [(None, 0, 0) if grad is None else (*_identity(grad), write_count(grad)) for grad in gradients]
         return cls(*zip(*rows, strict=True))
 
@@ -77,9 +75,9 @@ def any_nonzero(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._values() if tensor.is_sparse else dtensor.local_tensor(tensor)
+    return Tensor.sparse_values(tensor)() if tensor.is_sparse else dtensor.local_tensor(tensor)
 
 
 def write_count(tensor: torch.Tensor) -> int:
     """The number of writes in place, which tensors from inference mode do not keep."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else Tensor.version(tensor)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gradtap.internals import Mesh
 from gradtap.layout.axes import Axis, joint_size
 
 # Context parallelism leaves no mark on a model, so the name of a mesh's dimension is all that shows of it.
@@ -56,7 +57,7 @@ def samples_and_context(data: Sequence[Axis], mesh: Any, *sources: Any) -> tuple
 
 def root_of(mesh: Any) -> Any:
     """The mesh that this one was sliced or flattened from, where the release of torch tells."""
-    return mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else None
+    return find() if (find := Mesh.root(mesh)) else None
 
 
 def axes_of(mesh: Any) -> tuple[Axis, ...]:

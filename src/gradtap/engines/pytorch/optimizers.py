@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from gradtap import internals
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.errors import BadValueError
 
@@ -53,13 +54,13 @@ class Optimizers:
         return self._members[id(optimizer)][1]
 
     def _require_leaf(self, optimizer: Any) -> Optimizer:
-        if not isinstance(optimizer, Optimizer) or not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        if not isinstance(optimizer, Optimizer) or not internals.Optimizer.pre_hooks.is_on(optimizer):
             raise unsupported(
                 self._engine,
                 f"an optimizer of type {type(optimizer).__name__}",
                 "Pass the torch optimizers that the loop steps, and the model as its engine returned it.",
             )
-        if getattr(optimizer, "_overlap_with_ddp", False):
+        if internals.Redundancy.steps_in_backward(optimizer):
             setting = "ZeroRedundancyOptimizer with overlap_with_ddp=True, which steps during backward,"
             raise unsupported(self._engine, setting, "Pass overlap_with_ddp=False, and call step() after backward.")
         return optimizer

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap import internals
 from gradtap.engines.pytorch import dtensor, meshes
-from gradtap.engines.pytorch.ddp import Ddp, Replicate
+from gradtap.engines.pytorch.ddp import FLATTENED_DTENSOR, Ddp, Replicate
 from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2
 from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity
@@ -22,7 +23,7 @@ from gradtap.layout.names import Found, derives_from, find_parameters
 from gradtap.layout.placement import Placement
 
 # Marks that other engines leave on a parameter of which this rank has only a share.
-_FOREIGN_MARKS = ("ds_id", "_st_info", "_is_sharded", "_fsdp_flattened", "main_grad", "dist_layout")
+_FOREIGN_MARKS = ("ds_id", FLATTENED_DTENSOR, "_is_sharded", internals.Fsdp1.flattened.text, "main_grad", "dist_layout")
 
 
 class Unwrapped(Part):
@@ -71,11 +72,11 @@ def _wrappers(model: nn.Module, engine: Named) -> list[Part]:
     if sharded := [module for module in modules if derives_from(module, "FSDPModule")]:
         wrappers.append(Fsdp2(sharded, engine))
     flattened = [module for module in modules if derives_from(module, "FullyShardedDataParallel")]
-    if flattened and "_is_fsdp_managed_module" not in vars(model):
+    if flattened and internals.Fsdp1.manages_module.text not in vars(model):
         wrappers.append(Fsdp1(flattened, engine))
-    if not wrappers and any(getattr(module, "_is_fsdp_managed_module", False) for module in modules):
+    if not wrappers and any(map(internals.Fsdp1.manages_module, modules)):
         raise BadValueError("this module is part of a model under FSDP. Attach to the root, then use select(module).")
-    composable = sys.modules.get("torch.distributed._composable.replicate")
+    composable = sys.modules.get(internals.Replicate.places.partition(":")[0])
     for module in reversed(modules):
         if isinstance(module, nn.parallel.DistributedDataParallel):
             wrappers.append(Ddp.around(module, engine))
@@ -85,7 +86,7 @@ def _wrappers(model: nn.Module, engine: Named) -> list[Part]:
 
 
 def _real_parameters(wrappers: Sequence[Part], module: nn.Module) -> Mapping[str, torch.Tensor | None]:
-    shown: Mapping[str, torch.Tensor | None] = module._parameters
+    shown: Mapping[str, torch.Tensor | None] = internals.Module.parameters(module)
     for wrapper in wrappers:
         shown = wrapper.behind(module, shown)
     return shown

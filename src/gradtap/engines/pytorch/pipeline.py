@@ -17,6 +17,7 @@ from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.slots import TorchSlot
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError
+from gradtap.internals import Schedule
 from gradtap.layout.catalog import Slot
 from gradtap.layout.pieces import Pieces, Reduction
 
@@ -33,7 +34,7 @@ class PipelineEngine(TorchEngine):
         self.name = "PyTorch pipelining" + ("" if self.name == "PyTorch" else f" with {self.name}")
         if self._schedule is not None:
             changed: dict[str, Any] = {}
-            for owner in (self._schedule, *_stages(self._schedule)):
+            for owner in (self._schedule, *stages_of(self._schedule)):
                 changed |= settings.changed_attributes([owner], settings.arguments_of(type(owner)))
             settings.PIPELINE.review(self, changed)
         owners: dict[str, Slot] = {}
@@ -48,7 +49,7 @@ class PipelineEngine(TorchEngine):
 
     @classmethod
     def of_schedule(cls, schedule: Any, optimizer: Any) -> PipelineEngine:
-        return cls([((stage.stage_index,), stage.submod) for stage in _stages(schedule)], optimizer, schedule)
+        return cls([((stage.stage_index,), stage.submod) for stage in stages_of(schedule)], optimizer, schedule)
 
     @classmethod
     def of_chunks(cls, chunks: Sequence[nn.Module], optimizer: Any) -> PipelineEngine:
@@ -63,10 +64,10 @@ class PipelineEngine(TorchEngine):
             # Zero-bubble schedules assign what `torch.autograd.grad` returns, so that is all that shows of them.
             self.backward.on_first_offer = self.backward.begin
         else:
-            self.backward.fixed_count = int(self._schedule._n_microbatches)
+            self.backward.fixed_count = int(Schedule.micro_batches(self._schedule))
             self.hooks.wrap(self._schedule, "step", self._run)
-            if hasattr(self._schedule, "_initialize_pp_stages"):
-                self.hooks.wrap(self._schedule, "_initialize_pp_stages", self._infer_shapes)
+            if Schedule.infer_shapes.is_on(self._schedule):
+                self.hooks.wrap(self._schedule, Schedule.infer_shapes.text, self._infer_shapes)
 
     def parameters_changed(self) -> None:
         raise unsupported(self, "freezing or unfreezing parameters of a pipeline", "Detach, and attach again.")
@@ -90,7 +91,7 @@ class PipelineEngine(TorchEngine):
         return found
 
     def _micro_batch_divisor(self) -> int:
-        return int(self._schedule._n_microbatches) if getattr(self._schedule, "scale_grads", False) else 1
+        return int(Schedule.micro_batches(self._schedule)) if getattr(self._schedule, "scale_grads", False) else 1
 
     def _infer_shapes(self, initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The schedule's trial run is no micro-batch, although a loss that calls backward leaves gradients in it."""
@@ -101,7 +102,7 @@ class PipelineEngine(TorchEngine):
             self.backward.muted = muted
 
     def _run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._schedule._has_backward:  # The schedule is only evaluating.
+        if not Schedule.has_backward(self._schedule):  # The schedule is only evaluating.
             return step(*args, **kwargs)
 
         def run_schedule() -> Any:
@@ -114,18 +115,20 @@ class PipelineEngine(TorchEngine):
         return self.backward.run(run_schedule)
 
 
-def _stages(schedule: Any) -> list[Any]:
-    return getattr(schedule, "_stages", None) or [schedule._stage]
+def stages_of(schedule: Any) -> list[Any]:
+    return Schedule.stages(schedule) or [Schedule.stage(schedule)]
 
 
 def _schedule_of(chunks: Sequence[nn.Module]) -> Any:
     """The one schedule that trains these chunks, if it has been built. Only it can tell when backward is over."""
-    if (module := sys.modules.get("torch.distributed.pipelining.schedules")) is None:
+    if (module := sys.modules.get(Schedule.places)) is None:
         return None
 
     def trains_them(schedule: Any) -> bool:
-        built = "_stage" in vars(schedule) or "_stages" in vars(schedule)
-        return built and schedule._has_backward and {stage.submod for stage in _stages(schedule)} == set(chunks)
+        built = bool(Schedule.stage(schedule) or Schedule.stages(schedule))
+        return (
+            built and Schedule.has_backward(schedule) and {stage.submod for stage in stages_of(schedule)} == set(chunks)
+        )
 
-    found = live_instances(subclasses(module._PipelineSchedule), trains_them)
+    found = live_instances(subclasses(Schedule.base(module)), trains_them)
     return found[0] if len(found) == 1 else None

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from gradtap.engines.hooks import Hooks, WeakHook, is_wrapped, live_instances, subclasses
+from gradtap.engines.leaves import current_task
 from gradtap.engines.pytorch.optimizers import Optimizers, parameters_of
 from gradtap.errors import BadValueError
+from gradtap.internals import Scaler, leaves_of
 from gradtap.kernels.scales import scale_in
 
 
@@ -52,15 +53,15 @@ class Scaling:
         hooks.before(scaler, "update", self._remember)
         hooks.wrap(scaler, "unscale_", self._unscale)
         if sees_losses:
-            hooks.wrap(scaler, "scale", torch.compiler.disable(self._scale))
+            hooks.wrap(scaler, "scale", torch.compiler.disable(self._scale_loss))
         return True
 
     # Reading
 
     def loss_scale(self) -> float:
-        if self._scaler is None or self._scaler._scale is None or not self.is_applied:
+        if self._scaler is None or Scaler.scale(self._scaler) is None or not self.is_applied:
             return 1.0
-        return scale_in(self._before_update[0] if self._before_update else self._scaler._scale)
+        return scale_in(self._before_update[0] if self._before_update else Scaler.scale(self._scaler))
 
     def unscaled_parameters(self) -> set[int]:
         """The ids of the parameters whose gradients the scaler has divided by the scale."""
@@ -69,7 +70,7 @@ class Scaling:
 
     def unscaled_another(self) -> bool:
         """Whether it has unscaled the gradients of an optimizer that is not attached."""
-        states = self._scaler._per_optimizer_states if self._scaler else {}
+        states = Scaler.states(self._scaler) if self._scaler else {}
         own = set(map(id, self._optimizers))
         return any(state["stage"] is not OptState.READY for key, state in states.items() if key not in own)
 
@@ -97,8 +98,8 @@ class Scaling:
     def note_backward(self, *, first: bool) -> None:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
         self.is_applied = not self._is_probe() or (self.is_applied and not first)
-        self._probes += not self.is_applied and self._scaler._scale is not None
-        self._reached_in.discard(torch._C._current_graph_task_id())
+        self._probes += not self.is_applied and Scaler.scale(self._scaler) is not None
+        self._reached_in.discard(current_task())
         self._before_update = None
 
     def note_step(self) -> bool:
@@ -110,18 +111,18 @@ class Scaling:
     def _is_probe(self) -> bool:
         if self._scaler is None or not self._sees_losses:
             return False
-        return self._scaler._scale is None or (self._has_seen_loss and not self._reached_in)
+        return Scaler.scale(self._scaler) is None or (self._has_seen_loss and not self._reached_in)
 
-    def _scale(self, scale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _scale_loss(self, scale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         scaled = scale(*args, **kwargs)
-        for tensor in tree_leaves(scaled):
+        for tensor in leaves_of(scaled):
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                 self._has_seen_loss = True
                 tensor.register_hook(WeakHook(self._reached))
         return scaled
 
     def _reached(self, _: torch.Tensor) -> None:
-        self._reached_in.add(torch._C._current_graph_task_id())
+        self._reached_in.add(current_task())
 
     def _unscale(self, unscale: Callable[..., Any], optimizer: Any) -> Any:
         if not self._optimizers.leaves_of(optimizer):
@@ -130,10 +131,10 @@ class Scaling:
 
     def _remember(self) -> None:
         # After an attached optimizer's step nothing reads these gradients, so the usual loop is spared the copy.
-        states = self._scaler._per_optimizer_states
+        states = Scaler.states(self._scaler)
         stepped = any(id(one) in states and states[id(one)]["stage"] is OptState.STEPPED for one in self._optimizers)
-        if self._scaler._scale is not None and not stepped:
-            scale = self._before_update[0] if self._before_update else self._scaler._scale.clone()
+        if Scaler.scale(self._scaler) is not None and not stepped:
+            scale = self._before_update[0] if self._before_update else Scaler.scale(self._scaler).clone()
             self._before_update = scale, self.unscaled_parameters()
         self._strangers.clear()
         self._reached_in.clear()
@@ -147,28 +148,28 @@ class Scaling:
         """Have the scaler unscale by 1, which repeats its check for an overflow, over all ranks if it is sharded."""
         edited, self._edited = self._edited, False
         for optimizer in self._unscaled() if edited else ():
-            scaler, scale = self._scaler, self._scaler._scale
-            scaler._per_optimizer_states[id(optimizer)]["stage"] = OptState.READY
-            scaler._scale = torch.ones_like(scale)
+            scaler, scale = self._scaler, Scaler.scale(self._scaler)
+            Scaler.states(scaler)[id(optimizer)]["stage"] = OptState.READY
+            Scaler.scale.set(scaler, torch.ones_like(scale))
             try:
                 scaler.unscale_(optimizer)
             finally:
-                scaler._scale = scale
+                Scaler.scale.set(scaler, scale)
 
     def check_before_dropping(self) -> None:
         """`update` insists on a check for an overflow. The script may still call `unscale_`, so it is kept aside."""
         self.commit_edits()
         self._overflows.clear()
-        if self._scaler is not None and self._scaler._scale is not None:
+        if self._scaler is not None and Scaler.scale(self._scaler) is not None:
             unscaled = self.unscaled_parameters()
             for leaf in self._optimizers.leaves:
                 if unscaled.isdisjoint(map(id, parameters_of(leaf))):
                     self._scaler.unscale_(leaf)
-                    self._overflows[leaf] = self._scaler._per_optimizer_states.pop(id(leaf))["found_inf_per_device"]
+                    self._overflows[leaf] = Scaler.states(self._scaler).pop(id(leaf))["found_inf_per_device"]
 
     def pass_over(self, optimizer: object) -> None:
         """Leave the scaler as its `step` would have, in a step that is skipped."""
-        state = self._scaler._per_optimizer_states[id(optimizer)]
+        state = Scaler.states(self._scaler)[id(optimizer)]
         state["stage"] = OptState.STEPPED
         for leaf in self._optimizers.leaves_of(optimizer):
             for device, found in self._overflows.pop(leaf, {}).items():
@@ -176,14 +177,14 @@ class Scaling:
 
     def _unscaled(self) -> list[Any]:
         """The optimizers that the script has passed to `unscale_` or to `step`."""
-        if self._scaler is None or not (states := self._scaler._per_optimizer_states):
+        if self._scaler is None or not (states := Scaler.states(self._scaler)):
             return []
         known = [*self._optimizers, *self._strangers.values()]
         return [one for one in known if id(one) in states and states[id(one)]["stage"] is not OptState.READY]
 
 
 def _is_in_use(scaler: Any) -> bool:
-    return getattr(scaler, "_scale", None) is not None
+    return Scaler.scale(scaler) is not None
 
 
 def _is_at_large(scaler: Any) -> bool:

@@ -17,6 +17,7 @@ DDP = Settings(
     harmless="""
         device_id device_ids output_device dim broadcast_buffers forward_sync_buffers init_sync check_reduction
         bucket_cap_mb bucket_cap_mb_list batched_grad_copy skip_all_reduce_unused_params param_to_hook_all_reduce
+        lazy_bucket_allocation
     """,
     refused={
         "mixed_precision": ("DDP's own mixed precision", "Use torch.autocast."),
@@ -41,13 +42,14 @@ FSDP2 = Settings(
     "fully_shard",
     followed="""
         module mesh dp_mesh_dims shard replicate shard_placement_fn ignored_params reshard_after_forward
-        mp_policy param_dtype reduce_dtype offload_policy pin_memory
+        mp_policy param_dtype reduce_dtype offload_policy pin_memory param_dtype_override_fn
 
         set_requires_gradient_sync reduce_grads set_requires_all_reduce all_reduce_grads set_is_last_backward
         set_gradient_divide_factor gradient_divide_factor set_reduce_scatter_divide_factor reduce_scatter_divide_factor
         set_force_sum_reduction_for_comms force_sum_reduction_for_comms set_all_reduce_hook set_custom_reduce_scatter
         set_reshard_after_forward set_reshard_after_backward reshard_after_backward
         set_reduce_scatter_unused_params reduce_scatter_unused_params
+        set_manual_backward_finalization set_custom_all_reduce set_reduce_scatter_input_fn
     """,
     harmless="""
         output_dtype cast_forward_inputs
@@ -56,6 +58,7 @@ FSDP2 = Settings(
         set_unshard_in_backward unshard_in_backward unshard_async_op set_separate_reduce_scatter_group
         set_reduce_scatter_max_input_buffers reduce_scatter_max_input_buffers set_symm_mem_for_comm
         set_allocate_memory_from_process_group_for_comm allocate_memory_from_process_group
+        set_keep_unsharded_storage set_unshard_in_current_stream
     """,
 )
 
@@ -65,6 +68,7 @@ PIPELINE = Settings(
     harmless="""
         args_chunk_spec kwargs_chunk_spec output_merge_spec use_full_backward backward_requires_autograd defer_pp_recv
         device group get_mesh input_args output_args input_grads output_grads stage_module pipe_info
+        max_active_stages unshard_lookahead defer_reduce_grad_wait max_outstanding_sends
     """,
 )
 

@@ -18,6 +18,7 @@ from gradtap.engines.pytorch import dtensor, meshes
 from gradtap.engines.receiving import was_assigned
 from gradtap.engines.refusals import Named
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.internals import DTensor
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Found
@@ -33,6 +34,8 @@ class TorchSlot(Slot):
     data_dims: Collection[str] = field(default=(), init=False)
     """Where autograd's gradient is a DTensor on a mesh with the data-parallel dimensions: their names."""
     is_steady = True
+    owns_gradient = True
+    """False where the wrapper puts a new tensor into `.grad` for each step."""
     shows_assignments = True
     """Whether a change to `.grad` that no backward made can only be the user's."""
 
@@ -55,7 +58,7 @@ class TorchSlot(Slot):
 
     def open(self) -> None:
         if self.optimized.grad is None:
-            self.optimized.grad = torch.zeros_like(self.optimized)
+            self.optimized.grad = torch.zeros_like(self.optimized, dtype=getattr(self.optimized, "grad_dtype", None))
 
     def drop(self) -> None:
         self.optimized.grad = None
@@ -105,7 +108,7 @@ class DTensorSlot(TorchSlot):
         if not dtensor.is_dtensor(tensor):
             mend = "Wrap what you assign to .grad with DTensor.from_local."
             raise dtensor.refusal(f"a plain tensor as the gradient of the DTensor {self.names[0]!r}", mend)
-        if (layout := self.layouts.get(key := tensor._spec.placements)) is None:
+        if (layout := self.layouts.get(key := DTensor.spec(tensor).placements)) is None:
             layout = self.layouts[key] = self.layout(tensor)
         return layout.piece(tensor, scale)
 

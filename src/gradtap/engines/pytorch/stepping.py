@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from gradtap import cuda
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.base import Engine
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.engines.hooks import without_hooks
-from gradtap.engines.pytorch.optimizers import Optimizers
+from gradtap.engines.pytorch.optimizers import Optimizers, parameters_of
 from gradtap.engines.pytorch.scaler import Scaling
 
 
@@ -38,6 +39,7 @@ class Stepping:
         self._depth = 0
         """How many calls of a wrapper's or the scaler's `step` are under way. The step cannot end inside them."""
         self._counters: dict[Optimizer, list[Any]] = {}
+        self._hidden: dict[Optimizer, list[tuple[torch.Tensor, Any]]] = {}
         # As decorators, these would make `import gradtap` import the compiler.
         self._begin = torch.compiler.disable(self._begin_step)
         self._finish = torch.compiler.disable(self._finish_turn)
@@ -68,6 +70,25 @@ class Stepping:
 
     def step_ended(self) -> None:
         self._done.clear()
+        self._hidden.clear()
+
+    def hide_gradients(self, fixed: Collection[int]) -> None:
+        """For a skipped step. After an optimizer's turn, its parameters whose id is in `fixed` get theirs back, zeroed.
+
+        A CUDA graph goes on writing into the tensors that it has captured, whatever `.grad` has become.
+        """
+        for leaf in self._optimizers.leaves:
+            parameters = list(parameters_of(leaf))
+            self._hidden[leaf] = [(p, p.grad) for p in parameters if id(p) in fixed and _is_dense(p.grad)]
+            # Not every optimizer's `zero_grad` takes `set_to_none`: https://github.com/NVIDIA/apex/issues/1196
+            for parameter in parameters:
+                parameter.grad = None
+
+    def _give_back_gradients(self) -> None:
+        for leaf in self._done.intersection(self._hidden):
+            for parameter, gradient in self._hidden.pop(leaf):
+                with torch.inference_mode(gradient.is_inference()), torch.no_grad():
+                    parameter.grad = (gradient.detach() if gradient.grad_fn else gradient).zero_()
 
     def scaler_step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """The optimizer's own hooks would miss a step that the scaler leaves out for an overflow."""
@@ -154,6 +175,8 @@ class Stepping:
     def _begin_step(self) -> bool:
         """Begin the step, unless that has been done. False if it is to be skipped."""
         engine, listener = self._engine, self._engine.listener
+        if cuda.is_capturing():
+            return listener.begin_step()
         if listener.phase is not Phase.STEPPING and not inside_backward():
             engine.poll()
         if listener.phase in WITHOUT_GRADIENT and self._has_gradients():
@@ -166,6 +189,8 @@ class Stepping:
     def _finish_turn(self, leaves: list[Optimizer]) -> None:
         if self._engine.listener.phase is Phase.STEPPING:
             self._done.update(leaves)
+            if not self._depth:
+                self._give_back_gradients()
             if not self._depth and len(self._done) == len(self._optimizers.leaves):
                 self._engine.listener.end_step()
 
@@ -177,6 +202,10 @@ class Stepping:
         if self._engine.listener.phase not in WITHOUT_GRADIENT or leaf.state:
             return False
         return all(group.get("lr") == 0 for group in leaf.param_groups) and self._has_gradients()
+
+
+def _is_dense(gradient: torch.Tensor | None) -> bool:
+    return gradient is not None and not gradient.is_sparse
 
 
 def _closure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:

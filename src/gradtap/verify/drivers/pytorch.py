@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch._dynamo  # optimizers import it on first use, which takes seconds and would look like a hang
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,7 +17,10 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
+from gradtap.internals import Compiler, EarlyFsdp2
 from gradtap.verify.drivers.base import Driver, trainable
+
+Compiler.module()  # Optimizers import it on first use, which takes seconds and would look like a hang.
 
 
 class _Torch(Driver):
@@ -106,7 +108,7 @@ class Fsdp2(_Torch):
     def wrap(self, model: nn.Module) -> nn.Module:
         api: Any = fsdp
         if not hasattr(fsdp, "fully_shard"):  # torch 2.5
-            from torch.distributed._composable import fsdp as api
+            api = EarlyFsdp2.module()
         ranks, replicas = self.plan.ranks, self.plan.fsdp.get("replicas", 1)
         sizes = {"replicate": replicas, "shard": ranks // replicas} if replicas > 1 else {"shard": ranks}
         options = {
