@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 _thread = threading.local()
-_postponed: deque[Callable[[], object]] = deque()
 
 
 @contextlib.contextmanager
@@ -22,15 +20,3 @@ def forbidden() -> Iterator[None]:
 
 def is_forbidden() -> bool:
     return getattr(_thread, "is_forbidden", False)
-
-
-def postpone(action: Callable[[], object]) -> None:
-    """Leave something that waits to the next thread that has to wait anyway."""
-    _postponed.append(action)
-
-
-def catch_up() -> None:
-    """It never raises, since the ranks have just agreed to go on together."""
-    while _postponed:
-        with contextlib.suppress(Exception):
-            _postponed.popleft()()

@@ -1,4 +1,4 @@
-"""The Triton kernels. Triton lies in a folder of its own, so that all other tests run without it."""
+"""The Triton kernels. Triton comes with torch."""
 
 import os
 import subprocess
@@ -10,14 +10,11 @@ import pytest
 from tests.harness.ranks import GPU
 
 ROOT = Path(__file__).parents[2]
-TRITON = os.environ.get("GRADTAP_TEST_TRITON") or str(Path(sys.prefix).with_name("triton-3.8.0"))
 
 
 def run_checks(cache, *arguments, **variables):
     """Triton chooses between its compiler and its interpreter on import, so each takes a process."""
-    own = [] if GPU else [TRITON]  # A build of torch for CUDA brings the Triton that suits it.
-    path = os.pathsep.join([*own, *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | variables | {"PYTHONPATH": path, "TRITON_CACHE_DIR": str(cache)}
+    environment = os.environ | variables | {"TRITON_CACHE_DIR": str(cache)}
     command = [sys.executable, "-m", "tests.core.triton_checks", *arguments]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-4000:]

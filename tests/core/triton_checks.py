@@ -39,6 +39,9 @@ def check_figures():
     test_measure.check_figures([tensor.to(device()) for tensor in (*flat, *extreme, *least, *formats, *layouts)])
     assert measure.moments([draw(0)], device()).T.tolist() == [[0, 0, 0, 0, -math.inf, -math.inf]]
 
+    zero = torch._efficientzerotensor(5000, device=device())  # Autograd makes these, and their address is null.
+    assert measure.squares([flat[0].to(device()), zero], device()).tolist()[1] == 0 == zero.data_ptr()
+
     broken = draw(66_000)
     broken[[0, 5000, 65_999]] = torch.tensor([math.inf, math.nan, -math.inf], device=device())
     assert str(measure.moments([broken, broken[:5]], device())[:2].T.tolist()) == "[[nan, 3.0], [inf, 1.0]]"
@@ -109,7 +112,10 @@ def check_the_background():
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.0), torch.amp.GradScaler(device().type, init_scale=3.0)
     grads, launching, launch_table = gradtap.attach(model, optimizer, scaler=scaler), [], launch._Table.launch
 
+    has_logged = threading.Event()
+
     def noted(*arguments, **options):
+        assert has_logged.wait(60), "the first compilation may outlast the job, so the log must not wait for it"
         launching.append(threading.current_thread() is threading.main_thread())
         launch_table(*arguments, **options)
 
@@ -125,6 +131,11 @@ def check_the_background():
             scaler.update()
             optimizer.zero_grad()
             handle.remove()
+            assert Path(home, "gradients.jsonl").read_text().count("\n") == 2 + is_checked
+            has_logged.set()
+            for thread in threading.enumerate():
+                if "Triton" in thread.name:
+                    thread.join()
             assert set(launching) == {is_checked}
             launching.clear()
         _, first, second = map(json.loads, Path(home, "gradients.jsonl").read_text().splitlines())

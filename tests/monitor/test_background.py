@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import math
+import os
+import resource
 import signal
 import subprocess
 import sys
@@ -20,7 +22,7 @@ from torch.nn.utils import clip_grad_value_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtap
-from gradtap.comm import aside
+from gradtap.comm import tree
 from gradtap.comm.agreement import Channel
 from gradtap.monitor import deferred, measurement
 from gradtap.monitor.log import LogWriter, read_log
@@ -175,20 +177,30 @@ def test_ranks_with_uneven_inputs_are_never_paired_wrongly(tmp_path):
             assert list(record.norms) == pytest.approx(list(loop.norms[record.step].values()))
 
 
+@pytest.mark.parametrize("rank", [0, 1])
 @on_ranks(2)
-def test_without_connections_of_its_own_it_comes_to_the_foreground(tmp_path):
-    def refuse(*_):
-        raise RuntimeError("no interface")
-
-    aside.RanksAside.connect, loop = refuse, on_ddp()
+def test_a_rank_at_its_limit_of_open_files_stays_in_the_background(tmp_path, rank):
+    loop, files = on_ddp(), []
     handle = gradtap.watch(loop.grads, tmp_path, background=True)
+    loop.model(torch.randn(32, 4)).sum().backward()
+    if dist.get_rank() == rank:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+        with contextlib.suppress(OSError):
+            while True:
+                files.append(os.dup(0))
+    Channel.agree, append, has_room = None, LogWriter.append, threading.Event()
+    LogWriter.append = lambda *arguments: (has_room.wait(), append(*arguments))
     with told() as texts:
-        loop.train()
-        while not handle._gear.courier.is_broken:
+        loop.train(3)
+        while len(handle._gear.courier._ranks._tree._links if handle._gear.courier._ranks._tree else ()) == 0:
             time.sleep(0.01)
-        loop.train(2)
-    assert "leaves the background" in texts[0]
-    assert dist.get_rank() or logged_steps(tmp_path) == [1, 2]
+        assert isinstance(handle._gear.courier._ranks._tree._links[1 - dist.get_rank()], tree._StoreLink)
+        list(map(os.close, files))
+        has_room.set()
+        handle.remove()
+    dist.barrier()
+    norms = [math.hypot(*step.values()) for step in loop.norms]
+    assert texts == [] and [line["norm"] for line in strict_lines(tmp_path)[1:]] == pytest.approx(norms)
 
 
 @on_ranks(0)

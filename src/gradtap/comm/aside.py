@@ -1,16 +1,16 @@
 """The same ranks over connections of their own, for a thread that works beside the training.
 
-Nothing here can pair with a collective of the engine's, whatever the order. It uses gloo even under NCCL, since two
+Nothing here can pair with a collective of the engine's, whatever the order. It does not use NCCL, since two
 threads that launch NCCL kernels in different orders on different ranks can deadlock.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import json
 import operator
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,16 +18,13 @@ import torch.distributed as dist
 
 from gradtap.comm.ballots import Ballot, Verdict
 from gradtap.comm.ranks import Ranks
+from gradtap.comm.tree import Tree
 from gradtap.errors import RankMismatchError
-
-CONNECTING = timedelta(seconds=60)
-
-# A rank that dies closes its connections, so this only has to outlast whatever a living one may be doing.
-_PATIENCE = timedelta(days=1)
+from gradtap.internals import C10d
 
 
 class RanksAside(Ranks):
-    """Any thread may read its attributes. One thread alone calls `connect` and the rest.
+    """Any thread may read its attributes. One thread alone calls its methods.
 
     A ballot's `moment` is a JSON list, which grows from call to call. A rank may leave moments out.
     """
@@ -37,15 +34,17 @@ class RanksAside(Ranks):
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         super().__init__(group, device)
         self.device = device
-        self._store = dist.distributed_c10d._get_process_group_store(group) if group and self.has_peers else None
-        self._gloo: Any = None
+        self._store = C10d.store_of(C10d.module())(group) if group and self.has_peers else None
+        self._tree: Any = None
 
-    def connect(self, name: str) -> None:
+    def open(self, name: str) -> None:
         """`name` tells these connections from all others that the store has seen, and is alike on all ranks."""
         if self._store is not None:
-            # A client of the store serves one request at a time, and this one may have to wait.
-            store = self._store.clone() if hasattr(self._store, "clone") else self._store
-            self._gloo = dist.ProcessGroupGloo(dist.PrefixStore(name, store), self.rank, self.size, CONNECTING)
+            self._tree = Tree(dist.PrefixStore(name, self._store), self.rank, self.size)
+
+    def close(self) -> None:
+        if self._tree:
+            self._tree.close()
 
     def agree(self, ballot: Ballot, timeout: float) -> Verdict:
         """The ranks at the earliest moment give it up, and the others wait for their next call."""
@@ -66,21 +65,38 @@ class RanksAside(Ranks):
         joined = (functools.reduce(operator.or_, (int(mask, 16) for mask in some)) for some in zip(*masks, strict=True))
         return Verdict(list(map(hex, joined)))
 
+    def exchange(self, value: Any) -> list[Any]:
+        lines = json.dumps(value).encode()
+        return list(map(json.loads, (self._tree.combine(lines, _distinct) if self.has_peers else lines).splitlines()))
+
     def all_gather_(self, rows: torch.Tensor) -> None:
-        if self.has_peers:
-            options, host = dist.distributed_c10d.AllgatherOptions(), rows.cpu()
-            options.timeout = _PATIENCE
-            self._gloo.allgather([list(host.unbind())], [host[self.rank].clone()], options).wait()
-            rows.copy_(host)
+        rows[: self.rank].zero_()
+        rows[self.rank + 1 :].zero_()
+        self.sum(rows.view(-1).view(torch.uint8))
 
     def broadcast_(self, parts: Sequence[tuple[int, torch.Tensor]]) -> None:
         for owner, part in parts:
             part.copy_(self.sum(part if owner == self.rank else torch.zeros_like(part)))
 
     def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
-        if self.has_peers:
-            options, host = dist.AllreduceOptions(), tensor.cpu().contiguous()
-            options.reduceOp, options.timeout = op, _PATIENCE
-            self._gloo.allreduce([host], options).wait()
-            return tensor.copy_(host)
-        return tensor
+        if not self.has_peers or not tensor.numel():
+            return tensor
+
+        def unpacked(data: bytes) -> torch.Tensor:
+            return torch.frombuffer(bytearray(data), dtype=tensor.dtype)
+
+        def merge(parts: Sequence[bytes]) -> bytes:
+            return _packed(
+                functools.reduce(torch.add if op == dist.ReduceOp.SUM else torch.maximum, map(unpacked, parts))
+            )
+
+        return tensor.copy_(unpacked(self._tree.combine(_packed(tensor), merge)).view(tensor.shape))
+
+
+def _packed(tensor: torch.Tensor) -> bytes:
+    host = tensor.cpu().contiguous()
+    return ctypes.string_at(host.data_ptr(), host.nbytes)
+
+
+def _distinct(parts: Sequence[bytes]) -> bytes:
+    return b"\n".join(dict.fromkeys(line for part in parts for line in part.splitlines()))

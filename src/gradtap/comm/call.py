@@ -8,7 +8,7 @@ from types import TracebackType
 
 import torch
 
-from gradtap import errors, waiting
+from gradtap import errors
 from gradtap.comm.ballots import Ballot
 from gradtap.comm.clock import Clock
 from gradtap.comm.piggyback import Piggyback
@@ -112,7 +112,6 @@ class Call:
             if error is not None and not isinstance(error, GradtapError):
                 return  # the user's own exception matters more
             raise mismatch from error
-        waiting.catch_up()
         if error is not None:
             return
         if verdict.error:

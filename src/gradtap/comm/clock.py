@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from gradtap.internals import C10d
+
 
 class Time(NamedTuple):
     """A reading of one rank's clock."""
@@ -87,4 +89,4 @@ class Clock:
 
 def _collectives(group: Any) -> int:
     """The host counts a collective when it starts it, so this does not wait for a device."""
-    return int(group._get_sequence_number_for_group())
+    return int(C10d.count_collectives(group)())

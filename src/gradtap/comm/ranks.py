@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from gradtap.comm.agreement import Channel
 from gradtap.comm.ballots import Ballot, Verdict
+from gradtap.internals import C10d
 from gradtap.kernels.blocks import moved
 
 # Attachments on one group share its channel, so that calls on different models meet and are told apart.
@@ -43,7 +44,7 @@ class Ranks:
         if self.group is None or not self.has_peers:
             return Verdict(ballot.masks, error=ballot.error)
         if self.group not in _channels:
-            store = dist.distributed_c10d._get_process_group_store(self.group)
+            store = C10d.store_of(C10d.module())(self.group)
             _channels[self.group] = Channel(store, self.members[self.rank], self.members)
         return _channels[self.group].agree(ballot, timeout)
 
@@ -66,7 +67,8 @@ class Ranks:
     def broadcast_(self, parts: Sequence[tuple[int, torch.Tensor]]) -> None:
         """Send each tensor from the rank that it is paired with to all others. The transfers overlap."""
         if self.size > 1:
-            for work in [dist.broadcast(part, self.members[owner], self.group, async_op=True) for owner, part in parts]:
+            works = [dist.broadcast(part, self.members[owner], self.group, async_op=True) for owner, part in parts]
+            for work in filter(None, works):
                 work.wait()
 
     def exchange(self, value: Any) -> list[Any]:

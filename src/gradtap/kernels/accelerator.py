@@ -12,14 +12,19 @@ import torch
 from torch.linalg import vector_norm
 
 from gradtap import waiting
+from gradtap.internals import Torch
 from gradtap.kernels.blocks import Tensors, in_step, joined_blocks, moved, numbers_on
 from gradtap.kernels.totals import Totals
+
+LONGEST = 1 << 30
+"""The most elements of one tensor for `_foreach_norm`, which on CUDA fails past 2**31:
+https://github.com/pytorch/pytorch/issues/169930"""
 
 
 def squares(tensors: Tensors) -> torch.Tensor:
     """Of torch's reductions on a GPU, this one alone widens to fp64 as it reads. It takes dense tensors."""
-    if all(tensor.numel() and tensor.is_contiguous() for tensor in tensors):
-        return torch.stack(torch._foreach_norm(list(tensors), 2, torch.float64)).square_()[None]
+    if all(0 < tensor.numel() <= LONGEST and tensor.is_contiguous() for tensor in tensors):
+        return torch.stack(Torch.foreach_norm(torch)(list(tensors), 2, torch.float64)).square_()[None]
     totals = torch.zeros(len(tensors), dtype=torch.float64, device=tensors[0].device)
     parts, owners = [], []
     for at, tensor in enumerate(tensors):
@@ -27,8 +32,8 @@ def squares(tensors: Tensors) -> torch.Tensor:
             for (view,) in in_step(tensor) if tensor.numel() else ():
                 totals[at].add_(squares([view.contiguous()])[0, 0])
         elif tensor.numel():
-            parts.append(tensor)
-            owners.append(at)
+            parts += (some := tensor.view(-1).split(LONGEST))
+            owners += [at] * len(some)
     if parts:
         totals.index_add_(0, numbers_on(totals.device, owners, torch.int64), squares(parts)[0])
     return totals[None]

@@ -191,6 +191,8 @@ def scaled(view: torch.Tensor, factor: float, bank: int = 0) -> torch.Tensor:
 
 def moved(temporary: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`temporary.to(device)`, but from the host it does not wait for the work that is queued on the device."""
+    if temporary.is_cpu and device.type == "cuda":  # A copy from pageable memory may wait, even if it is told not to.
+        temporary = temporary.contiguous().pin_memory()
     return temporary.to(device, non_blocking=temporary.is_cpu)
 
 

@@ -13,6 +13,8 @@ from gradtap.kernels.blocks import HOST, Tensors, blocks, in_memory_order, in_st
 from gradtap.kernels.routes import Routes
 from gradtap.kernels.scales import any_unread, scales_on
 
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def histograms(tensors: Tensors, scales: Sequence[float], device: torch.device) -> torch.Tensor:
     """A column for each `tensor / scale`: the positive bins, the negative bins, the zeros, and what is not finite."""
@@ -61,9 +63,10 @@ def _edges(scale: float, dtype: torch.dtype, device: torch.device) -> torch.Tens
     """The least value in `dtype` of each bin, from the most negative bin to infinity. A search puts NaN after that."""
     powers = numbers_on(device, [0.0, *(2.0**power for power in range(LOWEST, HIGHEST + 1)), math.inf])
     exact = (powers * scales_on(device, [scale])).clamp_(min=math.ulp(0.0))
-    nearest, upwards = exact.to(dtype), torch.full_like(exact, math.inf, dtype=dtype)
-    positive = torch.where(nearest.double() < exact, nearest.nextafter(upwards), nearest)
-    return torch.cat([positive.flip(0).neg().nextafter(upwards), positive])
+    # Neighbouring positive values have neighbouring bits. CUDA has no `nextafter` for fp16 in torch 2.5.
+    nearest = exact.to(dtype)
+    bits = nearest.view(_INTEGERS[dtype.itemsize]) + (nearest.double() < exact)
+    return torch.cat([(bits - 1).view(dtype).flip(0).neg(), bits.view(dtype)])
 
 
 _kept_edges = functools.lru_cache(maxsize=16)(_edges)

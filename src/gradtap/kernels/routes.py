@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from gradtap.internals import Tensor
 from gradtap.kernels import fused
 from gradtap.kernels.blocks import Tensors, in_memory_order, moved, numbers_on
 
@@ -17,6 +18,7 @@ Route = Callable[..., torch.Tensor]
 
 _IS_ON_HOST = operator.attrgetter("is_cpu")
 _DTYPE, _DEVICE = operator.attrgetter("dtype"), operator.attrgetter("device")
+_IS_ZERO_TENSOR = Tensor.is_zero_tensor(torch.Tensor)
 _KIND = operator.attrgetter("device", "dtype", "__class__")
 
 
@@ -72,9 +74,11 @@ class Routes(NamedTuple):
 
 def _are_alike(tensors: Tensors) -> bool:
     """That is the rule, and far quicker to confirm than to find by grouping."""
-    views = type, _DTYPE, _DEVICE
+    views = type, _DTYPE, _DEVICE, _IS_ZERO_TENSOR
     return all(len(set(map(view, tensors))) == 1 for view in views) and all(map(torch.Tensor.is_contiguous, tensors))
 
 
 def _kinds(tensors: Tensors) -> Iterator[object]:
-    return zip(map(_KIND, tensors), map(torch.Tensor.is_contiguous, tensors), strict=True)
+    return zip(
+        map(_KIND, tensors), map(torch.Tensor.is_contiguous, tensors), map(_IS_ZERO_TENSOR, tensors), strict=True
+    )

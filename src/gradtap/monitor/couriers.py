@@ -31,8 +31,6 @@ MOST_WAITING = 512
 class Inline:
     """Does everything at once."""
 
-    is_broken = False
-
     def __init__(self, view: View) -> None:
         self._view = view
 
@@ -72,11 +70,6 @@ class Background(Inline):
         self._started: Thread | None = None
 
     @property
-    def is_broken(self) -> bool:  # type: ignore[override]
-        """Whether the ranks could not connect."""
-        return bool(self._started and self._started.unconnected)
-
-    @property
     def _thread(self) -> Thread:
         """It starts at the first step, by when the ranks have finished attaching."""
         if self._started is None:
@@ -109,10 +102,6 @@ class Background(Inline):
 
         def conclude() -> None:
             try:
-                if self._thread.unconnected:
-                    raise GradtapError(
-                        f"gloo cannot connect the ranks, so watch leaves the background: {self._thread.unconnected}"
-                    )
                 with call:
                     if failure:
                         raise failure

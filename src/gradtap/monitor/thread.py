@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+from gradtap import cuda
 from gradtap.comm.aside import RanksAside
 
 PATIENCE = 10.0
@@ -17,11 +18,10 @@ PATIENCE = 10.0
 
 
 class Thread:
-    """Connects the ranks, and then runs actions in the order in which they were put."""
+    """Runs actions in the order in which they were put."""
 
     def __init__(self, ranks: RanksAside, name: str) -> None:
         self.waiting: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.unconnected: Exception | None = None
         self._device, self._process, self._done = ranks.device, os.getpid(), 0
         self._thread = threading.Thread(target=self._serve, args=(ranks, name), name="gradtap watch", daemon=True)
         self._thread.start()
@@ -52,13 +52,10 @@ class Thread:
             self._thread.join(PATIENCE)
 
     def _serve(self, ranks: RanksAside, name: str) -> None:
-        try:
-            if self._device.type == "cuda":
-                torch.cuda.set_device(self._device)
-            ranks.connect(name)
-        except Exception as error:
-            self.unconnected = error
+        cuda.set_up_thread(self._device)
+        ranks.open(name)
         while action := self.waiting.get():
             with contextlib.suppress(Exception), torch.no_grad():  # Whatever one step meets, the next is served.
                 action()
             action, self._done = None, self._done + 1
+        ranks.close()

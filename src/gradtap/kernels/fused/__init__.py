@@ -11,14 +11,16 @@ import importlib
 import importlib.util
 import math
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from types import ModuleType
 
 import torch
 
-from gradtap import waiting
+from gradtap import cuda, waiting
 from gradtap.errors import GradtapWarning
+from gradtap.internals import Tensor
 from gradtap.kernels.blocks import HOST
 
 SWITCH = "GRADTAP_TRITON"
@@ -26,8 +28,8 @@ SWITCH = "GRADTAP_TRITON"
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-_passed: dict[tuple[str, torch.device, tuple[torch.dtype, ...]], bool | None] = {}
-"""None stands for a check that was postponed."""
+_Key = tuple[str, torch.device, tuple[torch.dtype, ...]]
+_passed: dict[_Key, bool] = {}
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
@@ -35,33 +37,43 @@ def is_on_gpu(tensor: torch.Tensor) -> bool:
 
 
 def may_serve(tensor: torch.Tensor) -> bool:
-    """Whether the kernels are meant for it. A subclass may have no memory of its own at its address."""
+    """Whether the kernels are meant for it. A subclass, or autograd's ZeroTensor, may have no memory at its address."""
     suits = is_on_gpu(tensor) and type(tensor) is torch.Tensor and tensor.dtype in _DTYPES
-    return suits and os.environ.get(SWITCH) != "0" and _is_installed()
+    return suits and not Tensor.is_zero_tensor(tensor)() and os.environ.get(SWITCH) != "0" and _is_installed()
 
 
 def has_passed(name: str, device: torch.device, dtypes: tuple[torch.dtype, ...], check: Callable[[], None]) -> bool:
     """Whether `check` has run and raised nothing. It runs once, and warns if it did."""
     key = name, device, dtypes
-    if waiting.is_forbidden():
-        if key not in _passed:
-            _passed[key] = None
-            waiting.postpone(functools.partial(has_passed, *key, check))
-    elif _passed.get(key) is None:
-        _passed[key] = False  # Another thread is not to check it too.
-        try:
-            check()
-            _passed[key] = True
-        except Exception as error:  # A compiler, a driver or a library may be missing, and each fails in its own way.
-            reason = " ".join(str(error).split())[-300:]
-            warnings.warn(
-                f"gradtap's Triton kernel for {name} of {dtypes[0]} is not used on {device} ({type(error).__name__}: "
-                f"{reason}). Torch's own operations give the figures instead, more slowly. Set {SWITCH}=0 to use them "
-                "from the start.",
-                GradtapWarning,
-                stacklevel=2,
-            )
-    return bool(_passed[key])
+    if key not in _passed:
+        _passed[key] = False
+        if waiting.is_forbidden():
+            # Compiling takes many seconds, in which the log must go on. No daemon, since an exit inside it can abort.
+            threading.Thread(target=_check_in_thread, args=(key, check), name="gradtap Triton check").start()
+        else:
+            _check(key, check)
+    return _passed[key]
+
+
+def _check_in_thread(key: _Key, check: Callable[[], None]) -> None:
+    cuda.set_up_thread(key[1])
+    _check(key, check)
+
+
+def _check(key: _Key, check: Callable[[], None]) -> None:
+    name, device, dtypes = key
+    try:
+        check()
+        _passed[key] = True
+    except Exception as error:  # A compiler, a driver or a library may be missing, and each fails in its own way.
+        reason = " ".join(str(error).split())[-300:]
+        warnings.warn(
+            f"gradtap's Triton kernel for {name} of {dtypes[0]} is not used on {device} ({type(error).__name__}: "
+            f"{reason}). Torch's own operations give the figures instead, more slowly. Set {SWITCH}=0 to use them "
+            "from the start.",
+            GradtapWarning,
+            stacklevel=2,
+        )
 
 
 def launchers() -> ModuleType:

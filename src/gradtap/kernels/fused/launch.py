@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from gradtap.kernels.bins import BINS
-from gradtap.kernels.blocks import Tensors
+from gradtap.kernels.blocks import Tensors, moved
 from gradtap.kernels.fused import programs
 from gradtap.kernels.scales import scales_on
 
@@ -83,9 +83,7 @@ class _Table:
         sizes, chunk = list(map(torch.Tensor.numel, tensors)), programs.CHUNK.value
         *firsts, self.programs = itertools.accumulate(shares or [-(-size // chunk) for size in sizes], initial=0)
         numbers = array.array("q", [*firsts, *map(torch.Tensor.data_ptr, tensors), *sizes, *itertools.chain(*rows)])
-        self._numbers = torch.frombuffer(numbers, dtype=torch.int64)
-        if self.device.type == "cuda":  # From memory that is not pinned, a long copy would make the host wait.
-            self._numbers = self._numbers.pin_memory().to(self.device, non_blocking=True)
+        self._numbers = moved(torch.frombuffer(numbers, dtype=torch.int64), self.device)
 
     def launch(self, kernel: Any, *arguments: object, grid: int = 0) -> None:
         on_gpu = self.device.type == "cuda"

@@ -21,7 +21,7 @@ COLUMNS, ROWS = tl.constexpr(256), tl.constexpr(8)
 
 LOWEST, BINS, SLOTS = tl.constexpr(bins.LOWEST), tl.constexpr(bins.BINS), tl.constexpr(128)
 GAMMA, FIRST, SECOND = (tl.constexpr(number % 2**64) for number in positions.SPLITMIX)
-INFINITY = tl.constexpr(float("inf"))
+INFINITY, TINY = tl.constexpr(float("inf")), tl.constexpr(1e-30)
 
 # Triton would compile again for a number that is 1 or a multiple of 16, and that variant would not have been checked.
 kernel = triton.jit(do_not_specialize=["count"])
@@ -83,43 +83,73 @@ def _widened(values):
 
 
 @triton.jit
+def _zeros(dtype: tl.constexpr):
+    """A sum for each lane, in the dtype of `_read`. A lane gets 64 values of a chunk, too few to lose digits."""
+    return tl.full([LANES], 0, tl.float64 if dtype == tl.float64 else tl.float32)
+
+
+@triton.jit
 def _put(partial, row, value):
     tl.store(partial + row * tl.num_programs(0) + tl.program_id(0), value.to(tl.float64))
+
+
+@triton.jit
+def _sums_in_fp64(pointer, length, head):
+    """Of the squares and of the values. Most GPUs are far slower in fp64, so this is the exception."""
+    squared, total = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
+    for at in range(0, length, STEP):
+        wide = _read(pointer, length, head, at).to(tl.float64)
+        squared += tl.sum(wide * wide, 0)
+        total += tl.sum(wide, 0)
+    return tl.sum(squared), tl.sum(total)
+
+
+@triton.jit
+def _has_left_fp32(squares, length, nonzero):
+    """Whether a chunk's squares have overflowed, or are so small that underflow may matter."""
+    return ((squares < INFINITY) == 0) | ((squares < length * TINY) & (nonzero > 0))
 
 
 @kernel
 def squares(table, count, partial, dtype: tl.constexpr):
     _, _, pointer, length, head = _chunk(table, count, dtype)
-    squared = tl.full([LANES], 0, tl.float64)
+    squared, nonzero = _zeros(dtype), tl.full([LANES], 0, tl.int32)
     for at in range(0, length, STEP):
-        values = _read(pointer, length, head, at).to(tl.float64)
+        values = _read(pointer, length, head, at)
         squared += tl.sum(values * values, 0)
-    _put(partial, 0, tl.sum(squared))
+        nonzero += tl.sum((values != 0).to(tl.int32), 0)
+    squares_of_all = tl.sum(squared.to(tl.float64))
+    if _has_left_fp32(squares_of_all, length, tl.sum(nonzero)):
+        squares_of_all, _total = _sums_in_fp64(pointer, length, head)
+    _put(partial, 0, squares_of_all)
 
 
 @kernel
 def moments(table, count, partial, dtype: tl.constexpr):
     _, _, pointer, length, head = _chunk(table, count, dtype)
-    squared, total = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
+    squared, total = _zeros(dtype), _zeros(dtype)
     nonzero = tl.full([LANES], 0, tl.int32)
     first = _widened(tl.load(pointer))
     high, low = tl.broadcast_to(first, [LANES]), tl.broadcast_to(first, [LANES])
     for at in range(0, length, STEP):
         values = _read(pointer, length, head, at)
-        wide = values.to(tl.float64)
-        squared += tl.sum(wide * wide, 0)
-        total += tl.sum(wide, 0)
+        squared += tl.sum(values * values, 0)
+        total += tl.sum(values, 0)
         nonzero += tl.sum((values != 0).to(tl.int32), 0)
         if at + STEP > length:
             values = tl.where(at + _offsets() < length, values, first)
         high, low = tl.maximum(high, tl.max(values, 0)), tl.minimum(low, tl.min(values, 0))
-    squares_of_all, nonfinite = tl.sum(squared), length * 0
+    squares_of_all, sum_of_all, nonfinite = tl.sum(squared.to(tl.float64)), tl.sum(total.to(tl.float64)), length * 0
+    # Beside a large mean, the spread is a small difference of the two sums, and needs their fp64 digits.
+    is_off_centre = sum_of_all * sum_of_all > squares_of_all * length / 4
+    if _has_left_fp32(squares_of_all, length, tl.sum(nonzero)) | is_off_centre:
+        squares_of_all, sum_of_all = _sums_in_fp64(pointer, length, head)
     if (squares_of_all < INFINITY) == 0:  # This is rare, so only such a chunk is read again for the count.
         for at in range(0, length, STEP):
             nonfinite += STEP - tl.sum((tl.abs(_read(pointer, length, head, at)) < INFINITY).to(tl.int32))
     _put(partial, 0, squares_of_all)
     _put(partial, 1, nonfinite)
-    _put(partial, 2, tl.sum(total))
+    _put(partial, 2, sum_of_all)
     _put(partial, 3, length - tl.sum(nonzero))
     _put(partial, 4, tl.max(high))
     _put(partial, 5, -tl.min(low))
