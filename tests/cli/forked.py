@@ -10,9 +10,11 @@ import torch.distributed as dist
 
 from gradtap import cli
 from gradtap.cli import check_script
-from gradtap.inject import process, trial
+from gradtap.inject import launchers, presence, trial
 from gradtap.inject.supervision import read_trial
 from tests.harness.ranks import run_on_ranks
+
+_launches = []
 
 
 class Halted(BaseException):
@@ -24,11 +26,14 @@ def halt():
 
 
 def become_worker(orders, folder):
-    os.environ.update(orders.environment(folder))
-    sys.path.insert(0, str(process.STARTUP))
+    """Each rank stands in for the command too, for as long as it lives."""
+    _launches.append(launchers.launching(["python"], orders, folder))
+    os.environ.update(_launches[-1].__enter__().environment)
+    sys.path.insert(0, str(launchers.STARTUP))
     sys.modules.pop("sitecustomize", None)
     importlib.import_module("sitecustomize")
     trial.halt = halt
+    presence.mark()
 
 
 def checked(script, ranks=2, *, against=None, flags=()):

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib
 import json
 import os
 import signal
@@ -20,9 +19,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from examples import muon_fsdp2
 from gradtap import cli
-from gradtap.inject import known, process, worker
+from gradtap.inject import client, known
+from gradtap.inject.orders import Orders
 from gradtap.monitor.log import read_log
 from gradtap.monitor.report.summary import summarise
+from tests.cli.forked import become_worker
 from tests.harness import ranks as harness
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks
@@ -47,7 +48,7 @@ def run_on_ranks(body, ranks):
 
 
 def logged_norms(directory):
-    if worker.DIRECTORY in os.environ:
+    if any(map(client.is_ours, os.environ)):
         exit_as_worker()
     return scripts.logged_norms(directory)
 
@@ -110,10 +111,8 @@ def test_an_unchanged_script_logs_the_norms_of_one_process(launcher, tmp_path, m
 
 
 def start_as_worker(directory, every=1):
-    os.environ.update({worker.DIRECTORY: str(directory), worker.EVERY: str(every)})
-    sys.path.insert(0, str(process.STARTUP))
-    sys.modules.pop("sitecustomize", None)
-    importlib.import_module("sitecustomize")
+    (notes := directory.parent / f"{directory.name}-notes").mkdir(parents=True, exist_ok=True)
+    become_worker(Orders(str(directory), every), notes)
 
 
 def test_a_loop_with_fsdp2_that_first_creates_the_optimizers_state(tmp_path):
@@ -266,7 +265,7 @@ def test_what_cannot_be_watched_trains_all_the_same(tmp_path, capfd):
 
 def test_a_log_that_cannot_be_written_stops_nothing_even_if_warnings_are_errors(tmp_path, capfd):
     def body():
-        start_as_worker(tmp_path / "file" / "run")
+        become_worker(Orders(str(tmp_path / "file" / "run")), tmp_path)
         (tmp_path / "file").touch()
         warnings.simplefilter("error")
         model = Model()

@@ -11,6 +11,7 @@ from pathlib import Path
 from gradtap.cli import values
 from gradtap.errors import BadValueError
 from gradtap.inject import notes
+from gradtap.inject.launchers import launching
 from gradtap.inject.orders import Orders
 from gradtap.inject.process import run_to_end
 from gradtap.inject.supervision import NOTHING_TRAINED
@@ -42,7 +43,8 @@ def main(arguments: argparse.Namespace) -> int:
     orders = _orders(arguments)
     with tempfile.TemporaryDirectory(prefix="gradtap-run-", ignore_cleanup_errors=True) as folder:
         try:
-            status = run_to_end(command, orders.environment(Path(folder)))
+            with launching(command, orders, Path(folder)) as launch:
+                status = run_to_end(launch.command, launch.environment)
         except OSError as error:
             _say(f"cannot start {command[0]!r}: {error.strerror}.")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE

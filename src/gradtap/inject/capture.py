@@ -5,14 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
-from gradtap.engines.events import Phase
 from gradtap.monitor.meter import Meter
 from gradtap.step.callbacks import Handle
 from gradtap.step.keep import Kept
@@ -21,14 +19,6 @@ from gradtap.step.tap import Tap
 T = TypeVar("T")
 
 _DIGITS = (*range(1, 11), 1.5, 2.5)
-
-_captures: weakref.WeakSet[Capture[Any]] = weakref.WeakSet()
-
-
-def clipping_begins() -> None:
-    """The script is calling one of the functions that are known to clip."""
-    for capture in list(_captures):
-        capture.take_now()
 
 
 @dataclasses.dataclass
@@ -53,15 +43,14 @@ class Capture(Generic[T]):
         self._taken: T | None = None
         self.handle = Handle(
             (tap.callbacks.settled, self._backward_ended),
+            (tap.callbacks.clipping, self._clipping_begins),
             (tap.callbacks.announced, self._meter.step_announced),
             (tap.callbacks.before_step, self._before_step),
         )
-        _captures.add(self)
+        tap.observe_clipping()
 
-    def take_now(self) -> None:
-        tap = self._tap
-        is_on = self.handle in tap.callbacks.before_step and tap.is_bound
-        if self._taken is None and is_on and tap.lifecycle.phase is Phase.GRADIENT:
+    def _clipping_begins(self) -> None:
+        if self._taken is None:
             with contextlib.suppress(Exception):  # The same fault will be met at the step.
                 self._taken = self._take()
 

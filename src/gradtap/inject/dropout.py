@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap.internals import Torch
+
 _FUNCTIONS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 _done: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -32,7 +34,7 @@ def turn_off(module: nn.Module, *_: object) -> None:
 def _turn_off_functions() -> None:
     """`torch.nn.functional` looks these up at each call, so it does not matter how a script has imported its own."""
     for name in (name + suffix for name in _FUNCTIONS for suffix in ("", "_")):
-        for home in (torch, torch._VF):
+        for home in (torch, Torch.functions(torch)):
             setattr(home, name, lambda input, *_, **__: input)
     attention = nn.functional.scaled_dot_product_attention
 

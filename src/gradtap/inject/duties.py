@@ -11,7 +11,7 @@ from torch import nn
 from gradtap.api.attach import confirm
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
-from gradtap.inject import capture, notes, trial
+from gradtap.inject import capture, notes, presence, trial
 from gradtap.inject.orders import Orders
 from gradtap.inject.recording import Recorder
 from gradtap.monitor.watcher import watch
@@ -55,7 +55,7 @@ def take_on(tap: Tap, *, confirmed: bool = True) -> None:
     if orders.save:
         _save(tap, model, orders)
     if orders.record and model.number == 1:
-        Recorder(tap, orders, notes.path_of(notes.RECORDING))
+        Recorder(tap, orders)
     if orders.watch:
         watch(Gradients(tap), model.folder(orders.watch), orders.every, background=True)
     if orders.audit:
@@ -113,6 +113,7 @@ def _confirm(tap: Tap, model: _Model, handle: Handle) -> None:
     """At the first step the ranks are together, and can finish attaching."""
     handle.remove()
     with notes.excused():
+        presence.require_all()
         confirm(tap)
         _announce(tap, model)
         return

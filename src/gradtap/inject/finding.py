@@ -9,8 +9,10 @@ from typing import Any
 from torch import nn
 
 from gradtap.engines.detect import WRAPPERS
+from gradtap.engines.pytorch.fsdp2 import sharded_parameters
 from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.errors import UnsupportedError
+from gradtap.internals import Module
 from gradtap.layout.names import derives_from
 from gradtap.text import listed
 from gradtap.verify.comparison import Finding
@@ -21,7 +23,7 @@ def model_of(optimizer: Any) -> nn.Module:
     stepped = set(map(id, parameters_of(optimizer)))
 
     def rank(module: nn.Module) -> tuple[int, bool, int]:
-        held = sum(id(parameter) in stepped for parameter in module.parameters())
+        held = sum(parameter in stepped for parameter in _parameter_ids(module))
         return held, derives_from(module, *WRAPPERS, "FSDPModule"), len(list(module.modules()))
 
     model = max(_modules(), key=rank, default=None)
@@ -32,7 +34,7 @@ def model_of(optimizer: Any) -> nn.Module:
 
 def optimizers_of(model: nn.Module, optimizers: Sequence[Any]) -> list[Any]:
     """Those of the optimizers that hold some of the model's parameters."""
-    own = set(map(id, model.parameters()))
+    own = _parameter_ids(model)
     return [optimizer for optimizer in optimizers if not own.isdisjoint(map(id, parameters_of(optimizer)))]
 
 
@@ -44,7 +46,7 @@ def outermost(optimizers: Sequence[Any]) -> list[Any]:
 
 def count_outside(model: nn.Module, optimizers: Sequence[Any]) -> int:
     stepped = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
-    return len(stepped.difference(map(id, model.parameters())))
+    return len(stepped - _parameter_ids(model))
 
 
 def megatron_optimizer(made: Sequence[Any]) -> Any:
@@ -73,6 +75,13 @@ def unstepped(optimizer: Any, optimizers: Sequence[Any]) -> Finding | None:
     return Finding("zero", message, names, step=0)
 
 
+def _parameter_ids(module: nn.Module) -> set[int]:
+    """Between a forward and the reduction, FSDP2's modules show gathered copies in place of what is stepped."""
+    return set(map(id, [*module.parameters(), *sharded_parameters(module)]))
+
+
 def _modules() -> list[nn.Module]:
     gc.collect()
-    return [found for found in gc.get_objects() if issubclass(type(found), nn.Module) and "_modules" in vars(found)]
+    return [
+        found for found in gc.get_objects() if issubclass(type(found), nn.Module) and Module.modules.text in vars(found)
+    ]

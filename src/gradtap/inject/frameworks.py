@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from gradtap.api.attach import connect, link_of
-from gradtap.inject import finding, known, notes
+from gradtap.engines.pytorch.pipeline import stages_of
+from gradtap.inject import finding, known, notes, presence
+from gradtap.internals import Schedule
 from gradtap.step.tap import Tap
 from gradtap.trainers import link_for
 from gradtap.trainers.fabric import follow_direct_steps
@@ -32,6 +34,7 @@ def trainer_starts(trainer: Any, *_: object, **__: object) -> None:
         if theirs:
             bind()
         with notes.excused():
+            presence.require_all()
             if not theirs:
                 bind()
             known.take_on(tap)
@@ -85,15 +88,16 @@ def megatron_forward(chunk: Any, *_: object, **__: object) -> None:
 
 
 def schedule_steps(schedule: Any, *_: object, **__: object) -> None:
-    if schedule in known.seen or not schedule._has_backward:
+    if schedule in known.seen or not Schedule.has_backward(schedule):
         return
-    modules = nn.ModuleList(stage.submod for stage in getattr(schedule, "_stages", None) or [schedule._stage])
+    modules = nn.ModuleList(stage.submod for stage in stages_of(schedule))
     optimizers = finding.optimizers_of(modules, list(known.optimizers.values()))
     known.seen.update([schedule, *optimizers])
     _connect(schedule, finding.outermost(optimizers))
 
 
 def _connect(model: Any, optimizer: Any) -> Tap:
+    presence.require_all()
     known.take_on(tap := connect(Tap(known.TIMEOUT), model, optimizer))
     known.seen.update(filter(None, tap.engine.torch_optimizers()))
     return tap

@@ -19,6 +19,7 @@ from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.errors import UnsupportedError
 from gradtap.inject import duties, finding, known, notes, trial
+from gradtap.internals import Checkpoint
 from gradtap.layout.names import derives_from
 from gradtap.step.tap import Tap
 
@@ -176,4 +177,4 @@ def _is_creating_state() -> bool:
     https://github.com/pytorch/pytorch/issues/164929 and https://github.com/deepspeedai/DeepSpeed/pull/5104
     """
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-    return not callers.isdisjoint({"_init_optim_state", "initialize_optimizer_states"})
+    return not callers.isdisjoint({Checkpoint.create_state.text, "initialize_optimizer_states"})

@@ -1,4 +1,4 @@
-"""How a worker reports: on stderr to the user, and through files to the command that started it."""
+"""How a worker reports: on stderr to the user, and in notes to the command that started it."""
 
 from __future__ import annotations
 
@@ -11,37 +11,41 @@ from pathlib import Path
 import torch.distributed as dist
 
 from gradtap.errors import GradtapError
-from gradtap.inject.orders import NOTES, Orders
+from gradtap.inject import client
+from gradtap.inject.orders import Orders
 
 ATTACHED = "attached"
 FAILED = "failed"
-"""Holds the first reason why attaching failed."""
+"""Holds a worker's first reason why attaching failed."""
 FINDINGS = "findings"
 """Is there if the audit has found something."""
-RESULT = "result.json"
+PROGRESS, RESULT = "progress.json", "result.json"
+"""A trial's state after each step, and after its last."""
 RECORDING = "recording"
 CRASHES = "crash-*"
 """The start-up module writes one for each process that ends with an exception. Their names sort by time."""
 
+# Each launcher's name for a worker's number on its host. An inner launcher's comes first, since it inherits the others.
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
+
 _complained: set[str] = set()
 
 
-def path_of(name: str) -> Path:
-    return Path(os.environ[NOTES], name)
-
-
 def note(name: str, text: str = "") -> None:
-    """The file appears whole, or not at all."""
-    with contextlib.suppress(OSError, KeyError):  # On another node, the directory is not there.
-        partial = path_of(f"{name}.{os.getpid()}")
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(path_of(name))
+    if command := client.command():
+        command.send(name, text.encode(errors="replace"))
+
+
+def send_file(name: str, path: Path) -> None:
+    if command := client.command():
+        with path.open("rb") as file:
+            command.send(name, file)
 
 
 def speaks() -> bool:
-    """One process on each node does."""
+    """One process on each host does."""
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-    return rank == 0 or os.environ.get("LOCAL_RANK") == "0"
+    return rank == 0 or next(filter(None, map(os.environ.get, _LOCAL_RANKS)), "") == "0"
 
 
 def say(message: str) -> None:
@@ -66,7 +70,7 @@ def excused() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if NOTES in os.environ and not path_of(FAILED).exists():
+        if not _complained:
             note(FAILED, reason_of(error))
         consequence = "cannot attach" if Orders.received().trial else "not watching, and training goes on"
         complain(f"{consequence}: {reason_of(error)}")

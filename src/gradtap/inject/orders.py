@@ -2,16 +2,9 @@
 
 from __future__ import annotations
 
-import json
-import os
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from gradtap.inject.process import STARTUP
-
-# DeepSpeed's launcher takes the variables that begin with PYTHON along to other nodes.
-DIRECTORY, EVERY, NOTES = "PYTHON_GRADTAP_WATCH", "PYTHON_GRADTAP_EVERY", "PYTHON_GRADTAP_NOTES"
-OTHERS = "PYTHON_GRADTAP_ORDERS"
+from gradtap.inject import client
 
 
 @dataclass(frozen=True)
@@ -37,17 +30,7 @@ class Orders:
         """Whether the first forward must be seen already."""
         return self.audit or bool(self.save)
 
-    def environment(self, notes: Path) -> dict[str, str]:
-        """Ours, with these orders in place of any that it has."""
-        others = {name: value for name, value in asdict(self).items() if name not in ("watch", "every")}
-        found = {name: value for name, value in os.environ.items() if name not in (DIRECTORY, OTHERS)}
-        found |= {DIRECTORY: self.watch} if self.watch else {}
-        # Launchers pass variables through shells, which would take the quotes out of plain JSON.
-        found |= {OTHERS: json.dumps(others).encode().hex()} if self.attach_early else {}
-        path = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
-        return found | {"PYTHONPATH": path, EVERY: str(self.every), NOTES: str(notes)}
-
     @classmethod
     def received(cls) -> Orders:
-        others = json.loads(bytes.fromhex(os.environ[OTHERS])) if OTHERS in os.environ else {}
-        return cls(os.environ.get(DIRECTORY, ""), int(os.environ.get(EVERY, "1")), **others)
+        command = client.command()
+        return cls(**command.orders) if command else cls()

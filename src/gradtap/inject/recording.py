@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from gradtap.inject import calls, capture
+from gradtap.inject import calls, capture, notes
 from gradtap.inject.orders import Orders
+from gradtap.internals import BatchNorm
 from gradtap.layout.axes import joint_size
 from gradtap.layout.catalog import Entry
 from gradtap.step.keep import Kept
@@ -37,8 +39,8 @@ class _Taken(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, tap: Tap, orders: Orders, directory: Path) -> None:
-        self._tap, self._orders, self._directory = tap, orders, directory
+    def __init__(self, tap: Tap, orders: Orders) -> None:
+        self._tap, self._orders = tap, orders
         self._count = 0
         capture.Capture(tap, self._take, self._write)
 
@@ -81,10 +83,14 @@ class Recorder:
             is_scaled=captured.is_scaled,
             mixes_samples=mixes_samples,
         )
-        if isinstance(values, Kept):
-            capture.save(tap, values, divisor, step_path(self._directory, number))
-        if ranks.rank == 0:
-            recorded.write(self._directory, number)
+        with tempfile.TemporaryDirectory(prefix="gradtap-check-") as folder:
+            if isinstance(values, Kept):
+                capture.save(tap, values, divisor, step_path(Path(folder), number))
+            if ranks.rank == 0:
+                recorded.write(Path(folder), number)
+            with tap.call("sending a step's record"):  # No rank may report the trial's end before it has arrived.
+                for path in Path(folder).iterdir():
+                    notes.send_file(f"{notes.RECORDING}/{path.name}", path)
         if number in self._orders.skip:
             tap.lifecycle.skip_step()
 
@@ -99,7 +105,7 @@ class Recorder:
         modules = (
             module for chunk in self._tap.engine.modules or [self._tap.engine.model] for module in chunk.modules()
         )
-        return any(isinstance(one, nn.modules.batchnorm._BatchNorm) and one.training for one in modules)
+        return any(isinstance(one, BatchNorm.base(nn.modules.batchnorm)) and one.training for one in modules)
 
 
 def _matmul_dtype(device: torch.device) -> torch.dtype:

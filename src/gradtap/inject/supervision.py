@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -12,10 +11,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gradtap.inject import notes
-from gradtap.inject.orders import NOTES, Orders
+from gradtap.inject.ending import end_job
+from gradtap.inject.launchers import launching
+from gradtap.inject.orders import Orders
 from gradtap.inject.trial import SPARE_STEPS
 from gradtap.text import plural
 from gradtap.verify.comparison import Finding
@@ -45,28 +45,30 @@ class Trial:
 
 def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float) -> Trial:
     """`folder` is for the workers' notes. The job's output goes to stderr, which leaves stdout to the verdict."""
-    try:
-        job = subprocess.Popen(
-            command,
-            env={"PYTHONUNBUFFERED": "1", **orders.environment(folder)},
-            stdin=subprocess.DEVNULL,
-            stdout=_STDERR,
-            start_new_session=True,
-        )
-    except OSError as error:
-        return Trial(error=f"cannot start {command[0]!r}: {error.strerror}.")
-    try:
-        with _exiting_on(signal.SIGTERM, signal.SIGHUP):
-            status = _wait(job, folder, timeout)
-    finally:
-        _end(job, folder)
+    with launching(command, orders, folder) as launch:
+        try:
+            job = subprocess.Popen(
+                launch.command,
+                env={"PYTHONUNBUFFERED": "1", **launch.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return Trial(error=f"cannot start {command[0]!r}: {error.strerror}.")
+        try:
+            with _exiting_on(signal.SIGTERM, signal.SIGHUP):
+                status = _wait(job, folder, timeout)
+        finally:
+            end_job(job, launch.variable)
     return read_trial(folder, orders, status, timeout)
 
 
 def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float) -> Trial:
     """`status` is None if the job did not end by itself."""
-    result = _result(folder)
-    is_done = result.pop("done", False)
+    is_done = (folder / notes.RESULT).exists()
+    path = folder / (notes.RESULT if is_done else notes.PROGRESS)
+    result = json.loads(path.read_text("utf-8")) if path.exists() else {}
     result["findings"] = [Finding(**finding) for finding in result.get("findings", ())]
     trial = Trial(**result)
     refusal = (folder / notes.FAILED).read_text("utf-8") if (folder / notes.FAILED).exists() else ""
@@ -92,18 +94,13 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
     return trial
 
 
-def _result(folder: Path) -> dict[str, Any]:
-    path = folder / notes.RESULT
-    return dict(json.loads(path.read_text("utf-8"))) if path.exists() else {}
-
-
 def _wait(job: subprocess.Popen[bytes], folder: Path, timeout: float) -> int | None:
     """Every note that a worker writes is progress."""
     last_change, deadline = None, 0.0
     while (status := job.poll()) is None:
         if (change := folder.stat().st_mtime_ns) != last_change:
             last_change, deadline = change, time.monotonic() + timeout
-        if _result(folder).get("done") or time.monotonic() > deadline:
+        if (folder / notes.RESULT).exists() or time.monotonic() > deadline:
             break
         time.sleep(_POLL)
     return status
@@ -117,39 +114,3 @@ def _exiting_on(*numbers: signal.Signals) -> Iterator[None]:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
         yield
-
-
-def _end(job: subprocess.Popen[bytes], folder: Path) -> None:
-    """SIGTERM would make many scripts save a checkpoint. All are stopped first, or a launcher might restart some."""
-    stopped: set[int] = set()
-    while found := _processes_of(job, folder) - stopped:
-        stopped |= found
-        _send(found, signal.SIGSTOP)
-    _send(stopped, signal.SIGKILL)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(job.pid, signal.SIGKILL)
-    job.wait()
-    deadline = time.monotonic() + 10  # The next command may need their ports and their GPUs.
-    while _processes_of(job, folder) and time.monotonic() < deadline:
-        time.sleep(_POLL)
-
-
-def _send(processes: set[int], number: signal.Signals) -> None:
-    for process in processes:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(process, number)
-
-
-def _processes_of(job: subprocess.Popen[bytes], folder: Path) -> set[int]:
-    """Launchers give their workers sessions of their own, and a daemon loses its parent, but both keep the variable."""
-    marker, parents, found = os.fsencode(f"{NOTES}={folder}"), {}, set()
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            state, parent, _, session = (entry / "stat").read_bytes().rpartition(b")")[2].split()[:4]
-            if state != b"Z":
-                parents[int(entry.name)] = int(parent)
-                if int(session) == job.pid or marker in (entry / "environ").read_bytes().split(b"\0"):
-                    found.add(int(entry.name))
-    while children := {child for child, parent in parents.items() if parent in found} - found:
-        found |= children
-    return found

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
+import math
 import os
+import signal
 import sys
+import threading
 import time
 from dataclasses import dataclass
 
-from gradtap.inject import notes
+from gradtap.errors import RankMismatchError
+from gradtap.inject import client, notes
+from gradtap.inject.ending import end_from_inside
 from gradtap.inject.orders import Orders
 from gradtap.step.tap import Tap
 from gradtap.text import plural
@@ -20,6 +26,7 @@ SPARE_STEPS = 40
 """How many steps may overflow or be skipped. A loss scale that starts at 2**32 takes about half as many to settle."""
 
 _GRACE = 15.0
+"""Seconds for which a halted worker waits for a command that has stopped answering."""
 
 
 @dataclass
@@ -49,7 +56,11 @@ def step_ended(number: int, tap: Tap, audit: Audit) -> None:
     steps = Orders.received().steps
     # One more step settles what the last one has only made suspect.
     has_enough = model.steps > steps or (model.steps == steps and not audit.has_doubts)
-    report(done=has_enough or model.steps_seen >= steps + SPARE_STEPS)
+    if done := has_enough or model.steps_seen >= steps + SPARE_STEPS:
+        # Each host may have a command of its own, and the first to end its ranks would cut the others' audit short.
+        with contextlib.suppress(RankMismatchError), tap.call("ending the trial", optional=True):
+            pass
+    report(done=done)
 
 
 def found(finding: Finding) -> None:
@@ -68,7 +79,6 @@ def report(*, done: bool) -> None:
             findings += audit.findings
             left_out |= {what + label: why for what, why in audit.unchecked.items()}
     result = {
-        "done": done,
         "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
         "ranks": max((model.ranks for model in models), default=0),
         "parameters": sum(model.parameters for model in models),
@@ -79,13 +89,36 @@ def report(*, done: bool) -> None:
     if done:
         sys.stdout.flush()
         sys.stderr.flush()
-    if notes.speaks():
-        notes.note(notes.RESULT, json.dumps(result))
+    notes.note(notes.RESULT if done else notes.PROGRESS, json.dumps(result))
     if done:
         halt()
 
 
+def begin(command: client.Command) -> None:
+    """A trial must not outlive its command, which cannot end the processes on other hosts, nor any if it is killed."""
+    if command.address is None:
+        print(
+            f"gradtap check: this worker cannot reach the command on {command.host}, at port {command.port} of "
+            f"{' or '.join(command.addresses)}. Name the hosts' common interface in GLOO_SOCKET_IFNAME, or put "
+            f"`gradtap check` inside the launcher's command. If no check is running, unset {command.variable}.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(2)
+    threading.Thread(target=_end_with, args=(command, 1.0), name="gradtap check", daemon=True).start()
+
+
 def halt() -> None:
-    """The script must not go on to evaluate or to save. The command ends it, unless it is on another node."""
-    time.sleep(_GRACE)
-    os._exit(0)
+    """The script must not go on to evaluate or to save, not even when its launcher answers its end with SIGTERM."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    command = client.command()
+    assert command is not None
+    _end_with(command, 0.1, time.monotonic() + _GRACE)
+
+
+def _end_with(command: client.Command, pause: float, deadline: float = math.inf) -> None:
+    """One process ends all of its host, so the others seldom ask."""
+    while not command.has_ended() and time.monotonic() < deadline:
+        time.sleep(pause if notes.speaks() else 5.0)
+    end_from_inside(command.variable)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
-import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradtap.inject import calls, capture, dropout, frameworks, known, loops, notes, recording, trial
-from gradtap.inject.orders import DIRECTORY, EVERY, OTHERS
+from gradtap.inject import calls, client, dropout, frameworks, known, loops, notes, presence, recording, trial
 from gradtap.layout.names import derives_from
-
-__all__ = ["DIRECTORY", "EVERY", "handle"]
 
 # After so many steps of optimizers that could not be attached to, a trial gives up.
 _MOST_STEPS_UNSEEN = 20
@@ -25,9 +22,19 @@ _steps_unseen = itertools.count(1)
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def handle(event: str, /, *args: Any, **kwargs: Any) -> None:
-    if DIRECTORY in os.environ or OTHERS in os.environ:
+    if _has_orders():
         with notes.excused():
             _EVENTS[event](*args, **kwargs)
+
+
+@functools.cache
+def _has_orders() -> bool:
+    command = client.command()
+    if command is None and notes.speaks():
+        print("gradtap: the command that started this process has ended, so it runs without gradtap.", file=sys.stderr)
+    if command and known.orders().trial:
+        trial.begin(command)
+    return command is not None
 
 
 def _optimizer_made(optimizer: Any, *_: object, **__: object) -> None:
@@ -62,13 +69,8 @@ def _optimizer_steps(optimizer: Any) -> None:
         trial.report(done=True)
 
 
-def _clipping_begins(*args: Any, max_norm: Any = None, **_: object) -> None:
-    """With a limit of infinity, a script is only asking for the norm."""
-    if (args[1] if len(args) > 1 else max_norm) != math.inf:
-        capture.clipping_begins()
-
-
 _EVENTS: dict[str, Callable[..., None]] = {
+    "ranks_joined": presence.mark,
     "trainer_starts": frameworks.trainer_starts,
     "fit_loop_starts": frameworks.fit_loop_starts,
     "deepspeed_made": frameworks.deepspeed_made,
@@ -84,5 +86,4 @@ _EVENTS: dict[str, Callable[..., None]] = {
     "optimizer_made": _optimizer_made,
     "forward_begins": _forward_begins,
     "optimizer_steps": _optimizer_steps,
-    "clipping_begins": _clipping_begins,
 }

@@ -23,6 +23,7 @@ _HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib takes longer to impo
 
 # By module: its functions and methods, each with the event in worker.py that is told of first.
 _MARKS = {
+    "torch.distributed.distributed_c10d": {"init_process_group": "ranks_joined"},
     "torch.amp.grad_scaler": {"GradScaler.step": "scaler_steps", "GradScaler.scale": "loss_scaled"},
     "torch.distributed.fsdp.sharded_grad_scaler": {"ShardedGradScaler.scale": "loss_scaled"},
     "torch.distributed.pipelining.schedules": {
@@ -54,17 +55,7 @@ _MARKS = {
 }
 
 # These are told of afterwards, with the result as their first argument.
-_AFTERWARDS = ("backward_ended", "deepspeed_made", "boosted")
-
-_DOES_MORE_THAN_WATCH = "PYTHON_GRADTAP_ORDERS" in os.environ
-if _DOES_MORE_THAN_WATCH:  # A gradient may have to be copied before it is clipped.
-    _MARKS |= {
-        "torch.nn.utils": dict.fromkeys(("clip_grad_norm_", "clip_grad_value_"), "clipping_begins"),
-        "torch.nn.utils.clip_grad": dict.fromkeys(("clip_grad_norm_", "clip_grad_value_"), "clipping_begins"),
-        "torch.distributed.fsdp.fully_sharded_data_parallel": {
-            "FullyShardedDataParallel.clip_grad_norm_": "clipping_begins"
-        },
-    }
+_AFTERWARDS = ("ranks_joined", "backward_ended", "deepspeed_made", "boosted")
 
 
 @functools.cache
@@ -111,13 +102,10 @@ def _mark(owner: Any, name: str, event: str) -> None:
 
 
 def _imported(module: ModuleType) -> None:
-    marks = dict(_MARKS[module.__name__])
-    if module.__name__ == "torch.nn.utils" and hasattr(module, "clip_grads_with_norm_"):  # new in torch 2.6
-        marks["clip_grads_with_norm_"] = "clipping_begins"
     try:
         if module.__name__ == "torch.optim.optimizer":
             module.register_optimizer_step_pre_hook(lambda optimizer, *_: _tell("optimizer_steps", optimizer))
-        for path, event in marks.items():
+        for path, event in _MARKS[module.__name__].items():
             cls, _, name = path.rpartition(".")
             _mark(getattr(module, cls) if cls else module, name, event)
     except AttributeError as error:
@@ -126,12 +114,12 @@ def _imported(module: ModuleType) -> None:
 
 def _note_crash(kind: type[BaseException], error: BaseException, trace: Any, hook: Any = sys.excepthook) -> None:
     """A launcher ends with an error of its own, which does not say what its workers raised."""
-    from pathlib import Path
+    import runpy
 
     hook(kind, error, trace)
-    if (notes := os.environ.get("PYTHON_GRADTAP_NOTES")) and Path(notes).is_dir():
-        text = f"{kind.__name__}: {error}"[:2000]
-        Path(notes, f"crash-{time.time_ns()}").write_text(text, encoding="utf-8", errors="replace")
+    command = runpy.run_path(f"{_HERE}/../client.py")["command"]()
+    if command and command.orders["trial"]:
+        command.send(f"crash-{time.time_ns()}", f"{kind.__name__}: {error}"[:2000].encode(errors="replace"))
 
 
 class _Finder:
@@ -170,9 +158,9 @@ def _run_the_next_sitecustomize() -> None:
     sys.modules.setdefault(__name__, this)
 
 
-if _DOES_MORE_THAN_WATCH:
+if any(name.startswith("PYTHON_GRADTAP_") for name in os.environ):
     sys.excepthook = _note_crash
-sys.meta_path.insert(0, _Finder())
-for _name in _MARKS.keys() & sys.modules.keys():  # a .pth file may have imported some already
-    _imported(sys.modules[_name])
+    sys.meta_path.insert(0, _Finder())
+    for _name in _MARKS.keys() & sys.modules.keys():  # a .pth file may have imported some already
+        _imported(sys.modules[_name])
 _run_the_next_sitecustomize()
