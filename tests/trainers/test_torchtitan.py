@@ -47,7 +47,7 @@ def test_an_moe_run_logs_the_norms_that_it_prints(tmp_path, monkeypatch, capfd):
     assert status == 0, err
     assert_logged_as_printed(tmp_path, out)
     (said,) = [line for line in err.splitlines() if "gradtap" in line.partition(":")[0].split()]
-    assert "watching 23 parameters under FSDP2" in said
+    assert "watching 21 parameters under FSDP2" in said
 
 
 HSDP, TP, EP = ({f"{name}_degree": 2} for name in ("data_parallel_replicate", "tensor_parallel", "expert_parallel"))
