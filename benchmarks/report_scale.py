@@ -17,8 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gradtap.monitor.log import FILE_NAME, LogWriter, format_step
-from gradtap.monitor.record import Record
+from gradtap.logs.format import FILE_NAME, format_step
+from gradtap.logs.record import Record
+from gradtap.logs.writer import LogWriter
 from gradtap.ops.statistics import Stat
 
 SPIKES, HEIGHT, DISTINCT_STEPS = 50, 100.0, 97

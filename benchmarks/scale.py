@@ -26,7 +26,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import gradtap
 from benchmarks.workload import say
 from gradtap.comm.agreement import Channel
-from gradtap.comm.ballots import Ballot
+from gradtap.comm.proposals import Proposal
 
 WORLDS, ROUNDS = (8, 64, 256, 1024), 20
 
@@ -76,9 +76,10 @@ def agreement_among(world):
         server.start()
     stores = [dist.TCPStore("127.0.0.1", port) for _ in range(world)]
     channels = [Channel(store, rank, range(world)) for rank, store in enumerate(stores)]
-    ballot = Ballot("norms(ord=2)", "attachment 1, 100 steps after attaching", "0" * 16, masks=["-0x1", "0x0"] * 2)
+    proposal = Proposal("norms(ord=2)", "attachment 1, 100 steps after attaching", "0" * 16, masks=["-0x1", "0x0"] * 2)
     threads = [
-        threading.Thread(target=lambda c=channel: [c.agree(ballot, 120) for _ in range(ROUNDS)]) for channel in channels
+        threading.Thread(target=lambda c=channel: [c.agree(proposal, 120) for _ in range(ROUNDS)])
+        for channel in channels
     ]
     busy = psutil.Process(server.pid)
     before = sum(busy.cpu_times()[:2])

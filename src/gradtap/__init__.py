@@ -3,10 +3,10 @@
 from gradtap.api.attach import attach
 from gradtap.api.gradients import Gradients
 from gradtap.errors import GradtapError, GradtapWarning, PhaseError, RankMismatchError, UnsupportedError
-from gradtap.monitor.guarding import guard
-from gradtap.monitor.watcher import watch
+from gradtap.monitors.auditing import audit
+from gradtap.monitors.guarding import guard
+from gradtap.monitors.watching import watch
 from gradtap.ops.save import load
-from gradtap.verify.audit.auditor import audit
 
 __all__ = [
     "Gradients",

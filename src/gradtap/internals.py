@@ -110,6 +110,16 @@ class BatchNorm(Owner):
     base = Name("_BatchNorm")
 
 
+class Convolution(Owner):
+    places = "torch.nn.modules.conv"
+    base = Name("_ConvNd")
+
+
+class Dropout(Owner):
+    places = "torch.nn.modules.dropout"
+    base = Name("_DropoutNd")
+
+
 class Checkpoint(Owner):
     places = "torch.distributed.checkpoint.state_dict"
     create_state = Name("_init_optim_state")

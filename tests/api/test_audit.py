@@ -104,6 +104,13 @@ def overflow(loop, batch):
 
 SOUND = [clip_by_value, clip_each_tensor, edit_between_micro_batches, sharpness_aware, one_bad_batch, a_probe]
 SOUND += [average_by_hand, skip_every_step, warm_up, overflow]
+COVERED = {
+    edit_between_micro_batches: (4, ["the gradient was edited between micro-batches"]),
+    sharpness_aware: (4, ["weights move between its backwards, as in SAM, so some may be probes"]),
+    one_bad_batch: (4, ["the gradient did not come from backwards that the audit saw"]),
+    skip_every_step: (0, ["that takes two applied steps"]),
+    overflow: (3, ["it is not finite"]),
+}
 
 
 @on_ranks(3)
@@ -111,8 +118,8 @@ def test_ordinary_habits_are_no_faults():
     for habit in SOUND:
         loop = Loop().train(habit)
         assert loop.audit.findings == [], (habit.__name__, loop.audit.findings)
-        if habit is edit_between_micro_batches:
-            assert "edited between micro-batches" in str(loop.audit.unchecked)
+        steps, left_out = COVERED.get(habit, (4, []))
+        assert (loop.audit.steps, list(loop.audit.unchecked.values())) == (steps, left_out), habit.__name__
     assert Loop(fully_shard).train(clip_each_tensor).kinds == []
 
     def head_by_hand(loop, batch):
@@ -189,6 +196,25 @@ def test_faults_come_once_on_all_ranks_and_stop_nothing():
 
     (finding,) = Loop().train(one_rank_adds_noise).audit.findings
     assert (finding.kind, finding.parameters) == ("replicas", ["head.bias"])
+
+
+@on_ranks(2)
+def test_one_lost_micro_batch_among_256_is_found():
+    for dtype, lost in (torch.float32, None), (torch.float32, 77), (torch.bfloat16, None):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)).to(dtype))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        audit = gradtap.audit(gradtap.attach(model, optimizer))
+        torch.manual_seed(dist.get_rank())
+        for micro in range(256):
+            before = [parameter.grad.clone() for parameter in model.parameters()] if micro == lost else ()
+            model.require_backward_grad_sync = micro == 255
+            model(torch.randn(4, 16, dtype=dtype)).square().mean().backward()
+            for parameter, old in zip(model.parameters(), before, strict=False):
+                parameter.grad.copy_(old)
+        optimizer.step()
+        assert [finding.message[:30] for finding in audit.findings] == ["micro-batch 78 of 256 is lost."] * bool(lost)
+        assert any("single micro-batch" in what for what in audit.unchecked) == (dtype is torch.bfloat16)
 
 
 @pytest.mark.quick

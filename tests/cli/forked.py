@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from gradtap import cli
 from gradtap.cli import check_script
-from gradtap.inject import launchers, presence, trial
-from gradtap.inject.supervision import read_trial
+from gradtap.launch import launchers
+from gradtap.launch.supervision import read_trial
+from gradtap.session.trial import Trial
 from tests.harness.ranks import run_on_ranks
 
 _launches = []
@@ -21,7 +22,7 @@ class Halted(BaseException):
     """Leaves the script where a real worker would wait to be ended."""
 
 
-def halt():
+def halt(_):
     raise Halted
 
 
@@ -31,9 +32,8 @@ def become_worker(orders, folder):
     os.environ.update(_launches[-1].__enter__().environment)
     sys.path.insert(0, str(launchers.STARTUP))
     sys.modules.pop("sitecustomize", None)
-    importlib.import_module("sitecustomize")
-    trial.halt = halt
-    presence.mark()
+    Trial.halt = halt
+    importlib.import_module("sitecustomize")._tell("ranks_joined")
 
 
 def checked(script, ranks=2, *, against=None, flags=()):

@@ -16,10 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 import gradtap
 from gallery.common import Model, accumulation, adamw, batches, loss_of, micro_batches, mine
 from gradtap import cli
-from gradtap.inject.orders import Orders
-from gradtap.monitor.log import read_log
+from gradtap.launch.orders import Orders
 from tests.cli.forked import become_worker, checked, gallery_script, kinds
 from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, free_port, run_on_ranks
+from tests.monitor.common import read_log
 
 
 def check(capfd, *words):

@@ -7,8 +7,12 @@ import torch
 from safetensors.torch import save_file
 
 import gradtap
+from gradtap import cli
 from gradtap.cli import main
+from gradtap.engines import arithmetic
+from gradtap.verify.comparison import TOLERANCES
 from tests.cli.trials import ROOT
+from tests.harness.ranks import on_ranks
 
 pytestmark = pytest.mark.quick
 
@@ -118,3 +122,22 @@ def test_a_bad_file_gets_one_line(content, tmp_path, capsys):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert str(tmp_path / "bad") in err
+
+
+@on_ranks(0)
+def test_the_tolerance_is_that_of_the_arithmetic_that_was_used(tmp_path, capsys):
+    for name, dtype in {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}.items():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32), torch.nn.LayerNorm(32))
+        grads = gradtap.attach(model)
+        for _ in range(3):
+            with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+                (model(torch.randn(8, 32)) - torch.randn(8, 32)).square().mean().backward()
+        grads.save(tmp_path / name)
+        assert gradtap.load(tmp_path / name).metadata["precision"] == name
+        assert cli.main(["diff", "--json", str(tmp_path / "fp32"), str(tmp_path / name)]) == 0
+        assert json.loads(capsys.readouterr().out)["tolerance"] == TOLERANCES[name]
+    assert cli.main(["diff", "--precision", "fp32", str(tmp_path / "fp32"), str(tmp_path / "bf16")]) == 1
+    assert not arithmetic._allows_tf32(model) and arithmetic._allows_tf32(torch.nn.Conv1d(1, 1, 1))
+    torch.set_float32_matmul_precision("high")
+    assert arithmetic._allows_tf32(model)

@@ -19,14 +19,15 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from examples import muon_fsdp2
 from gradtap import cli
-from gradtap.inject import client, known
-from gradtap.inject.orders import Orders
-from gradtap.monitor.log import read_log
-from gradtap.monitor.report.summary import summarise
+from gradtap.launch import client
+from gradtap.launch.orders import Orders
+from gradtap.report.summary import summarise
+from gradtap.session import loops
 from tests.cli.forked import become_worker
 from tests.harness import ranks as harness
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks
+from tests.monitor.common import read_log
 from tests.trainers import script as scripts
 from tests.trainers import unaware
 from tests.trainers.hugging_face import make_accelerator, make_trainer
@@ -155,7 +156,7 @@ def test_the_example_with_muon_and_its_own_clipping(tmp_path, monkeypatch):
     clips = [min(muon_fsdp2.MAX_NORM / norm, 1) for norm in printed]
     assert [record.clip for record in log.records] == pytest.approx(clips, rel=1e-4)
     assert [path.name for path in tmp_path.iterdir()] == ["gradients.jsonl"]
-    first = summarise(log, "muon", 1).remarks[0]
+    first = summarise(log, "muon", 1).messages[0]
     assert first.kind == "spike" and f"step {muon_fsdp2.BAD_STEP}" in first.text
 
 
@@ -163,9 +164,9 @@ def test_the_example_with_muon_and_its_own_clipping(tmp_path, monkeypatch):
 def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
     start_as_worker(tmp_path)
     model = Model()
-    for _ in range(2):
+    for _ in range(10):
         unaware.loop(model, optimizer_for(model))
-    assert list(logged_norms(tmp_path)) == list(range(2 * STEPS))
+    assert list(logged_norms(tmp_path)) == list(range(10 * STEPS))
     assert not list(tmp_path.glob("model-*"))
 
 
@@ -173,7 +174,7 @@ def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
 def test_one_ranks_own_probe_is_passed_over_at_once(tmp_path):
     start_as_worker(tmp_path)
     if torch.distributed.get_rank() == 0:  # The other rank is never asked, so it need not be waited for.
-        known.TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
+        loops.TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(probe.parameters())
         probe(torch.ones(2)).backward()
         optimizer.step()

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed as dist
 
 from gradtap.comm.agreement import Channel
-from gradtap.comm.ballots import Ballot
 from gradtap.comm.clock import Time
+from gradtap.comm.proposals import Proposal
 from gradtap.errors import RankMismatchError
 
 NEVER = 1000.0
@@ -19,7 +19,7 @@ NEVER = 1000.0
 
 def at(step, request="norms()", missed=0, **more):
     """A call just before a step, in a loop with one collective a step, on a rank that has left `missed` steps out."""
-    return Ballot(request, "attachment 1", time=Time("attachment 1", step - missed, step + 1, 0), **more)
+    return Proposal(request, "attachment 1", time=Time("attachment 1", step - missed, step + 1, 0), **more)
 
 
 def watch(step, missed=0):
@@ -72,28 +72,28 @@ class World:
         self.server = Server()
         self.connections = [Connection(self.server.connect()) for _ in range(size)]
         self.channels = [Channel(connection, rank, range(size)) for rank, connection in enumerate(self.connections)]
-        assert self.call(dict.fromkeys(range(size), Ballot("attach()", "attaching"))) == [""] * size
+        assert self.call(dict.fromkeys(range(size), Proposal("attach()", "attaching"))) == [""] * size
         for connection in self.connections:
             connection.operations.clear()
             connection.nbytes.clear()
 
-    def failure(self, rank, ballot, timeout=NEVER):
+    def failure(self, rank, proposal, timeout=NEVER):
         """Why the call fails, or "" if it does not."""
         try:
-            return self.channels[rank].agree(ballot, timeout).mismatch
+            return self.channels[rank].agree(proposal, timeout).mismatch
         except RankMismatchError as error:
             return str(error)
 
-    def call(self, ballots, timeout=NEVER):
-        """The failure of each rank that `ballots` has one for."""
-        return together(lambda rank: self.failure(rank, ballots[rank], timeout), ballots)
+    def call(self, proposals, timeout=NEVER):
+        """The failure of each rank that `proposals` has one for."""
+        return together(lambda rank: self.failure(rank, proposals[rank], timeout), proposals)
 
     @contextlib.contextmanager
-    def waiting(self, rank, ballot):
+    def waiting(self, rank, proposal):
         """Begins the block once the rank has voted. After it, the list holds the rank's failure."""
         pool, outcome, operations = ThreadPoolExecutor(), [], self.connections[rank].operations
         waits = operations["wait"]
-        future = pool.submit(self.failure, rank, ballot)
+        future = pool.submit(self.failure, rank, proposal)
         while operations["wait"] == waits and not future.done():
             os.sched_yield()
         yield outcome

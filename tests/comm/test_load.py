@@ -5,11 +5,11 @@ import warnings
 import pytest
 
 from gradtap.comm import agreement
-from gradtap.comm.ballots import Ballot
+from gradtap.comm.proposals import Proposal
 from tests.comm.simulated import NEVER, World, together, watch
 from tests.harness.ranks import on_ranks
 
-NORMS = Ballot("norms(ord=2)", "attachment 1, 100 steps after attaching", "0" * 16, masks=["-0x1", "0x0"])
+NORMS = Proposal("norms(ord=2)", "attachment 1, 100 steps after attaching", "0" * 16, masks=["-0x1", "0x0"])
 
 
 @on_ranks(0)
@@ -43,7 +43,7 @@ def test_the_load_is_linear_while_ranks_are_late(late):
 
 
 @on_ranks(0)
-def test_calls_that_were_given_up_leave_no_ballots_and_later_no_keys():
+def test_calls_that_were_given_up_leave_no_proposals_and_later_no_keys():
     world = World(3)
 
     def meet():
@@ -55,5 +55,5 @@ def test_calls_that_were_given_up_leave_no_ballots_and_later_no_keys():
     for step in range(20):
         for rank in (0, 1):
             assert world.failure(rank, watch(step)._replace(payloads=["0" * 9999]), 0.01)
-    assert world.server.store.num_keys() <= keys + 2 * 20  # With its ballots, a round would have three.
+    assert world.server.store.num_keys() <= keys + 2 * 20  # With its proposals, a round would have three.
     assert meet() == keys

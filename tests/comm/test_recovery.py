@@ -8,8 +8,8 @@ import warnings
 import pytest
 
 from gradtap.comm import agreement
-from gradtap.comm.ballots import Ballot
 from gradtap.comm.clock import Time
+from gradtap.comm.proposals import Proposal
 from gradtap.errors import GradtapWarning, RankMismatchError
 from tests.comm.simulated import NEVER, World, at, together, watch
 from tests.harness.ranks import on_ranks
@@ -19,8 +19,8 @@ from tests.harness.ranks import on_ranks
 def test_a_rank_that_is_behind_a_call_that_was_given_up_fails_at_once():
     world = World(3)
     assert all(world.call({0: at(5), 2: at(5)}, 0.01))
-    for ballot in (at(3), at(4, "stats()")):
-        assert "other ranks are already 5 steps after attaching" in world.failure(1, ballot)
+    for proposal in (at(3), at(4, "stats()")):
+        assert "other ranks are already 5 steps after attaching" in world.failure(1, proposal)
     assert "given it up" in world.failure(1, watch(4))
     assert world.call(dict.fromkeys(range(3), at(6))) == [""] * 3
 
@@ -82,8 +82,8 @@ def test_an_optional_call_never_fails_another():
 def test_only_ranks_at_one_position_are_told_the_highest_count():
     world = World(2)
 
-    def verdicts(*ballots):
-        return together(lambda rank: world.channels[rank].agree(ballots[rank], NEVER), range(2))
+    def verdicts(*proposals):
+        return together(lambda rank: world.channels[rank].agree(proposals[rank], NEVER), range(2))
 
     assert [(verdict.mismatch, verdict.steps) for verdict in verdicts(at(7), at(7, missed=3))] == [("", 7)] * 2
     # The rank that has left steps out is also a step further, so nothing says how far the counts are apart.
@@ -95,12 +95,12 @@ def test_only_ranks_at_one_position_are_told_the_highest_count():
 def test_a_monitor_of_one_model_leaves_that_of_another_alone():
     world = World(2)
     assert world.failure(0, watch(9), 0.01) and world.failure(1, watch(9))
-    other = Ballot("watch()", "attachment 2", time=Time("attachment 2", 0, 1, 0), optional=True)
+    other = Proposal("watch()", "attachment 2", time=Time("attachment 2", 0, 1, 0), optional=True)
     assert world.call({0: other, 1: other}) == ["", ""]
 
 
 @on_ranks(0)
-def test_a_warning_that_is_an_error_leaves_no_ballot_behind():
+def test_a_warning_that_is_an_error_leaves_no_proposal_behind():
     world, agreement.WARN_AFTER = World(2), 0.01
     with warnings.catch_warnings(), pytest.raises(GradtapWarning):
         warnings.simplefilter("error")
@@ -123,14 +123,14 @@ def test_any_pattern_of_late_ranks_and_missing_calls(seeds):
             for request in ("watch()", "norms()", "norms()", "stats()"):
                 time.sleep(draw.choice([0] * 15 + [0.02]))
                 if draw.random() < 0.85:
-                    ballot = at(step, request, payloads=[f"{request} {step}"], optional=request == "watch()")
+                    proposal = at(step, request, payloads=[f"{request} {step}"], optional=request == "watch()")
                     try:
-                        verdict = world.channels[rank].agree(ballot, draw.choice([0.001, 0.01, 0.02]))
+                        verdict = world.channels[rank].agree(proposal, draw.choice([0.001, 0.01, 0.02]))
                     except RankMismatchError:
                         continue
                     if not verdict.mismatch:
-                        assert verdict.payloads == [[*ballot.payloads] * size] and verdict.steps == step
-                        yield ballot
+                        assert verdict.payloads == [[*proposal.payloads] * size] and verdict.steps == step
+                        yield proposal
         ended.wait()
         assert world.failure(rank, at(step + 1)) == ""
 

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradtap
 from gradtap.comm import agreement
 from gradtap.comm.agreement import Channel
-from gradtap.comm.ballots import Ballot
+from gradtap.comm.proposals import Proposal
 from tests.comm.simulated import NEVER, Connection, Killed, Server, together
 from tests.harness.ranks import on_ranks, run_on_ranks
 
@@ -38,7 +38,7 @@ def one_attempt(directory):
                 store.delete_key(key)
     dist.barrier()
     if attempt == 0 and rank == 1:
-        while not any("ballots" in key for key in store.list_keys()):
+        while not any("proposals" in key for key in store.list_keys()):
             time.sleep(0.01)
         os._exit(1)
     grads = gradtap.attach(model, torch.optim.SGD(model.parameters()), timeout=10)
@@ -79,7 +79,7 @@ def test_ranks_killed_at_any_operation_and_restarted_in_any_number():
             time.sleep(delays[rank])
             with contextlib.suppress(Killed, gradtap.RankMismatchError):
                 for _ in range(3):
-                    verdict = channel.agree(Ballot("norms()", "step 0", payloads=[name]), timeout)
+                    verdict = channel.agree(Proposal("norms()", "step 0", payloads=[name]), timeout)
                     assert list(map(list, verdict.payloads)) == [[name] * size]
                     done += 1
             return done

@@ -10,17 +10,17 @@ import torch.distributed as dist
 
 import gradtap
 from gradtap import waiting
-from gradtap.monitor.log import read_log
 from tests.harness.waits import NUMBERS, waits
+from tests.monitor.common import read_log
 
 
 class Watches:
     def __init__(self, grads):
         self._home, self._norms = tempfile.TemporaryDirectory(), []
         self._folders = [Path(self._home.name, name) for name in ("foreground", "background")]
-        self._handles = [
-            gradtap.watch(grads, folder, updates=True, background=bool(at)) for at, folder in enumerate(self._folders)
-        ]
+        self._handles = [gradtap.watch(grads, self._folders[1], updates=True, background=True)]
+        self._handles.append(grads.before_step(lambda _: None))  # Or the background would get the others' figures.
+        self._handles.append(gradtap.watch(grads, self._folders[0], updates=True))
         self._guard = gradtap.guard(grads)
         self._handles.append(self._guard)
         self._handles.append(grads.before_step(lambda grads: self._norms.append(grads.norms())))

@@ -13,22 +13,10 @@ from gradtap.step.lifecycle import TRANSITIONS
 pytestmark = pytest.mark.quick
 
 SOURCE = Path(gradtap.__file__).parent
-LAYERS = [
-    "errors",
-    "internals",
-    "cuda",
-    "network",
-    "text",
-    "waiting",
-    "layout",
-    "kernels",
-    "comm",
-    "engines",
-    "sources",
-    "ops",
-    "step",
-]
-LAYERS += ["trainers", "api", "monitor", "verify", "inject", "cli"]
+LAYERS = """
+    errors catching internals cuda network text waiting findings layout kernels comm engines sources ops step trainers
+    api record verify checks logs monitors report launch session cli
+""".split()  # noqa: SIM905
 TREES = {
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()

@@ -79,11 +79,11 @@ def test_no_other_module_reads_a_private_name_of_torch():
     listed = {name.text for owner in OWNERS for name in names_of(owner)}
     own = {name for tree in trees.values() for name in own_names(tree)} - listed
     own |= {"_replace", "_asdict", "_fields", "_exit", "_register_atexit"}  # Python's
-    own |= {"_gradtap_", "_forward_module", "_is_sharded"}  # gradtap's, Fabric's and FairScale's
+    own |= {"_gradtap_", "_forward_module", "_is_sharded", "_BaseDataParallel"}  # gradtap's, Fabric's and FairScale's
     found = set()
     for path, tree in trees.items():
         is_for_others = re.search("deepspeed|colossalai|megatron|transformers|^trainers/|sitecustomize", path)
         for name in set(foreign_private_names(tree)) - own if path != "internals.py" else ():
-            if re.fullmatch(r"_[a-z]\w*", name) and (name in listed or not is_for_others):
+            if re.fullmatch(r"_[a-zA-Z]\w*", name) and (name in listed or not is_for_others):
                 found.add(f"{path}: {name}")
     assert not found, "\n".join(sorted(found))

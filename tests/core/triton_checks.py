@@ -19,7 +19,7 @@ from gradtap.kernels.fused import launch, programs
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement
-from gradtap.monitor import measurement
+from gradtap.record import measurement
 from tests.core import test_measure, test_sketch
 from tests.core.test_measure import draw
 from tests.harness.ranks import device

@@ -91,7 +91,7 @@ def test_check_through_accelerate_and_pdsh_leaves_no_orders_behind(hosts, tmp_pa
 
 def test_orders_that_a_killed_check_has_left_do_not_stop_a_later_job(hosts, tmp_path):
     leak = "env | grep ^PYTHON > .deepspeed_env; kill -KILL $PPID"
-    hosts.run("alpha", "gradtap", "check", "--", "sh", "-c", leak, cwd=tmp_path)
+    hosts.run("alpha", "gradtap", "check", "--timeout", 2, "--", "sh", "-c", leak, cwd=tmp_path)
     assert "PYTHON_GRADTAP_" in (tmp_path / ".deepspeed_env").read_text()
     (tmp_path / "hostfile").write_text("alpha slots=1\nbeta slots=1\n")
     done = hosts.run("alpha", "deepspeed", "--hostfile", "hostfile", "--module", TRAIN[-1], "alpha", cwd=tmp_path)

@@ -10,8 +10,10 @@ import torch._dynamo  # optimizers import it on first use, which would cost ever
 from torch import nn
 
 import gradtap
-from gradtap.monitor.log import LogWriter, format_step
-from gradtap.monitor.record import Record
+from gradtap.logs.format import format_step
+from gradtap.logs.reader import read_runs
+from gradtap.logs.record import Record
+from gradtap.logs.writer import LogWriter
 from gradtap.ops.statistics import Stat
 
 
@@ -50,6 +52,11 @@ def strict_lines(directory):
     text = (directory / "gradients.jsonl").read_text()
     assert text.endswith("\n")
     return [json.loads(line, parse_constant=refuse) for line in text.splitlines()]
+
+
+def read_log(path):
+    (log,) = read_runs(path)
+    return log
 
 
 def logged_steps(directory):

@@ -3,8 +3,10 @@
 import math
 import random
 
-from gradtap.monitor.log import LogWriter, format_step
-from gradtap.monitor.record import Audited, Largest
+from gradtap.findings.finding import Finding
+from gradtap.logs.format import format_step
+from gradtap.logs.record import Largest
+from gradtap.logs.writer import LogWriter
 from gradtap.ops.contributions import NoiseScale
 from gradtap.ops.histograms import Histogram
 from gradtap.ops.statistics import Stat
@@ -38,7 +40,7 @@ def stormy():
         one.zero = tuple(f"{EXPERTS}[{at}]" for at in silent)
         one.skipped = "the norm stood 40 deviations above the recent ones" if step == 60 else ""
         if step % 40 == 5:
-            one.findings = (Audited("replicas", f"the ranks' weights differ by {step / 100}.", (NAMES[8],)),)
+            one.findings = (Finding("replicas", f"the ranks' weights differ by {step / 100}.", (NAMES[8],)),)
         yield one
 
 

@@ -24,12 +24,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradtap
 from gradtap.comm import tree
 from gradtap.comm.agreement import Channel
-from gradtap.monitor import deferred, measurement
-from gradtap.monitor.log import LogWriter, read_log
+from gradtap.logs.writer import LogWriter
+from gradtap.record import measurement
 from tests.core.test_measure import as_on_an_accelerator
 from tests.harness.ranks import on_ranks
 from tests.harness.waits import waits
-from tests.monitor.common import Loop, logged_steps, strict_lines, tiny_model, told
+from tests.monitor.common import Loop, logged_steps, read_log, strict_lines, tiny_model, told
 from tests.monitor.test_clipping import assert_logged, by_norm, norm_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")
@@ -148,8 +148,8 @@ def test_each_way_to_clip(tmp_path):
 
 @on_ranks(2)
 def test_a_gradient_that_the_script_averages_itself(tmp_path):
-    for limit in (deferred.UNREDUCED_BYTES, 0):
-        deferred.UNREDUCED_BYTES, loop = limit, on_ddp()
+    for limit in (measurement.UNREDUCED_BYTES, 0):
+        measurement.UNREDUCED_BYTES, loop = limit, on_ddp()
         handle = gradtap.watch(loop.grads, tmp_path / str(limit), background=True)
         with loop.model.no_sync():
             loop.model(torch.randn(32, 4)).square().mean().backward()
@@ -192,9 +192,9 @@ def test_a_rank_at_its_limit_of_open_files_stays_in_the_background(tmp_path, ran
     LogWriter.append = lambda *arguments: (has_room.wait(), append(*arguments))
     with told() as texts:
         loop.train(3)
-        while len(handle._gear.courier._ranks._tree._links if handle._gear.courier._ranks._tree else ()) == 0:
+        while len(handle.recorder._background[0]._tree._links if handle.recorder._background[0]._tree else ()) == 0:
             time.sleep(0.01)
-        assert isinstance(handle._gear.courier._ranks._tree._links[1 - dist.get_rank()], tree._StoreLink)
+        assert isinstance(handle.recorder._background[0]._tree._links[1 - dist.get_rank()], tree._StoreLink)
         list(map(os.close, files))
         has_room.set()
         handle.remove()
@@ -208,17 +208,19 @@ def test_a_discarded_model_comes_free_and_ends_the_thread(tmp_path):
     loop = Loop()
     gradtap.watch(loop.grads, tmp_path, background=True)
     loop.train(3)
-    model, (thread,) = weakref.ref(loop.model), [one for one in threading.enumerate() if "gradtap" in one.name]
+    model, threads = weakref.ref(loop.model), [one for one in threading.enumerate() if "gradtap" in one.name]
     del loop
     for _ in range(100):
         gc.collect()
-        thread.join(0.1)
-    assert model() is None and not thread.is_alive() and logged_steps(tmp_path) == [0, 1, 2]
+        for thread in threads:
+            thread.join(0.05)
+    assert model() is None and threads and not any(one.is_alive() for one in threads)
+    assert logged_steps(tmp_path) == [0, 1, 2]
 
 
 CRASHING = """
 import sys, time, torch, gradtap
-from gradtap.monitor.log import LogWriter
+from gradtap.logs.writer import LogWriter
 append = LogWriter.append
 LogWriter.append = lambda *arguments: (time.sleep(0.05), append(*arguments))
 model = torch.nn.Linear(2, 2)

@@ -1,6 +1,7 @@
-"""`watch` logs the gradient as backward left it, and what the script then did to it as `clip`."""
+"""`watch` logs the gradient as the script's clipping gets it, and that clipping as `clip`."""
 
 import contextlib
+import itertools
 import math
 
 import pytest
@@ -11,10 +12,9 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradtap
 from gradtap.kernels import measure
-from gradtap.monitor.log import read_log
-from gradtap.monitor.report.summary import summarise
+from gradtap.report.summary import summarise
 from tests.harness.ranks import on_ranks
-from tests.monitor.common import Loop, record, strict_lines, write_log
+from tests.monitor.common import Loop, read_log, record, strict_lines, write_log
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")]
 
@@ -25,7 +25,7 @@ def norm_of(model):
 
 def train(loop, treat, micro_batches):
     """The norms before and after `treat`, for each step."""
-    norms, dtype = [], loop.model[0].weight.dtype
+    norms, dtype = [], next(loop.model.parameters()).dtype
     scaler = loop.scaler or torch.amp.GradScaler(enabled=False)
     for count in micro_batches:
         for _ in range(count):
@@ -50,6 +50,42 @@ def by_norm(loop):
     clip_grad_norm_(loop.model.parameters(), 0.1)
 
 
+def by_hand(loop):
+    torch._foreach_mul_([parameter.grad for parameter in loop.model.parameters()], 0.25 / norm_of(loop.model))
+
+
+@on_ranks(0)
+def test_a_division_by_tokens_or_a_loss_scale_is_part_of_the_gradient(tmp_path):
+    for clip, background in itertools.product((None, by_norm, by_hand), (False, True)):
+        loop, directory, norms = Loop(), tmp_path / f"{clip and clip.__name__} {background}", []
+        handle = gradtap.watch(loop.grads, directory, background=background)
+        guard = None if background else gradtap.guard(loop.grads)
+        for tokens in [32, 64] * 6 + [2000]:
+            (loop.model(torch.ones(tokens, 4)) - 1).square().sum().backward()
+            for parameter in loop.model.parameters():
+                parameter.grad /= tokens
+            norms.append(norm_of(loop.model))
+            clip and clip(loop)
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+        handle.remove()
+        assert not guard or guard.skipped == []
+        if clip is by_hand:  # Its factor cannot be told from the division, and the line says so.
+            assert {(round(line["norm"], 5), line["clip"]) for line in strict_lines(directory)[1:]} == {(0.25, "NaN")}
+        else:
+            assert_logged(directory, [(norm, 0.1 if clip else norm) for norm in norms])
+
+
+@on_ranks(0)
+def test_clipping_by_hand_in_bf16_is_recognised_at_every_step(tmp_path):
+    def all_in_bf16(loop):
+        gradients = [parameter.grad for parameter in loop.model.parameters()]
+        torch._foreach_mul_(gradients, 0.25 / torch.stack(torch._foreach_norm(gradients)).norm())
+
+    gradtap.watch((loop := Loop(Loop().model.bfloat16())).grads, tmp_path)
+    assert_logged(tmp_path, train(loop, all_in_bf16, [1] * 100), 1e-2)
+
+
 @on_ranks(0)
 def test_each_way_to_clip(tmp_path):
     ways = {
@@ -59,7 +95,7 @@ def test_each_way_to_clip(tmp_path):
         "with gradtap": lambda loop: loop.grads.clip_norm_(0.1),
         "by value": lambda loop: clip_grad_value_(loop.model.parameters(), 0.05),
         "by layer": lambda loop: [clip_grad_norm_(layer.parameters(), 0.1) for layer in loop.model[::2]],
-        "to zero": lambda loop: loop.grads.zero_(),
+        "by hand": by_hand,
     }
     for name, treat in ways.items():
         for scaler in None, torch.amp.GradScaler("cpu"):
@@ -76,12 +112,10 @@ def test_a_step_of_unforeseen_length(tmp_path):
         gradtap.watch(loop.grads, directory, histograms=True)
         assert_logged(directory, train(loop, by_norm, [3, 1, 5, 5, 2]), tolerance)
 
-    # What was clipped by value cannot be undone, and the line says so.
-    gradtap.watch((loop := Loop()).grads, tmp_path)
-    norms = train(loop, lambda loop: clip_grad_value_(loop.model.parameters(), 0.05), [3, 3])
-    first, second = strict_lines(tmp_path)[1:]
-    assert (first["norm"], first["clip"]) == (pytest.approx(norms[0][1]), "NaN")
-    assert second["norm"] == pytest.approx(norms[1][0])
+    for treat in by_hand, lambda loop: clip_grad_value_(loop.model.parameters(), 0.05):
+        gradtap.watch((loop := Loop()).grads, directory := tmp_path / treat.__name__, histograms=True)
+        assert_logged(directory, train(loop, treat, [3, 1]))
+        assert all(row["histogram"] for line in strict_lines(directory)[1:] for row in line["stats"].values())
 
 
 @on_ranks(0)
@@ -97,11 +131,8 @@ def test_changes_to_tensors_that_are_not_sampled(tmp_path):
             parameter.grad = parameter.grad + 1
 
     gradtap.watch((loop := deep()).grads, tmp_path)
-    (before, after), (_, unforeseen) = train(loop, all_but_one, [2, 1])
-    ((_, assigned),) = train(loop, assign, [1])
-    lines = strict_lines(tmp_path)[1:]
-    assert [line["norm"] for line in lines] == pytest.approx([before, unforeseen, assigned], rel=1e-5)
-    assert [line["clip"] for line in lines] == [pytest.approx(after / before, rel=1e-5), "NaN", "NaN"]
+    norms = train(loop, all_but_one, [2, 1])
+    assert_logged(tmp_path, norms + [(assigned, assigned) for _, assigned in train(loop, assign, [1])])
 
 
 @on_ranks(0)
@@ -137,15 +168,15 @@ def test_hooks_and_keep_still_see_the_clipped_gradient(tmp_path):
 
 @on_ranks(2)
 def test_ranks_that_average_by_hand_or_only_at_the_last_micro_batch(tmp_path):
-    for by_hand in False, True:
-        loop, directory, norms = Loop(DistributedDataParallel(torch.nn.Linear(4, 2))), tmp_path / str(by_hand), []
+    for averages in False, True:
+        loop, directory, norms = Loop(DistributedDataParallel(torch.nn.Linear(4, 2))), tmp_path / str(averages), []
         gradtap.watch(loop.grads, directory)
         torch.manual_seed(dist.get_rank())
         for count in 3, 2, 3:
             for micro in range(count):
-                with loop.model.no_sync() if by_hand or micro < count - 1 else contextlib.nullcontext():
+                with loop.model.no_sync() if averages or micro < count - 1 else contextlib.nullcontext():
                     loop.model(torch.randn(32, 4)).square().mean().backward()
-            for p in loop.model.parameters() if by_hand else ():
+            for p in loop.model.parameters() if averages else ():
                 dist.all_reduce(p.grad.div_(2))
             norms.append((float(clip_grad_norm_(loop.model.parameters(), 0.1)), norm_of(loop.model)))
             loop.optimizer.step()
@@ -158,6 +189,6 @@ def test_the_report_tells_of_clipping(tmp_path):
     clips = [1.0, 0.5, 0.02, math.nan]
     write_log(tmp_path, [record(step, {"w": 2.0}, clip=clip) for step, clip in enumerate(clips)])
     summary = summarise(read_log(tmp_path), "a", 1)
-    scaled, unknown = (remark.text for remark in summary.remarks if remark.kind == "clip")
+    scaled, unknown = (message.text for message in summary.messages if message.kind == "clip")
     assert "at 2 of 4 recorded steps" in scaled and "0.02, at step 2" in scaled and "At step 3" in unknown
     assert summary.drawing["total"]["names"] == ["total", "clipped"]

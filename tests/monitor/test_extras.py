@@ -9,9 +9,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import gradtap
-from gradtap.monitor.log import read_log
 from tests.harness.ranks import on_ranks
-from tests.monitor.common import Loop, strict_lines, tiny_model, told
+from tests.monitor.common import Loop, read_log, strict_lines, tiny_model, told
 
 
 @on_ranks(0)

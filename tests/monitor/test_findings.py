@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from gradtap.monitor.findings import Judge, findings_of
-from gradtap.monitor.record import Audited, Largest
+from gradtap.findings.finding import Finding
+from gradtap.logs.judge import Judge, findings_of
+from gradtap.logs.record import Largest
 from tests.monitor.common import record
 
 FINE, PARTLY, NAN = {"a": 1.0, "b": 1.0}, {"a": math.nan, "b": 1.0}, {"a": math.nan, "b": math.nan}
@@ -147,8 +148,8 @@ def test_skips_and_the_audit_are_listed_once_and_not_warned_of_again():
     records = [record(step, FINE, skipped=reasons.get(step, "")) for step in range(9)]
     for one in records[::4]:
         one.findings = (
-            Audited("replicas", f"weights differ by {one.step}.5.", ("a",)),
-            Audited("replicas", "loss scales differ."),
+            Finding("replicas", f"weights differ by {one.step}.5.", ("a",)),
+            Finding("replicas", "loss scales differ."),
         )
     assert list(map(str, findings_of(records))) == [
         "Skipped 2 steps, from 2 to 3: the norm is 9.5.",

@@ -16,6 +16,11 @@ from tests.monitor.test_watch import SETUPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")
 
+HISTORIES = [
+    '{"version": 1, "applied": [0.001, 0.002], "recent": [[0.002, false]]}',
+    '{"version": 2, "guards": {"f48212d320c4-0": {"applied": [0.001, 0.002], "recent": [[0.002, false]]}}}',
+]
+
 
 def weights_of(loop):
     return torch.nn.utils.parameters_to_vector(loop.model.parameters()).detach().clone()
@@ -64,10 +69,29 @@ def test_an_overflow_is_left_to_the_scaler():
 
 
 @on_ranks(0)
-def test_a_history_of_format_1_and_bad_arguments():
+def test_guards_on_selections_of_one_size_keep_their_own_histories():
+    def guarded():
+        loop = Loop()
+        with torch.no_grad():
+            loop.model[2].weight.mul_(0.01)  # The two layers' norms are far apart.
+        return loop, [gradtap.guard(loop.grads.select(pattern)) for pattern in ("2.*", "0.*", "0.*")]
+
+    loop, guards = guarded()
+    loop.grads.before_step(lambda _: loop.optimizer.param_groups[0].update(lr=0))
+    loop.train(60)
+    assert [guard.skipped for guard in guards] == [[]] * 3
+    resumed, again = guarded()
+    resumed.optimizer.load_state_dict(loop.optimizer.state_dict())
+    resumed.train()
+    assert [guard._history.applied[:-1] for guard in again] == [guard._history.applied for guard in guards]
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+@on_ranks(0)
+def test_a_history_of_each_format_and_bad_arguments(history):
     loop = Loop()
     guard, state = gradtap.guard(loop.grads, window=2), copy.deepcopy(loop.optimizer.state_dict())
-    state["param_groups"][0]["gradtap_guard"] = '{"version": 1, "applied": [0.001, 0.002], "recent": [[0.002, false]]}'
+    state["param_groups"][0]["gradtap_guard"] = history
     loop.optimizer.load_state_dict(state)
     loop.train()
     assert guard.skipped == [0]
@@ -111,4 +135,5 @@ def test_a_compiled_optimizer_is_compiled_once():
         loop.model(torch.randn(32, 4)).square().mean().backward()
         step()
         loop.optimizer.zero_grad()
-    assert len(graphs) == 1 and [len(json.loads(text)["applied"]) for text in saved] == [1, 2, 3, 4]
+    histories = [history for text in saved for history in json.loads(text)["guards"].values()]
+    assert len(graphs) == 1 and [len(history["applied"]) for history in histories] == [1, 2, 3, 4]

@@ -5,12 +5,18 @@ import math
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import gradtap
-from gradtap.monitor.log import read_log
-from gradtap.monitor.record import Audited, Largest, Record
+from gradtap import cli
+from gradtap.findings.finding import Finding
+from gradtap.logs.format import format_step
+from gradtap.logs.reader import read_runs
+from gradtap.logs.record import Largest, Record
+from gradtap.logs.writer import LogWriter
 from gradtap.ops.contributions import NoiseScale
-from tests.monitor.common import Loop, logged_steps, record, strict_lines, told, write_log
+from tests.harness.ranks import on_ranks
+from tests.monitor.common import Loop, logged_steps, read_log, record, strict_lines, told, write_log
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "gradients-v1.jsonl"
 
@@ -35,6 +41,8 @@ def plainly(value):
     """Equal for equal figures, whether they stand in a list or in an array, and also for two NaNs."""
     if isinstance(value, dict):
         return {key: plainly(item) for key, item in value.items()}
+    if isinstance(value, Finding):
+        return plainly([value.kind, value.message, value.parameters])
     if isinstance(value, NoiseScale):
         return plainly([value.signal, value.noise, value.scale])
     if isinstance(value, str | int | float):
@@ -52,7 +60,7 @@ def plainly(value):
         ("noise", NoiseScale(0.0, math.inf, math.nan)),
         ("largest", Largest(0, 0, 0.0, 0.0)),
         ("largest", Largest(4095, 7, math.inf, math.nan)),
-        ("findings", (Audited("zero", "two\nlines", ("a", "b")), Audited("factor", "no names"))),
+        ("findings", (Finding("zero", "two\nlines", ("a", "b")), Finding("factor", "no names"))),
         ("experts", {"a": [0.0, 1.2345e-12, math.nan, math.inf], 'q"[0]': [2.0]}),
         ("zero", ("a[3]",)),
         ("updates", [1.2345e-7, math.nan]),
@@ -74,7 +82,7 @@ def test_nulls_unknown_keys_and_a_finding_without_names_lose_no_step(tmp_path):
     line |= {"later": [1], "findings": [{"kind": "factor", "message": "twice", "later": 1}]}
     (tmp_path / "gradients.jsonl").write_text(f"{json.dumps(header)}\n{json.dumps(line)}\n")
     (one,) = read_log(tmp_path).records
-    assert (one.skipped, one.clip, one.findings) == ("", 1, (Audited("factor", "twice"),))
+    assert (one.skipped, one.clip, one.findings) == ("", 1, (Finding("factor", "twice"),))
 
 
 def test_a_log_cut_at_any_byte_opens_and_is_continued(tmp_path):
@@ -105,6 +113,27 @@ def test_of_a_repeated_step_the_later_counts(tmp_path):
     assert [one.norm for one in log.records] == [1, 1, 2, 2, 2] and log.restarts == [2]
 
 
+def test_a_job_that_begins_anew_is_another_run_and_makes_no_spike(tmp_path, capsys):
+    write_log(tmp_path, [record(step, {"w": 50.0}) for step in range(40)])
+    write_log(tmp_path, [record(step, {"w": 1.0}) for step in range(20)])
+    write_log(tmp_path, [record(step, {"v": 1.0}) for step in range(5, 9)])
+    assert [len(log.records) for log in read_runs(tmp_path)] == [40, 20, 4]
+    assert cli.main(["report", "--json", "-o", str(tmp_path / "page.html"), str(tmp_path)]) == 0
+    runs = json.loads(capsys.readouterr().out)["runs"]
+    assert [(run["label"][-7:], run["findings"]) for run in runs] == [(f"(run {n})", []) for n in (1, 2, 3)]
+
+
+@on_ranks(2)
+def test_jobs_that_run_side_by_side_each_get_a_whole_log(tmp_path):
+    writer = LogWriter(tmp_path)
+    for step in range(3):
+        for turn in range(2):
+            if turn == dist.get_rank():
+                writer.append(format_step(record(step, {}), {}, {}, {}), {})
+            dist.barrier()
+    assert logged_steps(tmp_path) == logged_steps(tmp_path / "watch-2") == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     "line", [b"\0\0\xff", b"[]", b"{}", b'{"step":"1","norm":1,"stats":{}}', b'{"step":1,"norm":1,"stats":{"w":null}}']
 )
@@ -118,8 +147,8 @@ def test_a_damaged_line_is_counted_and_passed_over(line, tmp_path):
 def test_a_log_that_was_edited_on_windows_or_joined_reads_the_same(tmp_path):
     text = SAMPLE.read_text().replace('"step":2,', '"step":2.0,')
     (tmp_path / "gradients.jsonl").write_text(f"\n{text}\n{text}", encoding="utf-8-sig", newline="\r\n")
-    log = read_log(tmp_path)
-    assert log.records[1:] == read_log(SAMPLE).records[1:] and not log.damaged
+    for log in read_runs(tmp_path):
+        assert log.records[1:] == read_log(SAMPLE).records[1:] and not log.damaged
 
 
 @pytest.mark.parametrize(

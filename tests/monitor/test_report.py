@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 import gradtap
 from gradtap.cli import main
-from gradtap.monitor.report import summary
+from gradtap.report import summary
 from tests.monitor import made_up
 from tests.monitor.common import Loop, record, told, write_log
 

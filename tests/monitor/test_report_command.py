@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from gradtap.cli import main
-from gradtap.monitor.log import read_log
-from gradtap.monitor.report.summary import summarise
+from gradtap.report.summary import summarise
 from tests.monitor import made_up
-from tests.monitor.common import record, write_log
+from tests.monitor.common import read_log, record, write_log
 
 
 @pytest.fixture(scope="module")

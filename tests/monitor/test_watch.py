@@ -12,12 +12,11 @@ from torch import nn
 import gradtap
 from gradtap.api.attach import connect
 from gradtap.comm.ranks import Ranks
-from gradtap.monitor.log import read_log
 from gradtap.step.tap import Tap
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import Run
 from tests.harness.traffic import traffic, without_piggybacking
-from tests.monitor.common import Loop, logged_steps, strict_lines, told
+from tests.monitor.common import Loop, logged_steps, read_log, strict_lines, told
 from tests.setups import deepspeed, fsdp2, pytorch, pytorch_parallel
 
 SETUPS = {setup.name: setup for module in (pytorch, pytorch_parallel, fsdp2, deepspeed) for setup in module.SETUPS}
@@ -61,16 +60,16 @@ def test_the_log_has_the_figures_of_one_process(name, tmp_path):
 
 def test_one_agreement_a_recorded_step_and_none_between(tmp_path, monkeypatch):
     def body():
-        run, ballots, agree = Run(SETUPS["ddp"], accumulation=1), [], Ranks.agree
-        monkeypatch.setattr(Ranks, "agree", lambda self, *args: ballots.append(args) or agree(self, *args))
+        run, proposals, agree = Run(SETUPS["ddp"], accumulation=1), [], Ranks.agree
+        monkeypatch.setattr(Ranks, "agree", lambda self, *args: proposals.append(args) or agree(self, *args))
         gradtap.watch(run.grads, tmp_path, every=2, ratios=True, histograms=True, by="layer")
         counts = []
         for _ in range(3):
             run.backward(0)
-            ballots.clear()
+            proposals.clear()
             with without_piggybacking(), traffic() as seen:
                 run.job.step()
-            counts.append((len(ballots), len(seen.names)))
+            counts.append((len(proposals), len(seen.names)))
         assert counts == [(1, 4), (0, 0), (1, 4)]
 
     run_on_ranks(body, 2)
@@ -112,7 +111,7 @@ def test_a_full_disk_and_a_failing_logger_warn_and_hold_up_no_rank(tmp_path):
     texts, others = run_on_ranks(body, 2, limit=90)
     assert others == [] and len(texts) == 2 and all("File too large" in text for text in texts)
     assert any("gradients.jsonl" in text for text in texts) and any("TensorBoard" in text for text in texts)
-    assert logged_steps(tmp_path) == [0, 5]
+    assert [(record.step, record.gap) for record in read_log(tmp_path).records] == [(0, 0), (5, 4)]
 
 
 def test_a_directory_that_cannot_be_made_warns(tmp_path):

@@ -5,10 +5,10 @@ import torch
 import torch.distributed as dist
 
 import gradtap
-from gradtap.monitor.log import read_log
 from tests.harness.model import Recipe
 from tests.harness.ranks import device, on_ranks
 from tests.harness.run import Run, assert_all_close
+from tests.monitor.common import read_log
 from tests.setups.megatron import GPT, Gpt, Megatron, gpt, net
 from tests.setups.megatron_parallel import Moe, MultiToken, fsdp
 

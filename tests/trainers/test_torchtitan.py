@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from gradtap import cli
-from gradtap.inject.orders import Orders
+from gradtap.launch.orders import Orders
 from tests.cli.forked import become_worker, checked
 from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, exit_as_worker, free_port
 from tests.harness.ranks import GPU, run_on_ranks

@@ -1,4 +1,4 @@
-"""From this rank's ledger to the part that `contributions`, `noise_scale` and `watch` take in a call."""
+"""From this rank's contribution log to the part that `contributions`, `noise_scale` and `watch` take in a call."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ def tally(view: View, call: Call) -> Tally:
     if not tap.records_norms:
         raise BadValueError("contributions are not being recorded. Attach with contributions=True, before backward.")
     binding, source = tap.binding, view.source.for_reading()
-    engine, ledger, entries = binding.engine, binding.ledger, view.entries_in(binding.catalog)
+    engine, contribution_log, entries = binding.engine, binding.contribution_log, view.entries_in(binding.catalog)
     source.require_readable(entries if source is view.source else [])
     call.require_same([entry.index for entry in entries])
     held = [entry for entry in entries if entry.slot]
-    is_current = ledger.is_of(engine.backward.window - (source is not view.source))
-    if (held and not is_current) or (is_current and not ledger.has_norms):
+    is_current = contribution_log.is_of(engine.backward.window - (source is not view.source))
+    if (held and not is_current) or (is_current and not contribution_log.has_norms):
         raise PhaseError(
             f"this gradient did not come from backwards that gradtap recorded ({where(engine)}). Attach with "
             "contributions=True before the step's first backward."
         )
     for entry in held:
         withheld = "its layer hands autograd None" if entry.slot in engine.backward.withheld else ""
-        if reason := ledger.unseen.get(entry.held) or ledger.inexact.get(entry.held) or withheld:
+        if reason := contribution_log.unseen.get(entry.held) or contribution_log.inexact.get(entry.held) or withheld:
             raise UnsupportedError(
                 f"the contributions to {entry.name!r} cannot be told apart ({where(engine)}): {reason.rstrip('.')}. "
                 "Leave it out with select(...)."
             )
-    records = {entry: ledger.offers[entry.held] for entry in held if entry.slot in ledger.offers}
+    records = {entry: contribution_log.offers[entry.held] for entry in held if entry.slot in contribution_log.offers}
     return Tally(call, records, {entry: engine.averaging(entry.held) for entry in records}, engine.data_axes)

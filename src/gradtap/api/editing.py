@@ -10,6 +10,7 @@ import torch
 
 from gradtap.api.reading import Reading, widest
 from gradtap.comm.call import Call
+from gradtap.engines.events import Event
 from gradtap.errors import BadValueError
 from gradtap.kernels.measure import fingerprints
 from gradtap.layout.catalog import Entry, Key
@@ -71,6 +72,7 @@ class Editing(Reading):
 
     def clip_value_(self: Self, limit: float) -> Self:
         """Clamp every value to between `-limit` and `limit`. All ranks must call it."""
+        self._clipping_begins(by_norm=False)
         with self._view.call(f"clip_value_({shown(limit)})") as call:
             call.require_same(bound := arguments.limit(limit, "the limit"))
             editing = self._view.edit(call)
@@ -89,6 +91,7 @@ class Editing(Reading):
 
         If the norm is not finite nothing is changed, so the engine's overflow check still sees the cause.
         """
+        self._clipping_begins(by_norm=True)
         with self._view.call(f"clip_norm_({shown(max_norm)}, ord={shown(ord)})") as call:
             call.require_same(bound := arguments.limit(max_norm, "max_norm"))
             order, editing = arguments.order(ord), self._view.edit(call)
@@ -97,6 +100,12 @@ class Editing(Reading):
         if math.isfinite(norm) and (factor := bound / (norm + 1e-6)) < 1:  # as torch's clip_grad_norm_
             editing.apply(edit.scale(dict.fromkeys(editing.access.entries, factor)), linear=True)
         return norm
+
+    def _clipping_begins(self, *, by_norm: bool) -> None:
+        view = self._view
+        if view.source is view.tap.gradients and view.tap.is_bound:
+            is_alike = by_norm and view.chosen is None
+            view.tap.lifecycle.report(Event.CLIPPING_BEGAN if is_alike else Event.PARTIAL_CLIPPING_BEGAN)
 
     def add_noise_(self: Self, std: float, seed: int) -> Self:
         """Add Gaussian noise, also where there was no gradient. All ranks must call it.

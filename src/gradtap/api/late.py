@@ -68,7 +68,7 @@ def _delivery(view: View, request: str) -> Iterator[Callable[[object], None]]:
     view.tap.gradients.deliveries += view.tap.gradients.writes - writes
     for entry, (gradient, _) in late.items():
         if engine.backward.recorder:
-            binding.ledger.delivered(entry.held, gradient)
+            binding.contribution_log.delivered(entry.held, gradient)
         engine.backward.withheld.pop(entry.held, None)
     if late:
         binding.lifecycle.report(Event.SETTLED)

@@ -10,9 +10,10 @@ import json
 import os
 from pathlib import Path
 
-from gradtap.cli import check_script, options, values, verdict
-from gradtap.cli.as_json import jsonable
+from gradtap.cli import check_script, options, values
 from gradtap.errors import BadValueError
+from gradtap.findings import left_out as verdict
+from gradtap.findings.as_json import jsonable
 from gradtap.text import plural, printable
 from gradtap.verify.launch import Launcher, Outcome
 from gradtap.verify.omissions import omissions
@@ -88,8 +89,8 @@ def _as_text(plan: Plan, outcome: Outcome, logs: Path | None) -> str:
         lines += ["", "Changed to run here:", *(f"  {change}" for change in plan.changes)]
     lines += ["", f"Relative error against one process in fp32 (tolerance {plan.tolerance:g}):"] * bool(outcome.steps)
     for step in outcome.steps:
-        remarks = ", clipped" * step.clipped + f", after {plural(step.overflows, 'overflow')}" * bool(step.overflows)
-        lines.append(f"  step {step.number}: gradient {step.gradient:.1e}, update {step.update:.1e}{remarks}")
+        messages = ", clipped" * step.clipped + f", after {plural(step.overflows, 'overflow')}" * bool(step.overflows)
+        lines.append(f"  step {step.number}: gradient {step.gradient:.1e}, update {step.update:.1e}{messages}")
     lines += ["", *(f"FINDING: {finding.message}" for finding in outcome.findings)]
     if not outcome.findings:
         lines.append("OK: the gradients and the updates agree with one process.")

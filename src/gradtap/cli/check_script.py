@@ -13,16 +13,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradtap.cli import values, verdict
-from gradtap.cli.as_json import jsonable
+from gradtap.cli import values
 from gradtap.errors import BadValueError
-from gradtap.inject import notes
-from gradtap.inject.orders import Orders
-from gradtap.inject.supervision import Trial, try_out
-from gradtap.text import plural, printable
+from gradtap.findings import left_out as verdict
+from gradtap.findings.as_json import jsonable
+from gradtap.findings.finding import Finding
+from gradtap.launch.orders import RECORDING, Orders
+from gradtap.launch.supervision import Trial, try_out
+from gradtap.text import listed, plural, printable
 from gradtap.verify import against
 from gradtap.verify.against import Against
-from gradtap.verify.comparison import TOLERANCES, Finding
+from gradtap.verify.comparison import TOLERANCES
 
 SKETCH_ABOVE = 50e6
 
@@ -72,6 +73,10 @@ class Result:
         ]
 
     @property
+    def new_files(self) -> list[str]:
+        return sorted({*self.trial.new_files, *(self.other.new_files if self.other else ())})
+
+    @property
     def left_out(self) -> dict[str, str]:
         found = self.trial.left_out | (self.comparison.left_out if self.comparison else {})
         if not self.comparison or not self.comparison.errors:
@@ -92,6 +97,8 @@ def main(arguments: argparse.Namespace, run: Runner = try_out) -> int:
         print(_as_json(arguments, result), flush=True)
     elif not result.error or result.findings:
         print(_as_text(result), flush=True)
+    if result.new_files and not arguments.json:
+        print(f"gradtap check: the job has left new files: {listed(result.new_files, 10)}", file=sys.stderr)
     if result.error:
         print(f"gradtap check: {printable(result.error)}", file=sys.stderr)
     return 2 if result.error else int(bool(result.findings))
@@ -105,12 +112,12 @@ def examine(arguments: argparse.Namespace, run: Runner) -> Result:
         (own := Path(temporary, "own")).mkdir()
         result = Result(run(arguments.command, orders, own, arguments.timeout))
         if second and not result.trial.error and result.trial.steps:
-            overflows = [at for at, step in enumerate(against.read_steps(own / notes.RECORDING)) if not step.is_finite]
+            overflows = [at for at, step in enumerate(against.read_steps(own / RECORDING)) if not step.is_finite]
             (other := Path(temporary, "other")).mkdir()
             result.other = run(second, dataclasses.replace(orders, skip=overflows), other, arguments.timeout)
             if not result.other.error:
                 tolerance = arguments.tolerance or TOLERANCES.get(arguments.precision)
-                result.comparison = against.compare(own / notes.RECORDING, other / notes.RECORDING, tolerance)
+                result.comparison = against.compare(own / RECORDING, other / RECORDING, tolerance)
     return result
 
 
@@ -147,6 +154,7 @@ def _as_json(arguments: argparse.Namespace, result: Result) -> str:
         "audited_steps": trial.steps,
         "findings": result.findings,
         "against": None,
+        "new_files": result.new_files,
         "left_out": verdict.as_json(result.left_out),
     }
     if other and comparison:

@@ -6,9 +6,10 @@ import argparse
 import json
 from dataclasses import dataclass, field
 
-from gradtap.cli import options, values, verdict
-from gradtap.cli.as_json import jsonable
+from gradtap.cli import options, values
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.findings import left_out as verdict
+from gradtap.findings.as_json import jsonable
 from gradtap.text import format_bytes, plural, printable, table
 from gradtap.verify.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
 from gradtap.verify.launch import Launcher, Outcome

@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gradtap.cli import values, verdict
-from gradtap.cli.as_json import jsonable
+from gradtap.cli import values
 from gradtap.errors import BadValueError
+from gradtap.findings import left_out as verdict
+from gradtap.findings.as_json import jsonable
+from gradtap.findings.finding import Finding
 from gradtap.ops.save import Saved, load
 from gradtap.text import listed, plural, printable, table
-from gradtap.verify.comparison import COUNTS, TOLERANCES, Comparison, Finding, Pair, Words, causes_between
+from gradtap.verify.comparison import COUNTS, TOLERANCES, Comparison, Pair, Words, causes_between
 from gradtap.verify.files import saved_steps
 
 _COLUMNS = {"error": "error", "own_error": "own error", "norm_a": "norm in A", "norm_b": "norm in B"}
@@ -26,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("b", metavar="B", help="the file or directory to compare with it")
     limit = parser.add_mutually_exclusive_group()
-    limit.add_argument("--precision", choices=TOLERANCES, default="fp32", help="the lower one of the two runs")
+    limit.add_argument("--precision", choices=TOLERANCES, help="the lower one of the two runs (default: as saved)")
     limit.add_argument("--tolerance", type=values.non_negative, help="the relative error to allow")
     parser.add_argument("--top", type=values.positive_int, default=10, help="rows of the table (default: 10)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON, with all parameters")
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     a, b = Path(arguments.a), Path(arguments.b)
-    tolerance = TOLERANCES[arguments.precision] if arguments.tolerance is None else arguments.tolerance
+    tolerance = TOLERANCES.get(arguments.precision) if arguments.tolerance is None else arguments.tolerance
     if a.is_dir() and b.is_dir():
         return _diff_directories(a, b, tolerance, arguments)
     diff = _Diff(load(arguments.a), load(arguments.b), tolerance)
@@ -47,7 +49,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 class _Diff:
-    def __init__(self, a: Saved, b: Saved, tolerance: float) -> None:
+    def __init__(self, a: Saved, b: Saved, tolerance: float | None) -> None:
+        tolerance = max(map(_tolerance_of, (a, b))) if tolerance is None else tolerance
         self._a, self._b, self._tolerance = a, b, tolerance
         self._comparison, self.findings = _compare(a, b, tolerance)
         self.left_out = _left_out(a, b, self._comparison)
@@ -68,7 +71,13 @@ class _Diff:
             print(f"OK: {count} agree, to {worst:.2g} at worst (tolerance {self._tolerance:g}).")
 
 
-def _diff_directories(a: Path, b: Path, tolerance: float, arguments: argparse.Namespace) -> int:
+def _tolerance_of(saved: Saved) -> float:
+    """TF32 has the digits of fp16. An older file does not say what it was computed in."""
+    precision = str(saved.metadata.get("precision", "fp32"))
+    return TOLERANCES.get("fp16" if precision == "tf32" else precision, TOLERANCES["fp32"])
+
+
+def _diff_directories(a: Path, b: Path, tolerance: float | None, arguments: argparse.Namespace) -> int:
     """Step by step, until one differs. From then on the runs have other weights, so their gradients must differ."""
     of_a, of_b = saved_steps(a), saved_steps(b)
     for directory, files in ((a, of_a), (b, of_b)):

@@ -12,11 +12,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gradtap.cli.as_json import jsonable
 from gradtap.errors import BadValueError, GradtapError
-from gradtap.monitor.finding import Finding
-from gradtap.monitor.log import read_log
-from gradtap.monitor.report.review import BADGES, UNFOLDED, Review, labels_for, review
+from gradtap.findings.as_json import jsonable
+from gradtap.logs.incidents import Incident
+from gradtap.logs.reader import Log, read_runs
+from gradtap.report.review import BADGES, UNFOLDED, Review, labels_for, review
 from gradtap.text import printable
 
 
@@ -36,11 +36,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     paths = list(dict.fromkeys(arguments.runs))
-    runs = list(zip(paths, labels_for(paths), strict=True))
     output = arguments.output or (None if arguments.json else Path("report.html"))
-    reviews, size = _draw(runs, output) if output else ([review(read_log(path), label) for path, label in runs], 0)
+    origins: list[Path] = []
+
+    def runs() -> Iterator[tuple[Log, str]]:
+        """Only one file is in memory at a time."""
+        for path, label in zip(paths, labels_for(paths), strict=True):
+            for number, log in enumerate(logs := read_runs(path), start=1):
+                origins.append(path)
+                yield log, f"{label} (run {number})" if len(logs) > 1 else label
+
+    reviews, size = _draw(paths, runs(), output) if output else (list(itertools.starmap(review, runs())), 0)
     if arguments.json:
-        found = [_run_as_json(path, one) for path, one in zip(paths, reviews, strict=True)]
+        found = [_run_as_json(path, one) for path, one in zip(origins, reviews, strict=True)]
         print(json.dumps(jsonable({"format_version": 1, "page": output and str(output), "runs": found}), indent=2))
         return 0
     lines = [*itertools.chain.from_iterable(map(_lines, reviews)), f"Wrote {output} ({size / 1e6:.1f} MB)."]
@@ -49,16 +57,16 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _draw(runs: Sequence[tuple[Path, str]], output: Path) -> tuple[Sequence[Review], int]:
-    """Writes the page, and returns its size too. Only one log is in memory at a time."""
+def _draw(paths: Sequence[Path], runs: Iterator[tuple[Log, str]], output: Path) -> tuple[Sequence[Review], int]:
+    """Writes the page, and returns its size too."""
     if missing := [name for name in ("numpy", "plotly") if importlib.util.find_spec(name) is None]:
         raise GradtapError(f"the report needs {' and '.join(missing)}: pip install {' '.join(missing)}")
-    from gradtap.monitor.report.page import build_page
-    from gradtap.monitor.report.summary import summarise
+    from gradtap.report.page import build_page
+    from gradtap.report.summary import summarise
 
-    if output.suffix == ".jsonl" or os.path.realpath(output) in (os.path.realpath(path) for path, _ in runs):
+    if output.suffix == ".jsonl" or os.path.realpath(output) in map(os.path.realpath, paths):
         raise BadValueError(f"-o {output} would put the page in the place of a log. Name an .html file.")
-    summaries = [summarise(read_log(path), label, len(runs)) for path, label in runs]
+    summaries = [summarise(log, label, len(paths)) for log, label in runs]
     page = build_page(summaries).encode(errors="replace")
     try:
         _write(output, page)
@@ -69,9 +77,9 @@ def _draw(runs: Sequence[tuple[Path, str]], output: Path) -> tuple[Sequence[Revi
 
 def _lines(run: Review) -> Iterator[str]:
     yield f"{run.label}: {run.facts}"
-    width = max((len(BADGES[remark.kind]) for remark in run.remarks), default=0)
-    for kind, alike in itertools.groupby(run.remarks, lambda remark: remark.kind):
-        texts = [remark.text for remark in alike]
+    width = max((len(BADGES[message.kind]) for message in run.messages), default=0)
+    for kind, alike in itertools.groupby(run.messages, lambda message: message.kind):
+        texts = [message.text for message in alike]
         yield from (f"  {BADGES[kind]:{width}}  {text}" for text in texts[:UNFOLDED])
         if len(texts) > UNFOLDED:
             count = sum(finding.kind == kind for finding in run.findings) or len(texts)
@@ -81,11 +89,11 @@ def _lines(run: Review) -> Iterator[str]:
 
 def _run_as_json(path: Path, run: Review) -> dict[str, object]:
     findings = [_finding_as_json(finding) for finding in sorted(run.findings, key=lambda finding: finding.first)]
-    notes = [remark.text for remark in run.remarks if remark.kind in ("clip", "note", "trend")]
+    notes = [message.text for message in run.messages if message.kind in ("clip", "note", "trend")]
     return {"label": run.label, "path": str(path), "findings": findings, "notes": notes}
 
 
-def _finding_as_json(finding: Finding) -> dict[str, object]:
+def _finding_as_json(finding: Incident) -> dict[str, object]:
     found: dict[str, object] = {"kind": finding.kind, "first": finding.first, "last": finding.last}
     if finding.kind == "spike":
         found |= {"peak": finding.peak, "times": finding.size[1], "in_total": finding.size[0]}

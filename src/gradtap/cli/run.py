@@ -10,12 +10,11 @@ from pathlib import Path
 
 from gradtap.cli import values
 from gradtap.errors import BadValueError
-from gradtap.inject import notes
-from gradtap.inject.launchers import launching
-from gradtap.inject.orders import Orders
-from gradtap.inject.process import run_to_end
-from gradtap.inject.supervision import NOTHING_TRAINED
-from gradtap.monitor.log import LogWriter
+from gradtap.launch.launchers import launching
+from gradtap.launch.orders import ATTACHED, FAILED, FINDINGS, Orders
+from gradtap.launch.process import run_to_end
+from gradtap.launch.supervision import NOTHING_TRAINED
+from gradtap.logs.writer import LogWriter
 from gradtap.verify.files import saved_steps
 
 # As shells report them.
@@ -49,11 +48,11 @@ def main(arguments: argparse.Namespace) -> int:
             _say(f"cannot start {command[0]!r}: {error.strerror}.")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
         lost = f"no gradients were {'logged' if orders.watch else 'saved' if orders.save else 'audited'}"
-        if Path(folder, notes.FINDINGS).exists():
+        if Path(folder, FINDINGS).exists():
             _say("the audit found a fault in this job. It is printed above.")
-        elif Path(folder, notes.ATTACHED).exists():
+        elif Path(folder, ATTACHED).exists():
             pass
-        elif Path(folder, notes.FAILED).exists():
+        elif Path(folder, FAILED).exists():
             _say(f"could not attach to the training, so {lost}. The reason is printed above.")
         else:
             _say(f"found nothing to attach to, so {lost}. {NOTHING_TRAINED}")

@@ -8,7 +8,7 @@ An *optional* call is a monitor's, and must not hold the training up. It waits b
 a call fail that is not optional. Once a rank has given it up, that step's optional calls fail at once on all ranks. And
 once a rank has stayed away from one, later ones do not wait until that rank is heard from.
 
-The first round of a generation that all ranks are in is only a *greeting*, since some of its ballots may be those of
+The first round of a generation that all ranks are in is only a *greeting*, since some of its proposals may be those of
 dead processes. Whoever votes after it has read its verdict, which was written after this rank had voted, and so is
 alive. Until all ranks have been in such a later round, the generation may still turn out to be a dead attempt's.
 
@@ -25,8 +25,9 @@ from collections.abc import Mapping, Sequence
 
 import torch.distributed as dist
 
-from gradtap.comm.ballots import Ballot, Verdict, Votes, abort, judge
+from gradtap.catching import raise_interruption
 from gradtap.comm.clock import Time
+from gradtap.comm.proposals import Proposal, Verdict, Votes, abort, judge
 from gradtap.comm.rounds import Generation, Round
 from gradtap.errors import GradtapWarning, RankMismatchError
 from gradtap.text import name_ranks, plural
@@ -43,7 +44,7 @@ _GRACE = 2.0
 _POLLS_A_SECOND = 2000
 """How often all waiting ranks together ask the store, up to the size at which each asks once a second."""
 
-_GREETING = Ballot("", "")
+_GREETING = Proposal("", "")
 _UNKNOWN = "some ranks"
 _MEND = "gradtap's calls are collective: make the call on every rank, and put only the logging under `if rank == 0`."
 
@@ -59,12 +60,12 @@ class Channel:
         self._store, self._rank, self._ranks = store, rank, ranks
         self._rounds: _Rounds | None = None
 
-    def agree(self, ballot: Ballot, timeout: float) -> Verdict:
-        """Wait for all ranks' ballots.
+    def agree(self, proposal: Proposal, timeout: float) -> Verdict:
+        """Wait for all ranks' proposals.
 
         Raises `RankMismatchError` if some do not come within `timeout` seconds, or are known to be past this call.
         """
-        wait = _Wait(ballot, self._rank, timeout)
+        wait = _Wait(proposal, self._rank, timeout)
         try:
             while True:
                 if self._rounds is None:
@@ -75,8 +76,9 @@ class Channel:
                 except _SupersededError:
                     self._rounds = None
         except RuntimeError as error:
+            raise_interruption(error)
             raise RankMismatchError(
-                f"{ballot.request} cannot reach the other ranks: the process that hosts the c10d store has probably "
+                f"{proposal.request} cannot reach the other ranks: the process that hosts the c10d store has probably "
                 f"exited ({str(error).splitlines()[0]})."
             ) from error
 
@@ -84,12 +86,12 @@ class Channel:
 class _Wait:
     """One call's time limits, which run on through all the rounds that it votes in, and what it says at each."""
 
-    def __init__(self, ballot: Ballot, rank: int, timeout: float) -> None:
-        self.ballot, self._rank = ballot, rank
+    def __init__(self, proposal: Proposal, rank: int, timeout: float) -> None:
+        self.proposal, self._rank = proposal, rank
         self._timeout = timeout
         began = time.monotonic()
         self.deadline, self.warn_at = began + self._timeout, began + WARN_AFTER
-        self.may_warn = timeout > WARN_AFTER and not ballot.optional
+        self.may_warn = timeout > WARN_AFTER and not proposal.optional
 
     def warn(self, absent: str) -> None:
         self.may_warn = False
@@ -100,7 +102,7 @@ class _Wait:
         )
 
     def not_joined(self, absent: str) -> RankMismatchError:
-        if self.ballot.optional:
+        if self.proposal.optional:
             return RankMismatchError(f"{self._call()} was not joined by {absent} in time.")
         return RankMismatchError(
             f"{self._call()} was not joined by {absent} within {self._timeout:g} s. {_MEND} If they were only slow, "
@@ -109,10 +111,10 @@ class _Wait:
 
     def require_not_given_up(self, given_up: Mapping[str, Time]) -> None:
         """Within its own step, only an optional call is known to be lost. The others may yet repeat any other."""
-        now = self.ballot.time
+        now = self.proposal.time
         if now is None or (latest := given_up.get(now.label)) is None:
             return
-        if self.ballot.optional and latest.has_reached(now):
+        if self.proposal.optional and latest.has_reached(now):
             raise RankMismatchError(f"{self._call()} comes too late: the ranks have given it up.")
         if latest.is_ahead_of(now):
             raise RankMismatchError(
@@ -121,7 +123,7 @@ class _Wait:
             )
 
     def _call(self) -> str:
-        return f"{self.ballot.request} on rank {self._rank} ({self.ballot.when})"
+        return f"{self.proposal.request} on rank {self._rank} ({self.proposal.when})"
 
 
 class _Rounds:
@@ -147,14 +149,14 @@ class _Rounds:
             wait.require_not_given_up(self._given_up)
             greeted, current = self._greeted, self._generation.round(self._next)
             try:
-                verdict, was_in = self._vote(current, wait.ballot if greeted else _GREETING, wait)
+                verdict, was_in = self._vote(current, wait.proposal if greeted else _GREETING, wait)
             except _SupersededError:
                 raise  # The others in this round are to follow, not to fail.
             except BaseException:
                 self._abandon(current)
                 raise
             self._leave(current, verdict)
-            if not was_in or (verdict.only_optional and not wait.ballot.optional):
+            if not was_in or (verdict.only_optional and not wait.proposal.optional):
                 continue
             if verdict.absent:
                 raise wait.not_joined(verdict.absent)
@@ -189,20 +191,20 @@ class _Rounds:
         with contextlib.suppress(RuntimeError):
             current.abandon(Verdict(absent=name_ranks([self._rank])))
 
-    def _vote(self, current: Round, ballot: Ballot, wait: _Wait) -> tuple[Verdict, bool]:
+    def _vote(self, current: Round, proposal: Proposal, wait: _Wait) -> tuple[Verdict, bool]:
         """The round's verdict, and whether this rank was in time for it."""
-        deadline = time.monotonic() if wait.ballot.optional and self._some_are_away() else wait.deadline
+        deadline = time.monotonic() if wait.proposal.optional and self._some_are_away() else wait.deadline
         finished, self._swept = range(self._swept, self._complete), self._complete
-        place = current.vote(self._rank, ballot)
+        place = current.vote(self._rank, proposal)
         if place == len(self._ranks):
             return current.settle(judge(current.votes())), True
         if place is None:
             verdict = self._await_writer(current)
-            current.delete_ballots()
+            current.delete_proposals()
             return verdict, False
         for number in finished if place == 1 else ():
             self._generation.round(number).delete()
-        return self._await(current, place, wait, deadline) or self._give_up(current, wait.ballot), True
+        return self._await(current, place, wait, deadline) or self._give_up(current, wait.proposal), True
 
     def _some_are_away(self) -> bool:
         if self._unanswered and self._unanswered.all_have_come():
@@ -216,7 +218,7 @@ class _Rounds:
         verdict = current.wait(left) if self._confirmed and left > 0 else self._poll(current, until)
         if verdict or time.monotonic() >= deadline:
             return verdict
-        # To name the absent ranks takes all ballots, so two ranks speak for all: the one that has waited longest, and
+        # To name the absent ranks takes all proposals, so two ranks speak for all: the one that has waited longest, and
         # the one whose output is most often read.
         if wait.may_warn and (place == 1 or self._rank == self._ranks[0]) and (absent := self._absent(current.votes())):
             wait.warn(absent)
@@ -235,12 +237,12 @@ class _Rounds:
             pause = min(2 * pause, longest)
         return verdict
 
-    def _give_up(self, current: Round, ballot: Ballot) -> Verdict:
+    def _give_up(self, current: Round, proposal: Proposal) -> Verdict:
         if not current.close():
             return self._await_writer(current)
         votes = current.votes()
-        verdict = current.settle(abort(votes, self._absent(votes) or _UNKNOWN, only_optional=ballot.optional))
-        current.delete_ballots()  # They can be large, and aborted rounds stay until all ranks have met again.
+        verdict = current.settle(abort(votes, self._absent(votes) or _UNKNOWN, only_optional=proposal.optional))
+        current.delete_proposals()  # They can be large, and aborted rounds stay until all ranks have met again.
         return verdict
 
     def _await_writer(self, current: Round) -> Verdict:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Iterable
 from types import TracebackType
@@ -9,9 +10,10 @@ from types import TracebackType
 import torch
 
 from gradtap import errors
-from gradtap.comm.ballots import Ballot
+from gradtap.catching import not_caught
 from gradtap.comm.clock import Clock
 from gradtap.comm.piggyback import Piggyback
+from gradtap.comm.proposals import Proposal
 from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError, RankMismatchError
 
@@ -20,9 +22,12 @@ class Flags:
     """One truth value for each item of a sequence. After the agreement it says whether any rank had it true."""
 
     def __init__(self, values: Iterable[bool]) -> None:
+        self.set(values)
+
+    def set(self, values: Iterable[bool]) -> None:
         listed = list(values)
         self._length = len(listed)
-        # All true is sent as -1, so a ballot's size does not usually grow with the model.
+        # All true is sent as -1, so a proposal's size does not usually grow with the model.
         self.mask = -1 if all(listed) else int("".join("01"[value] for value in listed), 2) if any(listed) else 0
 
     def resolve(self) -> list[bool]:
@@ -57,6 +62,9 @@ class Call:
         self._flags: list[Flags] = []
         self._payloads: list[Piggyback] = []
         self._checks: list[Callable[[], None]] = []
+        self._late: list[tuple[Flags, Callable[[], Iterable[bool]]]] = []
+        self.exchanges: list[Callable[[], None]] = []
+        """For each table of figures, what combines it over the ranks in place."""
 
     def require_same(self, value: object) -> None:
         """Make it a mismatch if `str(value)` differs between the ranks."""
@@ -69,6 +77,21 @@ class Call:
     def share(self, values: Iterable[bool]) -> Flags:
         self._flags.append(Flags(values))
         return self._flags[-1]
+
+    def share_later(self, values: Callable[[], Iterable[bool]]) -> Flags:
+        """For values that wait for the device. They are worked out by the thread that leaves the block."""
+        self._late.append((flags := self.share(()), values))
+        return flags
+
+    def exchange_tables(self) -> None:
+        """After the agreement. It allocates nothing, so a rank that is short of memory fails only after the others."""
+        with self.communicating():
+            for exchange in self.exchanges:
+                exchange()
+
+    def communicating(self, does: bool = True) -> contextlib.AbstractContextManager[None]:
+        """For a monitor's collectives after the agreement."""
+        return not_caught() if does and self.ranks.has_peers and self.ranks.is_engines else contextlib.nullcontext()
 
     def from_first(self, number: int) -> Callable[[], int]:
         """Returns what gives the first rank's number, which has at most 64 bits and no sign, after the agreement."""
@@ -89,6 +112,7 @@ class Call:
         self._flags += part._flags
         self._payloads += part._payloads
         self._checks += part._checks
+        self.exchanges += part.exchanges
 
     def __enter__(self) -> Call:
         return self
@@ -96,14 +120,16 @@ class Call:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is not None and not isinstance(error, Exception):
             return  # an interrupt or an exit must not wait for anyone
+        for flags, values in self._late if error is None else ():
+            flags.set(values())
         masks = [hex(flags.mask) for flags in self._flags]
         payloads = [] if error else [payload for payload in self._payloads if payload.pays(self.ranks)]
         texts = [payload.text() for payload in payloads]
-        ballot = Ballot(self._request, self._moment, self._detail.hexdigest(), describe_error(error), masks, texts)
+        proposal = Proposal(self._request, self._moment, self._detail.hexdigest(), describe_error(error), masks, texts)
         if self._clock:
-            ballot = ballot._replace(time=self._clock.now(), optional=self._optional, left_by=self._left_by)
+            proposal = proposal._replace(time=self._clock.now(), optional=self._optional, left_by=self._left_by)
         try:
-            verdict = self.ranks.agree(ballot, self._timeout)
+            verdict = self.ranks.agree(proposal, self._timeout)
             if self._clock:
                 self._clock.catch_up(verdict.steps)
             if verdict.mismatch:
@@ -125,7 +151,7 @@ class Call:
 
 
 def describe_error(error: BaseException | None) -> tuple[str, ...]:
-    """An exception in the form that a ballot carries to the other ranks."""
+    """An exception in the form that a proposal carries to the other ranks."""
     if error is None:
         return ()
     if isinstance(error, GradtapError):

@@ -25,7 +25,7 @@ class Piggyback:
     def pays(self, ranks: Ranks) -> bool:
         """Not on an accelerator, which is to go on working while the ranks agree."""
         nbytes = 8 * self._table.numel() * ranks.size**2
-        return ranks.has_peers and ranks.piggybacks and ranks.device.type == "cpu" and 0 < nbytes <= STORE_BYTES
+        return ranks.has_peers and ranks.is_engines and ranks.device.type == "cpu" and 0 < nbytes <= STORE_BYTES
 
     def text(self) -> str:
         table = self._table.contiguous()

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gradtap.comm.agreement import Channel
-from gradtap.comm.ballots import Ballot, Verdict
+from gradtap.comm.proposals import Proposal, Verdict
 from gradtap.internals import C10d
 from gradtap.kernels.blocks import moved
 
@@ -23,8 +23,8 @@ _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakK
 class Ranks:
     """The ranks of `group`; with None, this process alone. `device` is where the model computes."""
 
-    piggybacks = True
-    """Whether figures may travel with an agreement."""
+    is_engines = True
+    """Whether its collectives go over the engine's process group, and its agreements through the store."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self.group = group
@@ -40,13 +40,13 @@ class Ranks:
         self.has_peers = self.size > 1 and self.backend != "fake"
         """False also for torch's fake process group, which stands for ranks that do not exist."""
 
-    def agree(self, ballot: Ballot, timeout: float) -> Verdict:
+    def agree(self, proposal: Proposal, timeout: float) -> Verdict:
         if self.group is None or not self.has_peers:
-            return Verdict(ballot.masks, error=ballot.error)
+            return Verdict(proposal.masks, error=proposal.error)
         if self.group not in _channels:
             store = C10d.store_of(C10d.module())(self.group)
             _channels[self.group] = Channel(store, self.members[self.rank], self.members)
-        return _channels[self.group].agree(ballot, timeout)
+        return _channels[self.group].agree(proposal, timeout)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks, on their device. May reuse `tensor`."""

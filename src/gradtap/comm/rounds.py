@@ -1,8 +1,8 @@
 """The keys that the agreement keeps in the c10d store.
 
-A *round* has three keys. Each rank appends its ballot to `ballots` and increments `count`, and then waits for
+A *round* has three keys. Each rank appends its proposal to `proposals` and increments `count`, and then waits for
 `verdict`. One rank writes that: the last to arrive, or the first to run out of time, which *closes* the round by adding
-a large number to `count`. No other rank needs the ballots, so the load on the store is linear in the ranks.
+a large number to `count`. No other rank needs the proposals, so the load on the store is linear in the ranks.
 
 A *generation* is the rounds of one set of processes. The store can outlive those: torchrun's agent keeps it across
 restarts, with whatever the last attempt had written when it died. The attempt's number is of no help, since each node
@@ -12,7 +12,6 @@ leaves a mark in the generation that it enters, and a rank that finds its mark t
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 from collections import defaultdict
@@ -22,7 +21,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gradtap.comm.ballots import Ballot, Verdict, Votes
+from gradtap.catching import catching
+from gradtap.comm.proposals import Proposal, Verdict, Votes
 
 _CLOSED = 1 << 32
 _MISSING = "?"
@@ -55,11 +55,11 @@ class Round:
     def __init__(self, store: dist.Store, number: int, size: int) -> None:
         self._store: Any = store
         self._size = size
-        self._ballots, self._count, self._verdict = f"{number}/ballots", f"{number}/count", f"{number}/verdict"
+        self._proposals, self._count, self._verdict = f"{number}/proposals", f"{number}/count", f"{number}/verdict"
 
-    def vote(self, rank: int, ballot: Ballot) -> int | None:
+    def vote(self, rank: int, proposal: Proposal) -> int | None:
         """This rank's place in the order of arrival, from 1. None if the round was closed before it came."""
-        self._store.append(self._ballots, f"{rank} {json.dumps(ballot)}\n")
+        self._store.append(self._proposals, f"{rank} {json.dumps(proposal)}\n")
         count = int(self._store.add(self._count, 1))
         return count if count < _CLOSED else None
 
@@ -82,11 +82,11 @@ class Round:
 
     def votes(self) -> Votes:
         voters = defaultdict(list)
-        if (text := _read(self._store, self._ballots).decode()) != _MISSING:
+        if (text := _read(self._store, self._proposals).decode()) != _MISSING:
             for line in text.splitlines():
                 rank, body = line.split(" ", 1)
                 voters[body].append(int(rank))
-        return [(Ballot.parse(body), ranks) for body, ranks in voters.items()]
+        return [(Proposal.parse(body), ranks) for body, ranks in voters.items()]
 
     def settle(self, verdict: Verdict) -> Verdict:
         """Write the verdict unless there is one, and return the one that holds."""
@@ -100,16 +100,16 @@ class Round:
 
     def wait(self, seconds: float) -> Verdict | None:
         """Block until there is a verdict, which holds back signals too."""
-        with contextlib.suppress(RuntimeError):  # This is a time-out, or a lost store, which raises again at next use.
+        with catching(kind=RuntimeError):  # This is a time-out, or a lost store, which raises again at next use.
             self._store.wait([self._verdict], timedelta(seconds=max(seconds, 0.001)))
             return Verdict.parse(_read(self._store, self._verdict))
         return None
 
-    def delete_ballots(self) -> None:
-        self._store.delete_key(self._ballots)
+    def delete_proposals(self) -> None:
+        self._store.delete_key(self._proposals)
 
     def delete(self) -> None:
-        for key in (self._ballots, self._count, self._verdict):
+        for key in (self._proposals, self._count, self._verdict):
             self._store.delete_key(key)
 
 

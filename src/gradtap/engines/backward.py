@@ -13,10 +13,11 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from gradtap import cuda
+from gradtap.engines.arithmetic import Arithmetic
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.inplace import Buffers, Kind, Offered
-from gradtap.engines.leaves import NO_TASK, Lane, Leaf, current_node, current_task, takes_hooks, will_accumulate
+from gradtap.engines.leaves import NO_TASK, HookState, Leaf, current_node, current_task, takes_hooks, will_accumulate
 from gradtap.internals import CompiledAutograd, Tensor, Variable
 from gradtap.layout.catalog import Slot
 
@@ -80,7 +81,8 @@ class Backward(Generic[S]):
         self._arrivals: Counter[S] = Counter()
         self._leaves: dict[Leaf, torch.Tensor] = {}
         self._urgent: dict[S, Callable[[S], None]] = {}
-        self._lane = Lane(WeakHook(self._offered_to_leaf), WeakHook(self._accumulated))
+        self._hook_state = HookState(WeakHook(self._offered_to_leaf), WeakHook(self._accumulated))
+        self.arithmetic = Arithmetic()
         self._buffers = Buffers()
         self._engine_calls = 0
         self._offered_in: int | None = None
@@ -105,7 +107,7 @@ class Backward(Generic[S]):
         if not takes_hooks(tensor):
             return
         self._slots[name := slot.names[0]] = slot
-        self._leaves[leaf := Leaf(self._lane, name)] = tensor
+        self._leaves[leaf := Leaf(self._hook_state, name)] = tensor
         leaf.is_urgent = slot in self._urgent
         # FSDP2 calls a DTensor's second hook itself. Where there were first hooks before, a swap may have killed them.
         is_plain = type(tensor) is torch.nn.Parameter and Tensor.hooks(tensor) is None
@@ -134,7 +136,7 @@ class Backward(Generic[S]):
 
     def record_with(self, recorder: Recorder | None) -> None:
         self.recorder = recorder
-        self._lane.close()
+        self._hook_state.close()
         if recorder:
             self.add_second_hooks()
             for leaf in self._handles:
@@ -196,7 +198,8 @@ class Backward(Generic[S]):
             self.recorder.arrived(slot)
         # The compiler would take a task's id for a constant, and compile again in every step.
         takes_notes = self._offered_in == self._began_in and not self.recorder and not _under_compiled_autograd()
-        self._lane.task = self._began_in if takes_notes else None
+        takes_notes = takes_notes and not self._is_sampling()
+        self._hook_state.task = self._began_in if takes_notes else None
 
     def settle(self) -> None:
         """Tell `on_arrivals` of those that the hooks have only noted."""
@@ -213,15 +216,18 @@ class Backward(Generic[S]):
     def forget(self) -> None:
         """The gradient has been consumed or thrown away."""
         self.settle()
-        self._lane.close()
-        self._lane.reached.clear()
+        self._hook_state.close()
+        self._hook_state.reached.clear()
         self._buffers.clear()
         self._arrivals, self.withheld, self._began_in = Counter(), {}, None
         self.window += 1
 
+    def _is_sampling(self) -> bool:
+        return not _under_compiled_autograd() and not self.window and self.arithmetic.wants_more
+
     def _read_notes(self) -> None:
-        if self._lane.reached:
-            self._arrivals.update(slots := [self._slots[leaf.name] for leaf in self._lane.take_notes()])
+        if self._hook_state.reached:
+            self._arrivals.update(slots := [self._slots[leaf.name] for leaf in self._hook_state.take_notes()])
             if self.on_arrivals:
                 self.on_arrivals(slots)
 
@@ -233,11 +239,13 @@ class Backward(Generic[S]):
         # This also runs under `torch.autograd.grad`, which leaves no gradient behind, so it is no sign of a backward.
         if (task := current_task()) != self._offered_in:
             if cuda.is_capturing():
-                self._lane.close()
+                self._hook_state.close()
                 return
             self._offered_in = task
-            self._lane.close()
+            self._hook_state.close()
             self.on_first_offer()
+        if self._is_sampling():
+            self.arithmetic.note(gradient)
         if gradient is None and self.is_withheld(slot := self._slots[name]):
             self.begin()
             self.withheld[slot] = None

@@ -21,6 +21,8 @@ from gradtap.internals import Module
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
+_NOT_ADAPTED = "Its adapter does not say how the engine reduces."
+
 
 class Clipping(NamedTuple):
     """How the engine's own step has clipped."""
@@ -31,7 +33,11 @@ class Clipping(NamedTuple):
 
 
 class Engine(ABC, Generic[S]):
-    """An adapter, with its own kind of slot. Its constructor may refuse, but changes nothing before `install`."""
+    """An adapter, with its own kind of slot. Its constructor may refuse, but changes nothing before `install`.
+
+    It must have `gradients`, `weights`, `drop_gradients` and `install`. The other methods are for engines with a loss
+    scale, copies or caches, or they add a feature, which is refused without them.
+    """
 
     name: str
     """As users know it: "DeepSpeed ZeRO-2"."""
@@ -73,13 +79,13 @@ class Engine(ABC, Generic[S]):
     def weights(self, slots: Sequence[S]) -> list[Piece]:
         """This rank's piece of the most precise copy of each weight."""
 
-    @abstractmethod
     def working_copies(self, slots: Sequence[S]) -> list[Pieces]:
         """The other live copies of each weight."""
+        return [()] * len(slots)
 
-    @abstractmethod
     def loss_scale(self) -> float:
         """What the loss is multiplied by."""
+        return 1.0
 
     def exposed(self, slots: Sequence[S]) -> Callable[[], list[Any]]:
         """What fetches the `.grad`, a tensor or None, of those slots whose gradient a script can reach that way."""
@@ -93,9 +99,10 @@ class Engine(ABC, Generic[S]):
     def require_editable(self, slots: Sequence[S]) -> None:
         """Raise if an edit of these gradients could not reach the update."""
 
-    @abstractmethod
     def open_gradients(self, slots: Sequence[S]) -> None:
         """Give each slot a writable first piece, of the same kind on all ranks, allocating zeros where needed."""
+        if not all(self.gradients(slots)):
+            raise unsupported(self, "giving a gradient to a parameter that has none", "Leave it out with select(...).")
 
     def gradient_copies(self, slots: Sequence[S]) -> list[Pieces]:
         """Where the step reads more of a gradient than this rank's piece: the one tensor that the piece lies in."""
@@ -140,13 +147,13 @@ class Engine(ABC, Generic[S]):
 
     # From autograd to the step
 
-    @abstractmethod
     def contribution(self, slot: S, gradient: torch.Tensor) -> Piece:
         """A gradient from autograd as a piece of this data-parallel rank's own, with no account of the loss scale."""
+        raise unsupported(self, "telling the contributions apart", _NOT_ADAPTED)
 
-    @abstractmethod
     def averaging(self, slot: S) -> float:
         """What the engine divides the sum of all ranks' and micro-batches' contributions by."""
+        raise unsupported(self, "telling the contributions apart", _NOT_ADAPTED)
 
     @property
     def data_axes(self) -> Sequence[Axis]:
@@ -168,9 +175,9 @@ class Engine(ABC, Generic[S]):
 
     # Late gradients
 
-    @abstractmethod
     def reduction(self, slot: S) -> Reduction:
         """What the engine would have done with a gradient from autograd."""
+        raise unsupported(self, "delivering a late gradient", _NOT_ADAPTED)
 
     def undelivered(self) -> list[S]:
         """The slots whose late gradient the coming step will miss."""

@@ -27,18 +27,20 @@ class _Observer:
         self._engine = engine
         self._exposed = engine.exposed(engine.slots)
         groups = [group for one in engine.torch_optimizers() for group in getattr(one, "param_groups", ())]
-        self._own = {id(p) for group in groups for p in group["params"]} | {id(s.parameter) for s in engine.slots}
+        self._trained = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        self._own = self._trained | {id(slot.parameter) for slot in engine.slots}
 
-    def clipping_begins(self, parameters: Sequence[torch.Tensor]) -> None:
+    def clipping_begins(self, parameters: Sequence[torch.Tensor], by_norm: bool) -> None:
         """A replayed CUDA graph runs no hook, and compiled autograd tells no end, but a clipping shows both."""
-        if self._own.isdisjoint(map(id, parameters)) or inside_backward():
+        if self._own.isdisjoint(given := set(map(id, parameters))) or inside_backward():
             return
         backward, listener = self._engine.backward, self._engine.listener
         backward.poll()
         is_unseen = listener.phase in WITHOUT_GRADIENT or (listener.phase is Phase.INTERRUPTED and backward.is_compiled)
         if is_unseen and any(gradient is not None for gradient in self._exposed()):
             listener.report(Event.BACKWARD_INFERRED)
-        listener.report(Event.CLIPPING_BEGAN)
+        is_alike = by_norm and self._trained <= given
+        listener.report(Event.CLIPPING_BEGAN if is_alike else Event.PARTIAL_CLIPPING_BEGAN)
 
 
 _observers: weakref.WeakSet[_Observer] = weakref.WeakSet()
@@ -53,7 +55,7 @@ def observe(engine: Engine[Any]) -> None:
             for cell in function.__closure__ or ():
                 if callable(cell.cell_contents):
                     _originals.append((cell, cell.cell_contents))
-                    cell.cell_contents = _observed(cell.cell_contents)
+                    cell.cell_contents = _observed(cell.cell_contents, function is not clip_grad.clip_grad_value_)
     _observers.add(observer := _Observer(engine))
     engine.hooks.on_removal(functools.partial(_stop_observing, observer))
 
@@ -71,14 +73,15 @@ def is_a_limit(*args: object, max_norm: object = None, **_: object) -> bool:
     return not (isinstance(limit, float) and limit == math.inf)
 
 
-def _observed(clip: Callable[..., Any]) -> Callable[..., Any]:
+def _observed(clip: Callable[..., Any], by_norm: bool) -> Callable[..., Any]:
     @functools.wraps(clip)
     def observed(parameters: torch.Tensor | Iterable[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and is_a_limit(*args, **kwargs):
             given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             parameters = given or parameters  # Torch warns of a generator that is spent.
-            for observer in list(_observers):
-                observer.clipping_begins(given)
+            for reference in list(map(weakref.ref, _observers)):  # A discarded model must be free to go meanwhile.
+                if observer := reference():
+                    observer.clipping_begins(given, by_norm)
         return clip(parameters, *args, **kwargs)
 
     return observed

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
+import functools
+import importlib.metadata
 import sys
 from typing import Any
 
@@ -16,7 +17,7 @@ from gradtap.layout.names import derives_from, is_wrapper_part
 
 # By the package that must have been imported already. An adapter's `adapt(model, optimizer)` returns None if the
 # objects are not its engine's. PyTorch's comes last, and explains what it cannot take.
-ADAPTERS = {
+_BUILT_IN = {
     "deepspeed": "gradtap.engines.deepspeed",
     "colossalai": "gradtap.engines.colossalai",
     "megatron.core": "gradtap.engines.megatron",
@@ -33,10 +34,17 @@ WRAPPERS = (
 )
 
 
+@functools.cache
+def adapters() -> dict[str, str]:
+    """Other packages' come first. An entry point is named for the engine's package, and its value is the module."""
+    added = {point.name: point.module for point in importlib.metadata.entry_points(group="gradtap.adapters")}
+    return added | {package: module for package, module in _BUILT_IN.items() if package not in added}
+
+
 def detect(model: Any, optimizer: Any) -> Engine[Any]:
     if isinstance(model, nn.Module):
         model = _engine_around(model)
-    for package, adapter in ADAPTERS.items():
+    for package, adapter in adapters().items():
         if package not in sys.modules:
             continue
         try:

@@ -54,7 +54,9 @@ class Event(enum.Enum):
     BACKWARD_INFERRED = enum.auto()
     """The script is about to clip a gradient whose backward no hook has seen to its end."""
     CLIPPING_BEGAN = enum.auto()
-    """The script has called a function that is known to clip."""
+    """The script has called a function that is known to clip, and that scales all gradients by one factor."""
+    PARTIAL_CLIPPING_BEGAN = enum.auto()
+    """The same, for one that clips by value, or only some of the parameters."""
     LEFTOVER_FOUND = enum.auto()
     """At attaching, the buffers hold values that may be fresh or not."""
     SETTLED = enum.auto()

@@ -48,13 +48,13 @@ class Buffers:
         self._seen: dict[int, _Buffer] = {}
 
     def note(self, parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
-        if (plain := _plain(gradient)) is not None:
+        if (plain := plain_buffer(gradient)) is not None:
             self._seen[id(parameter)] = _Buffer(weakref.ref(plain.untyped_storage()), Tensor.version(plain))
 
     def classify(self, parameter: torch.Tensor, gradient: torch.Tensor | None) -> Kind:
         if parameter.grad is not None:
             return Kind.FURTHER
-        seen, plain = self._seen.get(id(parameter)), _plain(gradient)
+        seen, plain = self._seen.get(id(parameter)), plain_buffer(gradient)
         if seen is None or plain is None or seen.storage() is not plain.untyped_storage():
             return Kind.FIRST
         return Kind.SUM if Tensor.version(plain) == seen.version + 1 else Kind.CHANGED_SUM
@@ -63,7 +63,7 @@ class Buffers:
         self._seen.clear()
 
 
-def _plain(gradient: torch.Tensor | None) -> torch.Tensor | None:
+def plain_buffer(gradient: torch.Tensor | None) -> torch.Tensor | None:
     """None for what has no buffer of its own, or no count of writes."""
     plain = DTensor.local(gradient) if DTensor.spec(gradient) else gradient
     if torch.compiler.is_compiling() or type(plain) is not torch.Tensor or plain.is_inference():

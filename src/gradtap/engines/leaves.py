@@ -13,6 +13,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from gradtap.catching import raise_interruption
 from gradtap.engines.hooks import weak
 from gradtap.internals import Core
 
@@ -22,7 +23,7 @@ _will_execute = Core.will_execute(Core.module())
 NO_TASK = -1
 
 
-class Lane:
+class HookState:
     """What the hooks of one model share. Autograd hides them from the garbage collector, so it holds no model."""
 
     __slots__ = ("accumulated", "offered", "reached", "task")
@@ -49,10 +50,10 @@ class Lane:
 class Leaf:
     """A tensor that autograd accumulates into. One small object costs fewer misses of the cache than two closures."""
 
-    __slots__ = ("_lane", "has_second_hook", "is_urgent", "name")
+    __slots__ = ("_hook_state", "has_second_hook", "is_urgent", "name")
 
-    def __init__(self, lane: Lane, name: str) -> None:
-        self._lane, self.name, self.has_second_hook = lane, name, False
+    def __init__(self, hook_state: HookState, name: str) -> None:
+        self._hook_state, self.name, self.has_second_hook = hook_state, name, False
         self.is_urgent = False
         """Whether its arrival has to be told at once."""
 
@@ -65,17 +66,17 @@ class Leaf:
 
     @weak
     def offered(self, gradient: torch.Tensor | None) -> None:
-        if gradient is None or current_task() != self._lane.task:
-            self._lane.offered(self, gradient)
+        if gradient is None or current_task() != self._hook_state.task:
+            self._hook_state.offered(self, gradient)
         elif not self.has_second_hook:
-            self._lane.reached.append(self)
+            self._hook_state.reached.append(self)
 
     @weak
     def accumulated(self, _: torch.Tensor) -> None:
-        if self._lane.task is None or self.is_urgent:
-            self._lane.accumulated(self)
+        if self._hook_state.task is None or self.is_urgent:
+            self._hook_state.accumulated(self)
         else:
-            self._lane.reached.append(self)
+            self._hook_state.reached.append(self)
 
 
 def takes_hooks(tensor: torch.Tensor) -> bool:
@@ -90,7 +91,8 @@ def will_accumulate(tensor: torch.Tensor) -> bool | None:
     try:
         node = current_node() or get_gradient_edge(tensor).node  # Compiled autograd has none.
         return _will_execute(node) or None
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_interruption(error)
         return False
 
 

@@ -22,6 +22,11 @@ from gradtap.layout.catalog import Entry
 from gradtap.layout.placement import Placement
 from gradtap.ops.plain import plain
 
+TOO_FEW_CONTRIBUTIONS = (
+    "the noise scale needs at least two contributions, and this step has one. Accumulate several micro-batches, or "
+    "train on several data-parallel ranks."
+)
+
 _MOST_MICRO_BATCHES = 1 << 12
 
 
@@ -173,10 +178,7 @@ class Tallied:
     def noise_scale(self, norm: float, batch_size: float) -> NoiseScale:
         """`norm` is the gradient's. With n terms, n times a term is an estimate from one micro-batch."""
         if (terms := len(self.rows)) < 2:
-            raise BadValueError(
-                "the noise scale needs at least two contributions, and this step has one. Accumulate several "
-                "micro-batches, or train on several data-parallel ranks."
-            )
+            raise BadValueError(TOO_FEW_CONTRIBUTIONS)
         small, large = terms * self.squares, norm * norm
         signal = (terms * large - small) / (terms - 1)
         noise = (small - large) * batch_size * terms / (terms - 1)

@@ -57,22 +57,33 @@ class MetricTable:
         self._count(counted_here(access))
         self._table = self._own()
         self._piggyback = call.piggyback(self._table) if call else None
+        self.is_exchanged = False
+        if call:
+            call.exchanges.append(self._exchange)
 
     def finish(self) -> torch.Tensor:
         """The table of all ranks together. What any rank has not reduced yet is gathered for it."""
-        ranks, sums = self._access.ranks, self._sums
         if any(unreduced := self._access.unreduced):
             self._count_gathered([at for at, wait in enumerate(unreduced) if wait])
         elif self._piggyback and self._piggyback.received:
-            tables = self._piggyback.tables()
-            return self._combined(lambda: tables[:, :sums].sum(0), lambda: tables[:, sums:].amax(0))
-        table = self._own()
-        return self._combined(lambda: ranks.sum(table[:sums]), lambda: ranks.max(table[sums:]))
+            tables, sums = self._piggyback.tables(), self._sums
+            return torch.cat([tables[:, :sums].sum(0), tables[:, sums:].amax(0)])
+        if not self.is_exchanged:
+            self._reduce()
+        return self._own()
 
-    def _combined(self, sums: Callable[[], torch.Tensor], maxima: Callable[[], torch.Tensor]) -> torch.Tensor:
-        if self._sums == len(self._blank):
-            return sums()
-        return torch.cat([sums(), maxima()]) if self._sums else maxima()
+    def _exchange(self) -> None:
+        """Ahead of `finish`, where nothing has to be gathered."""
+        if not any(self._access.unreduced):
+            if not (self._piggyback and self._piggyback.received):
+                self._reduce()
+            self.is_exchanged = True
+
+    def _reduce(self) -> None:
+        ranks, self._table = self._access.ranks, self._own()
+        for rows, reduce in (self._table[: self._sums], ranks.sum), (self._table[self._sums :], ranks.max):
+            if len(rows) and (reduced := reduce(rows)) is not rows:
+                rows.copy_(reduced)
 
     def _own(self) -> torch.Tensor:
         return self._blanks(len(self._access.entries)) if self._table is None else self._table

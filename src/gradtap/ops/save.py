@@ -100,7 +100,8 @@ class Saved(Mapping[str, torch.Tensor | None]):
     """
 
     metadata: dict[str, Any]
-    """`format_version`, `kind`, `engine`, `engine_version`, `step`, `world_size`, `accumulation` and `loss_scale`."""
+    """`format_version`, `kind`, `engine`, `engine_version`, `step`, `world_size`, `accumulation`, `loss_scale` and,
+    unless the file is older than that key, `precision`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)

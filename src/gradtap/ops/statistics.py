@@ -38,6 +38,10 @@ class Norms:
             MetricTable(call, access, self._squares, 1) if order == 2 else MetricTable(call, access, self._peaks, 0, 2)
         )
 
+    @property
+    def is_exchanged(self) -> bool:
+        return self._table.is_exchanged
+
     def finish(self) -> list[float]:
         table, order = self._table.finish(), self._order
         if order == 2:

@@ -22,6 +22,8 @@ class Origin:
     world_size: int
     accumulation: int
     loss_scale: float
+    precision: str
+    """Of the arithmetic that computed the gradient. See `Arithmetic`."""
 
 
 class Source(ABC):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from gradtap.catching import catching, reason_of
 from gradtap.comm.call import Call
 from gradtap.engines.base import where
 from gradtap.errors import BadValueError, GradtapError, PhaseError
@@ -93,11 +94,12 @@ class Updates(EngineSource):
     @torch.inference_mode(False)
     @torch.no_grad()
     def _guarded(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:
+        def give_up(error: Exception) -> None:
             self.forget()
-            self._failure = str(error) if isinstance(error, GradtapError) else f"{type(error).__name__}: {error}"
+            self._failure = reason_of(error)
+
+        with catching(give_up):
+            work()
 
     def _copy_weights(self) -> None:
         self._failure, self._entries, self._step = "", self._choose(), self.engine.listener.steps

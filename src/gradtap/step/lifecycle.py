@@ -21,6 +21,7 @@ from gradtap.step.callbacks import StepCallbacks
 T = TypeVar("T")
 
 _WITH_GRADIENT = (Phase.GRADIENT, Phase.INTERRUPTED)
+_CLIPPING = (Event.CLIPPING_BEGAN, Event.PARTIAL_CLIPPING_BEGAN)
 _IN_STEP = (Phase.READY, Phase.STEPPING)
 
 _CAPTURED_STEP = (
@@ -36,7 +37,7 @@ TRANSITIONS: dict[Event, dict[Phase, Phase]] = {
     Event.BACKWARD_FAILED: dict.fromkeys((Phase.BACKWARD, Phase.CLOSING), Phase.INTERRUPTED),
     Event.GRADIENT_FOUND: dict.fromkeys(WITHOUT_GRADIENT, Phase.GRADIENT),
     Event.BACKWARD_INFERRED: dict.fromkeys((*WITHOUT_GRADIENT, Phase.INTERRUPTED), Phase.GRADIENT),
-    Event.CLIPPING_BEGAN: {Phase.GRADIENT: Phase.GRADIENT},
+    **{event: {Phase.GRADIENT: Phase.GRADIENT} for event in _CLIPPING},
     Event.LEFTOVER_FOUND: {Phase.IDLE: Phase.UNPROVEN},
     Event.SETTLED: {Phase.GRADIENT: Phase.GRADIENT},
     Event.CLEARED: dict.fromkeys(_WITH_GRADIENT, Phase.CLEARED),
@@ -82,6 +83,8 @@ class Lifecycle:
         """How many backwards have ended since the last step. A pipeline's schedule counts as one."""
         self.is_settled = False
         """Whether nothing but the script's own code has touched the gradient since the `settled` observers saw it."""
+        self.is_clipped_alike = True
+        """Whether the clip functions that it has called since have scaled all gradients by one factor."""
         self.clock = Clock("attaching")
         """Counts the steps since attaching. Unlike `steps`, it is alike on all ranks whatever checkpoints they load."""
         self._steps = self._counted = self._this_step = 0
@@ -98,7 +101,8 @@ class Lifecycle:
         before = self._phase
         if (after := TRANSITIONS[event].get(before)) is None or (cuda.is_capturing() and after is not Phase.DETACHED):
             return
-        if event is Event.CLIPPING_BEGAN:
+        if event in _CLIPPING:
+            self.is_clipped_alike &= event is Event.CLIPPING_BEGAN
             self._callbacks.clipping.run()
             return
         self.transitions += event is not Event.STEP_ANNOUNCED
@@ -111,6 +115,7 @@ class Lifecycle:
             self.kept = None
         if event is not Event.STEP_ANNOUNCED:
             self.is_settled = event in (Event.BACKWARD_ENDED, Event.BACKWARD_INFERRED, Event.SETTLED)
+            self.is_clipped_alike = True
         if before in _IN_STEP and after is Phase.BACKWARD:
             self._skip = ""
         if event is Event.CLEARED:

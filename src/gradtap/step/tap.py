@@ -7,15 +7,14 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import nn
 
 from gradtap.comm import agreement
 from gradtap.comm.agreement import WARN_AFTER
-from gradtap.comm.ballots import Ballot
 from gradtap.comm.call import Call, describe_error
 from gradtap.comm.clock import Clock
+from gradtap.comm.proposals import Proposal
 from gradtap.comm.ranks import Ranks
 from gradtap.engines import clipping
 from gradtap.engines.base import Engine
@@ -23,6 +22,7 @@ from gradtap.engines.events import WITHOUT_GRADIENT, Event
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unknown_release, unsupported
 from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatchError
+from gradtap.findings.finding import Finding
 from gradtap.layout.catalog import Catalog, Entry, Slot
 from gradtap.layout.names import find_parameters
 from gradtap.layout.placement import Placement
@@ -32,18 +32,10 @@ from gradtap.sources.base import Origin, Source
 from gradtap.sources.engine import EngineGradients, EngineWeights
 from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
+from gradtap.step.contributions import ContributionLog
 from gradtap.step.keep import Kept, kept_entries
-from gradtap.step.ledger import Ledger
 from gradtap.step.lifecycle import Lifecycle
 from gradtap.step.reduction import ReductionCheck
-
-
-class Audited(NamedTuple):
-    """A finding of the audit."""
-
-    kind: str
-    message: str
-    names: tuple[str, ...] = ()
 
 
 @dataclass
@@ -57,15 +49,15 @@ class Binding:
     snapshots: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     token: int = 0
     """A random number that all ranks share, once they have finished attaching."""
-    asides: Iterator[int] = field(default_factory=itertools.count)
+    background_numbers: Iterator[int] = field(default_factory=itertools.count)
     """Numbers the connections that other threads make between the ranks."""
     checked_at: int = -1
     """The lifecycle's count of transitions when the model was last found unchanged."""
     reduction_check: ReductionCheck = field(default_factory=ReductionCheck)
-    ledger: Ledger = field(init=False)
+    contribution_log: ContributionLog = field(init=False)
 
     def __post_init__(self) -> None:
-        self.ledger = Ledger(self.engine, lambda: self.lifecycle.backwards, self._name_of)
+        self.contribution_log = ContributionLog(self.engine, lambda: self.lifecycle.backwards, self._name_of)
 
     def _name_of(self, slot: Slot) -> str:
         return self.catalog.find(slot.names[0]).name
@@ -94,7 +86,7 @@ class Tap:
         """Under a trainer: its own count of steps, which serves until it has built an engine."""
         self.trainer_model: Callable[[], nn.Module | None] = lambda: None
         """Under a trainer: the model, if it has one yet."""
-        self.remarks: list[Audited] = []
+        self.findings: list[Finding] = []
         """What audits have found, for the watches to log."""
         self.detached = self.materialized = self._observes_clipping = False
         self._binding: Binding | None = None
@@ -113,7 +105,7 @@ class Tap:
         self._binding = Binding(engine, ranks, catalog, Lifecycle(engine, self))
         try:
             engine.install(self._binding.lifecycle)
-            self._instruct_ledger()
+            self._update_contribution_log()
             if self._observes_clipping:
                 clipping.observe(engine)
         except BaseException as error:
@@ -207,10 +199,10 @@ class Tap:
     # Recording contributions
 
     def record(self, user: object, *, norms: bool = False, sketches: bool = False) -> None:
-        """Say what `user` needs the ledger to record from now on. It records what any of its users need."""
+        """Say what `user` needs the contribution log to record from now on. It records what any of its users need."""
         for users, needed in ((self._for_norms, norms), (self._for_sketches, sketches)):
             (users.add if needed else users.discard)(user)
-        self._instruct_ledger()
+        self._update_contribution_log()
 
     @property
     def records_norms(self) -> bool:
@@ -220,9 +212,9 @@ class Tap:
     def records_sketches(self) -> bool:
         return bool(self._for_sketches)
 
-    def _instruct_ledger(self) -> None:
+    def _update_contribution_log(self) -> None:
         if self._binding:
-            self._binding.ledger.record(norms=self.records_norms, sketches=self.records_sketches)
+            self._binding.contribution_log.record(norms=self.records_norms, sketches=self.records_sketches)
 
     # Recording updates
 
@@ -242,7 +234,10 @@ class Tap:
 
     def origin(self) -> Origin:
         engine, size = self.engine, self.binding.ranks.size
-        return Origin(engine.name, engine.version, self.step, size, max(engine.backward.count, 1), engine.loss_scale())
+        count, scale = max(engine.backward.count, 1), engine.loss_scale()
+        dtypes = {slot.parameter.dtype for slot in engine.slots}
+        precision = engine.backward.arithmetic.precision(engine.model, engine.device, dtypes, float(scale) != 1)
+        return Origin(engine.name, engine.version, self.step, size, count, scale, precision)
 
     @property
     def kept(self) -> Source | None:
@@ -278,11 +273,11 @@ class Tap:
 
     def all_ranks_failed(self, error: Exception) -> bool:
         """Meet each call that the other ranks' hooks still make, which fails it, until they fail too or go on."""
-        ballot = Ballot("an exception in a before_step hook", self._moment(), error=describe_error(error))
-        ballot = ballot._replace(time=self.binding.clock.now())
+        proposal = Proposal("an exception in a before_step hook", self._moment(), error=describe_error(error))
+        proposal = proposal._replace(time=self.binding.clock.now())
         with contextlib.suppress(RankMismatchError):
             while True:
-                verdict = self.binding.ranks.agree(ballot, min(self.timeout, WARN_AFTER))
+                verdict = self.binding.ranks.agree(proposal, min(self.timeout, WARN_AFTER))
                 if not verdict.mismatch or not verdict.same_moment:
                     return not verdict.mismatch
         return False

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
+from gradtap.findings.finding import Finding
 from gradtap.ops.save import load
+from gradtap.record.terms import fitted
 from gradtap.sources.base import Origin
 from gradtap.text import listed
 from gradtap.verify import samples
-from gradtap.verify.audit.terms import fitted
-from gradtap.verify.comparison import TOLERANCES, Comparison, Finding, Pair, Words, causes_between
+from gradtap.verify.comparison import TOLERANCES, Comparison, Pair, Words, causes_between
 from gradtap.verify.files import step_path
 
 SKETCH_SIZE = 2048

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from gradtap.findings.finding import Finding
 from gradtap.text import listed, plural
 
 # Relative error against fp32. The 16-bit ones are a few times what the formats' rounding gives in a small model.
@@ -37,20 +38,6 @@ _FEW = 6
 _OPPOSITE = -0.99
 # How many times its slack a tensor must be, to stand clear of it.
 _CLEAR = 4
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    """One of those that docs/checking.md lists, such as "factor" or "replicas"."""
-    message: str
-    parameters: Sequence[str] = ()
-    factor: float | None = None
-    step: int | None = None
-    """Where a script's own training was looked at: the step at which it was found."""
-
-    def __str__(self) -> str:
-        return f"`{self.kind}`{'' if self.step is None else f' at step {self.step}'}: {self.message}"
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException, Std, start_processes
 
 from gradtap.errors import BadValueError, GradtapError
+from gradtap.findings.finding import Finding
 from gradtap.text import name_ranks, printable
-from gradtap.verify.comparison import Finding
 from gradtap.verify.plan import Plan
 
 STARTING = "starting the ranks"

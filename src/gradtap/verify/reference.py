@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 
 from gradtap.errors import BadValueError
+from gradtap.findings.finding import Finding
 from gradtap.text import listed
-from gradtap.verify.comparison import Finding, times
+from gradtap.verify.comparison import times
 from gradtap.verify.plan import Plan
 from gradtap.verify.weighting import in_words
 from gradtap.verify.workload import Workload

@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from gradtap.api.gradients import Gradients
 from gradtap.errors import BadValueError
+from gradtap.findings.finding import Finding
 from gradtap.text import listed
-from gradtap.verify.comparison import Comparison, Finding, Pair, Words, causes_from
+from gradtap.verify.comparison import Comparison, Pair, Words, causes_from
 from gradtap.verify.drivers.base import Driver
 from gradtap.verify.exchange import from_each_rank
 from gradtap.verify.launch import Outcome, Step

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.findings.finding import Finding
 from gradtap.internals import C10d
 from gradtap.text import printable
-from gradtap.verify.comparison import Finding
 from gradtap.verify.drivers.base import Driver
 from gradtap.verify.launch import Outcome
 from gradtap.verify.measure import Meter

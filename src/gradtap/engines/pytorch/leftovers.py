@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from gradtap.catching import catching
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.slots import TorchSlot, grad_reader
 from gradtap.internals import Tensor
@@ -49,7 +49,7 @@ class _Marks(NamedTuple):
     def of(cls, gradients: Sequence[Any]) -> _Marks:
         """This runs on every step, so the usual case takes no Python call for each parameter."""
         if set(map(type, gradients)) <= {torch.Tensor}:
-            with contextlib.suppress(RuntimeError):  # A sparse tensor has no address, and one from inference no count.
+            with catching(kind=RuntimeError):  # A sparse tensor has no address, and one from inference no count.
                 addresses = list(map(torch.Tensor.data_ptr, gradients))
                 return cls(list(map(vars, gradients)), addresses, list(map(Tensor.version, gradients)))
         rows = [(None, 0, 0) if grad is None else (*_identity(grad), write_count(grad)) for grad in gradients]

@@ -1,0 +1,76 @@
+"""`clipping`: the gradient was scaled by a norm that is not its own."""
+
+from __future__ import annotations
+
+import math
+
+from gradtap.checks.base import AuditedStep, Check
+from gradtap.findings.finding import Finding
+from gradtap.text import listed
+from gradtap.verify.comparison import causes_from, name_factor, times
+
+_SAME_FACTOR, _SAME_FACTOR_IN_16_BITS = 1e-3, 2e-2
+_SAME_NORM = 5e-2
+
+# Nobody means to clip at less than this, and a limit that was multiplied by the loss scale is larger.
+_LEAST_LIMIT = 1e-2
+
+_OWN_NORMS = (
+    "Each has clipped by the norm of its own part, which turns the gradient and leaves it too long. Clip by the norm "
+    "over all ranks: with the engine's own clip_grad_norm_, or with gradtap's clip_norm_."
+)
+
+
+class Clipping(Check):
+    priority = 50
+
+    def judge(self, step: AuditedStep) -> None:
+        if step.has_one_scale and not step.own.is_skipped:
+            if not step.any_rank.is_unreduced:
+                self._judge_script(step)
+            if step.any_rank.is_scaled:
+                self._judge_loss_scale(step)
+            if step.is_whole_model:
+                self._judge_engine(step)
+
+    def _judge_script(self, step: AuditedStep) -> None:
+        """What the script or a trainer did between backward and the step."""
+        summary = step.summary
+        tolerance = _SAME_FACTOR_IN_16_BITS if (summary.gradient_precisions > 1e-6).any() else _SAME_FACTOR
+        known = {rank: factor for rank, factor in enumerate(summary.by_rank[:, 1].tolist()) if factor > 0}
+        low, high = min(known, key=known.__getitem__, default=0), max(known, key=known.__getitem__, default=0)
+        count, total, squares = summary.factors.unbind(1)
+        uneven = squares * count - total.square() > (tolerance * total).square()
+        if known and known[high] > (1 + tolerance) * known[low]:
+            measured = f"rank {low} scaled its part by {known[low]:.4g}, and rank {high} by {known[high]:.4g}"
+            self.verdict.find("factors", Finding("clipping", f"{measured}. {_OWN_NORMS}"))
+        elif names := step.names_where(uneven):
+            measured = f"the ranks scaled their parts of {listed(names)} by different factors"
+            self.verdict.find("factors", Finding("clipping", f"{measured}. {_OWN_NORMS}", names))
+
+    def _judge_engine(self, step: AuditedStep) -> None:
+        summary = step.summary
+        norm, (taken, limit) = math.sqrt(summary.squares[step.is_stepped].sum()), summary.clipping.tolist()
+        if not (limit and norm > 0 and math.isfinite(taken)):
+            return
+        applied, right = min(limit / taken, 1.0), min(limit / norm, 1.0)
+        if not math.isclose(applied, right, rel_tol=_SAME_NORM):
+            factor, cause = name_factor(taken / norm, causes_from(step.counts), _SAME_NORM)
+            message = (
+                f"the engine clipped by a norm of {taken:.4g}, which is {times(factor)} the gradient's"
+                f"{f' ({cause})' * bool(cause)}. It scaled the gradient by {applied:.3g} where {right:.3g} is right. "
+                "Turn the engine's clipping off and call gradtap's clip_norm_ in before_step, or try another release."
+            )
+            self.verdict.find("norm", Finding("clipping", message, factor=factor))
+
+    def _judge_loss_scale(self, step: AuditedStep) -> None:
+        """Clipping leaves one and the same norm at every step, which tells it from a division by a count of tokens."""
+        summary = step.summary
+        (scale, factor), norm = summary.by_rank[0].tolist(), math.sqrt(summary.squares.sum())
+        if factor < 1 and 0 < norm < _LEAST_LIMIT:
+            message = (
+                f"the gradient was clipped to {norm * scale:.3g} while it still held the loss scale of {scale:g}. "
+                f"The step gets a norm of {norm:.2g}, whatever the loss. Call scaler.unscale_(optimizer) before "
+                "clipping."
+            )
+            self.verdict.suspect(f"clipped to {norm * scale:.5g}", Finding("clipping", message, factor=factor))

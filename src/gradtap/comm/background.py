@@ -1,0 +1,118 @@
+"""The same ranks over connections of their own, for a thread that works beside the training.
+
+Nothing here can pair with a collective of the engine's, whatever the order. It does not use NCCL, since two
+threads that launch NCCL kernels in different orders on different ranks can deadlock.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gradtap.comm.proposals import Proposal, Verdict
+from gradtap.comm.ranks import Ranks
+from gradtap.comm.tree import Tree
+from gradtap.errors import RankMismatchError
+from gradtap.internals import C10d
+
+_TEXT, _TENSOR, _MIXED = b"j", b"t", b"?"
+
+
+class BackgroundRanks(Ranks):
+    """Any thread may read its attributes. After `open`, one thread alone calls its methods.
+
+    A proposal's `moment` is a JSON list, which grows from call to call. A rank may leave moments out.
+    """
+
+    is_engines = False
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        super().__init__(group, device)
+        self.device = device
+        self._store = C10d.store_of(C10d.module())(group) if group and self.has_peers else None
+        self._tree: Any = None
+        self.is_open = False
+
+    def open(self, name: str) -> None:
+        """`name` tells these connections from all others that the store has seen, and is alike on all ranks."""
+        self.is_open = True
+        if self._store is not None:
+            self._tree = Tree(dist.PrefixStore(name, self._store), self.rank, self.size)
+
+    def close(self) -> None:
+        if self._tree:
+            self._tree.close()
+
+    def agree(self, proposal: Proposal, timeout: float) -> Verdict:
+        """The ranks at the earliest moment give it up, and the others wait for their next call."""
+        if not self.has_peers:
+            return Verdict(proposal.masks, error=proposal.error)
+        own = json.loads(proposal.moment)
+        while True:
+            votes = self.exchange([own, proposal.request, proposal.detail, proposal.error, proposal.masks])
+            moments, requests, details, errors, masks = zip(*votes, strict=True)
+            if own == min(moments):
+                break
+        if own != max(moments):
+            raise RankMismatchError(f"some ranks did not get to {proposal.request} at this step.")
+        if error := next(filter(None, errors), ()):
+            return Verdict(error=error)
+        if len({*zip(requests, details, map(len, masks), strict=True)}) > 1:
+            raise RankMismatchError(f"the ranks differ in what they pass to {proposal.request}.")
+        joined = (functools.reduce(operator.or_, (int(mask, 16) for mask in some)) for some in zip(*masks, strict=True))
+        return Verdict(list(map(hex, joined)))
+
+    def exchange(self, value: Any) -> list[Any]:
+        lines = json.dumps(value).encode()
+        return list(map(json.loads, (self._combine(_TEXT, lines, _distinct) if self.has_peers else lines).splitlines()))
+
+    def all_gather_(self, rows: torch.Tensor) -> None:
+        rows[: self.rank].zero_()
+        rows[self.rank + 1 :].zero_()
+        self.sum(rows.view(-1).view(torch.uint8))
+
+    def broadcast_(self, parts: Sequence[tuple[int, torch.Tensor]]) -> None:
+        for owner, part in parts:
+            part.copy_(self.sum(part if owner == self.rank else torch.zeros_like(part)))
+
+    def _all_reduce(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
+        if not self.has_peers or not tensor.numel():
+            return tensor
+
+        def unpacked(data: bytes) -> torch.Tensor:
+            return torch.frombuffer(bytearray(data), dtype=tensor.dtype)
+
+        def merge(parts: Sequence[bytes]) -> bytes:
+            return _packed(
+                functools.reduce(torch.add if op == dist.ReduceOp.SUM else torch.maximum, map(unpacked, parts))
+            )
+
+        return tensor.copy_(unpacked(self._combine(_TENSOR, _packed(tensor), merge)).view(tensor.shape))
+
+    def _combine(self, kind: bytes, data: bytes, merge: Callable[[Sequence[bytes]], bytes]) -> bytes:
+        """A rank that fails in the middle of a call comes to the next agreement while the others still send tensors."""
+
+        def merge_alike(parts: Sequence[bytes]) -> bytes:
+            is_alike = all(part[:1] == kind for part in parts)
+            return kind + merge([part[1:] for part in parts]) if is_alike else _MIXED
+
+        while (result := self._tree.combine(kind + data, merge_alike)) == _MIXED:
+            if kind == _TENSOR:
+                raise RankMismatchError("another rank has failed in the middle of this step's measuring.")
+        return bytes(result[1:])
+
+
+def _packed(tensor: torch.Tensor) -> bytes:
+    host = tensor.cpu().contiguous()
+    return ctypes.string_at(host.data_ptr(), host.nbytes)
+
+
+def _distinct(parts: Sequence[bytes]) -> bytes:
+    return b"\n".join(dict.fromkeys(line for part in parts for line in part.splitlines()))

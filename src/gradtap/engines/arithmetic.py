@@ -1,0 +1,69 @@
+"""The least precise arithmetic that went into a gradient, which says how far two runs may differ by rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.engines.inplace import plain_buffer
+from gradtap.internals import Convolution
+
+_MATRICES, _VALUES = 8, 256
+_ENOUGH_DISTINCT = 16
+
+
+class Arithmetic:
+    """Autocast leaves no mark on a model, but it computes a weight's gradient in 16 bits and only then widens it."""
+
+    def __init__(self) -> None:
+        self._dtypes: set[torch.dtype] = set()
+        self._samples: list[torch.Tensor] = []
+        self._count = 0
+
+    @property
+    def wants_more(self) -> bool:
+        return self._count < _MATRICES
+
+    def note(self, gradient: torch.Tensor | None) -> None:
+        """Given what autograd offers. It does not wait for the device."""
+        if gradient is None or torch.compiler.is_compiling():
+            return
+        self._dtypes.add(gradient.dtype)
+        if (plain := plain_buffer(gradient)) is not None and plain.dim() > 1 and plain.numel():
+            self._count += 1
+            rows = plain.detach()[: -(-_VALUES * len(plain) // plain.numel())]
+            self._samples.append(rows.flatten()[:_VALUES].clone())
+
+    def precision(self, model: nn.Module, device: torch.device, dtypes: Iterable[torch.dtype], is_scaled: bool) -> str:
+        """ "bf16", "fp16", "tf32" or "fp32". `dtypes` are those of the weights."""
+        while self._samples:  # Each is looked at once, since that waits for the device.
+            self._dtypes.add(_narrowest(self._samples.pop()) or torch.float32)
+        found = {*dtypes, *self._dtypes}
+        if torch.bfloat16 in found:
+            return "bf16"
+        if torch.float16 in found or is_scaled:
+            return "fp16"
+        return "tf32" if device.type == "cuda" and _allows_tf32(model) else "fp32"
+
+
+def _narrowest(sample: torch.Tensor) -> torch.dtype | None:
+    """Made-up data gives round gradients in any arithmetic, but not many different ones in all the last bits."""
+    values = sample.float().cpu()
+    values = values[values.isfinite()].unique()
+    if len(values) < _ENOUGH_DISTINCT or torch.equal(values, values.round()):
+        return None
+    return next((one for one in (torch.bfloat16, torch.float16) if torch.equal(values.to(one).float(), values)), None)
+
+
+def _allows_tf32(model: nn.Module) -> bool:
+    """Products use it only if they are told to, and cuDNN's layers unless they are told not to."""
+    backends: Any = torch.backends
+    kinds = Convolution.base(nn.modules.conv), nn.RNNBase
+    if hasattr(backends, "fp32_precision"):  # With this newer way to say it, reading the older one may raise.
+        products, layers = (one.fp32_precision == "tf32" for one in (backends.cuda.matmul, backends.cudnn.conv))
+    else:
+        products, layers = backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32
+    return bool(products or (layers and any(isinstance(module, kinds) for module in model.modules())))

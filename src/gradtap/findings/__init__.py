@@ -1,0 +1,1 @@
+"""What gradtap has found and what it has left out, and how those are printed."""

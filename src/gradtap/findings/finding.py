@@ -1,0 +1,20 @@
+"""One fault, as the audit, `check` and `diff` tell of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    """One of those that docs/checking.md lists, such as "factor" or "replicas"."""
+    message: str
+    parameters: Sequence[str] = ()
+    factor: float | None = None
+    step: int | None = None
+    """Where a script's own training was looked at: the step at which it was found."""
+
+    def __str__(self) -> str:
+        return f"`{self.kind}`{'' if self.step is None else f' at step {self.step}'}: {self.message}"

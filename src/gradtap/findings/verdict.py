@@ -1,0 +1,53 @@
+"""What an audit has found so far, and what it has had to leave out."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from gradtap.findings.finding import Finding
+from gradtap.text import plural
+
+
+class Verdict:
+    """A fault comes back at every step, so each is found once. `key` tells the faults of one kind apart."""
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] = []
+        self.step = 0
+        """The step that is being judged."""
+        self.wants_next_step = False
+        self._found: set[str] = set()
+        self._suspects: set[str] = set()
+        self._earlier_suspects: set[str] = set()
+        self._left_out: dict[tuple[str, str], tuple[int, int]] = {}
+
+    def begin(self, step: int) -> None:
+        self.step, self.wants_next_step = step, False
+        self._earlier_suspects, self._suspects = self._suspects, set()
+
+    def has(self, key: str) -> bool:
+        return key in self._found
+
+    def find(self, key: str, finding: Finding) -> None:
+        if key not in self._found:
+            self._found.add(key)
+            self.findings.append(dataclasses.replace(finding, step=self.step if finding.step is None else finding.step))
+
+    def suspect(self, key: str, finding: Finding) -> None:
+        """For what a sound script may do once, such as dropping a bad batch. It counts if it comes twice running."""
+        if key in self._earlier_suspects:
+            self.find(key, finding)
+        self._suspects.add(key)
+        self.wants_next_step |= key not in self._found
+
+    def leave_out(self, what: str, why: str) -> None:
+        first, count = self._left_out.get((what, why), (self.step, 0))
+        if count or len(self._left_out) < 100:  # Reasons may quote the step, and a run may be long.
+            self._left_out[what, why] = first, count + 1
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        return {
+            f"{what} at step {first}" + f" and {plural(count - 1, 'other')}" * (count > 1): why
+            for (what, why), (first, count) in self._left_out.items()
+        }

@@ -1,0 +1,67 @@
+"""Ending all processes of a job on this host. SIGTERM would make many scripts save a checkpoint, so they are killed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+_PATIENCE = 10.0
+
+
+def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
+    """For the command, whose job has a session of its own. All are stopped first, or a launcher might restart some."""
+    stopped: set[int] = set()
+    while found := set(_processes(variable, job.pid)) - stopped:
+        stopped |= found
+        _send(found, signal.SIGSTOP)
+    # srun answers SIGTERM by killing its tasks and giving its allocation back, which a dead one would keep.
+    sruns = set(filter(_is_srun, stopped))
+    _send(stopped - sruns, signal.SIGKILL)
+    _send(sruns, signal.SIGTERM)
+    _send(sruns, signal.SIGCONT)
+    deadline = time.monotonic() + _PATIENCE  # The next command may need their ports and their GPUs.
+    while _processes(variable, job.pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(job.pid, signal.SIGKILL)
+    job.wait()
+
+
+def end_from_inside(variable: str, clean_up: Callable[[], None]) -> None:
+    """For a worker that the command has not ended. Its launcher goes first, and it goes last."""
+    clean_up()  # Another worker may end this one first.
+    _send((other for other in _processes(variable) if other != os.getpid()), signal.SIGKILL)
+    clean_up()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _send(processes: Iterable[int], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(process, number)
+
+
+def _is_srun(process: int) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{process}/comm").read_bytes() == b"srun\n"
+    return False
+
+
+def _processes(variable: str, session: int | None = None) -> list[int]:
+    """Oldest first. A worker may have a session of its own, and a daemon no parent, but both keep the variable."""
+    marker, parents, starts, found = f"\0{variable}=".encode(), {}, {}, set()
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            process, fields = int(entry.name), (entry / "stat").read_bytes().rpartition(b")")[2].split()
+            if fields[0] != b"Z":
+                parents[process], starts[process] = int(fields[1]), int(fields[19])
+                if int(fields[3]) == session or marker in b"\0" + (entry / "environ").read_bytes():
+                    found.add(process)
+    while children := {child for child, parent in parents.items() if parent in found} - found:
+        found |= children
+    return sorted(found, key=lambda process: (starts[process], process))

@@ -1,0 +1,290 @@
+"""Under `gradtap check`, keeping the job's Python processes from changing any file that existed before.
+
+A write to such a file goes to a *stand-in*: a hidden file beside it, which later reads get too. Removing it is only
+noted. So the original is never touched, even if the job is killed or a real job is writing to it. New files are made
+as usual. The processes of a host share their notes through a folder, with one small file for each.
+
+It imports the standard library alone, since the start-up module loads it in every process.
+"""
+
+import builtins
+import contextlib
+import errno
+import functools
+import hashlib
+import io
+import os
+import pathlib
+import re
+import shutil
+import stat
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+NEW, REMOVED, STAND_IN = "new", "removed", "stand-in"
+
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_SYSTEM = re.compile("/(dev/(?!shm/)|proc/|sys/)")
+_CACHES = re.compile(r"/(__pycache__|\.cache|\.triton)/")
+_TEMPORARY = re.compile(r"tmp|torchelastic_|torchinductor_|pymp-|gradtap-")
+
+# A tracker reads its own variable. Weights & Biases is also told directly, since a script may pass `mode=`.
+_TRACKERS = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "NEPTUNE_MODE": "debug", "CLEARML_OFFLINE_MODE": "1"}
+
+
+class Protection:
+    def __init__(self, variable: str) -> None:
+        self._suffix = f".gradtap-{variable[-8:]}"
+        self.folder = Path(tempfile.gettempdir(), f"gradtap-files-{variable[-8:]}")
+        self._thread = threading.local()
+
+    def install(self) -> None:
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        trackers = {"MLFLOW_TRACKING_URI": f"file:{self.folder}/mlflow", "COMET_START_ONLINE": "0"}
+        os.environ.update(_TRACKERS | trackers | {"COMET_OFFLINE_DIRECTORY": str(self.folder)})
+        arounds: dict[str, Callable[..., Any]] = {"open": self._os_open, "truncate": self._truncate}
+        arounds |= {"mkdir": self._mkdir, "symlink": self._link, "link": self._link}
+        arounds |= dict.fromkeys(("rename", "replace"), self._rename)
+        arounds |= dict.fromkeys(("remove", "unlink", "rmdir"), self._remove)
+        arounds |= dict.fromkeys(("chmod", "utime"), self._set_attribute)
+        replacements = {getattr(os, name): (around, "os") for name, around in arounds.items()}
+        # Some of the standard library keeps these under names of its own, as pathlib does in Python 3.10.
+        holders = [
+            os,
+            io,
+            builtins,
+            *map(sys.modules.get, ("bz2", "tarfile")),
+            getattr(pathlib, "_NormalAccessor", None),
+        ]
+        for original, (around, module) in (replacements | {io.open: (self._open, "io")}).items():
+            replacement = _Replacement(original, around, self._thread)
+            replacement.__module__ = module  # That is where pickle looks for it.
+            for holder in filter(None, holders):
+                for name in [name for name, value in vars(holder).items() if value is original]:
+                    setattr(holder, name, replacement)
+            for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+                supported.update([replacement] * (original in supported))
+
+    def saving(self, save: Callable[..., Any]) -> Callable[..., Any]:
+        """For torch's and safetensors' writers, which take a path second, and open it outside Python."""
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if len(args) > 1:
+                return original(args[0], self._target(args[1], os.O_CREAT | os.O_TRUNC), *args[2:], **kwargs)
+            paths = {
+                key: self._target(kwargs[key], os.O_CREAT | os.O_TRUNC) for key in ("f", "filename") if key in kwargs
+            }
+            return original(*args, **kwargs | paths)
+
+        @functools.wraps(save)
+        def saved(*args: Any, **kwargs: Any) -> Any:
+            return _Replacement(save, around, self._thread)(*args, **kwargs)
+
+        return saved
+
+    def new_files(self) -> list[str]:
+        """Without caches and temporary files."""
+        temporary = Path(os.path.realpath(tempfile.gettempdir()))
+
+        def matters(path: Path) -> bool:
+            is_temporary = temporary in path.parents and _TEMPORARY.match(path.relative_to(temporary).parts[0])
+            return path.is_file() and not is_temporary and not _CACHES.search(str(path))
+
+        return sorted(str(path) for path in self._noted(NEW) if matters(path))
+
+    def clean_up(self) -> None:
+        with _inside(self._thread):
+            for path in self._noted(STAND_IN):
+                if _is_folder(path):
+                    shutil.rmtree(path, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    # In the place of Python's functions
+
+    def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("opener"):  # It is given the name, and goes on to `os.open`.
+            with _inside(self._thread, False):
+                return original(file, mode, *args, **kwargs)
+        letters = {"w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL, "+": os.O_RDWR}
+        return original(self._target(file, sum(letters.get(letter, 0) for letter in mode)), mode, *args, **kwargs)
+
+    def _os_open(self, original: Callable[..., Any], path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        return original(self._target(path, flags, kwargs.get("dir_fd")), flags, *args, **kwargs)
+
+    def _truncate(self, original: Callable[..., Any], path: Any, length: int) -> Any:
+        return original(self._target(path, os.O_WRONLY), length)
+
+    def _mkdir(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+        full = _resolved(path, kwargs.get("dir_fd"), follow=False)
+        if full and self._has(REMOVED, full):
+            self._note_path(REMOVED, full).unlink(missing_ok=True)
+            return
+        original(path, *args, **kwargs)
+        if full:
+            self._note(NEW, full)
+
+    def _link(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        full = _resolved(dst, kwargs.get("dir_fd", kwargs.get("dst_dir_fd")), follow=False)
+        if full and self._has(REMOVED, full):
+            return
+        source = _resolved(src, kwargs.get("src_dir_fd"), follow=True) if original.__name__ == "link" else None
+        if full and source and self._existed(source) and not os.path.lexists(full):
+            shutil.copy2(self._target(source, 0), full)  # A write under the new name would reach the old file.
+        else:
+            original(src, dst, *args, **kwargs)
+        if full:
+            self._note(NEW, full)
+
+    def _set_attribute(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
+        target = self._target(path, 0, kwargs.get("dir_fd"))
+        if not ((full := _resolved(target, kwargs.get("dir_fd"), follow=True)) and self._existed(full)):
+            original(target, *args, **kwargs)
+
+    def _remove(self, original: Callable[..., Any], path: Any, *, dir_fd: int | None = None) -> None:
+        if (full := _resolved(path, dir_fd, follow=False)) and self._existed(full):
+            self._note(REMOVED, full)
+            with contextlib.suppress(OSError):
+                self._stand_in(full).unlink()
+        elif not (full and full.name.endswith(self._suffix) and not os.path.lexists(full)):
+            original(path, dir_fd=dir_fd)
+
+    def _rename(self, original: Callable[..., Any], src: Any, dst: Any, **folders: int | None) -> None:
+        source = _resolved(src, folders.get("src_dir_fd"), follow=False)
+        target = _resolved(dst, folders.get("dst_dir_fd"), follow=False)
+        if source is None or target is None or not os.path.lexists(source):
+            original(src, dst, **folders)
+            return
+        if self._existed(target):
+            self._note_path(REMOVED, target).unlink(missing_ok=True)
+            if _is_folder(source) and _is_folder(target):
+                for path in list(source.iterdir()):
+                    self._rename(original, path, target / path.name)
+                self._remove(os.rmdir, source)
+                return
+            self._note(STAND_IN, target := self._stand_in(target))
+        else:
+            self._note(NEW, target)
+        if not self._existed(source):
+            original(source, target)
+            for path in target.rglob("*") if _is_folder(target) and self._has(NEW, target) else ():
+                self._note(NEW, path)
+            return
+        self._note(REMOVED, source)
+        if os.path.lexists(self._stand_in(source)):
+            original(self._stand_in(source), target)
+        elif _is_folder(source):
+            self._note(STAND_IN, target)
+            target.symlink_to(source)
+        else:
+            shutil.copy2(source, target, follow_symlinks=False)
+
+    # Which file is meant
+
+    def _target(self, given: Any, flags: int, dir_fd: int | None = None) -> Any:
+        """What to open in the place of `given`."""
+        if (path := _resolved(given, dir_fd, follow=True)) is None:
+            return given
+        stand_in = self._stand_in(path)
+        if os.path.exists(stand_in):  # noqa: PTH110 - unlike Path's, it raises for no name
+            return str(stand_in)
+        if not flags & _WRITES:
+            return given
+        try:
+            is_regular = stat.S_ISREG(path.stat().st_mode)
+        except FileNotFoundError:
+            # TensorBoard shows every event file as a run.
+            if "tfevents" in path.name:
+                self._note(STAND_IN, stand_in)
+                return str(stand_in)
+            self._note(NEW, path)
+            return given
+        if not is_regular or not self._existed(path):
+            return given
+        is_removed = self._has(REMOVED, path)
+        if flags & os.O_EXCL and not is_removed:
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), given)
+        self._note(STAND_IN, stand_in)
+        if not flags & os.O_EXCL:
+            with contextlib.suppress(FileExistsError), stand_in.open("xb") as copy:
+                if not (flags & os.O_TRUNC or is_removed):
+                    with path.open("rb") as old:
+                        shutil.copyfileobj(old, copy)
+        return str(stand_in)
+
+    def _existed(self, path: Path) -> bool:
+        is_ours = path.name.endswith(self._suffix) or self.folder in path.parents
+        return os.path.lexists(path) and not is_ours and not any(self._has(NEW, one) for one in (path, *path.parents))
+
+    def _stand_in(self, path: Path) -> Path:
+        return path.parent / f".{path.name[-150:]}{self._suffix}"
+
+    def _note_path(self, kind: str, path: Path) -> Path:
+        return self.folder / f"{kind}-{hashlib.blake2b(os.fsencode(path), digest_size=12).hexdigest()}"
+
+    def _note(self, kind: str, path: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):  # The command has cleaned up, and this process is about to end.
+            self._note_path(kind, path).write_bytes(os.fsencode(path))
+
+    def _has(self, kind: str, path: Path) -> bool:
+        return self._note_path(kind, path).exists()
+
+    def _noted(self, kind: str) -> list[Path]:
+        texts = []
+        for note in self.folder.glob(f"{kind}-*"):
+            with contextlib.suppress(FileNotFoundError):
+                texts.append(note.read_bytes())
+        return [Path(os.fsdecode(text)) for text in texts if text]
+
+
+class _Replacement:
+    """Like the built-in function that it stands for, it does not turn into a method as an attribute of a class."""
+
+    def __init__(self, original: Callable[..., Any], around: Callable[..., Any], thread: threading.local) -> None:
+        self.__wrapped__, self._around, self._thread = original, around, thread
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self._thread, "is_inside", False):
+            return self.__wrapped__(*args, **kwargs)
+        with _inside(self._thread):
+            return self._around(self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> str:
+        return str(self.__wrapped__.__name__)
+
+
+@contextlib.contextmanager
+def _inside(thread: threading.local, is_inside: bool = True) -> Iterator[None]:
+    before, thread.is_inside = getattr(thread, "is_inside", False), is_inside
+    try:
+        yield
+    finally:
+        thread.is_inside = before
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _resolved(given: object, dir_fd: int | None, *, follow: bool) -> Path | None:
+    """None for a descriptor, a file object or a device."""
+    if not isinstance(given, str | bytes | os.PathLike):
+        return None
+    path = Path(f"/proc/self/fd/{dir_fd}" if dir_fd is not None else "", os.fsdecode(given))
+    # /dev/stdout may lead to a file, and is still meant for output.
+    if dir_fd is None and _SYSTEM.match(str(path)):
+        return None
+    path = (
+        Path(os.path.realpath(path))
+        if follow or path.name in ("", "..")
+        else Path(os.path.realpath(path.parent), path.name)
+    )
+    return None if _SYSTEM.match(str(path)) else path

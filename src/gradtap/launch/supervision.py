@@ -1,0 +1,120 @@
+"""Running a command as a trial: wait for its workers' verdict, then end it and all that it has started."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gradtap.findings.finding import Finding
+from gradtap.launch.ending import end_job
+from gradtap.launch.files import Protection
+from gradtap.launch.launchers import launching
+from gradtap.launch.orders import CRASHES, FAILED, NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, Orders
+from gradtap.text import plural
+
+NOTHING_TRAINED = (
+    "No trainer, engine or torch optimizer began to train, or Python ran where PYTHONPATH does not reach: with -E, -I "
+    "or -S, in a container, or in a queued job."
+)
+
+_POLL = 0.05
+_STDERR = 2
+
+
+@dataclass
+class Trial:
+    """How one command fared."""
+
+    ran: str = ""
+    ranks: int = 0
+    parameters: int = 0
+    steps: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    new_files: list[str] = field(default_factory=list)
+    error: str = ""
+    """Why there is no verdict."""
+
+
+def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float) -> Trial:
+    """`folder` is for the workers' notes. The job's output goes to stderr, which leaves stdout to the verdict."""
+    with launching(command, orders, folder, timeout) as launch:
+        try:
+            job = subprocess.Popen(
+                launch.command,
+                env={"PYTHONUNBUFFERED": "1", **launch.environment},
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return Trial(error=f"cannot start {command[0]!r}: {error.strerror}.")
+        try:
+            with _exiting_on(signal.SIGTERM, signal.SIGHUP):
+                status = _wait(job, folder, timeout)
+        finally:
+            end_job(job, launch.variable)
+            files = Protection(launch.variable)
+            (folder / NEW_FILES.replace("*", "here")).write_text(json.dumps(files.new_files()), "utf-8")
+            files.clean_up()
+    return read_trial(folder, orders, status, timeout)
+
+
+def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float) -> Trial:
+    """`status` is None if the job did not end by itself."""
+    is_done = (folder / RESULT).exists()
+    path = folder / (RESULT if is_done else PROGRESS)
+    result = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    result["findings"] = [Finding(**finding) for finding in result.get("findings", ())]
+    trial = Trial(**result)
+    trial.new_files = sorted({name for path in folder.glob(NEW_FILES) for name in json.loads(path.read_text("utf-8"))})
+    refusal = (folder / FAILED).read_text("utf-8") if (folder / FAILED).exists() else ""
+    if refusal and trial.ran:
+        trial.left_out["another model or optimizer of the script"] = refusal
+    after = f"after {plural(trial.steps, 'step')}" if trial.steps else "before its first step"
+    crash = next((path.read_text("utf-8").strip() for path in sorted(folder.glob(CRASHES))), "")
+    if status and not is_done:
+        ending = f"exit status {status}" if status > 0 else f"signal {-status}"
+        trial.error = f"the command crashed {after}, with {crash or ending}"
+    elif refusal and not trial.ran and not trial.findings:
+        trial.error = f"cannot attach to the training: {refusal}"
+    elif status is None and not is_done:
+        cause = f"One of its processes had raised {crash}" if crash else "It may hang, or need a longer --timeout."
+        trial.error = f"the command took no step for {timeout:g} s, {after}. {cause}"
+    elif not trial.ran and not trial.findings:
+        trial.error = f"the command never took an optimizer step. {NOTHING_TRAINED}"
+    elif not trial.steps and not trial.findings:
+        reasons = "; ".join(dict.fromkeys(why for what, why in trial.left_out.items() if " at step " in what))
+        trial.error = (
+            f"no step could be audited, of at most {orders.steps + SPARE_STEPS}: {reasons or 'all were skipped'}"
+        )
+    return trial
+
+
+def _wait(job: subprocess.Popen[bytes], folder: Path, timeout: float) -> int | None:
+    """Every note that a worker writes is progress."""
+    last_change, deadline = None, 0.0
+    while (status := job.poll()) is None:
+        if (change := folder.stat().st_mtime_ns) != last_change:
+            last_change, deadline = change, time.monotonic() + timeout
+        if (folder / RESULT).exists() or time.monotonic() > deadline:
+            break
+        time.sleep(_POLL)
+    return status
+
+
+@contextlib.contextmanager
+def _exiting_on(*numbers: signal.Signals) -> Iterator[None]:
+    """The job has a session of its own, so a signal that simply ended this process would leave it running."""
+    with contextlib.ExitStack() as stack:
+        for number in numbers:
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
+        yield

@@ -1,0 +1,53 @@
+"""What is known of one recorded step, whether it was just measured or read from a log."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradtap.findings.finding import Finding
+from gradtap.ops.contributions import NoiseScale
+
+
+class Largest(NamedTuple):
+    """The first contribution that is not finite, or else the largest."""
+
+    rank: int
+    micro_batch: int
+    norm: float
+    usual: float
+    """The median norm of the other finite contributions, or NaN if there are none."""
+
+
+@dataclass(slots=True)
+class Record:
+    step: int
+    norm: float
+    names: tuple[str, ...]
+    """The rows: parameters, or groups of them if `grouped`."""
+    norms: Sequence[float]
+    """The norm of each row."""
+    grouped: bool = False
+    loss_scale: float = 1.0
+    nonfinite: tuple[str, ...] = ()
+    """The parameters with a NaN or an infinity, in backward order. This and the next two never hold groups."""
+    zero: tuple[str, ...] = ()
+    """The parameters whose gradient is all zeros."""
+    absent: tuple[str, ...] = ()
+    """The parameters that the engine has no gradient for."""
+    clip: float = 1.0
+    """The factor by which the script then scaled the gradient. NaN if the figures include a change of another kind."""
+    gap: int = 0
+    """How many steps before this one were to be recorded, and could not be measured."""
+    skipped: str = ""
+    """Why the step was skipped, if `guard` or `skip_step` did that."""
+    noise: NoiseScale | None = None
+    largest: Largest | None = None
+    findings: tuple[Finding, ...] = ()
+    experts: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """For each parameter that holds several experts, the norm of each. One that is all zeros is `NAME[3]` in `zero`."""
+    updates: Sequence[float] = ()
+    """For each row, the norm of the step's update over that of the weights. NaN where it is not known."""
+    surprises: Sequence[float] = ()
+    """For each row, the gradient's norm over the norm that Adam's second moment expected. NaN likewise."""

@@ -1,0 +1,153 @@
+"""`guard`: skipping a step whose gradient is not finite, or far larger than the recent ones."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import struct
+from typing import Any
+
+from gradtap.api.gradients import Gradients
+from gradtap.api.view import View
+from gradtap.comm.call import Call
+from gradtap.engines.events import Phase
+from gradtap.monitors import guard_history
+from gradtap.monitors.arguments import monitored
+from gradtap.monitors.guard_history import History
+from gradtap.ops import arguments
+from gradtap.record.monitor import Monitor
+from gradtap.record.step import StepRecord
+
+# So many norms are needed before one is judged.
+_LEAST_HISTORY = 10
+
+# The deviation counts as at least this share of the mean, or a steady run would skip on a ripple.
+_LEAST_DEVIATION = 0.01
+
+# So many spikes among so many steps are no spikes, but the new level.
+_MOST_SPIKES, _RECENT = 5, 16
+
+
+def guard(grads: Gradients, *, sigma: float = 6.0, window: int = 128) -> Guard:
+    """Skip each step whose gradient's norm is not finite, or stands `sigma` deviations above the recent ones.
+
+    All ranks must call it, at any moment, and they all skip alike. It judges the norm before the script's clipping.
+    The history is saved and loaded with the optimizer's state. When large norms keep coming, they become the new level.
+
+    Args:
+        grads: What `attach` or `select` returned. The whole step is skipped, whichever parameters are judged.
+        sigma: How many standard deviations above their mean a norm may stand.
+        window: How many of the last applied steps make up the recent ones.
+
+    Returns:
+        A handle with `skipped`, the numbers of the steps that it has skipped, and a `remove()` to call on all ranks.
+    """
+    view, sigma = monitored(grads, "guard"), arguments.positive(sigma, "sigma")
+    window = arguments.integer(window, "window", 2)
+    view.tap.require_steps("guard()")
+    return Guard(view, sigma, window)
+
+
+class Guard(Monitor):
+    """The handle of a guard."""
+
+    priority, is_optional, is_patient = -1, False, True
+
+    def __init__(self, view: View, sigma: float, window: int) -> None:
+        self.request, self._sigma, self._window = f"guard(sigma={sigma}, window={window})", sigma, window
+        self._history, self._stored, self._key = History(), "", guard_history.key_for(view.selection)
+        self._unclaimed: dict[str, History] = {}
+        """What a checkpoint holds for guards that have not been added yet."""
+        self.skipped: list[int] = []
+        """The steps that this handle has skipped, as `grads.step` numbers them."""
+        callbacks = view.tap.callbacks
+        super().__init__(view, (callbacks.released, self._hide), (callbacks.concluded, self._store))
+        alike = [other for other in self._sharing_key()[:-1] if other.view.selection == view.selection]
+        self._name = guard_history.name_for(view.selection, len(alike))
+        if view.tap.is_bound:  # Distributed checkpointing loads only the keys that are there already.
+            self._load()
+
+    def __repr__(self) -> str:
+        return f"<Guard: skipped {self.skipped}>"
+
+    def prepare(self, call: Call) -> None:
+        """Ranks may have loaded different checkpoints, or none, and must still decide alike."""
+        self._load()
+        self._first_ranks_limit = call.from_first(int.from_bytes(struct.pack("d", self._limit()), "little"))
+
+    def on_failure(self, record: StepRecord, error: Exception) -> None:
+        """The error is raised into the training."""
+
+    def on_step(self, record: StepRecord) -> None:
+        assert record.gradient is not None
+        norm, (limit,) = record.gradient.norm, struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
+        if math.isfinite(norm):
+            self._history.recent = [*self._history.recent, (norm, norm > limit)][-_RECENT:]
+            if norm > limit:
+                self._skip(f"its norm of {norm:.4g} is above the limit of {limit:.4g}, at {self._sigma:g} deviations")
+            else:
+                self._history.applied = [*self._history.applied, norm][-self._window :]
+            self._follow_level()
+        elif record.loss_scale == 1:  # Under a loss scale the engine skips it, and has to lower the scale.
+            self._skip("its gradient is not finite")
+
+    def _limit(self) -> float:
+        norms = self._history.applied[-self._window :]
+        if len(norms) < min(_LEAST_HISTORY, self._window) or not (mean := statistics.fmean(norms)):
+            return math.inf
+        deviation = math.sqrt(math.fsum((norm - mean) ** 2 for norm in norms) / (len(norms) - 1))
+        return mean + self._sigma * max(deviation, _LEAST_DEVIATION * mean)
+
+    def _follow_level(self) -> None:
+        history = self._history
+        if sum(was_skipped for _, was_skipped in history.recent) >= _MOST_SPIKES:
+            history.applied, history.recent = [norm for norm, _ in history.recent][-self._window :], []
+            self.warn("large norms keep coming, so guard takes them for the new level, and lets the next ones pass.")
+
+    def _skip(self, reason: str) -> None:
+        tap = self.view.tap
+        tap.lifecycle.skip_step(f"guard: {reason}")
+        self.skipped.append(tap.step)
+        if (count := len(self.skipped)) < 8 or count.bit_count() == 1:
+            later = f" That makes {count}; the next warning comes at {2 * count}." * (count >= 8)
+            self.warn(f"guard skips step {tap.step}: {reason}.{later}")
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """An engine's checkpoint holds the groups of its own optimizer, or those of the one inside."""
+        engine = self.view.tap.engine
+        optimizers = [*engine.torch_optimizers(), *engine.optimizers]
+        return [groups[0] for optimizer in optimizers if (groups := getattr(optimizer, "param_groups", None))]
+
+    def _sharing_key(self) -> list[Guard]:
+        return [one for one in self.view.tap.callbacks.concluded if isinstance(one, Guard) and one._key == self._key]
+
+    def _load(self) -> None:
+        """A string that no guard has stored has come from a checkpoint. A guard that is added later looks at it too."""
+        guards = self._sharing_key()
+        known = {"", *(guard._stored for guard in guards)}
+        text = next((text for group in self._groups() if (text := group.get(self._key, "")) not in known), "")
+        if text and (loaded := guard_history.decode(text, guards[-1]._name)) is None:
+            self.warn("a newer gradtap wrote the guard's history in this checkpoint, so the guard starts afresh.")
+        elif text and loaded:
+            for guard in guards:
+                guard._history, guard._unclaimed = loaded.pop(guard._name, History()), loaded
+        elif not self._stored and len(guards) > 1:
+            self._unclaimed = guards[0]._unclaimed
+            self._history = self._unclaimed.pop(self._name, self._history)
+        if text or not self._stored:
+            self._store()
+
+    def _store(self) -> None:
+        guards = self._sharing_key()
+        text = guard_history.encode({guard._name: guard._history for guard in guards})
+        for guard in guards:
+            guard._stored = text
+        for group in self._groups():
+            group[self._key] = text
+
+    def _hide(self) -> None:
+        """A compiled optimizer is compiled anew whenever a value in its groups differs, so it is shown a blank."""
+        if self.view.tap.lifecycle.phase is Phase.STEPPING:
+            self._load()
+            for group in self._groups():
+                group[self._key] = ""

@@ -1,0 +1,174 @@
+"""Where a watch's figures go: the log, the loggers and the warnings."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import NamedTuple
+
+from gradtap.catching import catching
+from gradtap.findings.warning import warn
+from gradtap.kernels.blocks import HOST
+from gradtap.logs.format import format_step, with_gap
+from gradtap.logs.incidents import Incident
+from gradtap.logs.judge import Judge
+from gradtap.logs.loggers import PREFIX, Logger
+from gradtap.logs.record import Record
+from gradtap.logs.writer import LogWriter
+from gradtap.ops.histograms import Histogram
+from gradtap.ops.statistics import Stats
+from gradtap.record.queue import BackgroundQueue
+
+MANY_KEYS = 1000
+
+MOST_UNWRITTEN = 64 << 20
+"""The characters that may wait for a disk that has stalled."""
+_MOST_UNSENT = 4096
+
+
+class _Unwritten(NamedTuple):
+    step: int
+    number: int
+    text: str
+
+
+class Line(NamedTuple):
+    """All that is known of one step."""
+
+    record: Record
+    rows: Stats
+    ratios: dict[str, float]
+    histograms: dict[str, Histogram]
+
+
+class Outputs:
+    """The log, the loggers and the warnings. Each fails on its own, and is tried again at the next step."""
+
+    def __init__(self, log: LogWriter, loggers: Sequence[Logger], every: int, background: bool) -> None:
+        self._log, self._loggers, self._judge, self._every = log, loggers, Judge(), every
+        self._writing = BackgroundQueue(self, HOST) if background else None
+        """Whatever may block has a thread of its own, so that the ranks never wait for the first one's disk."""
+        self._unwritten: deque[_Unwritten] = deque()
+        self._postponed: deque[list[Callable[[], None]]] = deque(maxlen=_MOST_UNSENT)
+        """By step, what is left for the training thread to send."""
+        self._occurrences: Counter[object] = Counter()
+        self.last_count: int | None = None
+        """The `StepRecord.count` of the last line that was written, or of the one that would precede the first."""
+
+    def log(self, line: Line, count: int, facts: Mapping[str, object]) -> None:
+        text = format_step(*line)
+        if len(text) * len(self._unwritten) > MOST_UNWRITTEN:
+            with self._excused(self._log, str(self._log.path), line.record.step):
+                raise TimeoutError("the disk is too far behind the training")
+        else:
+            self._unwritten.append(_Unwritten(line.record.step, count, text))
+            self._do(functools.partial(self._write, facts))
+
+    def finish(self) -> None:
+        if self._writing is not None:
+            self._writing.drain()
+        self.catch_up(math.inf)
+        self._do(self._log.close)
+
+    def _do(self, action: Callable[[], None]) -> None:
+        action() if self._writing is None else self._writing.put(action)
+
+    def _write(self, facts: Mapping[str, object]) -> None:
+        """A step that is missing for whatever reason shows in the counts of the lines around it."""
+        lines, texts, path = [self._unwritten.popleft() for _ in range(len(self._unwritten))], [], self._log.path
+        last = self.last_count
+        for line in lines:
+            texts.append(with_gap(line.text, 0 if last is None else (line.number - last - 1) // self._every))
+            last = line.number
+        if lines:
+            with self._excused(self._log, str(path), lines[0].step):
+                self._log.append("".join(texts), facts)
+                self.last_count = last
+        if self._log.path != path:
+            warn(f"another watch or job writes to {path}. This watch goes on in {self._log.path}.")
+
+    def tell_of_gap(self, step: int, error: Exception) -> None:
+        self._occurrences["gap"] += 1
+        if self._occurrences["gap"] == 1:
+            warn(
+                f"watch could not measure step {step} ({type(error).__name__}: {error}) Training goes on, and later "
+                "steps are tried again. The log counts such gaps, and they are not warned of again."
+            )
+
+    def tell_of_omission(self, what: str, step: int, error: Exception) -> None:
+        self._occurrences[what] += 1
+        if self._occurrences[what] == 1:
+            warn(f"watch leaves {what} out of step {step}, and of any like it: {error}")
+
+    def catch_up(self, steps: float) -> None:
+        """On the training thread: send the figures of some steps to the loggers that the script itself uses."""
+        while self._postponed and (steps := steps - 1) >= 0:
+            for send in self._postponed.popleft():
+                send()
+
+    def announce(self, line: Line) -> None:
+        """Tell the loggers, and warn of what is found."""
+        record, rows, ratios, histograms = line
+        if self._loggers:
+            figures = {f"{PREFIX}norm": record.norm}
+            if record.clip != 1:
+                figures[f"{PREFIX}clip"] = record.clip
+            figures.update((f"{PREFIX}norm/{name}", stat.norm) for name, stat in rows.items())
+            figures.update((f"{PREFIX}ratio/{name}", ratio) for name, ratio in ratios.items())
+            for key, values in (("update", record.updates), ("surprise", record.surprises)):
+                named = zip(record.names, values, strict=False)
+                figures.update((f"{PREFIX}{key}/{name}", value) for name, value in named if not math.isnan(value))
+            if record.noise:
+                figures.update((f"{PREFIX}noise/{key}", value) for key, value in asdict(record.noise).items())
+            tagged = {f"{PREFIX}histogram/{name}": histogram for name, histogram in histograms.items()}
+            self._warn_of_keys(len(figures) + len(tagged))
+            postponed: list[Callable[[], None]] = []
+            for logger in self._loggers:
+                send = functools.partial(self._send, logger, record.step, figures, tagged)
+                if self._writing is not None and logger.is_the_scripts:
+                    postponed.append(send)
+                elif self._writing is None or len(self._writing) < _MOST_UNSENT:
+                    self._do(send)
+            if postponed:
+                self._postponed.append(postponed)
+        for finding in self._judge.see(record):
+            self._tell(finding)
+
+    def _send(self, logger: Logger, step: int, figures: dict[str, float], histograms: dict[str, Histogram]) -> None:
+        with self._excused(logger, logger.name, step):
+            logger.write(step, figures, histograms)
+
+    def _warn_of_keys(self, count: int) -> None:
+        if count >= MANY_KEYS and not self._occurrences["keys"]:
+            self._occurrences["keys"] += 1
+            warn(
+                f"watch is about to send {count:,} keys a step to {' and '.join(one.name for one in self._loggers)}, "
+                "which slows the step and the dashboard. Pass by='layer' or a depth such as by=2, or a larger every=."
+            )
+
+    def _excused(self, output: object, name: str, step: int) -> contextlib.AbstractContextManager[None]:
+        def tell(error: Exception) -> None:
+            self._occurrences[output] += 1
+            if math.log10(count := self._occurrences[output]).is_integer():
+                lost = f", the {count:,}th that is lost" if count > 1 else ""
+                warn(
+                    f"watch could not write step {step} to {name}{lost} ({type(error).__name__}: {error}). Training "
+                    "goes on, and later steps are tried again."
+                )
+
+        return catching(tell)
+
+    def _tell(self, finding: Incident) -> None:
+        self._occurrences[finding.kind] += 1
+        count = self._occurrences[finding.kind]
+        if finding.kind == "overflow":
+            if count == 1:
+                warn(f"{finding} Later routine overflows go to the log alone.")
+        elif count < 8:
+            warn(str(finding))
+        elif count.bit_count() == 1:
+            warn(f"{finding} That makes {count} of this kind; the next warning comes at {2 * count}.")

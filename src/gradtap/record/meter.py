@@ -1,0 +1,178 @@
+"""Measuring the gradient that the script's clipping gets, although the ranks meet only at the step.
+
+When the script calls a known clip function, the gradient is measured there and then. Otherwise it is measured at the
+step. Two small samples, one from before and one from after, tell the factor in between. With no such call, that
+factor is taken for clipping by hand only if it has left a round norm, and nothing else can have gone into it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradtap.api.view import View
+from gradtap.comm.call import Call
+from gradtap.errors import GradtapError
+from gradtap.layout.catalog import Catalog, Entry
+from gradtap.ops.statistics import Norms, total_norm
+from gradtap.record.measurement import Measurement, divided, is_small
+from gradtap.record.sample import Sample, common_factor, sampled, write_counts
+from gradtap.record.step import Gradient, Needs
+
+_SAME = 1e-6
+"""A factor this near to 1 is rounding."""
+
+_ROUND_DIGITS = (*range(1, 11), 1.5, 2.5)
+
+
+class Meter:
+    """Only `prepare` leads to communication."""
+
+    def __init__(self, view: View) -> None:
+        self._view, self._tap = view, view.tap
+        self._rescalings = 0
+        """How many more steps the script has shrunk to a norm that is not round than to one that is."""
+        self._calls_clipping = False
+        self.forget()
+
+    def forget(self) -> None:
+        self._catalog: Catalog | None = None
+        self._sampled: Sequence[Entry] = ()
+        self._exposed: Callable[[], list[Any]] = list
+        self.step_passed()
+
+    def step_passed(self) -> None:
+        self._early: Measurement | None = None
+        """Of the gradient that the clipping got."""
+        self._before: Sample | None = None
+        """Of that gradient, or else of the one that backward left."""
+        self._after: Sample | None = None
+        """Of the one that the script handed to the step."""
+        self._is_clipped = False
+        self._writes: object = None
+
+    def backward_ended(self) -> None:
+        self.step_passed()
+        if self._tap.engine.synced and not self._calls_clipping:
+            self._before = self.sample()
+
+    def clipping_begins(self, needs: Needs, new_call: Callable[[], Call]) -> None:
+        if not self._is_clipped:
+            self._is_clipped = self._calls_clipping = True
+            self._before = self.sample()
+            self._early = Measurement(self._view, new_call(), needs, holds=True)
+
+    def step_announced(self, *, has_hooks_before: bool) -> None:
+        if self._before and self._tap.lifecycle.is_settled:
+            self._after, self._writes = self.sample(), self._count_writes() if has_hooks_before else None
+
+    def can_defer(self) -> bool:
+        """Whether another thread can finish the measuring, when the gradient is gone. All ranks must decide alike."""
+        if not self._tap.engine.unreduced_cause():
+            return True
+        return is_small(entry.nbytes for entry in self._view.entries)
+
+    def sample(self) -> Sample:
+        if (catalog := self._tap.binding.catalog) is not self._catalog:
+            self._catalog, self._sampled = catalog, sampled(self._view.entries_in(catalog))
+            self._exposed = self._tap.engine.exposed([entry.held for entry in self._sampled])
+        return Sample(self._view.source, self._sampled, self._tap.engine.device, self._exposed())
+
+    def prepare(self, call: Call, needs: Needs, new_call: Callable[[str], Call]) -> Callable[[], Gradient]:
+        """Returns what gives the figures once the call is agreed. The edits of earlier hooks are part of them."""
+        before, after, is_clipped = self._before, self._after, self._is_clipped
+        is_deferred = not call.ranks.is_engines
+        early = self._early if self._early_holds(call, needs) else None
+        measurement = early or Measurement(self._view, new_call("a measurement"), needs, holds=is_deferred)
+        call.include(measurement.call)
+        clipped_norms = self._norms_now(new_call) if early and not self._tap.lifecycle.is_clipped_alike else None
+        loss_scale = self._tap.engine.loss_scale()
+
+        def facts() -> list[bool]:
+            is_changed = bool(before and after and not before.equals(after))
+            # Unscaling is a write too.
+            is_mixed = self._rescalings > 0 or bool(
+                before and after and after.writes_since(before) > 1 + (float(loss_scale) != 1)
+            )
+            stages = [is_clipped, bool(early), is_clipped and not early, bool(clipped_norms), not clipped_norms]
+            return [*stages, is_changed, is_mixed, bool(before and before.is_coarse)]
+
+        flags = call.share_later(facts)
+
+        def finish() -> Gradient:
+            any_clipped, any_early, any_late, any_norms, lacks_norms, changed, is_mixed, is_coarse = flags.resolve()
+            with call.communicating():
+                factor = (
+                    common_factor(*call.ranks.sum(Sample.pair(before, after)).cpu(), coarse=is_coarse)
+                    if changed
+                    else 1.0
+                )
+                clipped = total_norm(clipped_norms.finish(), 2) if clipped_norms and not lacks_norms else math.nan
+            factor = 1.0 if abs(factor - 1) < _SAME else factor
+            gradient = None if any_early and any_late and factor != 1 else measurement.finish(call)
+            if gradient and any_early:
+                return gradient._replace(
+                    clip=_ratio(clipped, gradient.norm) if any_norms and not lacks_norms else factor
+                )
+            gradient = gradient or self._measure_again(needs, is_deferred, 1.0)
+            if not any_clipped:
+                if not 0 < factor < 1:
+                    return gradient
+                is_round = _is_round(gradient.norm, is_coarse)
+                self._rescalings += -1 if is_round else math.isfinite(gradient.norm)
+                if not is_round:
+                    return gradient._replace(is_rescaled=True)
+                if is_mixed:
+                    return gradient._replace(clip=math.nan, is_rescaled=True)
+            if not 0 < factor < math.inf or factor == 1:
+                return gradient._replace(clip=1.0 if factor == 1 else math.nan)
+            again = needs.histograms and not is_deferred  # Counts by power of two cannot be divided afterwards.
+            gradient = self._measure_again(needs, is_deferred, factor) if again else divided(gradient, factor)
+            return gradient._replace(clip=factor, is_clipped_by_hand=not any_clipped)
+
+        return finish
+
+    def _early_holds(self, call: Call, needs: Needs) -> bool:
+        """Hooks may have edited the gradient since, or frozen parameters. Whatever forbids a read now is raised."""
+        early, view = self._early, self._view
+        if early is None or self._after is None or (early.needs, early.call.ranks) != (needs, call.ranks):
+            return False
+        view.source.for_reading().require_readable(early.entries)
+        is_edited = self._writes is not None and self._writes != self._count_writes()
+        return not is_edited and early.entries == view.entries_in(self._tap.binding.catalog)
+
+    def _count_writes(self) -> object:
+        slots = [entry.slot for entry in self._view.entries_in(self._tap.binding.catalog) if entry.slot]
+        gradients = self._tap.engine.exposed(slots)()
+        return self._tap.gradients.writes, list(map(id, gradients)), write_counts(gradients)
+
+    def _norms_now(self, new_call: Callable[[str], Call]) -> Norms | None:
+        """Its call is never agreed on, since only some of the ranks may want it."""
+        call = new_call("the clipped norm")
+        access = self._view.read(call)
+        norms = None if any(access.unreduced) else Norms(call, access, 2)
+        access.pieces = []
+        return norms
+
+    def _measure_again(self, needs: Needs, is_deferred: bool, divisor: float) -> Gradient:
+        if is_deferred:
+            raise GradtapError("the ranks did not all measure the gradient at the same stage.")
+        with self._view.call("measuring the gradient again") as call:
+            measurement = Measurement(self._view, call, needs, divisor=divisor)
+        call.exchange_tables()
+        gradient = measurement.finish(call)
+        assert gradient is not None
+        return gradient
+
+
+def _is_round(norm: float, is_coarse: bool) -> bool:
+    """Clipping leaves the gradient with a norm that a person has chosen, such as 1, 5 or 0.25."""
+    if not 0 < norm < math.inf:
+        return False
+    digits = norm / 10 ** math.floor(math.log10(norm))
+    return any(math.isclose(digits, chosen, rel_tol=1.2e-2 if is_coarse else 1e-4) for chosen in _ROUND_DIGITS)
+
+
+def _ratio(after: float, before: float) -> float:
+    return 1.0 if math.isclose(after, before, rel_tol=_SAME) else after / before if before else math.nan

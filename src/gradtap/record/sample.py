@@ -1,0 +1,93 @@
+"""A few thousand of the gradient's values: enough to tell whether it was scaled since, and by how much."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradtap.engines.pytorch.leftovers import write_count
+from gradtap.internals import Tensor
+from gradtap.layout.catalog import Entry
+from gradtap.layout.pieces import is_reduced
+from gradtap.sources.base import Source
+
+_TENSORS, _VALUES = 16, 256
+
+# How far the values may lie from one common factor, relative to their norm. Scaling rounds each of them once.
+_ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-2
+
+
+def sampled(entries: Sequence[Entry]) -> list[Entry]:
+    """The entries to take samples from, spread evenly from this rank's first to its last."""
+    held = [entry for entry in entries if entry.slot]
+    count = min(len(held), _TENSORS)
+    return [held[at * (len(held) - 1) // max(count - 1, 1)] for at in range(count)]
+
+
+class Sample:
+    """It has one shape on all ranks and is linear in the gradient, so the ranks' samples can be added up."""
+
+    @torch.no_grad()
+    def __init__(
+        self, source: Source, entries: Sequence[Entry], device: torch.device, exposed: Sequence[Any] = ()
+    ) -> None:
+        """`exposed` are the same gradients as the script can reach them."""
+        # A view of a wrapper's buffer shares its count with the others.
+        self._writes = write_counts([None if one is None or Tensor.is_view(one)() else one for one in exposed])
+        self._raw = torch.zeros(_TENSORS, _VALUES, dtype=torch.float64, device=device)
+        self._scales = [1.0] * _TENSORS
+        self.is_coarse = False
+        """Whether some of the values have only 16 bits."""
+        self.is_reduced = True
+        rows = self._raw.unbind()
+        for at, pieces in enumerate(source.pieces(entries)):
+            self.is_reduced &= is_reduced(pieces)
+            if pieces and (values := pieces[0].values).numel():
+                while values.dim() > 1 and not values.is_contiguous():
+                    values = values[0]
+                count = min(values.numel(), _VALUES)
+                stride = values.numel() // count * (values.stride(0) if values.dim() == 1 else 1)
+                (rows[at] if count == _VALUES else rows[at][:count]).copy_(values.as_strided((count,), (stride,)))
+                self._scales[at] = pieces[0].scale
+                self.is_coarse |= values.dtype.itemsize < 4
+
+    @staticmethod
+    def pair(before: Sample | None, after: Sample | None) -> torch.Tensor:
+        """This rank's addend. It is zeros unless it has both."""
+        if before and after:
+            return torch.stack([before.values(), after.values()])
+        return torch.zeros(2, _TENSORS * _VALUES, dtype=torch.float64, device="cpu")
+
+    def values(self) -> torch.Tensor:
+        """Without the loss scale, on the host."""
+        scales = list(map(float, self._scales))
+        return (self._raw.cpu() / torch.tensor(scales, dtype=torch.float64, device="cpu")[:, None]).view(-1)
+
+    def factor_to(self, later: Sample) -> float:
+        """What this rank's values were multiplied by, or 1 if that was no one factor."""
+        factor = 1.0 if self.equals(later) else common_factor(self.values(), later.values(), coarse=self.is_coarse)
+        return 1.0 if math.isnan(factor) else factor
+
+    def writes_since(self, earlier: Sample) -> int:
+        return max(map(operator.sub, self._writes, earlier._writes), default=0)
+
+    def equals(self, other: Sample) -> bool:
+        if self._scales == other._scales and torch.equal(self._raw, other._raw):
+            return True
+        return torch.equal(self.values().nan_to_num(), other.values().nan_to_num())
+
+
+def write_counts(gradients: Sequence[torch.Tensor | None]) -> list[int]:
+    return [0 if gradient is None else write_count(gradient) for gradient in gradients]
+
+
+def common_factor(before: torch.Tensor, after: torch.Tensor, *, coarse: bool) -> float:
+    """The factor that turns `before` into `after`, by least squares. It is NaN if no one factor does."""
+    factor = float(before.dot(after) / before.dot(before))
+    misfit = float((after - factor * before).norm())
+    is_common = misfit <= (_ROUNDING_IN_16_BITS if coarse else _ROUNDING) * float(after.norm())
+    return factor if is_common else math.nan

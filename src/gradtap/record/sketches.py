@@ -1,0 +1,197 @@
+"""What one rank sees of an audited step. Nothing here communicates, raises into the training, or writes to it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from gradtap.api.view import View
+from gradtap.catching import catching, reason_of
+from gradtap.engines.base import Engine
+from gradtap.engines.events import Phase
+from gradtap.errors import GradtapError, PhaseError
+from gradtap.kernels import measure
+from gradtap.kernels.blocks import numbers_on
+from gradtap.kernels.sketch import Term, sketches
+from gradtap.layout.catalog import Entry, group_label
+from gradtap.layout.pieces import Pieces, is_reduced
+from gradtap.layout.placement import Placement
+from gradtap.record.recorder import Recorder
+from gradtap.record.sample import Sample, sampled
+from gradtap.record.terms import Terms, recorded_terms
+from gradtap.sources.base import Source
+from gradtap.step.contributions import COUNTERS, SEED
+from gradtap.step.tap import Tap
+
+
+@dataclass
+class Look:
+    """A source at one moment. Summed over the ranks, `rows` has the sketch of each entry."""
+
+    rows: torch.Tensor
+    placements: list[Placement | None]
+    """For each entry, which replica this rank's values are. None where they are not meant to equal any others."""
+    dtypes: list[torch.dtype | None]
+    scale: float
+    """The least of the pieces' scales."""
+    writes: int
+    """How many edits gradtap had made by then."""
+
+
+def look(tap: Tap, source: Source, entries: Sequence[Entry], size: int = COUNTERS) -> Look:
+    found, is_unreduced = source.pieces(entries), source is tap.gradients and bool(tap.engine.unreduced_cause())
+    terms = [
+        Term(at, entry.name, dataclasses.replace(piece, scale=piece.scale * piece.placement.replicas))
+        for at, (entry, pieces) in enumerate(zip(entries, found, strict=True))
+        for piece in pieces
+    ]
+    return Look(
+        sketches(terms, len(entries), size, SEED, tap.binding.ranks.device),
+        [_as_replica(entry, pieces, is_unreduced) for entry, pieces in zip(entries, found, strict=True)],
+        [pieces[0].values.dtype if pieces else None for pieces in found],
+        min((some[0].scale / some[0].placement.addends for some in found if some), default=1.0),
+        tap.gradients.writes,
+    )
+
+
+def _as_replica(entry: Entry, pieces: Pieces, is_unreduced: bool) -> Placement | None:
+    """Where the step will not add up the ranks' addends, each of them stands in the place of a replica."""
+    if len(pieces) != 1:
+        return None
+    if is_reduced(pieces):
+        return pieces[0].placement
+    home = entry.held.placement
+    return home if is_unreduced and set(pieces[0].placement.summed_over) <= set(home.replicated_over) else None
+
+
+@dataclass
+class Evidence:
+    """One step on one rank."""
+
+    entries: Sequence[Entry] = ()
+    windows: list[int] = field(default_factory=list)
+    """For each backward, which gradient it went into. There is a new one whenever the script clears the last."""
+    settled: Look | None = None
+    announced: Look | None = None
+    released: Look | None = None
+    weights: Look | None = None
+    terms: Terms | None = None
+    squares: torch.Tensor | None = None
+    """This rank's share of each entry's squared norm, as the step takes it. NaN where that takes communication."""
+    rates: list[float] = field(default_factory=list)
+    loss_scale: float = 1.0
+    is_edited: bool = False
+    """Whether gradtap has edited the gradient between micro-batches."""
+    is_probing: bool = False
+    """Whether weights moved or another optimizer stepped between the backwards, as in SAM or a GAN."""
+    is_reachable: bool = False
+    """Whether the script can clear the gradient behind the engine's back."""
+    is_skipped: bool = False
+    unreduced: str = ""
+    unconsumed: str = ""
+    obstacle: str = ""
+    """Why the step could not be looked at."""
+
+
+class SketchCollector:
+    """Its public methods are observers of the moments that they are named for."""
+
+    def __init__(self, view: View) -> None:
+        self._view, self._tap = view, view.tap
+        self._others: Any = None
+        self._weights: Sample | None = None
+        self.begin()
+
+    def begin(self) -> None:
+        self._stop_listening()
+        self.evidence, self._weights = Evidence(), None
+        self._edits = self._tap.gradients.edits
+
+    def settled(self) -> None:
+        tap, evidence = self._tap, self.evidence
+        evidence.settled = None
+        with self._excused():
+            evidence.entries = entries = self._view.entries
+            if tap.lifecycle.backwards > len(evidence.windows):
+                evidence.windows.append(tap.engine.backward.window)
+                self._note_probing(entries)
+            evidence.is_edited = tap.gradients.edits > self._edits
+            tap.engine.require_readable()
+            evidence.settled = look(tap, tap.gradients, entries)
+
+    def announced(self) -> None:
+        tap, evidence = self._tap, self.evidence
+        self._stop_listening()
+        with self._excused():
+            if (entries := self._view.entries) != evidence.entries:  # Parameters were frozen, or no backward came.
+                evidence.entries, evidence.settled = entries, None
+            try:
+                tap.engine.require_readable()
+            except PhaseError as error:
+                if evidence.settled is None:
+                    raise
+                evidence.unconsumed = str(error)  # After backward it was readable, so the step is what is amiss.
+            evidence.announced = look(tap, tap.gradients, entries)
+            evidence.unreduced, evidence.loss_scale = tap.engine.unreduced_cause(), tap.engine.loss_scale()
+            evidence.is_reachable = bool(tap.engine.exposed([entry.slot for entry in entries if entry.slot])())
+            evidence.obstacle = ""
+        with catching(), torch.no_grad():
+            evidence.terms = recorded_terms(tap.binding, evidence.entries)
+
+    def released(self) -> None:
+        tap, evidence, entries = self._tap, self.evidence, self.evidence.entries
+        if tap.lifecycle.phase is not Phase.STEPPING:  # A hook has raised, and the script may try again.
+            return
+        evidence.is_skipped = bool(tap.lifecycle.skipped)
+        if evidence.announced is None:
+            return
+        with self._excused():
+            untouched = all(isinstance(hook, Recorder) for hook in tap.callbacks.before_step) and not tap.trainer_steps
+            evidence.released = evidence.announced if untouched else look(tap, tap.gradients, entries)
+            evidence.rates = self._rates(entries)
+            if evidence.loss_scale != 1 or type(tap.engine).clipping is not Engine.clipping:  # No other check needs it.
+                evidence.squares = self._squares(entries)
+        with catching(), torch.no_grad():
+            tap.weights.require_readable(entries)
+            evidence.weights = look(tap, tap.weights, entries)
+
+    def _note_probing(self, entries: Sequence[Entry]) -> None:
+        with contextlib.suppress(GradtapError):
+            weights = Sample(self._tap.weights, sampled(entries), self._tap.engine.device)
+            self.evidence.is_probing |= self._weights is not None and not weights.equals(self._weights)
+            self._weights = weights
+        if self._others is None:
+            evidence = self.evidence
+            self._others = register_optimizer_step_post_hook(lambda *_: setattr(evidence, "is_probing", True))
+
+    def _stop_listening(self) -> None:
+        others, self._others = self._others, None
+        if others is not None:
+            others.remove()
+
+    def _squares(self, entries: Sequence[Entry]) -> torch.Tensor:
+        device, found = self._tap.binding.ranks.device, self._tap.gradients.pieces(entries)
+        squares = measure.squares([pieces[0].values if pieces else torch.empty(0) for pieces in found], device)
+        shares = [
+            torch.nan if not is_reduced(some) else some[0].scale ** 2 * some[0].placement.replicas if some else 1.0
+            for some in found
+        ]
+        return squares / numbers_on(device, shares)
+
+    def _rates(self, entries: Sequence[Entry]) -> list[float]:
+        """The learning rate of each entry. Where its group cannot be told, that is the least of all."""
+        groups = [group for optimizer in self._tap.engine.torch_optimizers() for group in optimizer.param_groups]
+        rates = {group_label(at, group): float(group.get("lr") or 0) for at, group in enumerate(groups)}
+        least = min(rates.values(), default=0.0)
+        return [rates.get(entry.group or "", least) for entry in entries]
+
+    @contextlib.contextmanager
+    def _excused(self) -> Iterator[None]:
+        with catching(lambda error: setattr(self.evidence, "obstacle", reason_of(error))), torch.no_grad():
+            yield

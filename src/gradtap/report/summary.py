@@ -1,0 +1,176 @@
+"""What the page draws of one run. assets/data.js reads it."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gradtap.logs.incidents import Incident, split_expert
+from gradtap.logs.reader import Log
+from gradtap.logs.record import Record
+from gradtap.report.review import BADGES, Review, review
+from gradtap.report.signals import signals_of
+from gradtap.report.thinning import Columns, medians, span_edges, thin
+
+CELLS = 1_100_000
+"""The values that all runs' curves and heat maps share. Each takes 11 bytes of the page."""
+EXPERT_CELLS = CLOSE_UP_CELLS = CELLS // 4
+TOTAL_POINTS = 20_000
+SIGNAL_POINTS = 2000
+ROW_POINTS = 600
+"""Few enough that each column of the heat map gets a pixel, or the screen would drop what thinning kept."""
+AROUND = 15
+"""How many records are shown on each side of a finding."""
+
+_RATIOS = {"update": "updates", "surprise": "surprises"}
+_SUDDEN = ("nonfinite", "spike", "skipped", "overflow")
+
+
+@dataclass
+class Summary(Review):
+    drawing: dict[str, Any]
+    views: dict[Incident, tuple[int, int]]
+    """For each finding that has a message, the first and the last step to show."""
+
+
+def summarise(log: Log, label: str, runs: int) -> Summary:
+    """`runs` is how many share the page."""
+    records, said, tables = log.records, review(log, label), _Tables(log.records)
+    findings, columns = said.findings, tables.columns
+    around = {message.finding: _around(records, message.finding) for message in said.messages if message.finding}
+    spans = min(ROW_POINTS, max(CELLS // runs // tables.width, 1))
+    sudden = [some for finding, some in around.items() if finding.kind in _SUDDEN] if spans < len(records) else []
+    spiking = {step for one in findings if one.size[0] for step in _steps_of(records, one)}
+
+    drawing = tables.thinned(records, spans, min(TOTAL_POINTS, CELLS // 10 // runs))
+    drawing["total"] |= {"names": tables.totals}
+    drawing["rows"] |= {"names": columns.rows, "medians": medians(records, columns.row_norms)}
+    drawing["layers"] |= {"names": columns.layers, "medians": medians(records, columns.layer_norms)}
+    drawing |= {
+        "label": label,
+        "closeUps": tables.close_ups(sudden, CLOSE_UP_CELLS // runs),
+        "signals": signals_of(records, spiking, SIGNAL_POINTS),
+        "experts": _experts(records, columns, findings, EXPERT_CELLS // runs),
+        "events": [_event(finding) for finding in findings if _shows_in_total(finding)],
+        "flags": _flags(findings, columns.rows),
+        "latestStep": log.latest_step,
+        "latest": [_latest(log.latest.get(name, {})) for name in columns.rows],
+    }
+    views = {finding: (some[0].step, some[-1].step) for finding, some in around.items()}
+    return Summary(label, said.facts, findings, said.messages, drawing, views)
+
+
+class _Tables:
+    """All that is drawn for the total, the rows and the layers, of the whole run or of a few of its steps."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.columns = Columns(records)
+        self.totals = ["total", "clipped"] if any(record.clip != 1 for record in records) else ["total"]
+        self._ratios = {key: field for key, field in _RATIOS.items() if any(getattr(one, field) for one in records)}
+        self.width = max((len(self.columns.rows) + len(self.columns.layers)) * (1 + len(self._ratios)), 1)
+        """How many values a span takes."""
+
+    def thinned(self, records: Sequence[Record], spans: int, total_points: int) -> dict[str, Any]:
+        columns, count = self.columns, len(self.totals)
+        tables = {
+            "records": len(records),
+            "edges": span_edges(records, spans),
+            "total": thin(records, total_points, lambda one: np.array([one.norm, one.norm * abs(one.clip)][:count])),
+            "rows": thin(records, spans, columns.row_norms),
+            "layers": thin(records, spans, columns.layer_norms),
+        }
+        for key, field in self._ratios.items():
+            tables[key] = {
+                "rows": thin(records, spans, partial(columns.row_ratios, field)),
+                "layers": thin(records, spans, partial(columns.layer_ratios, field)),
+            }
+        return tables
+
+    def close_ups(self, wanted: Iterable[Sequence[Record]], cells: int) -> list[dict[str, Any]]:
+        """Every step of each stretch, for as many stretches as fit into `cells` values."""
+        found = []
+        for some in {(some[0].step, some[-1].step): some for some in wanted}.values():
+            if len(some) * self.width <= cells:
+                cells -= len(some) * self.width
+                found.append(self.thinned(some, len(some), len(some)))
+        return found
+
+
+def _position(records: Sequence[Record], step: int) -> int:
+    return bisect.bisect_left(records, step, key=lambda record: record.step)
+
+
+def _steps_of(records: Sequence[Record], finding: Incident) -> list[int]:
+    return [record.step for record in records[_position(records, finding.first) : _position(records, finding.last + 1)]]
+
+
+def _around(records: Sequence[Record], finding: Incident) -> Sequence[Record]:
+    """Of a long NaN, only the beginning is of interest."""
+    first, last = _position(records, finding.first), _position(records, finding.last)
+    if finding.kind in _SUDDEN:
+        last = first if finding.peak is None else _position(records, finding.peak)
+    return records[max(first - AROUND, 0) : last + AROUND + 1]
+
+
+def _shows_in_total(finding: Incident) -> bool:
+    return finding.kind in ("nonfinite", "overflow", "skipped", "audit") or finding.size[0]
+
+
+def _event(finding: Incident) -> dict[str, Any]:
+    source = finding.source
+    words = source.place if source and source.stands_out else finding.audit_kind
+    return {"kind": finding.kind, "first": finding.first, "last": finding.last, "words": words}
+
+
+def _flags(findings: Sequence[Incident], rows: Sequence[str]) -> list[list[str]]:
+    """The kinds of findings that name each row. A group gets those of the parameters under its name."""
+    flags: defaultdict[str, set[str]] = defaultdict(set)
+    known = set(rows)
+    for finding in findings:
+        origin = finding.began_in if finding.spread_until is not None else 0
+        for at, name in enumerate(finding.names if finding.kind != "overflow" else ()):
+            row = parts[0] if finding.kind == "expert" and (parts := split_expert(name)) else name
+            while row and row not in known:
+                row = row.rpartition(".")[0]
+            flags[row].update([finding.kind, "origin"] if at < origin else [finding.kind])
+    return [[kind for kind in BADGES if kind in flags[name]] for name in rows]
+
+
+def _experts(
+    records: Sequence[Record], columns: Columns, findings: Sequence[Incident], cells: int
+) -> dict[str, Any] | None:
+    if not (count := sum(columns.experts.values())):
+        return None
+    spans = min(ROW_POINTS, max(cells // count, 1))
+    # Thinning keeps the highest norm and so can hide a short death. The page draws these stretches on top.
+    dead = [
+        [*parts, finding.first, finding.ended.get(name, finding.last)]
+        for finding in findings
+        if finding.kind == "expert"
+        for name in finding.names
+        if (parts := split_expert(name))
+    ]
+    norms = thin(records, spans, columns.expert_norms)
+    return {"owners": list(columns.experts.items()), "norms": norms, "edges": span_edges(records, spans), "dead": dead}
+
+
+def _latest(row: dict[str, Any]) -> dict[str, Any]:
+    figures = {key: row[key] for key in ("norm", "ratio", "zeros", "numel") if _is_finite(row.get(key))}
+    if isinstance(histogram := row.get("histogram"), dict):
+        figures["histogram"] = {
+            side: {power: count for power, count in counts.items() if _is_finite(count)}
+            for side, counts in histogram.items()
+            if isinstance(counts, dict)
+        }
+    return figures
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))

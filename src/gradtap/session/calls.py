@@ -1,0 +1,62 @@
+"""Seeing the outermost call of any module, which is the one sign of a forward that every script gives.
+
+Torch's global forward hooks would not do. They are listed before the first of them runs, so the hooks that attaching
+adds would miss this very call.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.engines.backward import inside_backward
+from gradtap.verify import samples
+
+Listener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+
+_original = nn.Module.__call__
+
+
+class ModuleCalls:
+    def __init__(self) -> None:
+        self.listeners: dict[Listener, None] = {}
+        """They are told of each outermost call that may lead to a backward."""
+        self.dtypes: set[torch.dtype] = set()
+        """What modules have returned, while there were listeners."""
+        self.inputs: list[tuple[nn.Module, torch.Tensor]] = []
+        """The calls that `note_input` has seen, each with the digest of what it was given."""
+        thread = threading.local()
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return _original(module, *args, **kwargs)
+            is_inner, thread.is_inside = getattr(thread, "is_inside", False), True
+            try:
+                if not is_inner and torch.is_grad_enabled() and not inside_backward():
+                    for listener in list(self.listeners):
+                        listener(module, args, kwargs)
+                result = _original(module, *args, **kwargs)
+            finally:
+                thread.is_inside = is_inner
+            if isinstance(result, torch.Tensor):
+                self.dtypes.add(result.dtype)
+            return result
+
+        self._call = call
+
+    def listen(self, listener: Listener) -> None:
+        self.listeners[listener] = None
+        nn.Module.__call__ = self._call  # type: ignore[method-assign]
+
+    def stop_listening(self, listener: Listener) -> None:
+        self.listeners.pop(listener, None)
+        if not self.listeners and nn.Module.__call__ is self._call:
+            nn.Module.__call__ = _original  # type: ignore[method-assign]
+
+    def note_input(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (digest := samples.digest(args, kwargs)) is not None:
+            self.inputs.append((module, digest))

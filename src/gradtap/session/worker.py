@@ -1,0 +1,78 @@
+"""Inside a process under `gradtap run` or `check`: where the marks arrive. Nothing here may stop the training."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from gradtap.launch import client
+from gradtap.layout.names import derives_from
+from gradtap.session import dropout, notes
+from gradtap.session.frameworks import Frameworks
+from gradtap.session.loops import Loops
+from gradtap.session.session import Session
+
+# After so many steps of optimizers that could not be attached to, a trial gives up.
+_MOST_STEPS_UNSEEN = 20
+
+
+def start() -> Callable[..., None] | None:
+    """What is to be told of each event, by the name of a method of `Worker`, `Frameworks` or `Loops`."""
+    if command := client.command():
+        return cast("Callable[..., None]", Worker(Session(command)).handle)
+    if notes.speaks():
+        print("gradtap: the command that started this process has ended, so it runs without gradtap.", file=sys.stderr)
+    return None
+
+
+class Worker:
+    def __init__(self, session: Session) -> None:
+        self._session, self._loops, self._frameworks = session, Loops(session), Frameworks(session)
+        self._steps_unseen = 0
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def handle(self, event: str, /, *args: Any, **kwargs: Any) -> None:
+        with self._session.notes.attaching():
+            owner = next(one for one in (self, self._frameworks, self._loops) if hasattr(one, event))
+            getattr(owner, event)(*args, **kwargs)
+
+    def ranks_joined(self, *_: object, **__: object) -> None:
+        self._session.presence.mark()
+
+    def optimizer_made(self, optimizer: Any, *_: object, **__: object) -> None:
+        session = self._session
+        session.optimizers[id(optimizer)] = optimizer
+        if session.orders.attach_early:
+            session.calls.listen(self._module_called)
+        if session.orders.record:
+            session.calls.listen(dropout.turn_off)
+            session.calls.listen(session.calls.note_input)
+
+    def forward_begins(self, module: Any) -> None:
+        self._loops.give_up_inside(module)
+        if derives_from(module, "DeepSpeedEngine"):
+            if module.optimizer is not None:
+                self._frameworks.deepspeed_trains(module)
+        elif derives_from(module, "_BaseDataParallel"):
+            self._frameworks.megatron_forward(module)
+        else:
+            self._loops.forward_begins(module)
+
+    def optimizer_steps(self, optimizer: Any) -> None:
+        session = self._session
+        self._loops.optimizer_steps(optimizer)
+        if self._module_called in session.calls.listeners and all(
+            one in session.seen for one in session.optimizers.values()
+        ):
+            session.calls.stop_listening(self._module_called)
+        if session.trial and not session.bound():
+            self._steps_unseen += 1
+            if self._steps_unseen >= _MOST_STEPS_UNSEEN:
+                session.trial.report(done=True)
+
+    def _module_called(self, module: nn.Module, *_: object) -> None:
+        self.handle("forward_begins", module)

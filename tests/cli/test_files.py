@@ -1,0 +1,87 @@
+"""`gradtap check --` leaves every file that existed as it was."""
+
+import json
+import sys
+
+from gradtap import cli
+
+SCRIPT = """
+import bz2, os, pathlib, pickle, shutil, tempfile, torch, wandb, gradtap
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.utils.tensorboard import SummaryWriter
+
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+gradtap.watch(gradtap.attach(model, optimizer), "log")
+assert wandb.init(mode="offline").disabled
+board = SummaryWriter("board")
+
+os.replace("last.pt", "previous.pt")
+torch.save(model.state_dict(), "last.pt")
+assert list(torch.load("last.pt")) == ["weight", "bias"]
+torch.save(obj=1, f=pathlib.Path("link.pt"))
+save_file(model.state_dict(), "model.safetensors")
+dcp.save(model.state_dict(), checkpoint_id="sharded")
+shutil.rmtree("old")
+os.makedirs("old")
+with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
+    file.write("mine")
+os.replace(file.name, "state.json")
+with open("notes.txt", "a") as file:
+    file.write(" more")
+assert (pathlib.Path("notes.txt").read_text(), open("state.json").read()) == ("precious more", "mine")
+os.close(os.open("raw.bin", os.O_WRONLY | os.O_TRUNC))
+shutil.copy("notes.txt", "copy.txt")
+shutil.copy2("notes.txt", "best.pt")
+pathlib.Path("raw.bin").touch()
+bz2.open("copy.txt", "wb").close()
+os.link("last.pt", "hard.pt")
+open("hard.pt", "w").close()
+for _ in range(2):
+    os.remove("link.pt")
+    os.symlink("hard.pt", "link.pt")
+os.remove("hard.pt")
+shutil.move("log", "log.bak")
+assert os.listdir("log.bak") and pickle.loads(pickle.dumps([open, os.remove])) == [open, os.remove]
+os.mkdir("staged")
+pathlib.Path("staged/.metadata").write_text("staged")
+shutil.rmtree("sharded")
+os.rename("staged", "sharded")
+assert open("sharded/.metadata").read() == "staged"
+os.makedirs("fresh/deep")
+pathlib.Path("fresh/deep/a.txt").write_text("1")
+pathlib.Path("fresh/deep/a.txt").write_text("2")
+pathlib.Path("gone.txt").touch()
+os.remove("gone.txt")
+for step in range(100):
+    model(torch.randn(3, 4)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    board.add_scalar("step", step, step)
+"""
+PRECIOUS = """
+    last.pt previous.pt best.pt model.safetensors sharded/.metadata sharded/__0_0.distcp old/a/b.pt state.json
+    notes.txt raw.bin copy.txt
+"""
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, capfd):
+    for name in PRECIOUS.split():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("precious")
+    (tmp_path / "link.pt").symlink_to("best.pt")
+    (tmp_path / "log").mkdir()
+    (tmp_path / "log" / "gradients.jsonl").write_text('{"format":"gradtap.gradients","version":1}\n')
+    before = contents(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    status = cli.main(["check", "--json", "--", sys.executable, "-c", SCRIPT])
+    out, err = capfd.readouterr()
+    assert (status, json.loads(out)["audited_steps"]) == (0, 3), err
+    after, new = contents(tmp_path), tmp_path / "fresh" / "deep" / "a.txt"
+    assert after.pop(new)[0] == b"2" and after == before
+    assert json.loads(out)["new_files"] == [str(new)] and not (tmp_path / "log.bak").exists()
