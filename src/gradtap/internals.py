@@ -75,6 +75,7 @@ class Core(Owner):
     current_node = Name("_current_autograd_node")
     will_execute = Name("_will_engine_execute_node")
     has_storage = Name("_has_storage")
+    untracked_views = Name("_AutoDispatchBelowADInplaceOrView", None, since="2.6")
     without_subclasses = Name("DisableTorchFunctionSubclass")
 
 

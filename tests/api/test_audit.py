@@ -37,6 +37,10 @@ class Loop:
         return self
 
     @property
+    def is_sound(self):
+        return (self.audit.findings, self.audit.steps, self.audit.unchecked) == ([], 4, {})
+
+    @property
     def kinds(self):
         return [finding.kind for finding in self.audit.findings]
 
@@ -120,13 +124,13 @@ def test_ordinary_habits_are_no_faults():
         assert loop.audit.findings == [], (habit.__name__, loop.audit.findings)
         steps, left_out = COVERED.get(habit, (4, []))
         assert (loop.audit.steps, list(loop.audit.unchecked.values())) == (steps, left_out), habit.__name__
-    assert Loop(fully_shard).train(clip_each_tensor).kinds == []
+    assert Loop(fully_shard).train(clip_each_tensor).is_sound
 
     def head_by_hand(loop, batch):
         loop.backward(batch)
         loop.model.module.head.bias.data -= 0.1 * loop.model.module.head.bias.grad
 
-    assert Loop(optimizer=lambda parameters: adamw(list(parameters)[:-1])).train(head_by_hand).kinds == []
+    assert Loop(optimizer=lambda parameters: adamw(list(parameters)[:-1])).train(head_by_hand).is_sound
 
     def compressed(model):
         model, state = DistributedDataParallel(model), powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)

@@ -57,6 +57,7 @@ def test_the_metadata_is_that_of_the_saved_step(tmp_path):
         "kind": "gradients",
         **facts,
         "loss_scale": 128,
+        "precision": "fp16",
     }
 
 

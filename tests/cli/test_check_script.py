@@ -194,7 +194,8 @@ def test_an_example_gets_no_finding(example):
         dist.init_process_group = dist.destroy_process_group = lambda *_, **__: None
         runpy.run_module(f"examples.{example}", run_name="__main__")
 
-    assert kinds(checked(train)) == []
+    assert kinds(result := checked(train)) == [] and result.trial.steps == 3 and result.trial.parameters, result
+    assert not any("everything" in what for what in result.trial.left_out), result
 
 
 def run_as_ordered(orders, folder, train, ranks):

@@ -67,7 +67,7 @@ def check_state(run):
         expected = {name: states.get(p, {}).get(key) for name, p in run.parameters.items()}
         # Without master weights the state has 16 bits too, and fp16 holds small squares only to its smallest number.
         slack = {name: precision.tiny * precision.eps * p.numel() ** 0.5 for name, p in run.parameters.items()}
-        assert_all_close(found := wholes(state), expected, 3 * run.tolerance, slack)
+        assert_all_close(found := wholes(state), expected, 3 * run.tolerance, slack, may_drown=precision.bits == 16)
         norms = {name: 0.0 if value is None else float(value.double().norm()) for name, value in found.items()}
         assert state.norms() == pytest.approx(norms)
 

@@ -101,12 +101,14 @@ def test_reads_match_one_process(setup):
             check_figures(run)
         expected = run.expected()
         assert_all_close(dict(grads.items()), expected, run.tolerance)
-        assert all(value is None or value.dtype == torch.float32 for value in grads.gather().values())
+        assert_all_close(gathered := grads.gather(), expected, run.tolerance)
+        assert all(value is None or value.dtype == torch.float32 for value in gathered.values())
+        first_names = {parameter: name for name, parameter in run.parameters.items()}
         for name, parameter in run.model.named_parameters(remove_duplicate=False):
             if not parameter.requires_grad:
                 assert grads[name] is None
             elif parameter.grad is not None:
-                assert_all_close({name: grads[name]}, {name: parameter.grad}, 10 * run.tolerance)
+                assert_all_close({name: grads[name]}, {name: gathered[first_names[parameter]]}, run.tolerance)
         last = dist.get_world_size() - 1 if dist.is_initialized() else 0
         on_last = grads.gather(dst=last)
         if dist.is_initialized() and dist.get_rank() != last:

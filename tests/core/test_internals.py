@@ -78,8 +78,15 @@ def test_no_other_module_reads_a_private_name_of_torch():
     trees = {path.relative_to(SOURCE).as_posix(): ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
     listed = {name.text for owner in OWNERS for name in names_of(owner)}
     own = {name for tree in trees.values() for name in own_names(tree)} - listed
-    own |= {"_replace", "_asdict", "_fields", "_exit", "_register_atexit"}  # Python's
-    own |= {"_gradtap_", "_forward_module", "_is_sharded", "_BaseDataParallel"}  # gradtap's, Fabric's and FairScale's
+    own |= {"_replace", "_asdict", "_fields", "_exit", "_register_atexit", "_NormalAccessor"}  # Python's
+    own |= {
+        "_gradtap_",
+        "_forward_module",
+        "_is_sharded",
+        "_BaseDataParallel",
+        "_FabricModule",
+        "_FabricOptimizer",
+    }  # of other libraries
     found = set()
     for path, tree in trees.items():
         is_for_others = re.search("deepspeed|colossalai|megatron|transformers|^trainers/|sitecustomize", path)

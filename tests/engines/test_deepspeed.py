@@ -13,6 +13,7 @@ from torch import nn
 
 import gradtap
 from tests.harness import model as harness_model
+from tests.harness.faults import engine_fault
 from tests.harness.model import Net, Recipe, make_model
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run, assert_all_close
@@ -163,9 +164,8 @@ def test_a_parameter_that_only_some_micro_batches_use():
         train_sometimes(run)
 
 
-@pytest.mark.xfail(
+@engine_fault(
     reason="DeepSpeed ZeRO-1 with overlap_comm never reduces what the last micro-batch does not reach",
-    raises=AssertionError,
 )
 @on_ranks(2)
 def test_a_parameter_that_only_some_micro_batches_use_with_overlap():
@@ -374,7 +374,9 @@ def test_zero0_in_fp16_with_the_loss_scaled_by_hand():
     read_and_edit(run)
 
 
-@pytest.mark.xfail(reason="DeepSpeed ZeRO-0 in 16 bits takes an Adam step on zeros at start", raises=AssertionError)
+@engine_fault(
+    reason="DeepSpeed ZeRO-0 in 16 bits takes an Adam step on zeros at start", error=r'not any\(state\["step"\]'
+)
 @on_ranks(1)
 def test_adam_starts_at_step_zero_in_16_bits():
     (run,) = runs((0, {"precision": "bf16"}), attach=False)

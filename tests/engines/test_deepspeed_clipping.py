@@ -4,6 +4,7 @@ import pytest
 
 from tests.engines.test_deepspeed import ScalesItsLoss, runs
 from tests.harness.clipping import LIMIT, check_clipping, reported, step_and_measure
+from tests.harness.faults import engine_fault
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import Run
 from tests.setups import deepspeed_parallel
@@ -54,7 +55,7 @@ def test_a_step_at_which_the_loss_scale_grows():
         assert reported(run).norm == pytest.approx(norm, rel=run.tolerance)
 
 
-@pytest.mark.xfail(reason="DeepSpeed in fp16 divides by the loss scale after it has grown", raises=AssertionError)
+@engine_fault(reason="DeepSpeed in fp16 divides by the loss scale after it has grown")
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(1)
 def test_such_a_step_without_clipping(stage):

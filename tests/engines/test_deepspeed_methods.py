@@ -10,6 +10,7 @@ from torch import nn
 import gradtap
 from tests.engines.test_deepspeed import ManualBoundary, Unmanaged
 from tests.harness.clipping import LIMIT, check_clipping, reported
+from tests.harness.faults import engine_fault
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import Run, assert_all_close
 from tests.monitor.common import strict_lines
@@ -86,7 +87,7 @@ def test_muon_and_a_backward_after_the_last():
         run.step(after=run.check_gradients)
 
 
-@pytest.mark.xfail(reason="DeepSpeed ZeRO-1 and 2 with Muon: the last backward spoils the sum", raises=AssertionError)
+@engine_fault(reason="DeepSpeed ZeRO-1 and 2 with Muon: the last backward spoils the sum")
 @on_ranks(1)
 def test_muon_adds_a_backward_after_the_last_to_the_gradient():
     run = muon_run(2, ManualMuon)

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import gradtap
+from tests.harness.faults import engine_fault
 from tests.harness.model import LATE, Block, Net, Recipe
 from tests.harness.ranks import GPU, device, on_ranks
 from tests.harness.run import Run, assert_close
@@ -225,11 +226,9 @@ def test_a_skipped_step_drops_the_offloaded_gradient():
     run.step(after=run.check_gradients)
 
 
-@pytest.mark.xfail(
-    not GPU,
+@engine_fault(
+    condition=not GPU,
     reason="FSDP1 with offload and original parameters, computing on the host: the last step's gradient is added again",
-    raises=AssertionError,
-    strict=True,
 )
 @on_ranks()
 def test_offload_after_setting_gradients_to_none():

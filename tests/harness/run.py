@@ -7,6 +7,9 @@ import torch
 from tests.harness.job import TOLERANCE
 from tests.harness.model import LATE, Recipe
 
+MOST_UNSEEN = 0.25
+"""A comparison must be able to show an error of this share of the largest tensor, such as one lost term of three."""
+
 
 def assert_close(actual, expected, tolerance, what="", floor=0.0):
     """The error relative to the norm of `expected`, or to `floor` if that is larger."""
@@ -15,14 +18,17 @@ def assert_close(actual, expected, tolerance, what="", floor=0.0):
     assert error <= tolerance * size, f"{what}: error {error:.3g} on a norm of {size:.3g}"
 
 
-def assert_all_close(actual, expected, tolerance, slack=None):
+def assert_all_close(actual, expected, tolerance, slack=None, *, may_drown=False):
     """Dicts of tensors, in which None stands for zeros. `slack` has absolute errors to allow on top.
 
     A tensor whose terms nearly cancel has the rounding error of its terms, so a small one is measured against a
-    tenth of the largest norm.
+    tenth of the largest norm. `may_drown` is for weights and state in 16 bits, whose rounding can exceed an update.
     """
     assert list(actual) == list(expected)
     floor = max((float(value.norm()) for value in expected.values() if value is not None), default=0.0) / 10
+    if floor and not may_drown:
+        unseen = tolerance + max((slack or {}).values(), default=0.0) / (10 * floor)
+        assert unseen <= MOST_UNSEEN, f"an error of {unseen:.0%} would pass unseen"
     for name, value in expected.items():
         if value is None:
             assert actual[name] is None or not actual[name].any(), f"{name} should have no gradient"
@@ -136,6 +142,7 @@ class Run:
                 {name: expected[name] - before[name] for name in before},
                 self.tolerance,
                 slack={name: epsilon * float(weight.norm()) for name, weight in expected.items()},
+                may_drown=epsilon > 1e-6,
             )
 
     def _reference_backward(self, micro):

@@ -2,15 +2,14 @@
 
 from functools import partial
 
-import pytest
-
+from tests.harness.faults import engine_fault
 from tests.harness.job import Setup
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run
 from tests.setups.colossalai import Zero
 
 
-@pytest.mark.xfail(reason="ColossalAI in fp16 unscales by a loss scale that has just grown", raises=AssertionError)
+@engine_fault(reason="ColossalAI in fp16 unscales by a loss scale that has just grown")
 @on_ranks()
 def test_a_step_on_which_the_loss_scale_grows():
     job = partial(Zero, stage=2, precision="fp16", growth_interval=1)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import gradtap
 from tests.conformance import test_edits
+from tests.harness.faults import engine_fault
 from tests.harness.model import LATE, Recipe, group_of
 from tests.harness.ranks import device, on_ranks
 from tests.harness.run import Run
@@ -151,9 +152,7 @@ UNMARKED = (
 )
 
 
-@pytest.mark.parametrize(
-    "clip", [0.0, pytest.param(0.05, marks=pytest.mark.xfail(reason=UNMARKED, raises=AssertionError, strict=True))]
-)
+@pytest.mark.parametrize("clip", [0.0, pytest.param(0.05, marks=engine_fault(reason=UNMARKED))])
 @on_ranks(2)
 def test_slices_without_marks(clip):
     run = Run(gpt("unmarked", tensor=2, perform_initialization=False), accumulation=1, clip=clip)

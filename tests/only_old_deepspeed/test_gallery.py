@@ -10,4 +10,4 @@ def test_the_lost_micro_batches_are_found_in_the_release_that_loses_them():
     if VERSION == "0.17.6":
         check_fault_and_twin(name, FAULTS[name])
     else:
-        assert kinds(checked(gallery_script(name))) == []
+        assert kinds(result := checked(gallery_script(name))) == [] and result.trial.steps == 3

@@ -12,6 +12,7 @@ import gradtap
 from tests.conformance.contributions import check_contributions
 from tests.harness.clipping import LIMIT, check_clipping
 from tests.harness.deepspeed_settings import check_classes
+from tests.harness.faults import engine_fault
 from tests.harness.model import Recipe
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run
@@ -50,7 +51,7 @@ def test_attaching_after_backward():
         run.check_gradients()
 
 
-@pytest.mark.xfail(VERSION == "0.17.6", reason="its ZeRO-1 keeps an overflow to one rank", raises=AssertionError)
+@engine_fault("its ZeRO-1 keeps an overflow to one rank", "assert optimizer.overflow", condition=VERSION == "0.17.6")
 @on_ranks(2)
 def test_all_ranks_see_an_overflow():
     run = Run(old("", 1, "fp16"), accumulation=1)
@@ -68,7 +69,9 @@ def test_all_ranks_see_an_overflow():
     run.job.step()
 
 
-@pytest.mark.xfail(reason="this DeepSpeed's backward crashes on a weight gradient of None", raises=AssertionError)
+@engine_fault(
+    reason="this DeepSpeed's backward crashes on a weight gradient of None", error="'NoneType' object has no attribute"
+)
 @pytest.mark.parametrize("stage", [2, 3])
 @on_ranks(1)
 def test_backward_survives_a_late_gradient(stage):

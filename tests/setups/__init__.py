@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from tests.harness.faults import engine_fault
 from tests.harness.ranks import run_on_ranks
 
 MODULES = {
@@ -66,7 +67,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
         lacks |= {"overflow"} if setup.precision != "fp16" else set()
         if lacks.isdisjoint(needs) and where(setup) and (setup.depth > -2 or depth < 0):
             faults = [setup.faults[need] for need in needs if need in setup.faults]
-            marks = [pytest.mark.xfail(reason=fault, raises=AssertionError, strict=True) for fault in faults[:1]]
+            marks = [engine_fault(*[fault] if isinstance(fault, str) else fault) for fault in faults[:1]]
             marks += [pytest.mark.long] * (setup.depth < max(depth, 0)) + [pytest.mark.quick] * (setup.depth == 2)
             cases.append(pytest.param(setup, id=setup.name, marks=marks))
 

@@ -10,6 +10,7 @@ import torch
 from lightning import pytorch as pl
 
 import gradtap
+from tests.harness.faults import engine_fault
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.trainers.lightning_engines import Module, fabric_loop, make_trainer, set_up_fabric
@@ -48,7 +49,7 @@ def test_hooks_see_and_edit_the_unclipped_gradient_once_a_step(engine, tmp_path)
     run_on_ranks(body, engine.ranks)
 
 
-@pytest.mark.xfail(reason=DIVIDES_TWICE, raises=AssertionError)
+@engine_fault(reason=DIVIDES_TWICE, error=r"assert 1\.11\d+ == 2\.22\d+")
 @on_ranks(2)
 def test_accumulation_under_deepspeed(tmp_path):
     trainer, norms = make_trainer(dataclasses.replace(ZERO2, ranks=2), tmp_path, max_steps=1), []

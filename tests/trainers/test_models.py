@@ -6,6 +6,7 @@ from transformers import MT5Config, MT5ForConditionalGeneration, TrainerCallback
 
 import gradtap
 from examples import adalora_trainer
+from tests.harness.faults import engine_fault
 from tests.harness.ranks import run_on_ranks
 from tests.harness.run import assert_all_close
 from tests.trainers.hugging_face import InOrder, arguments
@@ -52,9 +53,7 @@ def mt5_in_one_process():
 TOO_LARGE = "Transformers' mT5 accepts num_items_in_batch and ignores it: too large by accumulation times ranks"
 
 
-@pytest.mark.parametrize(
-    "mended", [True, pytest.param(False, marks=pytest.mark.xfail(reason=TOO_LARGE, raises=AssertionError))]
-)
+@pytest.mark.parametrize("mended", [True, pytest.param(False, marks=engine_fault(reason=TOO_LARGE))])
 def test_mt5_with_zero2_offload_and_accumulation(mended, tmp_path):
     def body():
         args = arguments(

@@ -33,6 +33,8 @@ class Arithmetic:
             return
         self._dtypes.add(gradient.dtype)
         if (plain := plain_buffer(gradient)) is not None and plain.dim() > 1 and plain.numel():
+            if not plain.untyped_storage().nbytes():  # An engine's own hook has moved it, and freed this.
+                return
             self._count += 1
             rows = plain.detach()[: -(-_VALUES * len(plain) // plain.numel())]
             self._samples.append(rows.flatten()[:_VALUES].clone())

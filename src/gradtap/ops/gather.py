@@ -13,6 +13,7 @@ import torch
 from gradtap.comm.call import Call, Flags
 from gradtap.comm.ranks import Ranks
 from gradtap.errors import GradtapError
+from gradtap.internals import Core
 from gradtap.kernels.blocks import in_step, staging
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Entry
@@ -27,7 +28,7 @@ BUCKET_BYTES = 8 << 20
 MAX_BROADCASTS = {"cpu": 8, "accelerator": 2}
 
 # Much of the cost of a view is autograd's record of its base. torch has no public switch for that.
-_untracked_views = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
+_untracked_views = Core.untracked_views(Core.module()) or contextlib.nullcontext
 
 _SCALE, _DTYPE = operator.attrgetter("scale"), operator.attrgetter("dtype")
 

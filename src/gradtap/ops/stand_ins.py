@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from gradtap.errors import PhaseError
+from gradtap.internals import Core
 from gradtap.layout.catalog import Entry
 
 # What stays true of a stand-in between blocks. An optimizer asks for these when it is built or loads its state.
@@ -33,7 +34,7 @@ class Expired(nn.Parameter):
                 "this parameter is a stand-in from an earlier materialize() block, and has values only inside a block "
                 "that selects it. Move this code into one. To keep the values, take p.detach().clone() in the block."
             )
-        with torch._C.DisableTorchFunctionSubclass():
+        with Core.without_subclasses(Core.module())():
             return func(*args, **(kwargs or {}))
 
     def __repr__(self) -> str:  # type: ignore[override]

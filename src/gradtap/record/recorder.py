@@ -32,6 +32,9 @@ Task = Callable[[Call], Action]
 MOST_WAITING = 512
 """How many actions may wait for the other thread. Each holds a few small tables on the device."""
 
+_NO_LEAD = 1 << 48
+"""The first rank sends how far its step is ahead of the clock. This is added, since it may also be behind."""
+
 
 class Recorder(Handle):
     """Its monitors are of the class `Monitor`, which describes what is asked of them."""
@@ -185,7 +188,8 @@ class Recorder(Handle):
         view, tap, needs, is_deferred = self._view, self._tap, _joined(due), self._is_deferred
         read = self._meter.prepare(call, needs, self._call)
         weights = Norms(call, view.of(tap.weights).read(call), 2) if needs.weight_norms else None
-        first_ranks_step, clock, entries = call.from_first(tap.step), tap.binding.clock, view.entries
+        clock, entries = tap.binding.clock, view.entries
+        lead = call.from_first(_NO_LEAD + tap.step - clock.steps)
         loss_scale, record.arrivals = tap.engine.loss_scale(), list(tap.engine.backward.arrivals)
         # An audit that has failed on one rank may be due there alone, which must not fail the call.
         has_others = call.share([others := not all(one.statistics for one in due.values()), not others])
@@ -196,8 +200,8 @@ class Recorder(Handle):
             record.is_agreed = True
             self._agreed.update({} if is_deferred or all(has_others.resolve()) else dict.fromkeys(due, entries))
             call.exchange_tables()
-            record.step, record.loss_scale = first_ranks_step(), float(loss_scale)
             record.count = record.count if is_deferred else clock.steps  # It may have caught up with other ranks.
+            record.step, record.loss_scale = lead() - _NO_LEAD + record.count, float(loss_scale)
             with call.communicating() if weights and not weights.is_exchanged else _NOTHING:
                 record.weight_norms = weights.finish() if weights else ()
             record.gradient = read()

@@ -12,13 +12,14 @@ from torch import nn
 
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.pipeline import PipelineEngine
+from gradtap.internals import Schedule
 from gradtap.layout.names import derives_from
 
 
 def adapt(model: Any, optimizer: Any) -> TorchEngine | None:
     if isinstance(model, nn.Module):
         return TorchEngine([model], optimizer)
-    if derives_from(model, "_PipelineSchedule"):
+    if derives_from(model, Schedule.base.text):
         return PipelineEngine.of_schedule(model, optimizer)
     if isinstance(model, list | tuple) and model and all(isinstance(chunk, nn.Module) for chunk in model):
         return PipelineEngine.of_chunks(model, optimizer)
