@@ -97,8 +97,9 @@ class Setup:
     """That call takes the step too, so gradients can only be reached from `before_step`."""
     lacks: frozenset[str] = frozenset()
     """What the engine or the fixture's model cannot do, of the `needs` that conformance tests name."""
-    faults: Mapping[str, str] = field(default_factory=dict)
-    """The engine's own faults, by the need that they break. Tests with that need are strict expected failures."""
+    faults: Mapping[str, str | tuple[str, str]] = field(default_factory=dict)
+    """The engine's own faults, by the need that they break, with the error unless that is a wrong gradient or update.
+    Tests with that need are strict expected failures."""
     recipe: Mapping[str, object] = field(default_factory=dict)
     """What this set-up changes in every recipe."""
 

@@ -221,7 +221,12 @@ SEQUENCE = {"enable_sequence_parallelism": True, "sequence_parallelism_mode": "s
 INTERLEAVED = {"pp_style": "interleaved", "num_model_chunks": 2, "overlap_p2p": False}
 STAYS_NAN = {"overflow": "Gemini with accumulation: after an overflow, the next step adds to the spoilt gradient"}
 OVERWEIGHTS = {"accumulation": "Gemini with keep_gathered: earlier micro-batches count once for each rank"}
-MISPLACED = {"evaluation": "Gemini with the optimizer on the host: a forward before the step fails an assertion"}
+MISPLACED = {
+    "evaluation": (
+        "Gemini with the optimizer on the host: a forward before the step fails an assertion",
+        'assert self.device_type == "cpu"',
+    )
+}
 UNRESTORED = {"resume": "Gemini with accumulation and the optimizer on the host: a resume gives other weights"}
 UNCLIPPED = {"clipping": "Gemini in bf16: HybridAdam's path for the host ignores max_norm"}
 OFFLOAD = {"offload_optim_frac": 1.0, "offload_param_frac": 1.0}
