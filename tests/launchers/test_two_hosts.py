@@ -85,8 +85,7 @@ def test_check_through_accelerate_and_pdsh_leaves_no_orders_behind(hosts, tmp_pa
         hosts.run("alpha", "gradtap", "check", "--json", "--", *launcher, TRAIN[-1], "alpha", cwd=tmp_path), 2
     )
     assert_ended(hosts, tmp_path)
-    left = (tmp_path / ".deepspeed_env").read_text()
-    assert left.startswith("MINE=1\n") and "TMPDIR=" in left and "_GRADTAP_" not in left and "startup" not in left
+    assert (tmp_path / ".deepspeed_env").read_text() == "MINE=1\n"
 
 
 def test_orders_that_a_killed_check_has_left_do_not_stop_a_later_job(hosts, tmp_path):
