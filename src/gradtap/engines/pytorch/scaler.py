@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +20,24 @@ from gradtap.internals import Scaler, leaves_of
 from gradtap.kernels.scales import scale_in
 
 
+class _Scalers:
+    """All that exist. The heap is walked only after one was made, which shows as a reference to its class."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._references: list[int] = []
+
+    def all(self) -> list[Any]:
+        classes = subclasses(torch.amp.GradScaler)
+        if self._count(classes) != self._references:
+            self._known = weakref.WeakSet(found for found in gc.get_referrers(*classes) if type(found) in classes)
+            self._references = self._count(classes)
+        return list(self._known)
+
+    def _count(self, classes: list[Any]) -> list[int]:
+        return [len(self._known), *map(sys.getrefcount, classes)]
+
+
 class Scaling:
     """Until it is given a scaler to follow, it answers as for a loss scale of 1.
 
@@ -27,7 +48,7 @@ class Scaling:
     def __init__(self, optimizers: Optimizers) -> None:
         self._optimizers = optimizers
         self._scaler: Any = None
-        self._ruled_out = False
+        self._is_declared, self._scalers = False, _Scalers()
         self._edited = False
         """Whether gradients were written after the scaler had looked at them for an overflow."""
         self._overflows: dict[Optimizer, dict[Any, torch.Tensor]] = {}
@@ -45,7 +66,7 @@ class Scaling:
 
     def follow(self, scaler: Any, hooks: Hooks, *, sees_losses: bool) -> bool:
         """Returns whether this scaler is new and enabled. Of a pipeline's stages, only the last sees the losses."""
-        self._ruled_out, self._probes_checked = True, self._probes
+        self._is_declared, self._probes_checked = True, self._probes
         if not scaler.is_enabled() or scaler is self._scaler:
             return False
         self._scaler, self._before_update = scaler, None
@@ -77,16 +98,17 @@ class Scaling:
     def require_known(self) -> None:
         """A scaler leaves no trace on the model or the optimizer, so look for one that was not passed.
 
-        That walks the heap. It is done once; and at the 1st, 2nd, 4th and so on of what look like probes.
+        Beside one that is followed, that is done at the 1st, 2nd, 4th and so on of what look like probes.
         """
-        if self._ruled_out and (self.is_applied or self._probes < max(2 * self._probes_checked, 1)):
+        if self._is_declared and (self.is_applied or self._probes < max(2 * self._probes_checked, 1)):
             return
-        if live_instances(subclasses(torch.amp.GradScaler), _is_at_large if self._scaler else _is_in_use):
+        is_suspect = _is_at_large if self._scaler else _is_in_use
+        if any(map(is_suspect, self._scalers.all())) and live_instances(subclasses(torch.amp.GradScaler), is_suspect):
             raise BadValueError(
                 "a GradScaler is in use, so these gradients may hold its loss scale. Attach with scaler=scaler; if it "
                 "belongs to another model, with scaler=torch.amp.GradScaler(enabled=False)."
             )
-        self._ruled_out, self._probes_checked = True, self._probes
+        self._probes_checked = self._probes
 
     # Backward
 
