@@ -148,6 +148,11 @@ class Optimizer(Owner):
     pre_hooks = Name("_optimizer_step_pre_hooks")
 
 
+class Overrides(Owner):
+    places = "torch.overrides"
+    current_mode = Name("_get_current_function_mode")
+
+
 class Scaler(Owner):
     places = "torch.amp:GradScaler"
     scale = Name("_scale", None)

@@ -54,8 +54,9 @@ def test_one_ranks_share_never_passes_for_the_whole():
     rank = dist.get_rank()
     pair, single = ([dist.new_group(range(at, at + n)) for at in range(0, 4, n)][rank // n] for n in (2, 1))
     plain, in_pairs = nn.Linear(2, 1), DistributedDataParallel(nn.Linear(2, 1), process_group=pair)
+    plain.bias.data += rank
     for model, group, expected in ((plain, single, rank), (in_pairs, pair, rank // 2 * 2 + 0.5)):
-        with pytest.raises(gradtap.UnsupportedError, match=r"account for .* group="):
+        with pytest.raises(gradtap.UnsupportedError, match=r"(different weights|account for) .* group="):
             gradtap.attach(model, adam(model))
         grads = gradtap.attach(model, adam(model), group=group)
         (model(torch.ones(2)) * rank).backward()

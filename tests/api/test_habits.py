@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -33,7 +34,7 @@ def mean_norm(model):
 
 
 @on_ranks(2)
-def test_ddp_that_reduces_nothing_is_warned_of_once_unless_the_script_averages():
+def test_ddp_that_reduces_nothing_has_no_gradient_unless_the_script_averages():
     for by_hand in False, True:
         model = DistributedDataParallel(two_layers())
         grads = gradtap.attach(model, optimizer := sgd(model))
@@ -42,7 +43,11 @@ def test_ddp_that_reduces_nothing_is_warned_of_once_unless_the_script_averages()
                 loss_of(model.module, step).backward()
                 for p in model.parameters() if by_hand else ():
                     dist.all_reduce(p.grad.data.div_(2))
-                assert grads.norm() == mean_norm(model)
+                if step and not by_hand:
+                    with pytest.raises(gradtap.UnsupportedError, match=r"its own gradient.*model\.module\(x\)"):
+                        grads.norm()
+                else:  # Before its first step, the script may yet average.
+                    assert grads.norm() == mean_norm(model)
                 optimizer.step()
                 optimizer.zero_grad()
         assert ["model.module(x)" in warning for warning in warnings] == [True] * (not by_hand)
@@ -55,11 +60,11 @@ def averaging(_, bucket):
 @on_ranks(2)
 def test_communication_hooks():
     local_sgd = post_localSGD_hook.PostLocalSGDState(None, None, 2, post_local_gradient_allreduce=False)
-    for state, hook, warned in [
-        (local_sgd, post_localSGD_hook.post_localSGD_hook, True),
-        (None, averaging, False),
-        (None, default_hooks.allreduce_hook, False),
-        (None, lambda *_: None, True),
+    for state, hook, parts_at in [
+        (local_sgd, post_localSGD_hook.post_localSGD_hook, 2),
+        (None, averaging, 4),
+        (None, default_hooks.allreduce_hook, 4),
+        (None, lambda *_: None, 0),
     ]:
         if hook.__name__ == "<lambda>":
             unsharded = {"sharding_strategy": ShardingStrategy.NO_SHARD, "device_id": torch.device("cpu")}
@@ -71,12 +76,36 @@ def test_communication_hooks():
         with told() as warnings:
             for step in range(4):
                 loss_of(model, step).backward()
-                gathered, own = grads.gather().values(), [piece.tensor for piece in grads.local().values()]
-                assert grads.norm() == mean_norm(model) == float(torch.cat([g.flatten() for g in gathered]).norm())
+                if step < parts_at:
+                    gathered = torch.cat([g.flatten() for g in grads.gather().values()])
+                    assert grads.norm() == mean_norm(model) == float(gathered.norm())
+                else:
+                    with pytest.raises(gradtap.UnsupportedError, match=f"its own gradient.*{hook.__name__}"):
+                        grads.norm()
+                own = [piece.tensor for piece in grads.local().values()]
                 assert float(torch.cat([g.flatten() for g in own]).norm()) == norm_of(model)
                 optimizer.step()
                 optimizer.zero_grad()
-        assert [hook.__name__ in warning for warning in warnings] == [True] * warned
+        assert [hook.__name__ in warning for warning in warnings] == [True] * (parts_at == 0)
+
+
+@on_ranks(2)
+def test_ddp_with_gradients_from_autograd_grad():
+    model, seen = DistributedDataParallel(two_layers()), []
+    grads = gradtap.attach(model, optimizer := sgd(model))
+    grads.before_step(lambda g: seen.append(g.norm()))
+    for step, by_hand in enumerate([True, True, False]):
+        with model.no_sync():
+            found = torch.autograd.grad(loss_of(model, step), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), found, strict=True):
+            parameter.grad = gradient.clone()
+            if by_hand:
+                dist.all_reduce(parameter.grad.div_(2))
+        if by_hand:
+            optimizer.step()
+            assert seen[-1] == norm_of(model)
+    with pytest.raises(gradtap.UnsupportedError, match=r"its own gradient.*torch\.autograd\.grad"):
+        optimizer.step()
 
 
 # The model changes
@@ -144,6 +173,50 @@ def test_a_parameter_that_only_moves_is_followed():
     with grads.materialize():
         model[0].weight_orig.grad.fill_(2.0)
     assert grads["0.weight"].unique().tolist() == model[0].weight_orig.grad.unique().tolist() == [2.0]
+
+
+@on_ranks(0)
+def test_materializing_after_all_of_a_layer_was_pruned():
+    model = two_layers()
+    grads = gradtap.attach(model, sgd(model))
+    for _ in range(2):
+        for name in "weight", "bias":
+            prune.l1_unstructured(model[0], name, 0.2)
+        loss_of(model).backward()
+        with grads.materialize():
+            model[0].bias_orig.grad.fill_(2.0)
+        assert grads["0.bias"].unique().tolist() == [2.0]
+        assert [name for name, _ in model[0].named_parameters()] == ["weight_orig", "bias_orig"]
+
+
+@on_ranks(0)
+def test_the_step_that_creates_a_checkpoints_state_is_not_counted():
+    for taken in 0, 1, 3:
+        model = two_layers()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(taken):
+            loss_of(model).backward()
+            optimizer.step()
+        saved, fresh = get_optimizer_state_dict(model, optimizer), two_layers()
+        grads = gradtap.attach(fresh, optimizer := torch.optim.AdamW(fresh.parameters()))
+        set_optimizer_state_dict(fresh, optimizer, saved)
+        assert grads.step == taken
+
+
+@on_ranks(0)
+def test_a_scaler_that_is_made_or_first_used_after_a_read():
+    for is_made_early in False, True:
+        model, scaler = two_layers(), torch.amp.GradScaler("cpu") if is_made_early else None
+        grads = gradtap.attach(model, optimizer := sgd(model))
+        loss_of(model).backward()
+        assert grads.norm() == norm_of(model)
+        optimizer.zero_grad()
+        scaler = scaler or torch.amp.GradScaler("cpu")
+        scaler.scale(loss_of(model)).backward()
+        with pytest.raises(ValueError, match="scaler=scaler"):
+            grads.norm()
+        assert gradtap.attach(model, optimizer, scaler=scaler).norm() * 65536 == norm_of(model)
+        grads.detach()
 
 
 @on_ranks(2)

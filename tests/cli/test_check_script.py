@@ -76,7 +76,8 @@ while True:
 def test_a_sound_script_is_ended_with_all_that_it_started(tmp_path, capfd):
     assert cli.main(["check", "--steps", "2", "--", sys.executable, "-c", ENDLESS, str(tmp_path / "pid")]) == 0
     out, err = capfd.readouterr()
-    assert out.startswith("PyTorch on 1 rank, 2 parameters: audited 2 steps\n\nOK: ") and "Not checked:" in out
+    assert out.startswith("PyTorch on 1 rank, 2 parameters: audited 2 steps\n\nOK: ") and "Not checked:" not in out
+    assert "the sum of what its backwards computed; the weights move." in out
     assert "the script's own output" in err
     with contextlib.suppress(psutil.NoSuchProcess):
         assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
@@ -184,7 +185,8 @@ def test_a_compiled_model():
 
 
 def test_a_refused_engine_gives_the_reason():
-    assert "cannot attach to the training: this Model is one rank's own" in checked(script(wrap=lambda m: m)).error
+    error = checked(lambda: script(seed=dist.get_rank(), wrap=lambda model: model)()).error
+    assert "cannot attach to the training: the ranks hold different weights in embed.weight" in error
 
 
 @pytest.mark.parametrize("example", ["pcgrad", "split_backward", "adaptive_clipping", "new_embedding_rows", "fisher"])

@@ -22,7 +22,7 @@ from gradtap import cli
 from gradtap.launch import client
 from gradtap.launch.orders import Orders
 from gradtap.report.summary import summarise
-from gradtap.session import loops
+from gradtap.session import loops, monitoring
 from tests.cli.forked import become_worker
 from tests.harness import ranks as harness
 from tests.harness.model import ADAM
@@ -171,10 +171,10 @@ def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
 
 
 @on_ranks(2)
-def test_one_ranks_own_probe_is_passed_over_at_once(tmp_path):
+def test_one_ranks_own_probe_is_passed_over(tmp_path):
     start_as_worker(tmp_path)
     if torch.distributed.get_rank() == 0:  # The other rank is never asked, so it need not be waited for.
-        loops.TIMEOUT, probe = 1000.0, torch.nn.Linear(2, 1)
+        loops.TIMEOUT, monitoring.GRACE, probe = 1000.0, 0.2, torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(probe.parameters())
         probe(torch.ones(2)).backward()
         optimizer.step()
@@ -250,12 +250,13 @@ def test_a_second_model_gets_its_own_directory(tmp_path):
 
 
 def test_what_cannot_be_watched_trains_all_the_same(tmp_path, capfd):
-    """Ranks that train without any wrapper are no engine that gradtap knows."""
+    """Each rank trains a model of its own."""
 
     def body(watched):
         if watched:
             start_as_worker(tmp_path)
         model = Model()
+        model.gain.data += torch.distributed.get_rank()
         unaware.loop(model, optimizer_for(model))
         return [parameter.tolist() for parameter in model.parameters()]
 
@@ -285,6 +286,14 @@ def test_the_exit_status_is_passed_on_and_finding_nothing_is_said(tmp_path, capf
     assert gradtap_run(tmp_path, sys.executable, "-c", "import sys; sys.exit(7 + ('torch' in sys.modules))") == 7
     assert "found nothing to attach to" in capfd.readouterr().err
     assert gradtap_run(tmp_path, sys.executable, "-c", "import os; os.kill(os.getpid(), 9)") == 128 + 9
+
+
+def test_orders_that_a_launcher_has_copied_into_a_file_are_taken_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (copied := tmp_path / ".deepspeed_env").write_text("MINE=1\n")
+    assert gradtap_run(tmp_path / "log", "sh", "-c", "env | grep -e ^PYTHON -e ^PWD >> .deepspeed_env") == 0
+    left = copied.read_text()
+    assert left.startswith("MINE=1\n") and "PWD=" in left and "_GRADTAP_" not in left and "startup" not in left
 
 
 def test_the_users_own_sitecustomize_still_runs(tmp_path, monkeypatch, capfd):

@@ -45,10 +45,8 @@ def replicate_follows_freezing_until_its_first_forward():
         grads.norm()
 
 
-def a_part_outside_all_wrappers_must_be_frozen():
+def a_frozen_part_outside_all_wrappers():
     model = nn.Sequential(nn.Linear(2, 2), DistributedDataParallel(nn.Linear(2, 1)))
-    with pytest.raises(gradtap.UnsupportedError, match=r"training '0\.weight'.*Freeze it"):
-        gradtap.attach(model)
     model[0].requires_grad_(False)
     grads = gradtap.attach(model)
     backward(model)
@@ -110,7 +108,7 @@ def fsdp2_on_one_shard_divides_twice():
 def test_less_usual_uses():
     replicate_before_and_after_its_first_forward()
     replicate_follows_freezing_until_its_first_forward()
-    a_part_outside_all_wrappers_must_be_frozen()
+    a_frozen_part_outside_all_wrappers()
     what_ddp_refuses()
     a_chunked_loss_calls_one_module_of_an_fsdp2_bundle()
     fsdp2_on_one_shard_divides_twice()

@@ -19,17 +19,20 @@ from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Engine
 from gradtap.engines.detect import detect
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.scope import Scope
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.layout.catalog import Catalog, Pattern
 from gradtap.layout.names import derives_from
 from gradtap.ops import arguments
+from gradtap.sources import replicas
 from gradtap.step.tap import Tap
+from gradtap.text import listed
 from gradtap.trainers import Link, link_for
 from gradtap.trainers.fabric import follow_direct_steps
 from gradtap.trainers.wrappers import unwrap
 
 # By the ids of model and optimizers. The engine's hooks keep a tap alive, and the tap keeps those ids taken.
-_taps: weakref.WeakValueDictionary[tuple[int, frozenset[int]], Tap] = weakref.WeakValueDictionary()
+_taps: weakref.WeakValueDictionary[tuple[object, ...], Tap] = weakref.WeakValueDictionary()
 
 # By the id of the trainer, whose hooks keep the link alive.
 _links: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
@@ -54,10 +57,11 @@ def attach(
     Attaching again adds no hooks: it returns a view of the same attachment, sets `timeout`, and adds to the rest.
 
     Args:
-        model: A DeepSpeed engine; a model as the training loop uses it; a pipeline schedule or a list of this rank's
-            chunks; or a Transformers or Lightning trainer, before `train()` or `fit()`.
-        optimizer: The optimizer that the loop steps, or a list of those that make one step together. DeepSpeed engines
-            and trainers know theirs. A PyTorch model needs none: its gradient then lasts until it is cleared.
+        model: A DeepSpeed engine; a model as the training loop uses it, or a dict of several by name; a pipeline
+            schedule or a list of this rank's chunks; or a Transformers or Lightning trainer, before it trains.
+        optimizer: The optimizer that the loop steps, or a list of those that make one step together. All that they
+            step is covered, in the model or not. DeepSpeed engines and trainers know theirs. A PyTorch model needs
+            none: its gradient then lasts until it is cleared.
         scaler: The torch `GradScaler`, if the loop uses one. A trainer's, Accelerate's and Fabric's are found.
         keep: True, or patterns as for `select`: gradients that stay readable from the step until the next backward.
             They cost a copy of this rank's share.
@@ -141,7 +145,7 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
     group = group or world()
 
     with Call(Ranks(group, torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
-        engine = detect(model, optimizer)
+        engine = detect(model, optimizer, Scope(group))
         existing = None if tap.trainer_steps else _taps.get(_key(engine))  # users hold a trainer's tap already
         if existing is None or not existing.is_bound or _key(existing.engine) != _key(engine):
             existing = None
@@ -152,6 +156,8 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
         if scaler is not None and scaler.is_enabled() and not (isinstance(engine, TorchEngine) and engine.takes_scaler):
             raise BadValueError(f"{engine.name} scales the loss itself. Attach without scaler=.")
         call.require_same((existing is None, _described(engine)))
+        if existing is None:
+            _require_replicas(call, engine)
     if existing is None:
         ranks = Ranks(group, engine.device)
         steps = tap.step if tap.is_bound else 0
@@ -164,25 +170,18 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
     return existing or tap
 
 
-def connect_alone(tap: Tap, model: Any, optimizer: Any) -> None:
+def connect_alone(tap: Tap, model: Any, optimizer: Any, takes_turns: frozenset[int] = frozenset()) -> None:
     """Bind `tap` without communicating, at a moment at which the ranks may be apart. `confirm` must follow."""
-    engine = detect(model, optimizer)
+    engine = detect(model, optimizer, Scope(world(), takes_turns))
     tap.bind(engine, Ranks(world(), engine.device), Catalog(engine.slots))
 
 
 def confirm(tap: Tap) -> None:
-    """The collective part of attaching, for a tap that `connect_alone` has bound.
-
-    A model that only this rank may have, such as a probe, is refused without waiting for the others.
-    """
+    """The collective part of attaching, for a tap that `connect_alone` has bound."""
     binding = tap.binding
-    if binding.ranks.has_peers and not binding.engine.data_groups and not _is_split(binding.engine):
-        raise UnsupportedError(
-            f"this {type(binding.engine.model).__name__} is one rank's own, with no wrapper that makes the ranks "
-            "train it together. To watch it, call gradtap.attach(..., group=) in the script."
-        )
     with Call(Ranks(world(), torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         call.require_same(_described(binding.engine))
+        _require_replicas(call, binding.engine)
     catalog = _exchange_catalog(binding.engine, binding.ranks)
     if binding.engine.heterogeneous:
         binding.catalog = catalog
@@ -204,10 +203,19 @@ def world() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
-def _is_split(engine: Engine[Any]) -> bool:
-    return engine.heterogeneous or any(
-        slot.placement.split_over or slot.placement.replicas > 1 for slot in engine.slots
-    )
+def _require_replicas(call: Call, engine: Engine[Any]) -> None:
+    slots = engine.unwrapped()
+    differ = replicas.differ(call, replicas.weights_of(engine, slots) if slots else None)
+
+    def judge() -> None:
+        if differ():
+            raise UnsupportedError(
+                f"the ranks hold different weights in {listed([slot.names[0] for slot in slots])}, which no wrapper "
+                "manages. If they train one model, give them the same weights first, by one seed or a broadcast. If "
+                "each trains its own, attach with a group of that rank alone as group=."
+            )
+
+    call.once_agreed(judge)
 
 
 def _described(engine: Engine[Any]) -> object:
@@ -231,5 +239,5 @@ def _join(tap: Tap) -> None:
     binding.lifecycle.clock = Clock(f"attachment {number}", groups)
 
 
-def _key(engine: Engine[Any]) -> tuple[int, frozenset[int]]:
-    return id(engine.model), frozenset(map(id, engine.optimizers))
+def _key(engine: Engine[Any]) -> tuple[object, ...]:
+    return id(engine.model), frozenset(map(id, engine.optimizers)), *engine.members.items()

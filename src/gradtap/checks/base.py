@@ -25,6 +25,9 @@ class AnyRank(NamedTuple):
     is_reachable: int
     is_unapplied: int
     is_unreduced: int
+    may_reduce_in_step: int
+    has_local_steps: int
+    reaches_inputs: int
     is_unconsumed: int
     is_lossy: int
     is_scaled: int
@@ -89,6 +92,8 @@ class Check:
     priority: int
     """The lowest is run first, so a check of a cause comes before those of its effects."""
     takes_nonfinite = False
+    may_withdraw = False
+    """Whether a few more steps could show that its finding is a method."""
 
     def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict

@@ -20,11 +20,18 @@ TOLERANCE = 3e-2
 
 THE_SUM = "the sum of the contributions"
 
+_ADDS_UP = "each step gets the sum of what its backwards computed"
+
 _PART_OF_A_TERM = 0.25
 _SMALLEST_IN_FP16 = 6e-8
 
 _FEWER_SAMPLES = "The step learns from fewer samples than were computed, with a smaller gradient."
 CLEARED_IN_THE_LOOP = f"{_FEWER_SAMPLES} Call zero_grad() once a step, outside the loop over micro-batches."
+PROBES = Finding(
+    "batches",
+    "some backwards serve to get the gradient of an input, as in adversarial training, and what they leave in the "
+    "parameters is cleared. torch.autograd.grad would spare that work.",
+)
 
 
 class Checksum(Check):
@@ -55,6 +62,8 @@ class Checksum(Check):
             found = None if step.lossy else self._one_of_many(step, judged, terms)
         if wrong.any() and found is None:
             verdict.leave_out(THE_SUM, f"{step.lossy} changes the gradient by design")
+        if judged.any() and not wrong.any():
+            verdict.passes(_ADDS_UP)
         if deferred and not (found and found[0] == "leftover"):
             verdict.find(*deferred)
         if found is None or verdict.has(found[0]):
@@ -62,6 +71,9 @@ class Checksum(Check):
         key, finding = found
         if facts.is_probing and facts.is_reachable and key != "leftover":
             verdict.leave_out(THE_SUM, "weights move between its backwards, as in SAM, so some may be probes")
+        elif key == "cleared" and facts.reaches_inputs:
+            verdict.note(key, PROBES)
+            verdict.passes(_ADDS_UP)
         elif key == "cleared":
             verdict.suspect(key, finding)
         elif previous is None and verdict.step:  # Only the next step can show whether this is a leftover.
@@ -175,7 +187,8 @@ class _Misfit:
         if (measured := in_words(weights, 2 * TOLERANCE)) is None:
             return None
         lost = (weights.abs() < 2 * TOLERANCE).all(1).tolist()
-        if self.step.any_rank.is_reachable and lost[0] and lost == sorted(lost, reverse=True):
+        is_rest_whole = bool(((weights[sum(lost) :] - 1).abs() < 2 * TOLERANCE).all())
+        if self.step.any_rank.is_reachable and lost[0] and is_rest_whole:
             return "cleared", Finding("batches", f"{measured}{self._where}. {CLEARED_IN_THE_LOOP}", self._names)
         effect = _FEWER_SAMPLES if (weights.abs() < 2 * TOLERANCE).any() else "Some samples count more than others."
         mend = (

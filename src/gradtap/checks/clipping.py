@@ -11,6 +11,7 @@ from gradtap.verify.comparison import causes_from, name_factor, times
 
 _SAME_FACTOR, _SAME_FACTOR_IN_16_BITS = 1e-3, 2e-2
 _SAME_NORM = 5e-2
+_WHOLE = 1e-6
 
 # Nobody means to clip at less than this, and a limit that was multiplied by the loss scale is larger.
 _LEAST_LIMIT = 1e-2
@@ -41,12 +42,20 @@ class Clipping(Check):
         low, high = min(known, key=known.__getitem__, default=0), max(known, key=known.__getitem__, default=0)
         count, total, squares = summary.factors.unbind(1)
         uneven = squares * count - total.square() > (tolerance * total).square()
-        if known and known[high] > (1 + tolerance) * known[low]:
+        if counts := _own_counts(step, tolerance):
+            message = (
+                f"before any clipping, {counts}, as by each rank's own count of tokens. The gradient is one for all "
+                "ranks by then, so its parts no longer fit together. Sum the count over the ranks first."
+            )
+            self.verdict.find("factors", Finding("factor", message))
+        elif known and known[high] > (1 + tolerance) * known[low]:
             measured = f"rank {low} scaled its part by {known[low]:.4g}, and rank {high} by {known[high]:.4g}"
             self.verdict.find("factors", Finding("clipping", f"{measured}. {_OWN_NORMS}"))
         elif names := step.names_where(uneven):
             measured = f"the ranks scaled their parts of {listed(names)} by different factors"
             self.verdict.find("factors", Finding("clipping", f"{measured}. {_OWN_NORMS}", names))
+        elif len(summary.by_rank) > 1 and known and known[low] < 1 - tolerance:
+            self.verdict.passes("they clip or scale alike")
 
     def _judge_engine(self, step: AuditedStep) -> None:
         summary = step.summary
@@ -66,7 +75,7 @@ class Clipping(Check):
     def _judge_loss_scale(self, step: AuditedStep) -> None:
         """Clipping leaves one and the same norm at every step, which tells it from a division by a count of tokens."""
         summary = step.summary
-        (scale, factor), norm = summary.by_rank[0].tolist(), math.sqrt(summary.squares.sum())
+        (scale, factor), norm = summary.by_rank[0, :2].tolist(), math.sqrt(summary.squares.sum())
         if factor < 1 and 0 < norm < _LEAST_LIMIT:
             message = (
                 f"the gradient was clipped to {norm * scale:.3g} while it still held the loss scale of {scale:g}. "
@@ -74,3 +83,17 @@ class Clipping(Check):
                 "clipping."
             )
             self.verdict.suspect(f"clipped to {norm * scale:.5g}", Finding("clipping", message, factor=factor))
+
+
+def _own_counts(step: AuditedStep, tolerance: float) -> str:
+    """Ranks that divide by different numbers, either ahead of a call to clip or by whole ones, are not clipping."""
+    by_rank, size = step.summary.by_rank, step.any_rank.data_size
+    is_ahead = bool((by_rank[:, 2] > 0).any())
+    divisors = {rank: 1 / factor for rank, factor in enumerate(by_rank[:, 1 + is_ahead].tolist()) if factor > 0}
+    if not divisors or max(divisors.values()) <= (1 + tolerance) * min(divisors.values()):
+        return ""
+    scaled = ([divisor * times for divisor in divisors.values()] for times in (1, size))
+    if not is_ahead and not any(all(abs(n - round(n)) < _WHOLE * n for n in counts) for counts in scaled):
+        return ""
+    low, high = min(divisors, key=divisors.__getitem__), max(divisors, key=divisors.__getitem__)
+    return f"rank {low} divided its part by {divisors[low]:.6g}, and rank {high} by {divisors[high]:.6g}"

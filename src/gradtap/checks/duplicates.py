@@ -31,3 +31,5 @@ class Duplicates(Check):
                 "DistributedSampler or a seed that depends on the rank."
             )
             self.verdict.find("duplicates", Finding("duplicates", message))
+        elif len(rows) > 1:
+            self.verdict.passes("their contributions differ")

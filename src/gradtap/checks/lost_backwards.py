@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradtap.checks.base import AuditedStep, Check
-from gradtap.checks.checksum import CLEARED_IN_THE_LOOP
+from gradtap.checks.checksum import CLEARED_IN_THE_LOOP, PROBES
 from gradtap.findings.finding import Finding
 
 
@@ -24,6 +24,8 @@ class LostBackwards(Check):
             )
             verdict.suspect("cleared before the step", Finding("batches", message))
             verdict.suspect("nothing steps", Finding("zero", f"no parameter is stepped on its gradient: {message}"))
+        elif kept < backwards and facts.reaches_inputs and not facts.is_probing:
+            verdict.note("cleared", PROBES)
         elif kept < backwards and not facts.is_probing and not facts.is_edited and (factors > 0).any():
             measured = f"the gradient was cleared between backwards, so only the last {kept} of {backwards} count"
             verdict.suspect("cleared", Finding("batches", f"{measured}{'s' * (kept == 1)}. {CLEARED_IN_THE_LOOP}"))

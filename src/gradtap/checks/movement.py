@@ -45,6 +45,8 @@ class Movement(Check):
         # A gradient whose terms cancel, as that of the bias of attention's keys, is only rounding.
         still = ((summary.weights - last.weights).norm(dim=1) <= 1e-12 * sizes) & (gradients > 1e-5 * gradients.max())
         self._since[~still] = verdict.step
+        if gradients.any() and not still.any():
+            verdict.passes("the weights move")
         if (left_out := step.names_where(still & ~stepped)) and last.rates.any():
             message = (
                 f"no optimizer steps {listed(left_out)}: there is a gradient, and the weights stay as they are. They "

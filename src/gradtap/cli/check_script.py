@@ -18,7 +18,7 @@ from gradtap.errors import BadValueError
 from gradtap.findings import left_out as verdict
 from gradtap.findings.as_json import jsonable
 from gradtap.findings.finding import Finding
-from gradtap.launch.orders import RECORDING, Orders
+from gradtap.launch.orders import Orders, recording_of
 from gradtap.launch.supervision import Trial, try_out
 from gradtap.text import listed, plural, printable
 from gradtap.verify import against
@@ -79,16 +79,9 @@ class Result:
     @property
     def left_out(self) -> dict[str, str]:
         found = self.trial.left_out | (self.comparison.left_out if self.comparison else {})
-        if not self.comparison or not self.comparison.errors:
-            why = self.comparison.obstacle if self.comparison else "only --against, with a run on one process, shows it"
-            found["whether the loss is divided and gathered rightly over micro-batches and ranks"] = why
-        if not self.comparison and self.trial.ranks > 1:
-            found["equal samples under dropout that differs by rank"] = "the contributions differ then"
-        return found | {
-            "whether the loss and the data are the ones that you mean": "any loss has a gradient",
-            "frozen parameters and buffers": "they have no gradient",
-            "later steps, resuming included": "`gradtap run --audit` follows a whole job",
-        }
+        if self.comparison and not self.comparison.errors:
+            found["the comparison"] = self.comparison.obstacle
+        return found
 
 
 def main(arguments: argparse.Namespace, run: Runner = try_out) -> int:
@@ -112,12 +105,17 @@ def examine(arguments: argparse.Namespace, run: Runner) -> Result:
         (own := Path(temporary, "own")).mkdir()
         result = Result(run(arguments.command, orders, own, arguments.timeout))
         if second and not result.trial.error and result.trial.steps:
-            overflows = [at for at, step in enumerate(against.read_steps(own / RECORDING)) if not step.is_finite]
+            folders = {name: recording_of(name) for name in result.trial.models}
+            steps = {name: against.read_steps(own / folder) for name, folder in folders.items()}
+            overflows = {name: [at for at, step in enumerate(steps[name]) if not step.is_finite] for name in steps}
             (other := Path(temporary, "other")).mkdir()
             result.other = run(second, dataclasses.replace(orders, skip=overflows), other, arguments.timeout)
             if not result.other.error:
                 tolerance = arguments.tolerance or TOLERANCES.get(arguments.precision)
-                result.comparison = against.compare(own / RECORDING, other / RECORDING, tolerance)
+                # The models are paired in their order, since two scripts may call them differently.
+                theirs = map(recording_of, [*result.other.models, *["?"] * len(folders)])
+                pairs = {name: (own / folder, other / next(theirs)) for name, folder in folders.items()}
+                result.comparison = against.joined({name: against.compare(*pairs[name], tolerance) for name in pairs})
     return result
 
 
@@ -153,6 +151,8 @@ def _as_json(arguments: argparse.Namespace, result: Result) -> str:
         **{name: getattr(trial, name) for name in ("ran", "ranks", "parameters")},
         "audited_steps": trial.steps,
         "findings": result.findings,
+        "notes": trial.notes,
+        "passed": trial.passed,
         "against": None,
         "new_files": result.new_files,
         "left_out": verdict.as_json(result.left_out),
@@ -175,14 +175,14 @@ def _as_text(result: Result) -> str:
         lines += [f"  step {step}: gradient {error:.1e}" for step, error in comparison.errors.items()]
     for finding in result.findings:
         lines += ["", f"FINDING {finding}"]
+    for note in trial.notes:
+        lines += ["", f"NOTE {note}"]
     if not result.findings:
-        agreement = ", and agrees with the other command's" * bool(comparison)
-        lines += [
-            "",
-            f"OK: the audit found nothing. Each step got the gradient that its backwards computed{agreement}.",
-        ]
+        passed = [*trial.passed, *["the gradient agrees with the other command's"] * bool(comparison)]
+        lines += ["", f"OK: {'; '.join(passed) or 'the gradient reaches the step'}."]
     return "\n".join(map(printable, lines + verdict.as_lines(result.left_out)))
 
 
 def _job(trial: Trial) -> str:
-    return f"{trial.ran} on {plural(trial.ranks, 'rank')}, {plural(trial.parameters, 'parameter')}"
+    models = f" in {plural(len(trial.models), 'model')}" * (len(trial.models) > 1)
+    return f"{trial.ran} on {plural(trial.ranks, 'rank')}, {plural(trial.parameters, 'parameter')}{models}"

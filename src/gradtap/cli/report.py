@@ -15,7 +15,7 @@ from pathlib import Path
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.findings.as_json import jsonable
 from gradtap.logs.incidents import Incident
-from gradtap.logs.reader import Log, read_runs
+from gradtap.logs.reader import Log, logs_in, read_runs
 from gradtap.report.review import BADGES, UNFOLDED, Review, labels_for, review
 from gradtap.text import printable
 
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="DIRECTORY",
-        help="a directory that gradtap.watch wrote to, or its gradients.jsonl; several are overlaid",
+        help="a directory that gradtap.watch wrote to, or its gradients.jsonl; several are overlaid, with those inside",
     )
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="the page (default: report.html)")
     parser.add_argument(
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    paths = list(dict.fromkeys(arguments.runs))
+    paths = list(dict.fromkeys(path for given in arguments.runs for path in logs_in(given)))
     output = arguments.output or (None if arguments.json else Path("report.html"))
     origins: list[Path] = []
 

@@ -111,6 +111,7 @@ class Call:
         self.require_same(part._detail.hexdigest())
         self._flags += part._flags
         self._payloads += part._payloads
+        self._late += part._late
         self._checks += part._checks
         self.exchanges += part.exchanges
 

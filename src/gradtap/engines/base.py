@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -32,6 +34,20 @@ class Clipping(NamedTuple):
     limit: float
 
 
+@dataclass
+class Unreduced(Generic[S]):
+    """Gradients of replicated parameters that the engine has not made equal. The script may have, or its optimizer."""
+
+    slots: Sequence[S]
+    cause: str
+    """With the mend."""
+    is_final: bool = False
+    """Whether a communication hook has had its turn, so that no reduction is still to come before the step."""
+    optimizer_may_reduce: bool = False
+    method: str = ""
+    """The method by which the ranks are meant to step on their own gradients, if there is a sign of one."""
+
+
 class Engine(ABC, Generic[S]):
     """An adapter, with its own kind of slot. Its constructor may refuse, but changes nothing before `install`.
 
@@ -46,6 +62,8 @@ class Engine(ABC, Generic[S]):
     """What identifies the attachment, together with `optimizers`."""
     modules: Sequence[nn.Module] = ()
     """All that this rank trains, where that is more than `model`."""
+    members: Mapping[str, int] = types.MappingProxyType({})
+    """Where the user has passed several modules: their ids by name. `model` is the first."""
     optimizers: tuple[Any, ...]
     """What the loop steps. It is empty where there are no steps to follow."""
     device: torch.device
@@ -117,6 +135,7 @@ class Engine(ABC, Generic[S]):
     @contextlib.contextmanager
     def standing_in(self, parameters: Mapping[S, nn.Parameter]) -> Iterator[None]:
         """Make the modules show `parameters` in place of their own."""
+        self.structure.follow_moves(parameters)
         originals = [(site, site.get(), parameters[slot]) for slot in parameters for site in slot.sites]
         try:
             for site, _, parameter in originals:
@@ -201,9 +220,13 @@ class Engine(ABC, Generic[S]):
     def drop_gradients(self) -> None:
         """The step is skipped. Clean up as after an overflow, without touching the loss scale."""
 
-    def unreduced_cause(self) -> str:
-        """As a step begins: why it may consume each rank's own gradient, and the mend. Nothing, if it cannot."""
-        return ""
+    def unreduced(self) -> Unreduced[S] | None:
+        """What a step that began now may consume as each rank has it, if anything."""
+        return None
+
+    def unwrapped(self) -> Sequence[S]:
+        """The trainable slots that are taken for replicas although no wrapper says so."""
+        return ()
 
     def step_ended(self) -> None:
         """Forget what was noted about the gradient that has just been consumed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -27,8 +27,15 @@ class Structure:
         self._parameters = [slot.parameter for slot in self._steady]
         self._shapes = list(map(_SHAPE, self._parameters))
         self._sites = {site for slot in slots for site in slot.sites}.union(*(item.sites for item in self._find()))
+        judges = (slot for slot in slots if not slot.is_steady and type(slot).is_replaced_by is not Slot.is_replaced_by)
+        places = [(slot, site) for slot in judges for site in slot.sites]
+        self._sharded, self._attributes = [slot for slot, _ in places], [site.attribute for _, site in places]
+        self._sharded_tables: list[dict[str, Any]] = [Module.parameters(site.module) for _, site in places]
+        self._shown: list[Any] = [None] * len(places)
         self.gone: set[Slot] = set()
         """Frozen parameters that have left the model. They have no gradient, so only their weights are refused."""
+        self.outside: Callable[[], str] = str
+        """What has changed in the optimizers, in the manner of `changes`."""
         self._remember([])
 
     def changes(self) -> str:
@@ -41,8 +48,10 @@ class Structure:
             rows = zip(self._steady, self._shapes, map(_SHAPE, self._parameters), strict=True)
             slot, old, new = next(row for row in rows if row[1] != row[2])
             return f"changing the shape of {slot.names[0]!r} from {tuple(old)} to {tuple(new)}"
+        if replaced := self._replaced():
+            return f"replacing or resizing {replaced.names[0]!r}"
         if self._looks_the_same():
-            return ""
+            return self.outside()
         found = self._find()
         by_identity = {id(item.parameter): item for item in found}
         modules = {module for model in self._models for module in model.modules()}
@@ -60,7 +69,25 @@ class Structure:
         if trained := [item for item in added if item.parameter.requires_grad]:
             return f"adding {trained[0].names[0]!r}"
         self._remember([item.parameter for item in added])
-        return ""
+        return self.outside()
+
+    def follow_moves(self, slots: Collection[Slot]) -> None:
+        """Pruning all of a module's parameters leaves them in their order, so that `changes` sees nothing of it."""
+        steady = (slot for slot in slots if slot.is_steady)
+        moved = {id(slot.parameter): slot for slot in steady if any(site.get() is None for site in slot.sites)}
+        for item in self._find() if moved else ():
+            if slot := moved.get(id(item.parameter)):
+                slot.sites = tuple(item.sites)
+                self._sites.update(item.sites)
+
+    def _replaced(self) -> Slot | None:
+        """Among the slots whose engine shows other tensors in their place. Only what is new there is looked at."""
+        shown = list(map(dict.get, self._sharded_tables, self._attributes))
+        for at in itertools.compress(itertools.count(), map(operator.is_not, shown, self._shown)):
+            if (tensor := shown[at]) is not None and tensor.requires_grad and self._sharded[at].is_replaced_by(tensor):
+                return self._sharded[at]
+        self._shown = shown
+        return None
 
     def _find(self) -> list[Found]:
         found = (item for model in self._models for item in find_parameters(model))

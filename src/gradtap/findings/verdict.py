@@ -13,10 +13,14 @@ class Verdict:
 
     def __init__(self) -> None:
         self.findings: list[Finding] = []
+        self.notes: list[Finding] = []
+        """What is no fault: a known method that was recognised."""
+        self.passed: dict[str, None] = {}
+        """What has held at some step, in words."""
         self.step = 0
         """The step that is being judged."""
         self.wants_next_step = False
-        self._found: set[str] = set()
+        self._found: dict[str, Finding] = {}
         self._suspects: set[str] = set()
         self._earlier_suspects: set[str] = set()
         self._left_out: dict[tuple[str, str], tuple[int, int]] = {}
@@ -30,8 +34,24 @@ class Verdict:
 
     def find(self, key: str, finding: Finding) -> None:
         if key not in self._found:
-            self._found.add(key)
-            self.findings.append(dataclasses.replace(finding, step=self.step if finding.step is None else finding.step))
+            self._found[key] = self._dated(finding)
+            self.findings.append(self._found[key])
+
+    def note(self, key: str, note: Finding) -> None:
+        """It takes the place of the finding with this key, be that made already or later."""
+        if (earlier := self._found.get(key)) not in self.notes:
+            self.findings[:] = [finding for finding in self.findings if finding is not earlier]
+            self._found[key] = self._dated(note)
+            self.notes.append(self._found[key])
+
+    def passes(self, what: str) -> None:
+        self.passed[what] = None
+
+    def suspects(self, key: str) -> bool:
+        return key in self._suspects and key not in self._found
+
+    def _dated(self, finding: Finding) -> Finding:
+        return dataclasses.replace(finding, step=self.step if finding.step is None else finding.step)
 
     def suspect(self, key: str, finding: Finding) -> None:
         """For what a sound script may do once, such as dropping a bad batch. It counts if it comes twice running."""

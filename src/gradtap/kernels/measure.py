@@ -71,6 +71,10 @@ def powers(tensors: Tensors, units: Sequence[float], order: float, device: torch
 
 def fingerprints(tensors: Tensors) -> list[int]:
     """A 62-bit hash of each tensor's bits, which is the same on every device. This does synchronise."""
+    return fingerprints_on_device(tensors).tolist()
+
+
+def fingerprints_on_device(tensors: Tensors) -> torch.Tensor:
     hashes = []
     for tensor in tensors:
         weights, bits = _hash_weights(tensor.device), tensor.contiguous().view(-1).view(_BITS[tensor.element_size()])
@@ -80,7 +84,7 @@ def fingerprints(tensors: Tensors) -> list[int]:
             part = wide.mul_(weights[: chunk.numel()]).sum()
             total = part if total is None else total.mul_(weights[0]).add_(part)
         hashes.append(torch.as_tensor(total, device=tensors[0].device))
-    return (torch.stack(hashes) >> 2).tolist() if hashes else []
+    return torch.stack(hashes) >> 2 if hashes else torch.zeros(0, dtype=torch.int64, device="cpu")
 
 
 @functools.cache

@@ -15,11 +15,15 @@ FINDINGS = "findings"
 """Is there if the audit has found something."""
 PROGRESS, RESULT = "progress.json", "result.json"
 """A trial's state after each step, and after its last."""
-RECORDING = "recording"
 CRASHES = "crash-*"
 """The start-up module sends one for each process that ends with an exception. Their names sort by time."""
 NEW_FILES = "files-*"
 """One from each host."""
+
+
+def recording_of(model: str) -> str:
+    """The folder of the notes that hold a model's steps."""
+    return f"recording-{model.encode().hex()[:200]}"
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class Orders:
     """Whether a trial is to be compared with another, and so runs without dropout and notes down its steps."""
     sketch_above: float = 0
     """The number of values above which that record holds only sketches."""
-    skip: list[int] = field(default_factory=list)
-    """The steps that overflowed in the other trial, counted from the first. Skipping them keeps the weights alike."""
+    skip: dict[str, list[int]] = field(default_factory=dict)
+    """By model, the steps that overflowed in the other trial, from 0. Skipping them keeps the weights alike."""
 
     @property
     def attach_early(self) -> bool:

@@ -21,7 +21,7 @@ from typing import Any
 
 from gradtap import network
 
-_NOTE = re.compile(r"/((recording/)?\w[\w.-]*)")
+_NOTE = re.compile(r"/((recording-\w*/)?\w[\w.-]*)")
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from gradtap.launch.orders import CRASHES, FAILED, NEW_FILES, PROGRESS, RESULT, 
 from gradtap.text import plural
 
 NOTHING_TRAINED = (
-    "No trainer, engine or torch optimizer began to train, or Python ran where PYTHONPATH does not reach: with -E, -I "
+    "No trainer, engine or loop began to train, or Python ran where PYTHONPATH does not reach: with -E, -I "
     "or -S, in a container, or in a queued job."
 )
 
@@ -35,9 +35,15 @@ class Trial:
     ran: str = ""
     ranks: int = 0
     parameters: int = 0
+    models: list[str] = field(default_factory=list)
+    """Their names. The first may have none."""
     steps: int = 0
     findings: list[Finding] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
+    unaudited: dict[str, str] = field(default_factory=dict)
+    """Trained parameters that no audited step covers, with the reason."""
     new_files: list[str] = field(default_factory=list)
     error: str = ""
     """Why there is no verdict."""
@@ -72,12 +78,13 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
     is_done = (folder / RESULT).exists()
     path = folder / (RESULT if is_done else PROGRESS)
     result = json.loads(path.read_text("utf-8")) if path.exists() else {}
-    result["findings"] = [Finding(**finding) for finding in result.get("findings", ())]
+    result |= {key: [Finding(**finding) for finding in result.get(key, ())] for key in ("findings", "notes")}
     trial = Trial(**result)
     trial.new_files = sorted({name for path in folder.glob(NEW_FILES) for name in json.loads(path.read_text("utf-8"))})
     refusal = (folder / FAILED).read_text("utf-8") if (folder / FAILED).exists() else ""
     if refusal and trial.ran:
-        trial.left_out["another model or optimizer of the script"] = refusal
+        trial.unaudited["another model of the script"] = refusal.removesuffix(".")
+    trial.left_out |= trial.unaudited
     after = f"after {plural(trial.steps, 'step')}" if trial.steps else "before its first step"
     crash = next((path.read_text("utf-8").strip() for path in sorted(folder.glob(CRASHES))), "")
     if status and not is_done:
@@ -95,6 +102,9 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
         trial.error = (
             f"no step could be audited, of at most {orders.steps + SPARE_STEPS}: {reasons or 'all were skipped'}"
         )
+    elif trial.unaudited and not trial.findings:
+        missed = "; ".join(f"{what}: {why}" for what, why in trial.unaudited.items())
+        trial.error = f"the audit found nothing, but it has not covered {missed}."
     return trial
 
 

@@ -42,6 +42,10 @@ class Slot:
     is_steady = False
     """Whether the modules always show this very parameter, in one shape, unless the script itself changes that."""
 
+    def is_replaced_by(self, shown: torch.Tensor) -> bool:
+        """For a slot that is not steady: whether a module that shows this has lost the engine's parameter."""
+        return False
+
     def answers_to(self, tensor: torch.Tensor) -> bool:
         """Engines, and `materialize`, put temporary parameters into the modules. Those count too."""
         return tensor is self.parameter or any(site.get() is tensor for site in self.sites)

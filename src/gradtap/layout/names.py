@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def derives_from(value: object, *class_names: str) -> bool:
 
 
 def is_wrapper_part(parent: nn.Module, child: str) -> bool:
-    return child in _WRAPPER_PARTS or (child == "module" and derives_from(parent, *_WRAPPER_CLASSES))
+    return not child or child in _WRAPPER_PARTS or (child == "module" and derives_from(parent, *_WRAPPER_CLASSES))
 
 
 def walk_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -83,6 +84,12 @@ def unwrapped_forms(name: str) -> Iterator[str]:
     while name.startswith("module."):
         name = name.removeprefix("module.")
         yield name
+
+
+def common_module(names: Sequence[str]) -> str:
+    """The innermost module that all these parameters are in. That of the root is empty."""
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def layer_of(name: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import math
+import os
 import sys
 from array import array
 from collections.abc import Iterator
@@ -33,6 +34,12 @@ class Log:
     """The steps that the run went back to."""
     damaged: list[int] = field(default_factory=list)
     """The numbers of the lines that could not be read."""
+
+
+def logs_in(path: Path) -> list[Path]:
+    """The directory, and those in it that hold a log. `gradtap run` makes one for each of several models."""
+    inner = sorted(log.parent for log in path.glob(f"*/{FILE_NAME}"))
+    return [path] * (not inner or os.path.lexists(path / FILE_NAME)) + inner
 
 
 def read_runs(path: Path) -> list[Log]:

@@ -40,7 +40,7 @@ def audit(grads: Gradients, every: int = 1) -> Audit:
         every: Audit the next step, and from then on one in so many. A suspicion has the step after it audited too.
 
     Returns:
-        A handle with `findings`, `unchecked`, and a `remove()` to call on all ranks.
+        A handle with `findings`, `notes`, `unchecked`, and a `remove()` to call on all ranks.
     """
     view, every = monitored(grads, "audit"), arguments.integer(every, "every", 1)
     view.tap.require_steps("audit()")
@@ -70,6 +70,7 @@ class Audit(Monitor):
         super().__init__(
             view,
             (callbacks.settled, functools.partial(self._if_on, collector.settled)),
+            (callbacks.clipping, functools.partial(self._if_on, collector.clipping)),
             (callbacks.announced, functools.partial(self._if_on, collector.announced)),
             (callbacks.released, functools.partial(self._if_on, collector.released)),
             (callbacks.concluded, self._step_ended),
@@ -83,6 +84,16 @@ class Audit(Monitor):
         return self._verdict.findings
 
     @property
+    def notes(self) -> list[Finding]:
+        """The methods that were recognised where a fault would look the same, such as local SGD."""
+        return self._verdict.notes
+
+    @property
+    def passed(self) -> list[str]:
+        """What has held so far, in words."""
+        return list(self._verdict.passed)
+
+    @property
     def unchecked(self) -> dict[str, str]:
         """What the audit has had to leave out so far, and why."""
         return self._verdict.left_out | {what: why for check in self._checks for what, why in check.pending().items()}
@@ -91,6 +102,11 @@ class Audit(Monitor):
     def has_doubts(self) -> bool:
         """Whether the last step gave a suspicion that only the next can settle."""
         return self._verdict.wants_next_step
+
+    @property
+    def may_withdraw(self) -> bool:
+        """Whether a few more steps could show that a finding is a method."""
+        return any(check.may_withdraw for check in self._checks)
 
     def remove(self) -> None:
         """End the audit. Its findings stay."""
@@ -119,7 +135,7 @@ class Audit(Monitor):
         """The audit then tries an agreement of its own."""
 
     def _step_ended(self) -> None:
-        tap, verdict, known = self.view.tap, self._verdict, len(self.findings)
+        tap, verdict, known = self.view.tap, self._verdict, list(self.findings)
         if (clock := tap.binding.clock) is not self._clock:
             self._clock, self._due = clock, 0
         if self._is_on:
@@ -130,10 +146,10 @@ class Audit(Monitor):
             ):  # The next step is tried, until the ranks meet again.
                 self._audit(self._collector.evidence)
                 self._due = clock.steps + (0 if verdict.wants_next_step else self._every - 1)
-        self._collector.begin()
+        self._collector.begin(with_inputs=verdict.suspects("cleared"))
         self._is_on = clock.steps >= self._due
         tap.record(self, sketches=self._is_on)
-        for finding in self.findings[known:]:
+        for finding in [finding for finding in self.findings if finding not in known]:
             tap.findings.append(finding)
             self._tell(finding)
 
@@ -176,6 +192,9 @@ class Audit(Monitor):
             is_reachable=seen.is_reachable,
             is_unapplied=is_unapplied,
             is_unreduced=bool(seen.unreduced),
+            may_reduce_in_step=seen.may_reduce_in_step,
+            has_local_steps=bool(seen.method),
+            reaches_inputs=any(seen.reached_inputs) and not seen.reached_inputs[-1],
             is_unconsumed=bool(seen.unconsumed),
             is_lossy=bool(engine.lossy_reduction()),
             is_scaled=bool(seen.announced and seen.announced.scale >= seen.loss_scale > 1),

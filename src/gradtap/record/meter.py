@@ -69,7 +69,7 @@ class Meter:
 
     def can_defer(self) -> bool:
         """Whether another thread can finish the measuring, when the gradient is gone. All ranks must decide alike."""
-        if not self._tap.engine.unreduced_cause():
+        if not self._tap.engine.unreduced():
             return True
         return is_small(entry.nbytes for entry in self._view.entries)
 
@@ -86,6 +86,7 @@ class Meter:
         early = self._early if self._early_holds(call, needs) else None
         measurement = early or Measurement(self._view, new_call("a measurement"), needs, holds=is_deferred)
         call.include(measurement.call)
+        self._view.source.compare(call, early.entries if early else (), ())  # Only the step shows ranks that part.
         clipped_norms = self._norms_now(new_call) if early and not self._tap.lifecycle.is_clipped_alike else None
         loss_scale = self._tap.engine.loss_scale()
 

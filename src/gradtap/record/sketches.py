@@ -22,8 +22,9 @@ from gradtap.kernels.sketch import Term, sketches
 from gradtap.layout.catalog import Entry, group_label
 from gradtap.layout.pieces import Pieces, is_reduced
 from gradtap.layout.placement import Placement
+from gradtap.record.inputs import InputGradients
 from gradtap.record.recorder import Recorder
-from gradtap.record.sample import Sample, sampled
+from gradtap.record.sample import Sample, sampled, write_counts
 from gradtap.record.terms import Terms, recorded_terms
 from gradtap.sources.base import Source
 from gradtap.step.contributions import COUNTERS, SEED
@@ -45,7 +46,7 @@ class Look:
 
 
 def look(tap: Tap, source: Source, entries: Sequence[Entry], size: int = COUNTERS) -> Look:
-    found, is_unreduced = source.pieces(entries), source is tap.gradients and bool(tap.engine.unreduced_cause())
+    found, is_unreduced = source.pieces(entries), source is tap.gradients and bool(tap.engine.unreduced())
     terms = [
         Term(at, entry.name, dataclasses.replace(piece, scale=piece.scale * piece.placement.replicas))
         for at, (entry, pieces) in enumerate(zip(entries, found, strict=True))
@@ -78,6 +79,8 @@ class Evidence:
     windows: list[int] = field(default_factory=list)
     """For each backward, which gradient it went into. There is a new one whenever the script clears the last."""
     settled: Look | None = None
+    clipped: Look | None = None
+    """What a call to clip got, if the script had written to the gradient by then."""
     announced: Look | None = None
     released: Look | None = None
     weights: Look | None = None
@@ -93,7 +96,11 @@ class Evidence:
     is_reachable: bool = False
     """Whether the script can clear the gradient behind the engine's back."""
     is_skipped: bool = False
+    reached_inputs: list[bool] = field(default_factory=list)
+    """For each backward, whether it left a gradient in a tensor that is no parameter. Only a suspicion has it seen."""
     unreduced: str = ""
+    may_reduce_in_step: bool = False
+    method: str = ""
     unconsumed: str = ""
     obstacle: str = ""
     """Why the step could not be looked at."""
@@ -108,22 +115,35 @@ class SketchCollector:
         self._weights: Sample | None = None
         self.begin()
 
-    def begin(self) -> None:
+    def begin(self, *, with_inputs: bool = False) -> None:
         self._stop_listening()
+        self._inputs = InputGradients() if with_inputs else None
+        self._writes: list[int] | None = None
         self.evidence, self._weights = Evidence(), None
         self._edits = self._tap.gradients.edits
 
     def settled(self) -> None:
         tap, evidence = self._tap, self.evidence
-        evidence.settled = None
+        evidence.settled = evidence.clipped = self._writes = None
         with self._excused():
             evidence.entries = entries = self._view.entries
             if tap.lifecycle.backwards > len(evidence.windows):
                 evidence.windows.append(tap.engine.backward.window)
                 self._note_probing(entries)
+                evidence.reached_inputs += [self._inputs.are_new()] if self._inputs else []
             evidence.is_edited = tap.gradients.edits > self._edits
             tap.engine.require_readable()
             evidence.settled = look(tap, tap.gradients, entries)
+            self._writes = self._count_writes() if tap.binding.ranks.has_peers else None
+
+    def clipping(self) -> None:
+        writes, self._writes = self._writes, None
+        with catching(), torch.no_grad():
+            if writes is not None and writes != self._count_writes():
+                self.evidence.clipped = look(self._tap, self._tap.gradients, self.evidence.entries)
+
+    def _count_writes(self) -> list[int]:
+        return write_counts(self._tap.engine.exposed([entry.held for entry in sampled(self.evidence.entries)])())
 
     def announced(self) -> None:
         tap, evidence = self._tap, self.evidence
@@ -138,7 +158,10 @@ class SketchCollector:
                     raise
                 evidence.unconsumed = str(error)  # After backward it was readable, so the step is what is amiss.
             evidence.announced = look(tap, tap.gradients, entries)
-            evidence.unreduced, evidence.loss_scale = tap.engine.unreduced_cause(), tap.engine.loss_scale()
+            evidence.loss_scale = tap.engine.loss_scale()
+            if unreduced := tap.engine.unreduced():
+                evidence.unreduced, evidence.method = unreduced.cause, unreduced.method
+                evidence.may_reduce_in_step = unreduced.optimizer_may_reduce
             evidence.is_reachable = bool(tap.engine.exposed([entry.slot for entry in entries if entry.slot])())
             evidence.obstacle = ""
         with catching(), torch.no_grad():

@@ -48,7 +48,8 @@ class Summary:
     factors: torch.Tensor
     """Columns: how many ranks scaled their piece after backward by some factor, their sum, and that of the squares."""
     by_rank: torch.Tensor
-    """For each rank: its loss scale, and the one factor by which it scaled all its pieces after backward, or NaN."""
+    """For each rank: its loss scale; the one factor by which it scaled all its pieces after backward, or NaN; and the
+    part of that which came before a call to clip."""
     by_data_rank: torch.Tensor
     """For each data-parallel rank, the sketch of its contributions."""
     clipping: torch.Tensor
@@ -70,8 +71,9 @@ class Summary:
         settled, released, weights = seen.settled or nothing, seen.released or nothing, seen.weights or nothing
         terms = seen.terms.sketches if seen.terms else zeros(count, 0, COUNTERS)
         unseen = numbers_on(device, [bool(seen.terms and at in seen.terms.unseen) for at in range(count)])
-        by_rank, by_data_rank = zeros(ranks.size, 2), zeros(joint_size(data_axes), COUNTERS)
-        factors, by_rank[ranks.rank, 1] = _factors(seen, device, count)
+        by_rank, by_data_rank = zeros(ranks.size, 3), zeros(joint_size(data_axes), COUNTERS)
+        factors, by_rank[ranks.rank, 1] = _factors(seen.settled, (seen.released, seen.announced), device, count)
+        _, by_rank[ranks.rank, 2] = _factors(seen.settled, (seen.clipped,), device, count)
         by_rank[ranks.rank, 0] = seen.loss_scale
         if seen.terms:
             by_data_rank[joint_index(data_axes)] = numbers_on(device, seen.terms.shared) @ terms.sum(1)
@@ -134,12 +136,11 @@ def _mixing(replicas: int) -> torch.Tensor:
     return (signs - signs.mean(0)) * math.sqrt(replicas)
 
 
-def _factors(seen: Evidence, device: torch.device, count: int) -> tuple[torch.Tensor, torch.Tensor | float]:
+def _factors(
+    before: Look | None, later: Sequence[Look | None], device: torch.device, count: int
+) -> tuple[torch.Tensor, torch.Tensor | float]:
     """What the script or a trainer has multiplied this rank's pieces by. Past an edit of gradtap's, that is lost."""
-    before = seen.settled
-    after = next(
-        (one for one in (seen.released, seen.announced) if before and one and one.writes == before.writes), None
-    )
+    after = next((one for one in later if before and one and one.writes == before.writes), None)
     if before is None or after is None:
         return torch.zeros(count, 3, dtype=torch.float64, device=device), math.nan
     tolerance = _SCALING_IN_16_BITS if max(_precisions(after), default=0.0) > 1e-6 else _SCALING

@@ -2,51 +2,75 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Sequence
+import itertools
+import sys
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
-from gradtap.engines.detect import WRAPPERS
-from gradtap.engines.pytorch.fsdp2 import sharded_parameters
+from gradtap.engines.pytorch.members import Members, parameter_ids
 from gradtap.engines.pytorch.optimizers import parameters_of
-from gradtap.errors import UnsupportedError
+from gradtap.engines.wrappers import is_wrapper, layers_of, live_modules
 from gradtap.findings.finding import Finding
-from gradtap.internals import Module
-from gradtap.layout.names import derives_from
 from gradtap.text import listed
 
 
-def model_of(optimizer: Any) -> nn.Module:
-    """The module with most of the optimizer's parameters: an engine's wrapper if there is one, and the outermost."""
-    stepped = set(map(id, parameters_of(optimizer)))
+def model_of(optimizer: Any) -> nn.Module | dict[str, nn.Module]:
+    """The module that holds the optimizer's parameters. If it takes several or none, they come by name."""
+    left, found = set(map(id, parameters_of(optimizer))), []
+    candidates = {module: held for module in live_modules() if (held := parameter_ids(module) & left)}
+    candidates = {module: held for module, held in candidates.items() if not isinstance(module, Members)}
 
     def rank(module: nn.Module) -> tuple[int, bool, int]:
-        held = sum(parameter in stepped for parameter in _parameter_ids(module))
-        return held, derives_from(module, *WRAPPERS, "FSDPModule"), len(list(module.modules()))
+        """An engine's wrapper if there is one, and the outermost."""
+        return len(candidates[module] & left), is_wrapper(module), len(list(module.modules()))
 
-    model = max(_modules(), key=rank, default=None)
-    if model is None or not rank(model)[0]:
-        raise UnsupportedError(f"no module holds the parameters of this {type(optimizer).__name__}.")
-    return model
+    while (model := max(candidates, key=rank, default=None)) is not None and rank(model)[0]:
+        found.append(model)
+        left -= candidates[model]
+    if len(found) == 1:
+        return found[0]
+    places = {id(parameter): at for at, parameter in enumerate(parameters_of(optimizer))}
+    named: dict[str, nn.Module] = {}
+    for model in sorted(found, key=lambda model: min(places[key] for key in candidates[model])):
+        named[unused(name_of(model), named)] = model
+    return named
 
 
-def optimizers_of(model: nn.Module, optimizers: Sequence[Any]) -> list[Any]:
-    """Those of the optimizers that hold some of the model's parameters."""
-    own = _parameter_ids(model)
+def name_of(trained: nn.Module | torch.Tensor) -> str:
+    """What the script calls it at its top level, or else its class."""
+
+    def innermost(value: Any) -> object:
+        return layers_of(value)[-1] if issubclass(type(value), nn.Module) else value
+
+    names = (name for name, value in vars(sys.modules["__main__"]).items() if innermost(value) is innermost(trained))
+    return next(names, type(innermost(trained)).__name__.lower())
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    return next(one for one in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))) if one not in taken)
+
+
+def optimizers_of(modules: Iterable[nn.Module], optimizers: Sequence[Any]) -> list[Any]:
+    """Those of the optimizers that hold some of these modules' parameters."""
+    own = {key for module in modules for key in parameter_ids(module)}
     return [optimizer for optimizer in optimizers if not own.isdisjoint(map(id, parameters_of(optimizer)))]
+
+
+def trained_by(optimizers: Iterable[Any]) -> set[int]:
+    return {id(p) for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
+
+
+def has_gradient(optimizer: Any) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
 
 
 def outermost(optimizers: Sequence[Any]) -> list[Any]:
     """ZeroRedundancyOptimizer makes an optimizer for its own share, which the script never steps."""
     inner = {id(getattr(optimizer, "optim", None)) for optimizer in optimizers}
     return [optimizer for optimizer in optimizers if id(optimizer) not in inner]
-
-
-def count_outside(model: nn.Module, optimizers: Sequence[Any]) -> int:
-    stepped = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
-    return len(stepped - _parameter_ids(model))
 
 
 def megatron_optimizer(made: Sequence[Any]) -> Any:
@@ -57,14 +81,14 @@ def megatron_optimizer(made: Sequence[Any]) -> Any:
 
 def unstepped(optimizer: Any, optimizers: Sequence[Any]) -> Finding | None:
     """After a backward: the fault of an optimizer that has no gradient, while a model that nothing steps has."""
-    if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+    if has_gradient(optimizer):
         return None
     held = {id(parameter) for other in optimizers for parameter in parameters_of(other)}
 
     def waiting(module: nn.Module) -> list[str]:
         return [name for name, p in module.named_parameters() if p.is_leaf and p.grad is not None]
 
-    models = (module for module in _modules() if held.isdisjoint(map(id, module.parameters())))
+    models = (module for module in live_modules() if held.isdisjoint(map(id, module.parameters())))
     if not (names := max(map(waiting, models), key=len, default=[])):
         return None
     message = (
@@ -73,15 +97,3 @@ def unstepped(optimizer: Any, optimizers: Sequence[Any]) -> Finding | None:
         "parameters, so build the optimizer after that."
     )
     return Finding("zero", message, names, step=0)
-
-
-def _parameter_ids(module: nn.Module) -> set[int]:
-    """Between a forward and the reduction, FSDP2's modules show gathered copies in place of what is stepped."""
-    return set(map(id, [*module.parameters(), *sharded_parameters(module)]))
-
-
-def _modules() -> list[nn.Module]:
-    gc.collect()
-    return [
-        found for found in gc.get_objects() if issubclass(type(found), nn.Module) and Module.modules.text in vars(found)
-    ]

@@ -7,7 +7,6 @@ import weakref
 from typing import Any
 
 import torch
-from torch import nn
 
 from gradtap.api.attach import connect, link_of
 from gradtap.engines.pytorch.pipeline import stages_of
@@ -49,7 +48,10 @@ class Frameworks:
 
     def fit_loop_starts(self, loop: Any) -> None:
         """Unlike `fit`, this runs in the workers that ddp_spawn starts, too."""
-        self.trainer_starts(loop.trainer)
+        if (
+            len(loop.trainer.optimizers) < 2
+        ):  # With several, the module's own code is the loop, and they may take turns.
+            self.trainer_starts(loop.trainer)
 
     def deepspeed_made(self, _: None, engine: Any, *__: object, **___: object) -> None:
         self._session.seen.update(filter(None, [engine.optimizer, engine.basic_optimizer]))
@@ -86,7 +88,7 @@ class Frameworks:
     def schedule_steps(self, schedule: Any, *_: object, **__: object) -> None:
         if schedule in self._session.seen or not Schedule.has_backward(schedule):
             return
-        modules = nn.ModuleList(stage.submod for stage in stages_of(schedule))
+        modules = [stage.submod for stage in stages_of(schedule)]
         optimizers = finding.optimizers_of(modules, list(self._session.optimizers.values()))
         self._session.seen.update([schedule, *optimizers])
         self._connect(schedule, finding.outermost(optimizers))

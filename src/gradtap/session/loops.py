@@ -5,27 +5,30 @@ from __future__ import annotations
 import itertools
 import traceback
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradtap.api.attach import attached, connect_alone
-from gradtap.engines.backward import inside_backward
-from gradtap.engines.detect import WRAPPERS
 from gradtap.engines.events import Event, Phase
 from gradtap.engines.hooks import is_wrapped
+from gradtap.engines.pytorch.ddp import Ddp
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.members import Members, parameter_ids
 from gradtap.engines.pytorch.optimizers import parameters_of
+from gradtap.engines.pytorch.parts import Unwrapped
+from gradtap.engines.wrappers import WRAPPERS
 from gradtap.errors import UnsupportedError
 from gradtap.internals import Checkpoint
-from gradtap.layout.names import derives_from
+from gradtap.layout.names import common_module, derives_from
 from gradtap.session import finding
-from gradtap.session.session import TIMEOUT, Session
+from gradtap.session.session import TIMEOUT, Session, modules_of
 from gradtap.step.tap import Tap
 
 # Finding an optimizer's model walks the heap, and some programs make a model for every batch.
-_MOST_SEARCHES = 8
+_MOST_SEARCHES = 16
 
 
 class Loops:
@@ -39,7 +42,9 @@ class Loops:
         """Each tap's count of transitions after the last backward, to tell whether the next reaches it."""
         self._has_stepped: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Under an audit, for each optimizer that has lived through a backward: whether it has stepped since."""
-        self._searches = itertools.count()
+        self._turns: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """Optimizers of one model that step on different backwards have different numbers here."""
+        self._searches, self._turn_numbers = 0, itertools.count(1)
 
     def forward_begins(self, module: nn.Module) -> None:
         """An audit has to see the first backward, and under FSDP that takes hooks on its forward."""
@@ -51,14 +56,14 @@ class Loops:
         return (
             optimizer is not None
             and optimizer not in self._session.seen
-            and bool(finding.optimizers_of(module, [optimizer]))
+            and bool(finding.optimizers_of([module], [optimizer]))
         )
 
     def give_up_inside(self, module: nn.Module) -> None:
         """A script may try its model out before it wraps it."""
         for tap in [tap for tap in self._early if tap.is_bound]:
-            model = tap.engine.model
-            is_wrapper = module is not model and derives_from(module, *WRAPPERS) and model in module.modules()
+            roots = tap.engine.roots() if isinstance(tap.engine, TorchEngine) else [tap.engine.model]
+            is_wrapper = derives_from(module, *WRAPPERS) and not set(roots).isdisjoint(list(module.modules())[1:])
             if is_wrapper or tap.engine.structure.changes():
                 self._session.seen.difference_update(
                     () if derives_from(module, "DeepSpeedEngine") else tap.engine.optimizers
@@ -77,10 +82,8 @@ class Loops:
                 elif len(loops) == 1:
                     _follow_new_scaler(tap, scaler)
 
-    def backward_ended(self, *_: object, **__: object) -> None:
+    def backward_ended(self) -> None:
         """A loop that has not been attached yet is attached here, where its first gradient has not been clipped."""
-        if inside_backward():
-            return
         scaler = next((scaler for scaler in self._scalers if scaler.is_enabled()), None)
         self._scalers.clear()
         self._early.clear()
@@ -93,24 +96,45 @@ class Loops:
             if self._transitions.get(tap) == lifecycle.transitions or not lifecycle.is_settled:
                 continue  # This backward was another model's.
             if lifecycle.backwards == 1 and tap.engine.structure.changes():
-                self._session.seen.difference_update(
-                    finding.optimizers_of(tap.engine.model, list(self._session.optimizers.values()))
-                )
+                self._session.seen.difference_update([*tap.engine.optimizers, *self._optimizers_of(modules_of(tap))])
                 tap.detach()  # It is attached again below, as it is now.
             elif scaler:
                 _follow_new_scaler(tap, scaler)
-        for key in list(
-            self._session.optimizers
-        ):  # This holds no optimizer, or the search could not tell which were discarded.
-            if self._awaits_attaching(self._session.optimizers.get(key)) and (new := self._attach(key, scaler)):
-                new.lifecycle.report(Event.BACKWARD_BEGAN)
-                new.lifecycle.report(Event.BACKWARD_ENDED)
+        # This holds no optimizer, or the search could not tell which were discarded.
+        for key in list(self._session.optimizers):
+            if self._awaits_attaching(self._session.optimizers.get(key)):
+                _missed_backward(self._attach(key, scaler, may_be_bare=True))
+        for tap in filter(_is_plain_loop, self._session.bound()):
+            self._split(tap, scaler)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})
 
     def _awaits_attaching(self, optimizer: Any) -> bool:
-        if optimizer is None or optimizer in self._session.seen:
-            return False
-        return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+        return optimizer is not None and optimizer not in self._session.seen and finding.has_gradient(optimizer)
+
+    def _optimizers_of(self, modules: Iterable[nn.Module]) -> list[Any]:
+        return finding.optimizers_of(modules, list(self._session.optimizers.values()))
+
+    def _split(self, tap: Tap, scaler: Any) -> None:
+        """Optimizers that turn out to take turns each get an attachment of their own."""
+        engine = tap.engine
+        if not isinstance(engine, TorchEngine) or len(engine.optimizers) < 2 or tap in attached():
+            return
+        stepped = engine.stepping.stepped_alone
+        is_first = not tap.lifecycle.clock.steps and tap.lifecycle.backwards == 1
+        # Under FSDP a rank may well hold nothing of one optimizer's gradient.
+        if not (stepped or is_first) or not all(isinstance(part, Ddp | Unwrapped) for part in engine.parts):
+            return
+        first = [one for one in engine.optimizers if (one in stepped if stepped else finding.has_gradient(one))]
+        others = [one for one in engine.optimizers if one not in first]
+        if not first or not others or finding.trained_by(first) & finding.trained_by(others):
+            return
+        self._session.monitoring.give_up(tap)
+        for optimizers in first, others:
+            self._turns.update(dict.fromkeys(optimizers, next(self._turn_numbers)))
+        for optimizers in first, others:
+            new = self._attach(id(optimizers[0]), scaler)
+            if (optimizers is first) != bool(stepped):
+                _missed_backward(new)
 
     def scaler_steps(self, scaler: Any, optimizer: Any, *_: object, **__: object) -> None:
         """The optimizer itself would not hear of first steps that overflow."""
@@ -135,8 +159,8 @@ class Loops:
             self._session.seen.add(optimizer)
             (self._session.trial.found if self._session.trial else self._session.monitoring.tell_of)(found)
 
-    def _attach(self, key: int, scaler: Any) -> Tap | None:
-        """Attach to an optimizer's model and all its optimizers, unless a trainer or an engine has it."""
+    def _attach(self, key: int, scaler: Any, *, may_be_bare: bool = False) -> Tap | None:
+        """Attach to an optimizer's model and all that step with it, unless a trainer or an engine has it."""
         if (optimizer := self._session.optimizers.get(key)) is None:
             return None
         self._session.seen.add(optimizer)
@@ -147,26 +171,56 @@ class Loops:
             self._session.seen.update(theirs[0].engine.optimizers)
             self._session.take_on(theirs[0])
             return None
-        # A model that has been seen before is not searched for, however many optimizers it gets.
-        known_model = next(
-            (one for one in self._session.monitoring.models if not finding.count_outside(one, [optimizer])), None
-        )
-        if known_model is None and next(self._searches) >= _MOST_SEARCHES:
-            raise UnsupportedError(f"only the first {_MOST_SEARCHES} models of a process are looked for.")
-        for tap in [tap for tap in self._session.bound() if finding.optimizers_of(tap.engine.model, [optimizer])]:
-            tap.detach()  # The model has a further optimizer now, or another one.
-        model = finding.model_of(optimizer) if known_model is None else known_model
-        optimizers = finding.optimizers_of(model, list(self._session.optimizers.values()))
-        self._session.seen.update(optimizers)
-        if outside := finding.count_outside(model, optimizers):
-            self._session.notes.say(
-                f"{outside} of the optimizer's parameters are outside {type(model).__name__}, and not logged."
+        model = self._model_of(optimizer)
+        modules = list(model.values()) if isinstance(model, dict) else [model]
+        if not modules and not may_be_bare:
+            raise UnsupportedError(
+                f"no module holds the parameters of this {type(optimizer).__name__}, and no backward reaches them. "
+                "Master weights that a script keeps by itself cannot be followed."
             )
-        connect_alone(tap := Tap(TIMEOUT), model, finding.outermost(optimizers))
+        found = [optimizer, *self._optimizers_of(modules)]
+        optimizers = [one for one in self._session.optimizers.values() if one in found]
+        turn = self._turns.get(optimizer)
+        own = [one for one in optimizers if self._turns.get(one) == turn]
+        others = frozenset(id(p) for one in optimizers if one not in own for p in parameters_of(one))
+        for tap in filter(_is_plain_loop, self._session.bound()):
+            if not finding.trained_by(own).isdisjoint(id(slot.parameter) for slot in tap.engine.slots):
+                tap.detach()  # The model has a further optimizer now, or another one.
+        self._session.seen.update(own)
+        connect_alone(tap := Tap(TIMEOUT), model, finding.outermost(own), others - finding.trained_by(own))
         if isinstance(tap.engine, TorchEngine):  # A scaler that this model's loss does not go through is another's.
             tap.engine.follow_scaler(scaler or torch.amp.GradScaler(enabled=False))
-        self._session.take_on(tap, confirmed=False)
+        self._session.take_on(tap, confirmed=False, name=self._name_of(tap, modules))
         return tap
+
+    def _model_of(self, optimizer: Any) -> nn.Module | dict[str, nn.Module]:
+        """A model that has been seen before is not searched for, however many optimizers it gets."""
+        wanted = set(map(id, parameters_of(optimizer)))
+        known = [model for model in self._session.monitoring.models if not isinstance(model, Members)]
+        if (whole := next((model for model in known if wanted <= parameter_ids(model)), None)) is not None:
+            return whole
+        self._searches += not any(wanted & parameter_ids(model) for model in known)
+        if self._searches > _MOST_SEARCHES:
+            raise UnsupportedError(f"only the first {_MOST_SEARCHES} models of a process are looked for.")
+        return finding.model_of(optimizer)
+
+    def _name_of(self, tap: Tap, modules: Sequence[nn.Module]) -> str:
+        """Nothing, unless the script has optimizers for other parameters too."""
+        own = {id(slot.parameter) for slot in tap.engine.slots}
+        kind = type(tap.engine.optimizers[0]).__name__.lower()
+        if isinstance(tap.engine, TorchEngine) and tap.engine.scope.takes_turns:
+            return common_module([slot.names[0] for slot in tap.engine.slots]) or kind
+        others = [one for one in self._session.optimizers.values() if own.isdisjoint(map(id, parameters_of(one)))]
+        if not finding.trained_by(one for one in others if one not in tap.engine.optimizers):
+            return ""
+        return finding.name_of(modules[0] if modules else tap.engine.slots[0].parameter)
+
+
+def _missed_backward(tap: Tap | None) -> None:
+    if tap:
+        tap.binding.contribution_log.missed_beginning()
+        tap.lifecycle.report(Event.BACKWARD_BEGAN)
+        tap.lifecycle.report(Event.BACKWARD_ENDED)
 
 
 def _follow_new_scaler(tap: Tap, scaler: Any) -> None:
@@ -183,7 +237,7 @@ def _is_part_of(tap: Tap, optimizer: Any) -> bool:
     """Whether the optimizer is stepped by the trainer or the engine that the tap follows."""
     if _is_plain_loop(tap):
         return False
-    return tap.lifecycle.phase is Phase.STEPPING or bool(finding.optimizers_of(tap.engine.model, [optimizer]))
+    return tap.lifecycle.phase is Phase.STEPPING or bool(finding.optimizers_of(modules_of(tap), [optimizer]))
 
 
 def _is_creating_state() -> bool:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,20 +14,28 @@ from torch import nn
 from gradtap.api.attach import confirm
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
+from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.errors import UnsupportedError
 from gradtap.findings.finding import Finding
 from gradtap.launch.orders import ATTACHED, FINDINGS, Orders
+from gradtap.logs.format import FILE_NAME
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.watching import watch
 from gradtap.session import capture
 from gradtap.session.calls import ModuleCalls
+from gradtap.session.finding import unused
 from gradtap.session.notes import Notes
-from gradtap.session.presence import Presence
+from gradtap.session.presence import GRACE, Presence
 from gradtap.session.recording import Recording
 from gradtap.session.trial import Trial
 from gradtap.step.callbacks import Handle
 from gradtap.step.keep import Kept
 from gradtap.step.tap import Tap
+from gradtap.text import listed, plural
 from gradtap.verify.files import step_path
+
+_BESIDE_ANOTHER = 2.0
+"""Seconds for which a model with no wrapper may keep the training of another waiting, once."""
 
 
 @dataclass
@@ -32,13 +43,20 @@ class _Model:
     """What is known of one model, whatever optimizers come and go."""
 
     number: int
+    name: str
+    """That of its directory. A script's only model has none."""
     steps: int = 0
+    steps_seen: int = 0
+    """Unlike `steps`, without those before a resume."""
     saved: int = 0
     announced: bool = False
+    is_log_new: bool = False
+
+    def count(self, tap: Tap) -> None:
+        self.steps, self.steps_seen = tap.step + 1, self.steps_seen + 1
 
     def folder(self, directory: str | Path) -> Path:
-        """Each further model gets a directory of its own."""
-        return Path(directory, f"model-{self.number}" if self.number > 1 else "")
+        return Path(directory, self.name)
 
 
 class Monitoring:
@@ -46,13 +64,23 @@ class Monitoring:
         self, orders: Orders, notes: Notes, calls: ModuleCalls, presence: Presence, trial: Trial | None
     ) -> None:
         self._orders, self._notes, self._calls, self._presence, self._trial = orders, notes, calls, presence, trial
-        self.models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
-        self._count = 0
+        self.models: weakref.WeakKeyDictionary[nn.Module, dict[frozenset[int], _Model]] = weakref.WeakKeyDictionary()
+        """By module, and by the parameters in it that are left to other optimizers."""
+        self._names: dict[int, str] = {}
 
-    def begin(self, tap: Tap, *, confirmed: bool) -> None:
-        if (model := self.models.get(tap.engine.model)) is None:
-            self._count += 1
-            model = self.models[tap.engine.model] = _Model(self._count)
+    def _model(self, tap: Tap, name: str) -> _Model:
+        known, turn = self.models.setdefault(tap.engine.model, {}), _turn_of(tap)
+        if turn not in known:
+            number = max(self._names, default=0) + 1
+            if not name or (not turn and "" in self._names.values()):
+                name = f"model-{number}" * (number > 1)
+            name = self._names[number] = name and unused(re.sub(r"^\.|[^\w.-]", "_", name), self._names.values())
+            known[turn] = model = _Model(number, name)
+            model.is_log_new = not os.path.lexists(model.folder(self._orders.watch) / FILE_NAME)
+        return known[turn]
+
+    def begin(self, tap: Tap, *, confirmed: bool, name: str) -> None:
+        model = self._model(tap, name)
         tap.lifecycle.resume(model.steps)
         # Where the script's own attachment is shared, what its hooks do counts as its clipping.
         orders, hooks = self._orders, tap.callbacks.before_step
@@ -61,12 +89,13 @@ class Monitoring:
             if confirmed:
                 self._announce(tap, model)
             else:
-                handle: Handle = Handle((hooks, lambda: self._confirm(tap, model, handle)))
-            Handle((tap.callbacks.released, lambda: setattr(model, "steps", tap.step + 1)))
+                lacking = self._presence.mark_model(_described(tap)) if _has_no_wrapper(tap) else lambda _: ""
+                handle: Handle = Handle((hooks, lambda: self._confirm(tap, model, handle, lacking)))
+            Handle((tap.callbacks.released, lambda: model.count(tap)))
             if orders.save:
                 self._save(tap, model)
-            if orders.record and model.number == 1:
-                Recording(tap, orders, self._notes, self._calls)
+            if orders.record:
+                Recording(tap, model.name, orders, self._notes, self._calls)
             if orders.watch:
                 watch(Gradients(tap), model.folder(orders.watch), orders.every, background=True)
             if orders.audit:
@@ -75,10 +104,16 @@ class Monitoring:
             hooks.update(theirs)
 
     def give_up(self, tap: Tap) -> None:
-        """For a tap that was attached too early, before the model was wrapped."""
-        if (model := self.models.pop(tap.engine.model, None)) and model.number == self._count:
-            self._count -= 1
+        """For a tap that was attached too early: before the model was wrapped, or its optimizers took turns."""
+        known, turn, is_first = self.models.get(tap.engine.model, {}), _turn_of(tap), tap.binding.ranks.rank == 0
         tap.detach()
+        if (model := known.get(turn)) and model.steps_seen <= 1:
+            del known[turn], self._names[model.number]
+            if self._trial:
+                self._trial.forget(model.number)
+            if self._orders.watch and model.steps_seen and model.is_log_new and is_first:
+                # Its one step is of all the parameters, where only some were stepped.
+                (model.folder(self._orders.watch) / FILE_NAME).unlink(missing_ok=True)
 
     def tell_of(self, finding: Finding) -> None:
         self._notes.send(FINDINGS)
@@ -98,15 +133,20 @@ class Monitoring:
         view = View(tap, tap.gradients)
         if trial := self._trial:
             audit = Audit(view, 1, patient=True, tell=lambda finding: None)
-            Handle((tap.callbacks.concluded, lambda: trial.step_ended(model.number, tap, audit)))
+            trial.follow(model.number, model.name, tap, audit)
         else:
             Audit(view, self._orders.every, tell=self.tell_of)
 
-    def _confirm(self, tap: Tap, model: _Model, handle: Handle) -> None:
+    def _confirm(self, tap: Tap, model: _Model, handle: Handle, lacking: Callable[[float], str]) -> None:
         """At the first step the ranks are together, and can finish attaching."""
         handle.remove()
         with self._notes.attaching():
             self._presence.require_all()
+            if ranks := lacking(GRACE if len(self._names) == 1 else _BESIDE_ANOTHER):
+                raise UnsupportedError(
+                    f"no wrapper manages {listed(Gradients(tap).names)}, and {ranks} did not train such a model at "
+                    "that time. To watch one rank's own, call gradtap.attach(..., group=) in the script."
+                )
             confirm(tap)
             self._announce(tap, model)
             return
@@ -118,4 +158,16 @@ class Monitoring:
             self._notes.send(ATTACHED)
             verb = "watching" if orders.watch else "auditing" if orders.audit else "saving the gradients of"
             place = f", in {model.folder(orders.watch or orders.save)}" * bool(orders.watch or orders.save)
-            self._notes.say(f"{verb} {len(Gradients(tap))} parameters under {tap.engine.name}{place}")
+            self._notes.say(f"{verb} {plural(len(Gradients(tap)), 'parameter')} under {tap.engine.name}{place}")
+
+
+def _turn_of(tap: Tap) -> frozenset[int]:
+    return tap.engine.scope.takes_turns if isinstance(tap.engine, TorchEngine) else frozenset()
+
+
+def _has_no_wrapper(tap: Tap) -> bool:
+    return len(tap.engine.unwrapped()) == len(tap.catalog.trainable)
+
+
+def _described(tap: Tap) -> object:
+    return [(entry.name, entry.shape) for entry in tap.catalog.entries]

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from gradtap.internals import BatchNorm
-from gradtap.launch.orders import RECORDING, Orders
+from gradtap.launch.orders import Orders, recording_of
 from gradtap.layout.axes import joint_size
 from gradtap.layout.catalog import Entry
 from gradtap.record.sketches import look
@@ -33,7 +33,8 @@ class _Taken(NamedTuple):
 
 
 class Recording:
-    def __init__(self, tap: Tap, orders: Orders, notes: Notes, calls: ModuleCalls) -> None:
+    def __init__(self, tap: Tap, name: str, orders: Orders, notes: Notes, calls: ModuleCalls) -> None:
+        self._folder, self._skip = recording_of(name), orders.skip.get(name, ())
         self._tap, self._orders, self._notes, self._calls = tap, orders, notes, calls
         self._count = 0
         capture.Capture(tap, notes, self._take, self._write)
@@ -86,15 +87,16 @@ class Recording:
                 recorded.write(Path(folder), number)
             with tap.call("sending a step's record"):  # No rank may report the trial's end before it has arrived.
                 for path in Path(folder).iterdir():
-                    self._notes.send_file(f"{RECORDING}/{path.name}", path)
-        if number in self._orders.skip:
+                    self._notes.send_file(f"{self._folder}/{path.name}", path)
+        if number in self._skip:
             tap.lifecycle.skip_step()
 
     def _inputs(self, entries: Sequence[Entry]) -> tuple[torch.Tensor, torch.Tensor]:
         """The digest of what went into the model's first layer here, and 1 if anything did."""
         first = {site.module for site in entries[0].slot.sites} if entries[0].slot else set()
-        digests = [digest for module, digest in self._calls.inputs if not first.isdisjoint(module.modules())]
-        self._calls.inputs.clear()
+        inputs = self._calls.inputs
+        digests = [digest for module, digest in inputs if not first.isdisjoint(module.modules())]
+        inputs[:] = [(module, digest) for module, digest in inputs if first.isdisjoint(module.modules())]
         return sum(digests, samples.nothing()), torch.tensor([float(bool(digests))], device="cpu")
 
     def _mixes(self) -> bool:

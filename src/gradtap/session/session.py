@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+
+from gradtap.engines.pytorch.members import parameter_ids
+from gradtap.engines.wrappers import live_modules
 from gradtap.launch.client import Command
 from gradtap.launch.orders import Orders
+from gradtap.layout.names import find_parameters
+from gradtap.session import finding
 from gradtap.session.calls import ModuleCalls
 from gradtap.session.monitoring import Monitoring
 from gradtap.session.notes import Notes
@@ -17,11 +24,15 @@ from gradtap.step.tap import Tap
 TIMEOUT = 120.0
 
 
+def modules_of(tap: Tap) -> Sequence[nn.Module]:
+    return tap.engine.modules or [tap.engine.model]
+
+
 class Session:
     def __init__(self, command: Command) -> None:
         self.orders = Orders(**command.orders)
         self.notes, self.calls, self.presence = Notes(command, self.orders), ModuleCalls(), Presence()
-        self.trial = Trial(command, self.orders, self.notes) if self.orders.trial else None
+        self.trial = Trial(command, self.orders, self.notes, self.never_stepped) if self.orders.trial else None
         self.monitoring = Monitoring(self.orders, self.notes, self.calls, self.presence, self.trial)
         self.seen: weakref.WeakSet[object] = weakref.WeakSet()
         """The trainers, engines and optimizers that have been dealt with, for better or worse."""
@@ -38,8 +49,21 @@ class Session:
     def bound(self) -> list[Tap]:
         return [tap for tap in self._taps if tap.is_bound]
 
-    def take_on(self, tap: Tap, *, confirmed: bool = True) -> None:
-        """`confirmed` is False for a tap that `connect_alone` has bound."""
+    def never_stepped(self) -> list[str]:
+        """The parameters, in some module, of optimizers that have neither stepped nor seen a forward so far."""
+        covered = {key for tap in self.bound() for module in modules_of(tap) for key in parameter_ids(module)}
+
+        def waiting() -> set[int]:
+            return finding.trained_by(one for one in self.optimizers.values() if one not in self.seen) - covered
+
+        if not waiting():
+            return []
+        modules, wanted = live_modules(), waiting()  # That has collected the optimizers which were discarded.
+        found = ([item.names[0] for item in find_parameters(one) if id(item.parameter) in wanted] for one in modules)
+        return max(found, key=len, default=[])
+
+    def take_on(self, tap: Tap, *, confirmed: bool = True, name: str = "") -> None:
+        """`confirmed` is False for a tap that `connect_alone` has bound. `name` is for one of several models."""
         if tap not in self._taps:
             self._taps.add(tap)
-            self.monitoring.begin(tap, confirmed=confirmed)
+            self.monitoring.begin(tap, confirmed=confirmed, name=name)

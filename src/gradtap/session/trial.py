@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradtap.errors import RankMismatchError
@@ -22,19 +23,27 @@ from gradtap.launch.files import Protection
 from gradtap.launch.orders import NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, Orders
 from gradtap.monitors.auditing import Audit
 from gradtap.session.notes import Notes, speaks
+from gradtap.step.callbacks import Handle
 from gradtap.step.tap import Tap
-from gradtap.text import plural
+from gradtap.text import listed
+
+_NO_STEP = "their optimizer took no step in that time. Raise --steps, or have it begin sooner"
 
 _GRACE = 15.0
 """Seconds for which a halted worker waits for a command that has stopped answering."""
 
 
+_MOST_LOCAL_STEPS = 16
+"""How many more steps ranks that have parted get, to average their weights."""
+
+
 @dataclass
 class _Model:
+    name: str
     engine: str
     ranks: int
-    parameters: int
-    audits: list[Audit]
+    parameters: list[str]
+    audits: list[Audit] = dataclasses.field(default_factory=list)
     """A model that gets another optimizer is attached anew."""
     steps_seen: int = 0
 
@@ -42,12 +51,22 @@ class _Model:
     def steps(self) -> int:
         return sum(audit.steps for audit in self.audits)
 
+    def has_enough(self, steps: int) -> bool:
+        """One more step settles what the last one has only made suspect."""
+        audit = self.audits[-1]
+        return self.steps >= steps + (_MOST_LOCAL_STEPS if audit.may_withdraw else audit.has_doubts)
+
+    def unaudited(self) -> str:
+        reasons = (why for audit in self.audits for what, why in audit.unchecked.items() if " at step " in what)
+        return "; ".join(dict.fromkeys(reasons)) or "all its steps were skipped" if self.steps_seen else _NO_STEP
+
 
 class Trial:
-    def __init__(self, command: Command, orders: Orders, notes: Notes) -> None:
+    def __init__(self, command: Command, orders: Orders, notes: Notes, never_stepped: Callable[[], list[str]]) -> None:
         """A trial must not outlive its command, which cannot reach other hosts, and may be killed."""
         self._command, self._orders, self._notes, self._files = command, orders, notes, Protection(command.variable)
         self._models: dict[int, _Model] = {}
+        self._never_stepped, self._waiting = never_stepped, list[str]()
         self._findings: list[Finding] = []
         """Those that were made without an attachment."""
         if command.address is None:
@@ -61,20 +80,31 @@ class Trial:
             os._exit(2)
         threading.Thread(target=self._end_with_command, args=(1.0,), name="gradtap check", daemon=True).start()
 
-    def step_ended(self, number: int, tap: Tap, audit: Audit) -> None:
+    def follow(self, number: int, name: str, tap: Tap, audit: Audit) -> None:
         """`number` tells the process's models apart."""
-        model = self._models.setdefault(
-            number, _Model(tap.engine.name, tap.binding.ranks.size, len(tap.catalog.trainable), [])
-        )
-        model.audits += [audit] * (audit not in model.audits)
+        names = [entry.name for entry in tap.catalog.trainable]
+        model = self._models.setdefault(number, _Model(name, tap.engine.name, tap.binding.ranks.size, names))
+        model.audits.append(audit)
+        Handle((tap.callbacks.concluded, lambda: self._step_ended(model, tap)))
+
+    def forget(self, number: int) -> None:
+        self._models.pop(number, None)
+
+    def _step_ended(self, model: _Model, tap: Tap) -> None:
+        """The trial goes on for a model that steps seldom, as a critic may."""
         model.steps_seen += 1
-        steps = self._orders.steps
-        # One more step settles what the last one has only made suspect.
-        has_enough = model.steps > steps or (model.steps == steps and not audit.has_doubts)
-        if done := has_enough or model.steps_seen >= steps + SPARE_STEPS:
+        # While another model has its turn, this one may be frozen.
+        model.parameters = [entry.name for entry in tap.binding.catalog.trainable]
+        steps, done = self._orders.steps, False
+        if (is_last := model.steps_seen >= steps + SPARE_STEPS) or model.has_enough(steps):
+            self._waiting = self._never_stepped()
+            active = [other for other in self._models.values() if other.audits[-1].is_active and other.parameters]
+            done = is_last or (not self._waiting and all(other.has_enough(steps) for other in active))
             # Each host may have a command of its own, and the first to end its ranks would cut the others' audit short.
-            with contextlib.suppress(RankMismatchError), tap.call("ending the trial", optional=True):
-                pass
+            with contextlib.suppress(RankMismatchError):
+                with tap.call("ending the trial", optional=True) as call:
+                    goes_on = call.share([not done])
+                done = not goes_on.mask
         self.report(done=done)
 
     def found(self, finding: Finding) -> None:
@@ -83,21 +113,35 @@ class Trial:
         self.report(done=True)
 
     def report(self, *, done: bool) -> None:
-        models = list(self._models.values())
-        findings = list(self._findings)
+        models = [model for model in self._models.values() if model.steps_seen]
+        findings, notes, passed = list(self._findings), list[Finding](), list[str]()
         left_out: dict[str, str] = {}
-        for at, model in enumerate(models, start=1):
-            label = f" of model {at} ({plural(model.parameters, 'parameter')})" * (len(models) > 1)
+        for model in models:
+            label = f" of {model.name or 'the first model'}" * (len(models) > 1)
             for audit in model.audits:
-                findings += audit.findings
+                findings += [_of_model(finding, label) for finding in audit.findings]
+                notes += [_of_model(note, label) for note in audit.notes]
                 left_out |= {what + label: why for what, why in audit.unchecked.items()}
+        for number, model in enumerate(model for model in models if model.steps):
+            own = dict.fromkeys(what for audit in model.audits for what in audit.passed)
+            passed = [what for what in passed if what in own] if number else list(own)
+        missed = [model for model in self._models.values() if model.parameters and not model.steps]
+        unaudited = {
+            listed(model.parameters) + f" of {model.name}" * bool(model.name): model.unaudited()
+            for model in missed
+            if model.steps_seen or model.audits[-1].is_active
+        }
         result = {
             "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
             "ranks": max((model.ranks for model in models), default=0),
-            "parameters": sum(model.parameters for model in models),
-            "steps": max((model.steps for model in models), default=0),
+            "parameters": sum(len(model.parameters) for model in models),
+            "models": [model.name for model in models],
+            "steps": min((model.steps for model in models if model.steps), default=0),
             "findings": list(map(dataclasses.asdict, findings)),
+            "notes": list(map(dataclasses.asdict, notes)),
+            "passed": passed,
             "left_out": left_out,
+            "unaudited": unaudited | ({listed(self._waiting): _NO_STEP} if self._waiting else {}),
         }
         if done:
             sys.stdout.flush()
@@ -119,3 +163,7 @@ class Trial:
         while not self._command.has_ended() and time.monotonic() < deadline:
             time.sleep(pause if speaks() else 5.0)
         end_from_inside(self._command.variable, self._files.clean_up)
+
+
+def _of_model(finding: Finding, label: str) -> Finding:
+    return dataclasses.replace(finding, message=f"in the training{label}, {finding.message}") if label else finding

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import torch
 from torch import nn
 
+from gradtap.engines.backward import inside_backward
 from gradtap.launch import client
 from gradtap.layout.names import derives_from
 from gradtap.session import dropout, notes
 from gradtap.session.frameworks import Frameworks
 from gradtap.session.loops import Loops
 from gradtap.session.session import Session
+from gradtap.session.stand_ins import StandIn, StepsByHand, StepsInBackward
 
 # After so many steps of optimizers that could not be attached to, a trial gives up.
 _MOST_STEPS_UNSEEN = 20
@@ -32,6 +36,7 @@ def start() -> Callable[..., None] | None:
 class Worker:
     def __init__(self, session: Session) -> None:
         self._session, self._loops, self._frameworks = session, Loops(session), Frameworks(session)
+        self._in_backward, self._by_hand = StepsInBackward(session), StepsByHand(session)
         self._steps_unseen = 0
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -46,6 +51,8 @@ class Worker:
     def optimizer_made(self, optimizer: Any, *_: object, **__: object) -> None:
         session = self._session
         session.optimizers[id(optimizer)] = optimizer
+        if not isinstance(optimizer, StandIn):
+            self._by_hand.end()
         if session.orders.attach_early:
             session.calls.listen(self._module_called)
         if session.orders.record:
@@ -62,8 +69,28 @@ class Worker:
         else:
             self._loops.forward_begins(module)
 
+    def backward_ended(self, *_: object, **__: object) -> None:
+        if not inside_backward():
+            with self._ending_trial():
+                self._by_hand.around(functools.partial(self._in_backward.around, self._loops.backward_ended))
+
+    @contextlib.contextmanager
+    def _ending_trial(self) -> Iterator[None]:
+        """If a refusal leaves it nothing to wait for."""
+        with self._session.notes.attaching():
+            yield
+            return
+        if self._session.trial and not self._session.bound() and not self._session.optimizers:
+            self._session.trial.report(done=True)
+
     def optimizer_steps(self, optimizer: Any) -> None:
         session = self._session
+        if inside_backward():
+            with self._ending_trial():
+                self._in_backward.optimizer_steps(optimizer)
+            return
+        if not isinstance(optimizer, StandIn):  # It may have been copied or unpickled, and not made.
+            self._by_hand.end()
         self._loops.optimizer_steps(optimizer)
         if self._module_called in session.calls.listeners and all(
             one in session.seen for one in session.optimizers.values()

@@ -8,21 +8,27 @@ from typing import Protocol, cast
 
 import torch
 
+from gradtap.comm.call import Call
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.base import Engine, where
 from gradtap.engines.events import Phase
 from gradtap.engines.refusals import unknown_release, unsupported
-from gradtap.errors import PhaseError
+from gradtap.errors import PhaseError, UnsupportedError
 from gradtap.layout.catalog import Entry, Slot
 from gradtap.layout.names import derives_from
 from gradtap.layout.pieces import Pieces
 from gradtap.layout.placement import Placement
 from gradtap.sources.base import Origin, Source
+from gradtap.sources.replicas import step_apart
 
 _ALREADY_STEPPED = (
     "the optimizer has already stepped ({where}). Do this in grads.before_step(...); to read after the step, attach "
     "with keep=True."
 )
+
+STEPPING_APART = "each rank steps on its own gradient ({where})"
+
+_AT_THE_STEP = (Phase.BEFORE_STEP, Phase.READY)
 
 # In the phases that are not listed here, the gradient can be used.
 _NO_GRADIENT = {
@@ -49,6 +55,9 @@ class Attachment(Protocol):
     def kept(self) -> Source | None: ...
 
     def origin(self) -> Origin: ...
+
+    @property
+    def steps_apart(self) -> bool: ...
 
     def require_same_model(self) -> None: ...
 
@@ -120,6 +129,25 @@ class EngineGradients(EngineSource):
         self._poll()
         self._require_gradient("edit")
         self.engine.require_editable([entry.slot for entry in entries if entry.slot])
+
+    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces]) -> None:
+        """The mean of unreduced gradients is the gradient only as long as the ranks do not each step on their own."""
+        engine = self.engine
+        if not call.ranks.has_peers or engine.heterogeneous:
+            return
+        unreduced, place = engine.unreduced(), where(engine)
+        if unreduced and (unreduced.is_final or self._attachment.steps_apart or engine.listener.phase in _AT_THE_STEP):
+            asked = {entry.slot for entry in entries}
+            unreduced.slots = [slot for slot in unreduced.slots if slot in asked]
+        else:
+            unreduced = None
+        is_apart, cause = step_apart(call, engine, unreduced), unreduced.cause if unreduced else "see the other ranks."
+
+        def judge() -> None:
+            if is_apart():
+                raise UnsupportedError(f"{STEPPING_APART.format(where=place)}, so there is no one gradient: {cause}")
+
+        call.once_agreed(judge)
 
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:
         return self._ask(self.engine.gradients, [entry.slot if entry.trainable else None for entry in entries])

@@ -68,12 +68,16 @@ class ContributionLog:
         backward = self._engine.backward
         if backward.arrivals or backward.withheld:
             if self._window != backward.window:  # This gradient began unrecorded.
-                self._window = backward.window
-                self._open()
-                self.has_norms = self.has_sketches = False
+                self.missed_beginning()
             self.has_norms &= norms
             self.has_sketches &= sketches
         backward.record_with(self if norms or sketches else None)
+
+    def missed_beginning(self) -> None:
+        """Some backward of the present gradient went by unrecorded."""
+        self._window = self._engine.backward.window
+        self._open()
+        self.has_norms = self.has_sketches = False
 
     def is_of(self, window: int) -> bool:
         return self._window == window

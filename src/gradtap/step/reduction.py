@@ -1,4 +1,4 @@
-"""Warning of ranks that each step on their own gradient, where the engine would have left them one."""
+"""Noticing ranks that each step on their own gradient, also where nothing reads it at the step."""
 
 from __future__ import annotations
 
@@ -8,41 +8,36 @@ from collections.abc import Callable
 from gradtap.comm.call import Call
 from gradtap.engines.base import Engine, where
 from gradtap.errors import GradtapError, GradtapWarning
-from gradtap.kernels.measure import fingerprints
 from gradtap.layout.catalog import Slot
-
-_BITS = 62
+from gradtap.sources.engine import STEPPING_APART
+from gradtap.sources.replicas import step_apart
 
 
 class ReductionCheck:
-    """Only the values tell a script that averages by hand from one that forgets to, so the ranks compare a hash.
+    """Only the values tell a script that averages by hand from one that forgets to.
 
     That takes a pass and an agreement. It is done at the 1st, 2nd, 4th and so on of the steps that give cause.
     """
 
     def __init__(self) -> None:
         self._suspect_steps, self._warned = 0, False
+        self.steps_apart = False
+        """Whether they did at the last look. Reads before the step then compare the ranks too."""
 
     def run(self, engine: Engine[Slot], new_call: Callable[[str], Call]) -> None:
-        if self._warned or engine.heterogeneous or not (cause := engine.unreduced_cause()):
+        if engine.heterogeneous or not (unreduced := engine.unreduced()):
+            self.steps_apart = False
             return
         self._suspect_steps += 1
-        if self._suspect_steps.bit_count() == 1 and _ranks_differ(engine, new_call):
+        if self._suspect_steps.bit_count() != 1:
+            return
+        try:
+            with new_call("the comparison of the ranks' gradients") as call:
+                is_apart = step_apart(call, engine, unreduced)
+        except GradtapError:  # Whatever stands in the way, the script has not asked for this check.
+            return
+        self.steps_apart = is_apart()
+        if self.steps_apart and not self._warned and not unreduced.method:
             self._warned = True
-            warnings.warn(
-                f"each rank steps on its own gradient ({where(engine)}), while gradtap shows their mean: {cause}",
-                GradtapWarning,
-                stacklevel=2,
-            )
-
-
-def _ranks_differ(engine: Engine[Slot], new_call: Callable[[str], Call]) -> bool:
-    try:
-        with new_call("the comparison of the ranks' gradients") as call:
-            pieces = engine.gradients([slot for slot in engine.slots if slot.parameter.requires_grad])
-            digest = hash(tuple(fingerprints([some[0].values for some in pieces if some])))
-            bits = [bool(digest >> place & 1) for place in range(_BITS)]
-            ones, zeros = call.share(bits), call.share(not bit for bit in bits)
-    except GradtapError:  # Whatever stands in the way, the script has not asked for this check.
-        return False
-    return bool(ones.mask & zeros.mask)
+            message = f"{STEPPING_APART.format(where=where(engine))}: {unreduced.cause}"
+            warnings.warn(message, GradtapWarning, stacklevel=2)

@@ -18,7 +18,7 @@ from gradtap.comm.proposals import Proposal
 from gradtap.comm.ranks import Ranks
 from gradtap.engines import clipping
 from gradtap.engines.base import Engine
-from gradtap.engines.events import WITHOUT_GRADIENT, Event
+from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unknown_release, unsupported
 from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatchError
@@ -232,6 +232,10 @@ class Tap:
             mend = "Once the model is wrapped and the optimizer has its new parameters, attach again; hooks stay."
             raise unsupported(self.engine, f"{change} after attaching", mend)
 
+    @property
+    def steps_apart(self) -> bool:
+        return self.binding.reduction_check.steps_apart
+
     def origin(self) -> Origin:
         engine, size = self.engine, self.binding.ranks.size
         count, scale = max(engine.backward.count, 1), engine.loss_scale()
@@ -296,7 +300,8 @@ class Tap:
 
     def _moment(self) -> str:
         engine, label = self.engine, self.binding.clock.label
-        return label if engine.synced or engine.heterogeneous else f"{label}, backward {self.lifecycle.backwards}"
+        is_together = engine.synced or engine.heterogeneous or self.lifecycle.phase is Phase.BEFORE_STEP
+        return label if is_together else f"{label}, backward {self.lifecycle.backwards}"
 
 
 def _same(pattern: object, other: object) -> bool:

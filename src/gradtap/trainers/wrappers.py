@@ -14,14 +14,17 @@ def unwrap(model: Any, optimizer: Any) -> tuple[Any, Any, Any]:
 
     Accelerate calls the wrapper's `step` on every micro-batch, and the inner optimizer's on real steps alone.
     """
-    if derives_from(model, "_FabricModule"):
-        model = model._forward_module
+    model = {key: _unwrap_model(one) for key, one in model.items()} if type(model) is dict else _unwrap_model(model)
     if not (found := [_unwrap_optimizer(one) for one in listed(optimizer)]):
         return model, optimizer, None
     scalers = {scaler for _, scaler in found if scaler is not None}
     if len(scalers) > 1:
         raise BadValueError("these optimizers belong to different scalers, and so not to one step. Attach to each.")
     return model, [inner for inner, _ in found] if len(found) > 1 else found[0][0], next(iter(scalers), None)
+
+
+def _unwrap_model(model: Any) -> Any:
+    return model._forward_module if derives_from(model, "_FabricModule") else model
 
 
 def _unwrap_optimizer(optimizer: Any) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -84,6 +85,19 @@ class Against:
     left_out: dict[str, str] = field(default_factory=dict)
     obstacle: str = ""
     """Why the commands cannot be compared."""
+
+
+def joined(by_model: Mapping[str, Against]) -> Against:
+    """One outcome for all the models of a script."""
+    whole = Against()
+    for name, one in by_model.items():
+        label = f"in the training of {name or 'the first model'}, " * (len(by_model) > 1)
+        whole.errors |= {step: max(error, whole.errors.get(step, 0.0)) for step, error in one.errors.items()}
+        whole.tolerance, whole.by_sketches = max(whole.tolerance, one.tolerance), whole.by_sketches or one.by_sketches
+        whole.findings += [dataclasses.replace(found, message=label + found.message) for found in one.findings]
+        whole.left_out |= one.left_out
+        whole.obstacle = whole.obstacle or (one.obstacle and label + one.obstacle)
+    return whole
 
 
 def compare(own: Path, other: Path, tolerance: float | None) -> Against:

@@ -36,6 +36,9 @@ class DeepSpeedSlot(Slot):
     at: tuple[int, int] | None = field(kw_only=True)
     """Which of the optimizer's lists it is in, and where; None if the optimizer does not have it."""
 
+    def is_replaced_by(self, shown: torch.Tensor) -> bool:
+        return shown is not self.parameter
+
     @property
     def is_steady(self) -> bool:  # type: ignore[override]
         return not hasattr(self.parameter, "ds_id")

@@ -35,6 +35,8 @@ FLATTENED_DTENSOR = internals.TensorParallel.flattened.text
 _NO_SYNC = "the last backward ran under no_sync(). Run that forward and backward outside it."
 _SECOND_BACKWARD = "DDP reduces only the first backward after a forward. Add the losses, and run backward once."
 _BYPASSED = "the forward went around DDP, as model.module(x) does, so nothing was reduced. Call model(x)."
+_ASSIGNED = "DDP reduces only what backward() accumulates, and not what torch.autograd.grad returns. Call backward()."
+_NO_WRAPPER = "no wrapper reduces these gradients. Average them over the ranks before the step, or wrap them in DDP."
 
 
 @dataclass(eq=False, repr=False)
@@ -124,7 +126,9 @@ class Ddp(Part):
             self._cause = self._hook if self._armed else self._idle_cause
 
     def unreduced_cause(self) -> str:
-        return self._cause if self.size > 1 else ""
+        if self.synced:
+            return ""
+        return self._cause or _ASSIGNED * any(slot.parameter.grad is not None for slot in self.slots)
 
     def lossy_reduction(self) -> str:
         return next(filter(None, (lossy_hook(hook) for hook, _ in internals.Ddp.comm_hooks(self._wrapper))), "")
@@ -165,6 +169,26 @@ class Ddp(Part):
             self._idle_cause = _SECOND_BACKWARD if self._armed else _NO_SYNC
             for hook, state in internals.Ddp.comm_hooks(wrapper):
                 self._hook = doubtful_hook(hook, state, wrapper.process_group)
+                self.method = "post-local SGD" * derives_from(state, "PostLocalSGDState")
+
+
+class NoWrapper(Ddp):
+    """Parameters that each rank holds whole, outside all wrappers. They read as under a DDP that never reduces."""
+
+    name = "PyTorch with no wrapper"
+    notes_arrivals = False
+
+    def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
+        Part.watch(self, backward, hooks)
+
+    def note_arrivals(self, slots: Sequence[Slot]) -> None:
+        """No backward is reduced."""
+
+    def unreduced_cause(self) -> str:
+        return _NO_WRAPPER
+
+    def lossy_reduction(self) -> str:
+        return ""
 
 
 class Replicate(Ddp):

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradtap.engines.base import Engine, where
+from gradtap.engines.base import Engine, Unreduced, where
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.conversion import watch_conversions
+from gradtap.engines.pytorch.ddp import NoWrapper
 from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
+from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.parts import take_apart
 from gradtap.engines.pytorch.redundancy import narrowed_to_owners
@@ -23,10 +25,12 @@ from gradtap.engines.pytorch.scaler import Scaling
 from gradtap.engines.pytorch.slots import Part, TorchSlot, grad_reader
 from gradtap.engines.pytorch.stepping import Stepping
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.scope import Scope
 from gradtap.errors import BadValueError, PhaseError
 from gradtap.internals import Tensor
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import group_label
+from gradtap.layout.names import common_module, derives_from
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
 
@@ -35,15 +39,19 @@ class TorchEngine(Engine[TorchSlot]):
     version = str(torch.__version__)
     takes_scaler = True
     """Whether the user passes the `GradScaler`. A booster has its own."""
+    covers_optimizers = False
+    """Whether it has a slot for every parameter that the optimizers step."""
 
-    def __init__(self, chunks: Sequence[nn.Module], optimizer: Any) -> None:
+    def __init__(self, chunks: Sequence[nn.Module], optimizer: Any, scope: Scope | None = None) -> None:
         super().__init__()
         self.model, self.modules, self._optimizers = chunks[0], chunks, Optimizers(optimizer, self)
-        self.optimizers = self._optimizers.leaves
-        parts, self.slots_by_chunk = zip(*(take_apart(chunk, self) for chunk in chunks), strict=True)
+        self.optimizers, self.scope = self._optimizers.leaves, scope or Scope()
+        parts, self.slots_by_chunk = zip(*(take_apart(chunk, self, self.scope.group) for chunk in chunks), strict=True)
         self.parts: list[Part] = [part for some in parts for part in some]
         self.name = " and ".join(dict.fromkeys(part.name for part in self.parts if part.name))
         self.slots: Sequence[TorchSlot] = [slot for some in self.slots_by_chunk for slot in some]
+        if self.scope.takes_turns:
+            self._keep_own_slots()
         if slot := next((slot for slot in self.slots if slot.parameter.is_complex()), None):
             mend = "Store it as torch.view_as_real gives it, and call torch.view_as_complex in forward."
             raise unsupported(self, f"a complex parameter ({slot.names[0]!r})", mend)
@@ -56,6 +64,7 @@ class TorchEngine(Engine[TorchSlot]):
         self._scaling = Scaling(self._optimizers)
         self.stepping = Stepping(self, self._optimizers, self._scaling, self._has_gradients)
         self._leftovers = Leftovers(self.slots)
+        self._parameter_count = -1
         self._versions: dict[TorchSlot, int] = {}
         """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
@@ -168,8 +177,10 @@ class TorchEngine(Engine[TorchSlot]):
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
-        for module in self.modules:
+        for module in self.roots():
             watch_conversions(module, self, self.hooks)
+        if self.covers_optimizers:
+            self.structure.outside = self._added_outside
         if not self.optimizers:  # With optimizers, their hooks keep the attachment alive.
             self.hooks.keep_alive(self.model, self)
         if self._has_gradients():
@@ -199,8 +210,21 @@ class TorchEngine(Engine[TorchSlot]):
         for slot in self.slots:
             slot.drop()
 
-    def unreduced_cause(self) -> str:
-        return next(filter(None, (part.unreduced_cause() for part in self.parts)), "")
+    def unreduced(self) -> Unreduced[TorchSlot] | None:
+        if not (parts := [part for part in self.parts if part.unreduced_cause()]):
+            return None
+        averages = any(derives_from(one, "PostLocalSGDOptimizer") for one in self._optimizers)
+        return Unreduced(
+            [slot for part in parts for slot in part.slots if slot.parameter.requires_grad],
+            parts[0].unreduced_cause(),
+            is_final=all(part.passed_hook for part in parts),
+            optimizer_may_reduce=self._optimizers.may_reduce(),
+            method=parts[0].method or "post-local SGD" * averages,
+        )
+
+    def unwrapped(self) -> Sequence[TorchSlot]:
+        slots = (slot for part in self.parts if isinstance(part, NoWrapper) for slot in part.slots)
+        return [slot for slot in slots if slot.parameter.requires_grad]
 
     def step_ended(self) -> None:
         self._versions.clear()
@@ -247,6 +271,34 @@ class TorchEngine(Engine[TorchSlot]):
         self.listener.report(Event.CLEARED)
 
     # Taking stock
+
+    def roots(self) -> list[nn.Module]:
+        """The modules as the script holds them."""
+        return [root for module in self.modules for root in roots_of(module)]
+
+    def outside(self) -> dict[str, torch.Tensor]:
+        """The trainable parameters that the optimizers step and that have no slot, by their places there."""
+        own = {id(slot.optimized) for slot in self.slots}
+        return {place: p for place, p in self._optimizers.places() if id(p) not in own and p.requires_grad}
+
+    def _added_outside(self) -> str:
+        if (count := sum(len(group["params"]) for _, group in self._optimizers.groups())) != self._parameter_count:
+            if outside := self.outside():
+                return f"giving the optimizer a parameter from outside the model ({next(iter(outside))})"
+            self._parameter_count = count
+        return ""
+
+    def _keep_own_slots(self) -> None:
+        """What the optimizers step, and the rest of the module that this is in, unless that is the whole model."""
+        stepped = {id(parameter) for _, parameter in self._optimizers.places()}
+        own = {slot for slot in self.slots if id(slot.optimized) in stepped}
+        if module := common_module([slot.names[0] for slot in own]):
+            beside = {slot for slot in self.slots if slot.names[0].startswith(f"{module}.")}
+            own |= {slot for slot in beside if id(slot.optimized) not in self.scope.takes_turns}
+        self.slots = [slot for slot in self.slots if slot in own]
+        for part in self.parts:
+            part.slots = [slot for slot in part.slots if slot in own]
+        self.parts = [part for part in self.parts if part.slots]
 
     def _has_gradients(self) -> bool:
         return any(slot.gradient(1.0) for slot in self.slots if slot.parameter.requires_grad)

@@ -275,6 +275,10 @@ class Fsdp1(Part):
     def synced(self) -> bool:
         return all(unit.local_sum() is None and not unit.doubtful_hook() for unit in self._units)
 
+    @property
+    def passed_hook(self) -> bool:  # type: ignore[override]
+        return all(unit.local_sum() is None for unit in self._units)
+
     def unreduced_cause(self) -> str:
         return next(filter(None, (unit.doubtful_hook() for unit in self._units)), "")
 

@@ -78,6 +78,12 @@ class Fsdp2Slot(DTensorSlot):
     def answers_to(self, tensor: torch.Tensor) -> bool:
         return any(tensor is one.unsharded for one in self.with_twins) or super().answers_to(tensor)
 
+    def is_replaced_by(self, shown: torch.Tensor) -> bool:
+        """FSDP takes over another shard of the same shape, as a load with `assign=True` leaves."""
+        if any(shown is one.optimized or shown is one.unsharded for one in self.with_twins):
+            return False
+        return not dtensor.is_dtensor(shown) or shown.shape != self.optimized.shape
+
     def layout(self, tensor: Any) -> dtensor.Layout:
         return dtensor.layout(tensor, self.spans, self._shard_dim)
 

@@ -43,6 +43,17 @@ class Optimizers:
         """The parameter groups of all leaves, in the order in which statistics number them."""
         return [(leaf, group) for leaf in self.leaves for group in leaf.param_groups]
 
+    def places(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each parameter, with a name for its place: its group, and its position in that."""
+        for number, (_, group) in enumerate(self.groups()):
+            yield from ((f"group{number}.{at}", parameter) for at, parameter in enumerate(group["params"]))
+
+    def may_reduce(self) -> bool:
+        """Torch's own optimizers step on the gradient as they find it. Other code may communicate."""
+        hooks = (hook for leaf in self.leaves for hook in internals.Optimizer.pre_hooks(leaf).values())
+        homes = [getattr(code, "__module__", None) or "" for code in (*map(type, self), *hooks)]
+        return not all(home.startswith(("torch.", "gradtap.engines.")) for home in homes)
+
     def _open(self, optimizer: Any) -> list[Optimizer]:
         if id(optimizer) not in self._members:
             # The entry is made early, since an inner optimizer may point back to its wrapper.

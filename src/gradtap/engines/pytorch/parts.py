@@ -8,15 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from gradtap import internals
 from gradtap.engines.pytorch import dtensor, meshes
-from gradtap.engines.pytorch.ddp import FLATTENED_DTENSOR, Ddp, Replicate
+from gradtap.engines.pytorch.ddp import FLATTENED_DTENSOR, Ddp, NoWrapper, Replicate
 from gradtap.engines.pytorch.fsdp1 import Fsdp1
 from gradtap.engines.pytorch.fsdp2 import Fsdp2
 from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
+from gradtap.engines.wrappers import is_wrapper
 from gradtap.errors import BadValueError
 from gradtap.layout.axes import joint_size
 from gradtap.layout.names import Found, derives_from, find_parameters
@@ -48,13 +50,16 @@ class Unwrapped(Part):
                 raise self._widest.left_out(engine, slot)
 
 
-def take_apart(model: nn.Module, engine: Named) -> tuple[list[Part], list[TorchSlot]]:
+def take_apart(model: nn.Module, engine: Named, group: dist.ProcessGroup | None) -> tuple[list[Part], list[TorchSlot]]:
     """The model's parts, and the slots of them all in the order of `named_parameters()`."""
     wrappers = _wrappers(model, engine)
     found = find_parameters(model, functools.partial(_real_parameters, wrappers))
     spans = meshes.largest_meshes(item.parameter for item in found)
     rest = Unwrapped(wrappers)
     rest.name = "" if wrappers else "PyTorch tensor parallelism" if spans else "PyTorch"
+    if group and group.size() > 1 and (loose := _outside_wrappers(model, found, wrappers, spans, group)):
+        wrappers.append(NoWrapper(group, loose, engine))
+        rest.name = ""
     parts, slots = [*wrappers, rest], []
     for item in found:
         part = next((wrapper for wrapper in wrappers if wrapper.manages(item.parameter)), rest)
@@ -63,6 +68,20 @@ def take_apart(model: nn.Module, engine: Named) -> tuple[list[Part], list[TorchS
         slots.append(slot := part.slot_for(item, spans))
         part.slots.append(slot)
     return parts, slots
+
+
+def _outside_wrappers(
+    model: nn.Module, found: Sequence[Found], wrappers: Sequence[Part], spans: Sequence[Any], group: dist.ProcessGroup
+) -> list[torch.Tensor]:
+    """They are data-parallel replicas, unless the ranks are arranged in some other way too."""
+    if not wrappers:
+        return [] if spans else [item.parameter for item in found]
+    if max(joint_size(wrapper.data_axes) for wrapper in wrappers) != group.size():
+        return []
+    inside = {inner for module in model.modules() if is_wrapper(module) for inner in module.modules()}
+    loose = [item.parameter for item in found if inside.isdisjoint(site.module for site in item.sites)]
+    loose = [parameter for parameter in loose if not dtensor.is_dtensor(parameter)]
+    return loose if any(parameter.requires_grad for parameter in loose) else []
 
 
 def _wrappers(model: nn.Module, engine: Named) -> list[Part]:

@@ -137,6 +137,11 @@ class Part:
     data_axes: Sequence[Axis] = ()
     """The ranks over which the wrapper reduces. Where that differs by parameter, the most."""
 
+    passed_hook = False
+    """Whether the last backward went through the wrapper's reduction, be that a communication hook."""
+    method = ""
+    """See `Unreduced`."""
+
     def __init__(self) -> None:
         self.slots: list[TorchSlot] = []
 

@@ -97,8 +97,7 @@ def _mark(owner: Any, name: str, event: str) -> None:
 
     def afterwards(*args: object, **kwargs: object) -> object:
         result = original(*args, **kwargs)
-        if event != "backward_ended" or _worker.cache_info().currsize:  # without an optimizer, gradtap is not needed
-            _tell(event, result, *args, **kwargs)
+        _tell(event, result, *args, **kwargs)
         return result
 
     marked: Any = afterwards if event in _AFTERWARDS else before_method if isinstance(owner, type) else before_function

@@ -1,0 +1,285 @@
+"""`check` and `run --watch` on loops that people write by hand: several models, no wrapper, no optimizer."""
+
+import json
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from gallery.common import adamw
+from gradtap import cli
+from tests.cli.forked import checked, kinds
+from tests.cli.test_run import logged_norms, run_on_ranks, start_as_worker
+
+STEPS = 30
+
+
+class Actor(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+
+
+class Critic(Actor):
+    pass
+
+
+def inputs(step):
+    """This rank's share of a batch."""
+    batch = torch.randn(12, 8, generator=torch.Generator().manual_seed(step))
+    return batch.chunk(dist.get_world_size())[dist.get_rank()] if dist.is_initialized() else batch
+
+
+def average(tensors):
+    for tensor in tensors:
+        dist.all_reduce(tensor.detach().div_(dist.get_world_size()))
+
+
+def stepped(optimizer, norms):
+    gradients = [p.grad.flatten() for group in optimizer.param_groups for p in group["params"]]
+    norms.append(float(torch.cat(gradients).norm()))
+    optimizer.step()
+
+
+def head_and_temperature(around=False, averaged=True):
+    body, head, scale = DistributedDataParallel(Actor()), DistributedDataParallel(Critic()), nn.Parameter(torch.ones(1))
+    optimizer, norms = adamw([*body.parameters(), *head.parameters(), scale]), []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        (scale * (head.module if around else head)(body(inputs(step)))).square().mean().backward()
+        average([scale.grad] * averaged)
+        stepped(optimizer, norms)
+    return {"": norms}
+
+
+def actor_and_critic(every=1, forgets=False, mean=True, offset=0):
+    actor, critic, log_alpha = Actor(), Critic(), torch.zeros(1, requires_grad=True)
+    optimizers = {
+        "actor": adamw(actor.parameters()),
+        "critic": adamw(critic.parameters()),
+        "tensor": adamw([log_alpha]),
+    }
+    norms = {name: [] for name in optimizers}
+    for step in range(STEPS):
+        losses = {
+            "actor": lambda x: critic(actor(x)).square().mean(),
+            "critic": lambda x: (critic(x) - 1).square().mean() * (1 if mean else len(x)),
+            "tensor": lambda x: (log_alpha.exp() * x.square()).mean(),
+        }
+        for name, optimizer in optimizers.items():
+            if name != "critic" or step % every == offset:
+                optimizer.zero_grad()
+                losses[name](inputs(step)).backward()
+                if not (forgets and name == "critic"):
+                    average(parameter.grad for parameter in optimizer.param_groups[0]["params"])
+                stepped(optimizer, norms[name])
+    return norms
+
+
+class Gan(lightning.LightningModule):
+    def __init__(self, generator_first, clears, toggles):
+        super().__init__()
+        self.automatic_optimization, self.generator_first, self.clears = False, generator_first, clears
+        self.toggles = toggles
+        self.generator, self.discriminator, self.norms = Actor(), Critic(), {"generator": [], "discriminator": []}
+
+    def training_step(self, real):
+        losses = [
+            lambda: (self.discriminator(self.generator(real)) - 1).square().mean(),
+            lambda: self.discriminator(self.generator(real).detach()).square().mean(),
+        ]
+        turns = list(zip(self.norms, self.optimizers(), losses, strict=True))
+        for name, optimizer, loss in turns if self.generator_first else reversed(turns):
+            if self.clears or name == "generator":
+                optimizer.zero_grad()
+            if self.toggles:
+                self.toggle_optimizer(optimizer)
+            self.manual_backward(loss())
+            stepped(optimizer, self.norms[name])
+            if self.toggles:
+                self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return [adamw(self.generator.parameters()), adamw(self.discriminator.parameters())]
+
+
+def gan(generator_first=False, clears=True, toggles=False):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    module, batches = Gan(generator_first, clears, toggles), [inputs(step) for step in range(8)]
+    ranks = {"strategy": "ddp_find_unused_parameters_true", "devices": 2} if dist.is_initialized() else {}
+    lightning.Trainer(max_epochs=1, accelerator="cpu", **ranks, **quiet).fit(module, iter(batches))
+    return module.norms
+
+
+def by_hand(alias=False, updates=True):
+    """The teacher gets a gradient too, which nothing uses."""
+    model, teacher, norms = Actor(), Critic().requires_grad_(alias), []
+    for step in range(STEPS if updates else 200):
+        model.zero_grad()
+        for part in inputs(step).chunk(2):
+            (model(part) - teacher(part)).square().mean().backward()
+        norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), 0.1)))
+        for parameter in model.parameters() if updates else ():
+            if alias:
+                parameter.data.add_(parameter.grad, alpha=-0.1)
+            else:
+                with torch.no_grad():
+                    parameter -= 0.1 * parameter.grad
+    return {"": norms}
+
+
+def in_backward():
+    model, squares, norms = Actor(), [], []
+    optimizers = {parameter: adamw([parameter]) for parameter in model.parameters()}
+
+    def step_and_free(parameter):
+        squares.append(float(parameter.grad.square().sum()))
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(step_and_free)
+    for step in range(STEPS):
+        model(inputs(step)).square().mean().backward()
+        assert all(parameter.grad is None for parameter in optimizers)
+        norms.append(sum(squares[-4:]) ** 0.5)
+    return {"": norms}
+
+
+def adversarial(set_to_none=True, attacks=True):
+    model = Actor()
+    optimizer = adamw(model.parameters())
+    for step in range(STEPS):
+        shift = torch.zeros(12, 8, requires_grad=attacks)
+        model(inputs(STEPS + step) + shift).square().mean().backward()
+        optimizer.zero_grad(set_to_none)
+        model(inputs(step) + (0.1 * shift.grad.sign() if attacks else 0)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+
+
+def local_sgd(hook=False):
+    model = DistributedDataParallel(Actor()) if hook else Actor()
+    if hook:
+        model.register_comm_hook(
+            PostLocalSGDState(None, None, 1, post_local_gradient_allreduce=False), post_localSGD_hook
+        )
+    optimizer = adamw(model.parameters())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        model(inputs(step)).square().mean().backward()
+        optimizer.step()
+        average(model.parameters() if step % 6 == 5 else ())
+
+
+def own_counts(clips):
+    model = fully_shard(Actor())
+    optimizer = adamw(model.parameters())
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        model(inputs(step)).square().sum().backward()
+        for parameter in model.parameters():
+            parameter.grad.div_(37 + 4 * dist.get_rank())
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "options", "parameters", "notes"),
+    [
+        (head_and_temperature, 2, {}, 9, []),
+        (actor_and_critic, 2, {"every": 5, "offset": 4}, 9, []),
+        (gan, 0, {}, 8, []),
+        (gan, 0, {"generator_first": True}, 8, []),
+        (gan, 2, {"generator_first": True, "toggles": True}, 8, []),
+        (by_hand, 0, {}, 4, []),
+        (in_backward, 0, {}, 4, []),
+        (adversarial, 0, {}, 4, ["batches"]),
+        (adversarial, 0, {"set_to_none": False}, 4, ["batches"]),
+        (local_sgd, 2, {}, 4, ["replicas"]),
+        (local_sgd, 2, {"hook": True}, 4, ["replicas"]),
+    ],
+)
+def test_a_sound_loop_is_covered_whole(script, ranks, options, parameters, notes):
+    trial = (result := checked(lambda: script(**options), ranks)).trial
+    assert kinds(result) == [] and [note.kind for note in trial.notes] == notes, result
+    assert trial.steps >= 3 and trial.parameters == parameters, result
+    assert "each step gets the sum of what its backwards computed" in trial.passed, result
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "options", "kind", "says"),
+    [
+        (head_and_temperature, 2, {"around": True}, "replicas", "critic.0.weight"),
+        (head_and_temperature, 2, {"averaged": False}, "replicas", "in optimizer.group0.8."),
+        (actor_and_critic, 2, {"forgets": True}, "replicas", "in the training of critic"),
+        (gan, 0, {"clears": False}, "leftover", "in the training of discriminator"),
+        (adversarial, 0, {"attacks": False}, "batches", "only the last 1 of 2 counts"),
+        (own_counts, 2, {"clips": False}, "factor", "rank 0 divided its part by 37, and rank 1 by 41"),
+        (own_counts, 2, {"clips": True}, "factor", "rank 0 divided its part by 37, and rank 1 by 41"),
+    ],
+)
+def test_a_fault_is_found_wherever_it_is(script, ranks, options, kind, says):
+    result = checked(lambda: script(**options), ranks)
+    assert kinds(result) == [kind] and says in result.findings[0].message, result
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "options", "reason"),
+    [
+        (actor_and_critic, 1, {"every": 99, "offset": 98}, "2.bias of critic: their optimizer took no step"),
+        (by_hand, 0, {"updates": False}, "there is no step to follow"),
+        (in_backward, 2, {}, "step inside backward"),
+    ],
+)
+def test_what_was_not_audited_gets_no_ok(script, ranks, options, reason):
+    result = checked(lambda: script(**options), ranks)
+    assert result.findings == [] and reason in result.error, result
+
+
+def test_against_compares_every_model():
+    def script():
+        actor_and_critic(mean=False)
+
+    result = checked(script, 2, against=script)
+    assert kinds(result) == ["factor"] and "in the training of critic" in result.findings[0].message, result
+
+
+@pytest.mark.parametrize(
+    ("script", "ranks", "options", "first"),
+    [
+        (head_and_temperature, 2, {}, 0),
+        (actor_and_critic, 2, {"every": 5}, 0),
+        (gan, 0, {}, 0),
+        (gan, 0, {"generator_first": True}, 1),
+        (gan, 2, {"generator_first": True, "toggles": True}, 0),
+        (by_hand, 0, {}, 0),
+        (in_backward, 0, {}, 0),
+    ],
+)
+def test_each_model_has_a_log_of_what_it_steps_on(script, ranks, options, first, tmp_path, capfd):
+    def body():
+        start_as_worker(tmp_path)
+        return script(**options)
+
+    norms = run_on_ranks(body, ranks)[0]
+    for name, true in norms.items():
+        start = first * (name == "generator")  # Its first step was over before it showed that the two take turns.
+        assert logged_norms(tmp_path / name) == pytest.approx(dict(list(enumerate(true))[start:]), rel=1e-5), name
+    capfd.readouterr()
+    assert cli.main(["report", "--json", str(tmp_path)]) == 0
+    assert {run["path"] for run in json.loads(capfd.readouterr().out)["runs"]} == {str(tmp_path / n) for n in norms}
+
+
+def test_a_loop_with_no_optimizer_logs_only_what_it_updates(tmp_path):
+    def body():
+        start_as_worker(tmp_path)
+        return by_hand(alias=True)[""]
+
+    (true,) = run_on_ranks(body, 0)
+    assert list(logged_norms(tmp_path).values()) == pytest.approx(true[1:], rel=1e-5)
