@@ -132,6 +132,54 @@ def by_hand(alias=False, updates=True):
     return {"": norms}
 
 
+def two_by_hand():
+    models = Actor(), Critic()
+    for step in range(STEPS):
+        (model := models[step % 2]).zero_grad()
+        model(inputs(step)).square().mean().backward()
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+
+
+def one_step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.square().mean().backward()
+    optimizer.step()
+
+
+def shared_parameters():
+    actor, critic = Actor(), Critic()
+    optimizers = [adamw(nn.ModuleList(some).parameters()) for some in ([actor], [critic], [actor, critic])]
+    for step in range(STEPS):
+        one_step(optimizers[step % 3], critic(actor(inputs(step))))
+
+
+def late_temperature():
+    model, log_alpha = Actor(), torch.zeros(1, requires_grad=True)
+    optimizers = adamw(model.parameters()), adamw([log_alpha])
+    for step in range(STEPS):
+        one_step(optimizers[0], model(inputs(step)))
+
+
+def saliency_first():
+    model = Actor()
+    for step in range(140):
+        model(inputs(step)).square().mean().backward()
+    optimizer = adamw(model.parameters())
+    for step in range(STEPS):
+        one_step(optimizer, model(inputs(step)))
+
+
+def attack_with_an_optimizer():
+    model = DistributedDataParallel(Actor())
+    optimizer = adamw(model.parameters())
+    for step in range(STEPS):
+        attack = adamw([shift := inputs(STEPS + step).clone().requires_grad_()])
+        for _ in range(3):
+            one_step(attack, model(inputs(step) + shift))
+        one_step(optimizer, model(inputs(step) + shift.detach()))
+
+
 def in_backward():
     model, squares, norms = Actor(), [], []
     optimizers = {parameter: adamw([parameter]) for parameter in model.parameters()}
@@ -198,6 +246,8 @@ def own_counts(clips):
         (gan, 0, {"generator_first": True}, 8, []),
         (gan, 2, {"generator_first": True, "toggles": True}, 8, []),
         (by_hand, 0, {}, 4, []),
+        (attack_with_an_optimizer, 2, {}, 4, []),
+        (saliency_first, 0, {}, 4, []),
         (in_backward, 0, {}, 4, []),
         (adversarial, 0, {}, 4, ["batches"]),
         (adversarial, 0, {"set_to_none": False}, 4, ["batches"]),
@@ -233,7 +283,10 @@ def test_a_fault_is_found_wherever_it_is(script, ranks, options, kind, says):
     ("script", "ranks", "options", "reason"),
     [
         (actor_and_critic, 1, {"every": 99, "offset": 98}, "2.bias of critic: their optimizer took no step"),
-        (by_hand, 0, {"updates": False}, "there is no step to follow"),
+        (by_hand, 0, {"updates": False}, "never took an optimizer step"),
+        (two_by_hand, 0, {}, "its models cannot be told apart"),
+        (shared_parameters, 0, {}, "take turns on parameters that they share"),
+        (late_temperature, 0, {}, "tensor: their optimizer took no step"),
         (in_backward, 2, {}, "step inside backward"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import gc
 import traceback
 import weakref
 from collections.abc import Iterable, Sequence
@@ -14,17 +14,16 @@ from torch import nn
 from gradtap.api.attach import attached, connect_alone
 from gradtap.engines.events import Event, Phase
 from gradtap.engines.hooks import is_wrapped
-from gradtap.engines.pytorch.ddp import Ddp
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.members import Members, parameter_ids
 from gradtap.engines.pytorch.optimizers import parameters_of
-from gradtap.engines.pytorch.parts import Unwrapped
 from gradtap.engines.wrappers import WRAPPERS
 from gradtap.errors import UnsupportedError
 from gradtap.internals import Checkpoint
 from gradtap.layout.names import common_module, derives_from
 from gradtap.session import finding
 from gradtap.session.session import TIMEOUT, Session, modules_of
+from gradtap.session.turns import FIRST_STEPS, Turns
 from gradtap.step.tap import Tap
 
 # Finding an optimizer's model walks the heap, and some programs make a model for every batch.
@@ -42,9 +41,11 @@ class Loops:
         """Each tap's count of transitions after the last backward, to tell whether the next reaches it."""
         self._has_stepped: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Under an audit, for each optimizer that has lived through a backward: whether it has stepped since."""
-        self._turns: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """Optimizers of one model that step on different backwards have different numbers here."""
-        self._searches, self._turn_numbers = 0, itertools.count(1)
+        self._turns, self._searches = Turns(), 0
+        self._bare: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Optimizers of tensors that backward reaches and no module holds. One batch's attack has such a one too."""
+        self._outlived: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The optimizers that have lived through a step of a model."""
 
     def forward_begins(self, module: nn.Module) -> None:
         """An audit has to see the first backward, and under FSDP that takes hooks on its forward."""
@@ -103,38 +104,32 @@ class Loops:
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
             if self._awaits_attaching(self._session.optimizers.get(key)):
-                _missed_backward(self._attach(key, scaler, may_be_bare=True))
+                _missed_backward(self._attach(key, scaler, after_backward=True))
         for tap in filter(_is_plain_loop, self._session.bound()):
             self._split(tap, scaler)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})
 
     def _awaits_attaching(self, optimizer: Any) -> bool:
-        return optimizer is not None and optimizer not in self._session.seen and finding.has_gradient(optimizer)
+        is_open = optimizer is not None and optimizer not in self._session.seen and optimizer not in self._bare
+        return is_open and finding.has_gradient(optimizer)
 
     def _optimizers_of(self, modules: Iterable[nn.Module]) -> list[Any]:
         return finding.optimizers_of(modules, list(self._session.optimizers.values()))
 
     def _split(self, tap: Tap, scaler: Any) -> None:
         """Optimizers that turn out to take turns each get an attachment of their own."""
-        engine = tap.engine
-        if not isinstance(engine, TorchEngine) or len(engine.optimizers) < 2 or tap in attached():
+        if not isinstance(engine := tap.engine, TorchEngine) or len(engine.optimizers) < 2 or tap in attached():
             return
-        stepped = engine.stepping.stepped_alone
-        is_first = not tap.lifecycle.clock.steps and tap.lifecycle.backwards == 1
-        # Under FSDP a rank may well hold nothing of one optimizer's gradient.
-        if not (stepped or is_first) or not all(isinstance(part, Ddp | Unwrapped) for part in engine.parts):
-            return
-        first = [one for one in engine.optimizers if (one in stepped if stepped else finding.has_gradient(one))]
-        others = [one for one in engine.optimizers if one not in first]
-        if not first or not others or finding.trained_by(first) & finding.trained_by(others):
-            return
-        self._session.monitoring.give_up(tap)
-        for optimizers in first, others:
-            self._turns.update(dict.fromkeys(optimizers, next(self._turn_numbers)))
-        for optimizers in first, others:
-            new = self._attach(id(optimizers[0]), scaler)
-            if (optimizers is first) != bool(stepped):
-                _missed_backward(new)
+        if sides := self._turns.split(tap):
+            self._session.monitoring.give_up(tap)
+            attachments = [self._attach(id(side[0]), scaler) for side in sides]
+            _missed_backward(attachments[bool(engine.stepping.stepped_alone)])
+        elif self._turns.overlap(tap):
+            self._session.monitoring.give_up(tap, FIRST_STEPS)
+            raise UnsupportedError(
+                "these optimizers take turns on parameters that they share, or under FSDP, so their steps cannot be "
+                "told apart. Call gradtap.attach(module, optimizer) in the script, for each of them."
+            )
 
     def scaler_steps(self, scaler: Any, optimizer: Any, *_: object, **__: object) -> None:
         """The optimizer itself would not hear of first steps that overflow."""
@@ -148,6 +143,11 @@ class Loops:
         if self._has_stepped.get(optimizer) is False:
             self._has_stepped[optimizer] = True
             self._look_for_unstepped(optimizer)
+        self._session.stepped.add(optimizer)
+        if optimizer not in self._bare:
+            self._outlived.update(self._session.optimizers.values())
+        elif optimizer not in self._outlived:
+            return
         if optimizer not in self._session.seen and not _is_creating_state():
             self._session.optimizers[id(optimizer)] = optimizer
             self._attach(id(optimizer), scaler)
@@ -159,7 +159,7 @@ class Loops:
             self._session.seen.add(optimizer)
             (self._session.trial.found if self._session.trial else self._session.monitoring.tell_of)(found)
 
-    def _attach(self, key: int, scaler: Any, *, may_be_bare: bool = False) -> Tap | None:
+    def _attach(self, key: int, scaler: Any, *, after_backward: bool = False) -> Tap | None:
         """Attach to an optimizer's model and all that step with it, unless a trainer or an engine has it."""
         if (optimizer := self._session.optimizers.get(key)) is None:
             return None
@@ -173,19 +173,25 @@ class Loops:
             return None
         model = self._model_of(optimizer)
         modules = list(model.values()) if isinstance(model, dict) else [model]
-        if not modules and not may_be_bare:
+        if not modules and after_backward:
+            self._bare.add(optimizer)
+            if self._session.bound() or any(one not in self._bare for one in self._session.optimizers.values()):
+                self._session.seen.discard(optimizer)  # It is attached at a step, once it has shown that it lasts.
+                return None
+        if not modules and optimizer not in self._bare:
             raise UnsupportedError(
                 f"no module holds the parameters of this {type(optimizer).__name__}, and no backward reaches them. "
                 "Master weights that a script keeps by itself cannot be followed."
             )
+        if self._detach_from(optimizer):
+            gc.collect()  # An optimizer that the script has discarded was kept by its attachment.
         found = [optimizer, *self._optimizers_of(modules)]
         optimizers = [one for one in self._session.optimizers.values() if one in found]
-        turn = self._turns.get(optimizer)
-        own = [one for one in optimizers if self._turns.get(one) == turn]
+        own = self._turns.with_(optimizer, optimizers)
         others = frozenset(id(p) for one in optimizers if one not in own for p in parameters_of(one))
-        for tap in filter(_is_plain_loop, self._session.bound()):
-            if not finding.trained_by(own).isdisjoint(id(slot.parameter) for slot in tap.engine.slots):
-                tap.detach()  # The model has a further optimizer now, or another one.
+        own += [one for one in self._sharing(own) if one not in own]
+        for one in own:
+            self._detach_from(one)
         self._session.seen.update(own)
         connect_alone(tap := Tap(TIMEOUT), model, finding.outermost(own), others - finding.trained_by(own))
         if isinstance(tap.engine, TorchEngine):  # A scaler that this model's loss does not go through is another's.
@@ -193,8 +199,22 @@ class Loops:
         self._session.take_on(tap, confirmed=False, name=self._name_of(tap, modules))
         return tap
 
+    def _sharing(self, optimizers: Sequence[Any]) -> list[Any]:
+        trained = finding.trained_by(optimizers)
+        return [one for one in self._session.optimizers.values() if trained & finding.trained_by([one])]
+
+    def _detach_from(self, optimizer: Any) -> bool:
+        """The model has a further optimizer now, or another one."""
+        trained, loops = finding.trained_by([optimizer]), filter(_is_plain_loop, self._session.bound())
+        taps = [tap for tap in loops if not trained.isdisjoint(id(slot.parameter) for slot in tap.engine.slots)]
+        for tap in taps:
+            tap.detach()
+        return bool(taps)
+
     def _model_of(self, optimizer: Any) -> nn.Module | dict[str, nn.Module]:
         """A model that has been seen before is not searched for, however many optimizers it gets."""
+        if optimizer in self._bare or not any(isinstance(p, nn.Parameter) for p in parameters_of(optimizer)):
+            return {}
         wanted = set(map(id, parameters_of(optimizer)))
         known = [model for model in self._session.monitoring.models if not isinstance(model, Members)]
         if (whole := next((model for model in known if wanted <= parameter_ids(model)), None)) is not None:

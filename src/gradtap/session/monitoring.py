@@ -103,16 +103,16 @@ class Monitoring:
         finally:
             hooks.update(theirs)
 
-    def give_up(self, tap: Tap) -> None:
+    def give_up(self, tap: Tap, most_steps: int = 1) -> None:
         """For a tap that was attached too early: before the model was wrapped, or its optimizers took turns."""
         known, turn, is_first = self.models.get(tap.engine.model, {}), _turn_of(tap), tap.binding.ranks.rank == 0
         tap.detach()
-        if (model := known.get(turn)) and model.steps_seen <= 1:
+        if (model := known.get(turn)) and model.steps_seen <= most_steps:
             del known[turn], self._names[model.number]
             if self._trial:
                 self._trial.forget(model.number)
             if self._orders.watch and model.steps_seen and model.is_log_new and is_first:
-                # Its one step is of all the parameters, where only some were stepped.
+                # Its steps are of all the parameters, where only some were stepped.
                 (model.folder(self._orders.watch) / FILE_NAME).unlink(missing_ok=True)
 
     def tell_of(self, finding: Finding) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from gradtap.engines.pytorch.members import parameter_ids
+from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.engines.wrappers import live_modules
 from gradtap.launch.client import Command
 from gradtap.launch.orders import Orders
@@ -36,6 +37,7 @@ class Session:
         self.monitoring = Monitoring(self.orders, self.notes, self.calls, self.presence, self.trial)
         self.seen: weakref.WeakSet[object] = weakref.WeakSet()
         """The trainers, engines and optimizers that have been dealt with, for better or worse."""
+        self.stepped: weakref.WeakSet[object] = weakref.WeakSet()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """By id, in the order in which they were made."""
         self._taps: weakref.WeakSet[Tap] = weakref.WeakSet()
@@ -50,17 +52,20 @@ class Session:
         return [tap for tap in self._taps if tap.is_bound]
 
     def never_stepped(self) -> list[str]:
-        """The parameters, in some module, of optimizers that have neither stepped nor seen a forward so far."""
+        """The parameters of optimizers that have neither stepped nor seen a forward so far."""
         covered = {key for tap in self.bound() for module in modules_of(tap) for key in parameter_ids(module)}
 
-        def waiting() -> set[int]:
-            return finding.trained_by(one for one in self.optimizers.values() if one not in self.seen) - covered
+        def waiting() -> dict[int, Any]:
+            idle = (one for one in self.optimizers.values() if one not in self.seen and one not in self.stepped)
+            return {id(p): p for one in idle for p in parameters_of(one) if p.requires_grad and id(p) not in covered}
 
         if not waiting():
             return []
         modules, wanted = live_modules(), waiting()  # That has collected the optimizers which were discarded.
         found = ([item.names[0] for item in find_parameters(one) if id(item.parameter) in wanted] for one in modules)
-        return max(found, key=len, default=[])
+        # A Parameter that no module holds has most likely been replaced, as sharding does.
+        bare = [finding.name_of(tensor) for tensor in wanted.values() if not isinstance(tensor, nn.Parameter)]
+        return max(found, key=len, default=[]) + bare
 
     def take_on(self, tap: Tap, *, confirmed: bool = True, name: str = "") -> None:
         """`confirmed` is False for a tap that `connect_alone` has bound. `name` is for one of several models."""

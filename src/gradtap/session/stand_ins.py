@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,9 +20,13 @@ from gradtap.internals import Overrides
 from gradtap.layout.names import derives_from
 from gradtap.record.measurement import UNREDUCED_BYTES
 from gradtap.session.session import Session
+from gradtap.session.turns import FIRST_STEPS
 
 _MOST_BACKWARDS = 128
 """After so many with no update, there is nothing to follow."""
+
+_SEARCHES = (1, 2, 3, 8, 32)
+"""The backwards after which the heap is walked, for parameters that have a gradient."""
 
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 
@@ -34,11 +39,11 @@ class StandIn(torch.optim.Optimizer):
         """Its hooks are all that it is for."""
 
 
-def _retire(session: Session, optimizer: Any) -> None:
+def _retire(session: Session, optimizer: Any, most_steps: int = 1) -> None:
     for tap in session.bound():
         if optimizer in tap.engine.optimizers:
             session.seen.difference_update(tap.engine.optimizers)
-            session.monitoring.give_up(tap)
+            session.monitoring.give_up(tap, most_steps)
     session.seen.add(optimizer)
     session.optimizers.pop(id(optimizer), None)
 
@@ -52,6 +57,8 @@ class StepsInBackward:
         self._parameters: dict[torch.Tensor, None] = {}
         self._stand_in: StandIn | None = None
         self._is_refused = False
+        self._of_this_model: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The optimizers that existed when the stand-in was made. A later one belongs to the next model of a sweep."""
 
     def optimizer_steps(self, optimizer: Any) -> None:
         if id(optimizer) in self._session.optimizers:
@@ -64,9 +71,11 @@ class StepsInBackward:
         """Those of a single parameter are taken to be of a kind, also if this backward does not reach them."""
         session = self._session
         alike = [one for one in session.optimizers.values() if one is optimizer or len([*parameters_of(one)]) == 1]
+        if optimizer not in self._of_this_model:
+            self._parameters, self._of_this_model = {}, weakref.WeakSet(session.optimizers.values())
         for one in filter(None, [*alike, self._stand_in]):
             _retire(session, one)
-            self._parameters |= dict.fromkeys(parameters_of(one))
+        self._parameters |= {parameter: None for one in alike for parameter in parameters_of(one)}
         is_large = not session.trial and sum(parameter.nbytes for parameter in self._parameters) > UNREDUCED_BYTES
         self._stand_in, self._is_refused = None, is_large or ((group := world()) is not None and group.size() > 1)
         if self._is_refused:
@@ -103,16 +112,18 @@ class StepsByHand(TorchFunctionMode):
         self._stand_in: StandIn | None = None
         self._weights: dict[int, torch.Tensor] = {}
         """By their addresses, since `p.data` is another object each time."""
+        self._reached: dict[torch.Tensor, None] = {}
+        """The parameters that the first backwards have given a gradient."""
         self._written: dict[torch.Tensor, None] = {}
-        self._backwards = self._steps = 0
+        self._backwards = self._last_update = self._steps = 0
         self._forward_hook: Any = None
 
-    def end(self) -> None:
-        """The script has an optimizer after all."""
-        self._is_over, self._weights = True, {}
+    def end(self, most_steps: int = 1) -> None:
+        """The script has an optimizer after all, or cannot be followed. The log of so few steps is dropped."""
+        self._is_over, self._weights, self._reached, self._written = True, {}, {}, {}
         self._leave()
         if self._stand_in:
-            _retire(self._session, self._stand_in)
+            _retire(self._session, self._stand_in, most_steps)
         self._stand_in = None
 
     def around(self, backward_ended: Callable[[], None]) -> None:
@@ -121,29 +132,40 @@ class StepsByHand(TorchFunctionMode):
             self._choose_parameters()
         backward_ended()
         if self._stand_in and not self._forward_hook:
-            self._weights = {_address(p): p for p in parameters_of(self._stand_in) if p.numel()}
+            self._weights = {_address(p): p for p in self._reached if p.numel()}
             self._forward_hook = nn.modules.module.register_module_forward_pre_hook(lambda *_: self._leave())
             self.__enter__()
 
     def _choose_parameters(self) -> None:
         """At first those with a gradient. The first step shows which of them the script means."""
         written, self._written = self._written, {}
-        self._backwards += not self._steps
+        self._backwards += 1
+        idle = self._backwards - self._last_update - 1
         if self._session.bound() and not self._stand_in:
             self.end()
-        elif self._backwards > _MOST_BACKWARDS or not _is_free(Overrides.current_mode(torch.overrides)()):
+            return
+        if idle >= _MOST_BACKWARDS or not _is_free(Overrides.current_mode(torch.overrides)()):
             self.end()
-            raise UnsupportedError(
-                f"the script has no optimizer, and no update of a module's weights was seen in {self._backwards} "
-                "backwards, so there is no step to follow. Use a torch optimizer, or call gradtap.attach(model)."
+            self._session.notes.say(
+                f"there is no step to follow so far: no optimizer, and no update of a module's weights was seen in "
+                f"{idle} backwards. If a torch optimizer comes later, it is followed."
             )
-        elif not self._stand_in and self._backwards.bit_count() == 1:
+            return
+        if self._backwards in _SEARCHES:
             found = (p for module in live_modules() for p in module.parameters(recurse=False) if p.is_leaf)
-            if reached := dict.fromkeys(p for p in found if p.grad is not None):
-                self._stand_in = StandIn(reached)
-        elif self._stand_in and self._steps == 1 and 0 < len(written) < len(self._weights):
+            self._reached |= dict.fromkeys(p for p in found if p.grad is not None)
+        own = set(parameters_of(self._stand_in))
+        if self._stand_in is None:
+            self._stand_in = StandIn(self._reached) if self._reached else None
+        elif written and set(written) != own and self._steps == 1:
             _retire(self._session, self._stand_in)
             self._stand_in = StandIn(written)
+        elif not own.issuperset(written):
+            self.end(FIRST_STEPS)
+            raise UnsupportedError(
+                "the script has no optimizer, and updates other parameters from one step to the next, so its models "
+                "cannot be told apart. Give each a torch optimizer."
+            )
 
     def _leave(self) -> None:
         if self._forward_hook and Overrides.current_mode(torch.overrides)() is self:
@@ -158,7 +180,7 @@ class StepsByHand(TorchFunctionMode):
                 is_first, weights = not self._written, [self._weights[at] for at in targets if at in self._weights]
                 self._written |= dict.fromkeys(weights)
                 if is_first and weights:
-                    self._steps += 1
+                    self._steps, self._last_update = self._steps + 1, self._backwards
                     self._stand_in.step()
         return func(*args, **(kwargs or {}))
 

@@ -37,7 +37,7 @@ class Stepping:
         self._done: set[Optimizer] = set()
         """The leaves that have had their turn in this step."""
         self.stepped_alone: set[Optimizer] = set()
-        """Those that have once made a step which the others sat out."""
+        """Those that made the last step which the others sat out."""
         self._depth = 0
         """How many calls of a wrapper's or the scaler's `step` are under way. The step cannot end inside them."""
         self._counters: dict[Optimizer, list[Any]] = {}
@@ -65,7 +65,7 @@ class Stepping:
     def close_open_step(self) -> None:
         """A new gradient is coming although some optimizers have not stepped. They have sat this step out."""
         if self._done and self._engine.listener.phase is Phase.STEPPING:
-            self.stepped_alone = self.stepped_alone or set(self._done)
+            self.stepped_alone = set(self._done)
             if inside_backward():
                 self._engine.listener.report(Event.STEP_ABANDONED)
             else:
