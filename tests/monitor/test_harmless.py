@@ -147,9 +147,15 @@ def test_ranks_on_either_side_of_the_size_that_is_copied_agree(tmp_path):
         assert_logged(tmp_path, norms)
 
 
+def average(optimizer, *_):
+    for parameter in optimizer.param_groups[0]["params"]:
+        dist.all_reduce(parameter.grad.div_(2))
+
+
 def test_a_failure_between_collectives_is_raised_and_not_swallowed(tmp_path):
     def body():
         gradtap.watch((loop := on_ddp()).grads, tmp_path)
+        loop.optimizer.register_step_pre_hook(average)
         with (
             out_of_memory(gather.Gather, "buckets", [0, 1]),
             pytest.raises(torch.OutOfMemoryError),
@@ -193,12 +199,19 @@ def test_a_stalled_disk_holds_nothing_up_and_its_gap_is_told_in_place(tmp_path):
 
 
 @on_ranks(2)
-def test_a_large_gradient_that_ddp_did_not_reduce_is_logged_as_the_mean(tmp_path):
+def test_a_large_gradient_that_ddp_did_not_reduce_is_never_logged_as_one_ranks_own(tmp_path):
     measurement.UNREDUCED_BYTES, loop = 0, on_ddp()
-    handle = gradtap.watch(loop.grads, tmp_path, background=True)
+    handle, averaging = (
+        gradtap.watch(loop.grads, tmp_path, background=True),
+        loop.optimizer.register_step_pre_hook(average),
+    )
     (loop.model.module(torch.randn(32, 4)).square().mean() * (1 + 5 * dist.get_rank())).backward()
     mean, own = loop.grads.norm(), norm_of(loop.model)
     loop.optimizer.step()
-    handle.remove()
-    assert not math.isclose(mean, own, rel_tol=0.1)
-    assert dist.get_rank() or read_log(tmp_path).records[0].norm == pytest.approx(mean)
+    averaging.remove()
+    with told() as texts:
+        (loop.model.module(torch.randn(32, 4)).square().mean() * (1 + 5 * dist.get_rank())).backward()
+        loop.optimizer.step()
+        handle.remove()
+    assert not math.isclose(mean, own, rel_tol=0.1) and "each rank steps on its own gradient" in texts[0]
+    assert dist.get_rank() or [record.norm for record in read_log(tmp_path).records] == [pytest.approx(mean)]

@@ -74,7 +74,7 @@ def test_a_log_of_the_first_release_is_drawn(tmp_path, capsys):
     ("arguments", "words"),
     [
         (["nowhere"], "there is no nowhere"),
-        (["good", "."], "there is no gradients.jsonl"),
+        (["good", "empty"], "there is no empty/gradients.jsonl"),
         (["notes.txt"], "not a gradient log"),
         (["good", "-o", "good/gradients.jsonl"], "in the place of a log"),
         (["good", "-o", "notes.txt/report.html"], "cannot write"),
@@ -84,6 +84,7 @@ def test_bad_input_gets_one_line(arguments, words, tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     write_log(tmp_path / "good", [record(0, {"w": 1.0})])
     (tmp_path / "notes.txt").write_text("notes\n")
+    (tmp_path / "empty").mkdir()
     assert main(["report", *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line and not (tmp_path / "report.html").exists()
