@@ -155,7 +155,7 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
             engine = existing.engine
         if scaler is not None and scaler.is_enabled() and not (isinstance(engine, TorchEngine) and engine.takes_scaler):
             raise BadValueError(f"{engine.name} scales the loss itself. Attach without scaler=.")
-        call.require_same((existing is None, _described(engine)))
+        call.require_same((existing is None, described(engine)))
         if existing is None:
             _require_replicas(call, engine)
     if existing is None:
@@ -180,7 +180,7 @@ def confirm(tap: Tap) -> None:
     """The collective part of attaching, for a tap that `connect_alone` has bound."""
     binding = tap.binding
     with Call(Ranks(world(), torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
-        call.require_same(_described(binding.engine))
+        call.require_same(described(binding.engine))
         _require_replicas(call, binding.engine)
     catalog = _exchange_catalog(binding.engine, binding.ranks)
     if binding.engine.heterogeneous:
@@ -218,7 +218,7 @@ def _require_replicas(call: Call, engine: Engine[Any]) -> None:
     call.once_agreed(judge)
 
 
-def _described(engine: Engine[Any]) -> object:
+def described(engine: Engine[Any]) -> object:
     return () if engine.heterogeneous else [(slot.names, slot.placement.shape) for slot in engine.slots]
 
 

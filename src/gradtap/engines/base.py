@@ -87,6 +87,10 @@ class Engine(ABC, Generic[S]):
         self.hooks = Hooks()
         self.backward: Backward[S] = Backward(self.hooks)
 
+    @property
+    def all_modules(self) -> Sequence[nn.Module]:
+        return self.modules or [self.model]
+
     # Reading
 
     @abstractmethod
@@ -207,7 +211,7 @@ class Engine(ABC, Generic[S]):
     def install(self, listener: Listener) -> None:
         """Put hooks in place, all through `self.hooks`, and report what the buffers hold already. Extend this."""
         self.listener, self.backward.report = listener, listener.report
-        self.structure = Structure(self.modules or [self.model], self.slots)
+        self.structure = Structure(self.all_modules, self.slots)
 
     def poll(self) -> None:
         """Before the gradient is used: report what has happened without passing a hook."""

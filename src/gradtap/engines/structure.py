@@ -57,8 +57,7 @@ class Structure:
         modules = {module for model in self._models for module in model.modules()}
         for slot in self._slots:
             if (item := by_identity.get(id(slot.parameter))) and (slot.is_steady or _has_left(slot, item)):
-                slot.sites = tuple(item.sites)
-                self._sites.update(item.sites)
+                self._move(slot, item)
             elif slot.is_steady or (slot.sites and modules.isdisjoint(site.module for site in slot.sites)):
                 shown = [slot.parameter, *(site.get() for site in slot.sites)]
                 if any(parameter is not None and parameter.requires_grad for parameter in shown):
@@ -77,8 +76,11 @@ class Structure:
         moved = {id(slot.parameter): slot for slot in steady if any(site.get() is None for site in slot.sites)}
         for item in self._find() if moved else ():
             if slot := moved.get(id(item.parameter)):
-                slot.sites = tuple(item.sites)
-                self._sites.update(item.sites)
+                self._move(slot, item)
+
+    def _move(self, slot: Slot, found: Found) -> None:
+        slot.sites = tuple(found.sites)
+        self._sites.update(found.sites)
 
     def _replaced(self) -> Slot | None:
         """Among the slots whose engine shows other tensors in their place. Only what is new there is looked at."""

@@ -22,7 +22,7 @@ from gradtap.errors import UnsupportedError
 from gradtap.internals import Checkpoint
 from gradtap.layout.names import common_module, derives_from
 from gradtap.session import finding
-from gradtap.session.session import TIMEOUT, Session, modules_of
+from gradtap.session.session import TIMEOUT, Session
 from gradtap.session.turns import FIRST_STEPS, Turns
 from gradtap.step.tap import Tap
 
@@ -44,8 +44,12 @@ class Loops:
         self._turns, self._searches = Turns(), 0
         self._bare: weakref.WeakSet[Any] = weakref.WeakSet()
         """Optimizers of tensors that backward reaches and no module holds. One batch's attack has such a one too."""
-        self._outlived: weakref.WeakSet[Any] = weakref.WeakSet()
-        """The optimizers that have lived through a step of a model."""
+        self._model_steps = 0
+        self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """For each optimizer, how many steps the models had taken when it was made."""
+
+    def optimizer_made(self, optimizer: Any) -> None:
+        self._made_at[optimizer] = self._model_steps
 
     def forward_begins(self, module: nn.Module) -> None:
         """An audit has to see the first backward, and under FSDP that takes hooks on its forward."""
@@ -97,7 +101,9 @@ class Loops:
             if self._transitions.get(tap) == lifecycle.transitions or not lifecycle.is_settled:
                 continue  # This backward was another model's.
             if lifecycle.backwards == 1 and tap.engine.structure.changes():
-                self._session.seen.difference_update([*tap.engine.optimizers, *self._optimizers_of(modules_of(tap))])
+                self._session.seen.difference_update(
+                    [*tap.engine.optimizers, *self._optimizers_of(tap.engine.all_modules)]
+                )
                 tap.detach()  # It is attached again below, as it is now.
             elif scaler:
                 _follow_new_scaler(tap, scaler)
@@ -145,8 +151,8 @@ class Loops:
             self._look_for_unstepped(optimizer)
         self._session.stepped.add(optimizer)
         if optimizer not in self._bare:
-            self._outlived.update(self._session.optimizers.values())
-        elif optimizer not in self._outlived:
+            self._model_steps += 1
+        elif self._made_at.get(optimizer) == self._model_steps:
             return
         if optimizer not in self._session.seen and not _is_creating_state():
             self._session.optimizers[id(optimizer)] = optimizer
@@ -257,7 +263,7 @@ def _is_part_of(tap: Tap, optimizer: Any) -> bool:
     """Whether the optimizer is stepped by the trainer or the engine that the tap follows."""
     if _is_plain_loop(tap):
         return False
-    return tap.lifecycle.phase is Phase.STEPPING or bool(finding.optimizers_of(modules_of(tap), [optimizer]))
+    return tap.lifecycle.phase is Phase.STEPPING or bool(finding.optimizers_of(tap.engine.all_modules, [optimizer]))
 
 
 def _is_creating_state() -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch import nn
 
-from gradtap.api.attach import confirm
+from gradtap.api.attach import confirm, described
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
 from gradtap.engines.pytorch.engine import TorchEngine
@@ -89,7 +89,7 @@ class Monitoring:
             if confirmed:
                 self._announce(tap, model)
             else:
-                lacking = self._presence.mark_model(_described(tap)) if _has_no_wrapper(tap) else lambda _: ""
+                lacking = self._presence.mark_model(described(tap.engine)) if _has_no_wrapper(tap) else lambda _: ""
                 handle: Handle = Handle((hooks, lambda: self._confirm(tap, model, handle, lacking)))
             Handle((tap.callbacks.released, lambda: model.count(tap)))
             if orders.save:
@@ -167,7 +167,3 @@ def _turn_of(tap: Tap) -> frozenset[int]:
 
 def _has_no_wrapper(tap: Tap) -> bool:
     return len(tap.engine.unwrapped()) == len(tap.catalog.trainable)
-
-
-def _described(tap: Tap) -> object:
-    return [(entry.name, entry.shape) for entry in tap.catalog.entries]

@@ -100,7 +100,5 @@ class Recording:
         return sum(digests, samples.nothing()), torch.tensor([float(bool(digests))], device="cpu")
 
     def _mixes(self) -> bool:
-        modules = (
-            module for chunk in self._tap.engine.modules or [self._tap.engine.model] for module in chunk.modules()
-        )
+        modules = (module for chunk in self._tap.engine.all_modules for module in chunk.modules())
         return any(isinstance(one, BatchNorm.base(nn.modules.batchnorm)) and one.training for one in modules)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -23,10 +22,6 @@ from gradtap.session.trial import Trial
 from gradtap.step.tap import Tap
 
 TIMEOUT = 120.0
-
-
-def modules_of(tap: Tap) -> Sequence[nn.Module]:
-    return tap.engine.modules or [tap.engine.model]
 
 
 class Session:
@@ -53,7 +48,7 @@ class Session:
 
     def never_stepped(self) -> list[str]:
         """The parameters of optimizers that have neither stepped nor seen a forward so far."""
-        covered = {key for tap in self.bound() for module in modules_of(tap) for key in parameter_ids(module)}
+        covered = {key for tap in self.bound() for module in tap.engine.all_modules for key in parameter_ids(module)}
 
         def waiting() -> dict[int, Any]:
             idle = (one for one in self.optimizers.values() if one not in self.seen and one not in self.stepped)

@@ -51,6 +51,7 @@ class Worker:
     def optimizer_made(self, optimizer: Any, *_: object, **__: object) -> None:
         session = self._session
         session.optimizers[id(optimizer)] = optimizer
+        self._loops.optimizer_made(optimizer)
         if not isinstance(optimizer, StandIn):
             self._by_hand.end()
         if session.orders.attach_early:
