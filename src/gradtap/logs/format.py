@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gradtap.errors import BadValueError
-from gradtap.logs.record import Record
+from gradtap.logs.record import Origin, Record
 from gradtap.ops.histograms import Histogram
 from gradtap.ops.plain import plain
 from gradtap.ops.statistics import UNCOUNTED, Stat
@@ -23,6 +23,7 @@ FORMAT, VERSION = "gradtap.gradients", 1
 _HEADER_START = f'{{"format":"{FORMAT}",'.encode()
 _LONGEST_HEADER = 1 << 16
 NAME_LISTS = ("nonfinite", "zero", "absent")
+ORIGIN_KEYS = ("module", "pass", "rank", "micro_batch", "sample", "weight", "state", "inputs")
 
 _compact = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _quoted = functools.lru_cache(maxsize=1 << 16)(_compact)
@@ -63,6 +64,10 @@ def format_step(
             figures += f',"histogram":{_compact(_sparse(histograms[name]))}'
         rows.append(f'{_quoted(name)}:{{{figures},"zeros":{stat.zeros},"numel":{stat.numel}}}')
     line = f'{{"step":{record.step},"norm":{_number(record.norm)},"time":{time.time():.3f}'
+    if record.loss is not None:
+        line += f',"loss":{_number(record.loss, 8)}'
+    if record.lr:
+        line += f',"lr":[{",".join(_number(rate, 8) for rate in record.lr)}]'
     if record.loss_scale != 1:
         line += f',"loss_scale":{_number(record.loss_scale)}'
     if record.clip != 1:
@@ -81,13 +86,25 @@ def _extras(record: Record) -> str:
         "skipped": record.skipped,
         "noise": record.noise and record.noise.to_json(),
         "largest": record.largest and plain(record.largest._asdict()),
+        "figures": plain(record.figures),
+        "origin": record.origin and _origin(record.origin),
         "findings": [{"kind": one.kind, "message": one.message, "names": one.parameters} for one in record.findings],
     }
     extras = "".join(f',"{key}":{_compact(value)}' for key, value in found.items() if value)
     if record.experts:
         lists = (f"{_quoted(name)}:[{','.join(_number(x, 5) for x in some)}]" for name, some in record.experts.items())
         extras += f',"experts":{{{",".join(lists)}}}'
+    if record.activations:
+        rows = (
+            f'{_quoted(name)}:{{"rms":{_number(rms, 5)},"max":{_number(most, 5)},"grad_rms":{_number(grad_rms, 5)}}}'
+            for name, (rms, most, grad_rms) in record.activations.items()
+        )
+        extras += f',"activations":{{{",".join(rows)}}}'
     return extras
+
+
+def _origin(origin: Origin) -> dict[str, object]:
+    return {key: value for key, value in zip(ORIGIN_KEYS, origin, strict=True) if value not in (None, "")}
 
 
 def _number(value: float, digits: int = 10) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gradtap.logs.record import Largest
+from gradtap.logs.record import Largest, Origin
 from gradtap.text import listed, plural, printable
 
 Kind = Literal["nonfinite", "audit", "spike", "expert", "absent", "zero", "skipped", "overflow"]
@@ -61,6 +61,7 @@ class Incident:
     peak: int | None = None
     """The step at which a spike was highest."""
     source: Source | None = None
+    origin: Origin | None = None
     began_in: int = 0
     """In how many of `names` a NaN began."""
     spread_until: int | None = None
@@ -90,10 +91,12 @@ class Incident:
     def _sentences(self) -> list[str]:
         back = f"{len(self.ended)} of them had one again later." if self.ended else ""
         if self.kind == "spike":
-            return [f"Spike at {self.when}: {self.detail}", self._source_of_spike(), self.where]
+            source = in_words(self.origin) if self.origin else self._source_of_spike()
+            return [f"Spike at {self.when}: {self.detail}", source, self.where]
         if self.kind in ("nonfinite", "overflow"):
             what = "Real NaN or infinity" if self.kind == "nonfinite" else "Routine fp16 overflow"
-            return [f"{what} at {self.when}, {self._extent()}.", self._source_of_nan(), self.detail]
+            source = in_words(self.origin) if self.origin else self._source_of_nan()
+            return [f"{what} at {self.when}, {self._extent()}.", source, self.detail]
         if self.kind == "expert":
             what = f"Dead expert{'s' * (len(self.names) > 1)} at {self.when}"
             advice = "The router seems to send them no tokens: look at its load-balancing loss and its logits."
@@ -155,6 +158,18 @@ class Incident:
         ]
         rest = sum(map(len, list(owners.values())[3:]))
         return "; ".join(parts[:3]) + (f"; and others in {plural(rest, 'more parameter')}" if rest else "")
+
+
+def in_words(origin: Origin) -> str:
+    if origin.weight:
+        what = f"The optimizer's {printable(origin.state)} for " * bool(origin.state) + printable(origin.weight)
+        return f"{what} was not finite before this step."
+    numbers = {"rank": origin.rank, "micro-batch": origin.micro_batch, "sample": origin.sample}
+    places = [f"{noun} {number}" for noun, number in numbers.items() if number is not None]
+    within = f"the {printable(origin.direction)} pass" if origin.direction else ""
+    within += f"{' of ' * bool(within)}{printable(origin.module)}" * bool(origin.module)
+    saved = f" Its inputs are in {printable(origin.inputs)}." * bool(origin.inputs)
+    return f"It began in {', '.join(filter(None, [within, *places])) or 'this step'}.{saved}"
 
 
 def split_expert(name: str) -> tuple[str, int] | None:

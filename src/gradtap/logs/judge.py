@@ -72,7 +72,7 @@ class Judge:
             routine = f"The loss scale was {record.loss_scale:g}; the step is skipped, and a dynamic scale comes down."
             kind: Kind = "nonfinite" if cause else "overflow"
             self._streak = Incident(kind, record.step, record.step, names, cause or routine, began_in=len(names))
-            self._streak.source = _source(record)
+            self._streak.source, self._streak.origin = _source(record), record.origin
             yield self._streak
             return
         streak.last, known = record.step, len(streak.names)
@@ -140,6 +140,7 @@ class Judge:
         source = _source(record)
         if source and (not spike.source or (source.stands_out and not spike.source.stands_out)):
             spike.source = source
+        spike.origin = spike.origin or record.origin
         if is_new:
             yield spike
 

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 from gradtap.errors import BadValueError
 from gradtap.findings.finding import Finding
-from gradtap.logs.format import FILE_NAME, FORMAT, NAME_LISTS, VERSION, parse, read_header
-from gradtap.logs.record import Largest, Record
+from gradtap.logs.format import FILE_NAME, FORMAT, NAME_LISTS, ORIGIN_KEYS, VERSION, parse, read_header
+from gradtap.logs.record import Activation, Largest, Origin, Record
 from gradtap.ops.contributions import NoiseScale
 
 
@@ -107,6 +107,14 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
 
 def _read_extras(line: dict[str, Any], record: Record) -> None:
     record.skipped, rows = str(line.get("skipped", "")), line["stats"].values()
+    record.loss, record.lr = float(line["loss"]) if "loss" in line else None, tuple(map(float, line.get("lr", ())))
+    record.figures = {sys.intern(name): float(value) for name, value in line.get("figures", {}).items()}
+    record.activations = {
+        sys.intern(name): Activation(*(float(row[key]) for key in Activation._fields))
+        for name, row in line.get("activations", {}).items()
+    }
+    if origin := line.get("origin"):
+        record.origin = _origin(origin)
     if noise := line.get("noise"):
         record.noise = NoiseScale(*(float(noise[key]) for key in ("signal", "noise", "scale")))
     if top := line.get("largest"):
@@ -120,3 +128,11 @@ def _read_extras(line: dict[str, Any], record: Record) -> None:
         record.updates = array("f", [float(row.get("update", math.nan)) for row in rows])
     if any("surprise" in row for row in rows):
         record.surprises = array("f", [float(row.get("surprise", math.nan)) for row in rows])
+
+
+def _origin(found: dict[str, Any]) -> Origin:
+    values: list[Any] = [
+        unknown if found.get(key) is None else (int if unknown is None else str)(found[key])
+        for key, unknown in zip(ORIGIN_KEYS, Origin(), strict=True)
+    ]
+    return Origin(*values)

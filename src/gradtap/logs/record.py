@@ -20,6 +20,33 @@ class Largest(NamedTuple):
     """The median norm of the other finite contributions, or NaN if there are none."""
 
 
+class Activation(NamedTuple):
+    """A module's output in one step, over all ranks and micro-batches."""
+
+    rms: float
+    max: float
+    """The largest magnitude."""
+    grad_rms: float
+    """Of the output's gradient, without the loss scale. NaN also where backward did not reach it."""
+
+
+class Origin(NamedTuple):
+    """Where a NaN or a spike began. What is not known is None, or empty."""
+
+    module: str = ""
+    direction: str = ""
+    """The log's `pass`: "forward" or "backward"."""
+    rank: int | None = None
+    micro_batch: int | None = None
+    sample: int | None = None
+    weight: str = ""
+    """The first parameter that was not finite before the step."""
+    state: str = ""
+    """The key of the optimizer's state that was not finite for that parameter, if its weight was."""
+    inputs: str = ""
+    """The name of the file beside the log that holds the micro-batch."""
+
+
 @dataclass(slots=True)
 class Record:
     step: int
@@ -51,3 +78,10 @@ class Record:
     """For each row, the norm of the step's update over that of the weights. NaN where it is not known."""
     surprises: Sequence[float] = ()
     """For each row, the gradient's norm over the norm that Adam's second moment expected. NaN likewise."""
+    loss: float | None = None
+    lr: Sequence[float] = ()
+    """By parameter group."""
+    figures: Mapping[str, float] = field(default_factory=dict)
+    """What the script has passed to the handle's `log`."""
+    activations: Mapping[str, Activation] = field(default_factory=dict)
+    origin: Origin | None = None
