@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Container, Iterable, Sequence
 
 
 def plural(count: int, noun: str) -> str:
@@ -45,3 +46,11 @@ def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = [[(c.ljust if i in left else c.rjust)(widths[i]) for i, c in enumerate(row)] for row in rows]
     return "\n".join("  ".join(row).rstrip() for row in cells)
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    return next(one for one in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))) if one not in taken)
+
+
+def as_file_name(name: str) -> str:
+    return re.sub(r"^\.|[^\w.-]", "_", name)

@@ -1,12 +1,15 @@
 """Every parameter that is stepped is covered: in several modules, in none, and on ranks with no wrapper."""
 
 import copy
+import functools
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import gradtap
@@ -130,11 +133,25 @@ def test_an_optimizer_that_reduces_by_itself_and_one_that_stops():
 
 
 @on_ranks(2)
-def test_a_parameter_that_is_replaced_after_sharding():
-    for zero3 in False, True:
+def test_a_parameter_that_is_replaced_or_resized_after_sharding():
+    def fsdp1(use_orig_params):
+        return functools.partial(
+            FullyShardedDataParallel, use_orig_params=use_orig_params, device_id=torch.device("cpu")
+        )
+
+    def replace(layer):
+        layer.weight = nn.Parameter(torch.ones(5, 4))
+
+    def resize(layer):
+        larger = torch.ones(5, 4)
+        is_dtensor = isinstance(layer.weight, DTensor)
+        layer.weight.data = distribute_tensor(larger, layer.weight.device_mesh, [Shard(0)]) if is_dtensor else larger
+
+    wrappers = fully_shard, functools.partial(deepspeed_engine, stage=3), fsdp1(True)
+    for wrap, change in [*itertools.product(wrappers, (replace, resize)), (fsdp1(False), replace)]:
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
-        grads = gradtap.attach(deepspeed_engine(model, 3) if zero3 else fully_shard(model))
+        grads = gradtap.attach(wrap(model))
         assert grads.weights.norm() > 0
-        model[1].weight = nn.Parameter(torch.ones(5, 4))
+        change(model[1])
         with pytest.raises(gradtap.UnsupportedError, match=r"replacing or resizing '1\.weight'"):
             grads.weights.norm()

@@ -11,22 +11,23 @@ from tests.api.test_torch_loops import loss_of, norm_of, sgd, two_layers
 from tests.harness.ranks import on_ranks
 
 
-def compiled_autograd(backend="eager"):
-    return torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend))
+def compiled_autograd(backend="eager", **options):
+    return torch._dynamo.compiled_autograd._enable(torch.compile(backend=backend, **options))
 
 
 def arrivals(grads):
     return list(grads._view.tap.engine.backward.arrivals.values())
 
 
+@pytest.mark.parametrize("options", [{}, {"fullgraph": True}, {"backend": "aot_eager", "fullgraph": True}], ids=str)
 @on_ranks(0)
-def test_under_compiled_autograd_the_gradient_is_used_at_the_step():
+def test_under_compiled_autograd_the_gradient_is_used_at_the_step(options):
     model, norms = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     grads = gradtap.attach(model, optimizer)
     grads.before_step(lambda grads: norms.append(grads.norm()))
     for _ in range(2):
-        with compiled_autograd():
+        with compiled_autograd(**options):
             model(torch.randn(3, 4)).square().sum().backward()
         with pytest.raises(gradtap.UnsupportedError, match=r"compiled autograd.*before_step"):
             grads.norm()

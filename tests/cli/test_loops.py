@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import gradtap
 from gallery.common import adamw
 from gradtap import cli
 from tests.cli.forked import checked, kinds
@@ -107,11 +108,12 @@ class Gan(lightning.LightningModule):
         return [adamw(self.generator.parameters()), adamw(self.discriminator.parameters())]
 
 
-def gan(generator_first=False, clears=True, toggles=False):
+def gan(generator_first=False, clears=True, toggles=False, prepare=lambda trainer: None):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     module, batches = Gan(generator_first, clears, toggles), [inputs(step) for step in range(8)]
     ranks = {"strategy": "ddp_find_unused_parameters_true", "devices": 2} if dist.is_initialized() else {}
-    lightning.Trainer(max_epochs=1, accelerator="cpu", **ranks, **quiet).fit(module, iter(batches))
+    prepare(trainer := lightning.Trainer(max_epochs=1, accelerator="cpu", **ranks, **quiet))
+    trainer.fit(module, iter(batches))
     return module.norms
 
 
@@ -198,6 +200,40 @@ def in_backward():
     return {"": norms}
 
 
+def two_on_one_backward():
+    encoder, decoder, norms = Actor(), Critic(), []
+    optimizers = adamw(encoder.parameters()), adamw(decoder.parameters())
+    for step in range(8):
+        decoder(encoder(inputs(step))).square().mean().backward()
+        norms.append(float(nn.utils.get_total_norm([p.grad for p in (*encoder.parameters(), *decoder.parameters())])))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return {"": norms}
+
+
+def own_masters(sharded=False, by_shard=False, prepare=lambda model, optimizer: None):
+    model, norms = Actor().bfloat16(), []
+    if sharded:
+        model = FullyShardedDataParallel(model, use_orig_params=True, device_id=torch.device("cpu"))
+    pairs = [(p, p.detach().float().requires_grad_()) for p in model.parameters()]
+    masters = [master for _, master in pairs]
+    prepare(model, optimizer := adamw(masters))
+    for step in range(8):
+        model(inputs(step).bfloat16()).float().square().mean().backward()
+        for p, master in pairs:
+            master.grad, p.grad = None if p.grad is None else p.grad.float(), None
+        square = sum(master.grad.square().sum() for master in masters if master.grad is not None)
+        if sharded and not by_shard:
+            dist.all_reduce(square)
+        norms.append(float(square.sqrt()))
+        nn.utils.clip_grads_with_norm_(masters, 0.0123, square.sqrt())
+        optimizer.step()
+        for p, master in pairs:
+            p.detach().copy_(master.detach())
+    return {"": norms}
+
+
 def adversarial(set_to_none=True, attacks=True):
     model = Actor()
     optimizer = adamw(model.parameters())
@@ -249,6 +285,7 @@ def own_counts(clips):
         (attack_with_an_optimizer, 2, {}, 4, []),
         (saliency_first, 0, {}, 4, []),
         (in_backward, 0, {}, 4, []),
+        (own_masters, 2, {"sharded": True}, 4, []),
         (adversarial, 0, {}, 4, ["batches"]),
         (adversarial, 0, {"set_to_none": False}, 4, ["batches"]),
         (local_sgd, 2, {}, 4, ["replicas"]),
@@ -269,6 +306,7 @@ def test_a_sound_loop_is_covered_whole(script, ranks, options, parameters, notes
         (head_and_temperature, 2, {"averaged": False}, "replicas", "in optimizer.group0.8."),
         (actor_and_critic, 2, {"forgets": True}, "replicas", "in the training of critic"),
         (gan, 0, {"clears": False}, "leftover", "in the training of discriminator"),
+        (own_masters, 2, {"sharded": True, "by_shard": True}, "clipping", "the norm of its own part"),
         (adversarial, 0, {"attacks": False}, "batches", "only the last 1 of 2 counts"),
         (own_counts, 2, {"clips": False}, "factor", "rank 0 divided its part by 37, and rank 1 by 41"),
         (own_counts, 2, {"clips": True}, "factor", "rank 0 divided its part by 37, and rank 1 by 41"),
@@ -307,12 +345,13 @@ def test_against_compares_every_model():
     ("script", "ranks", "options", "first"),
     [
         (head_and_temperature, 2, {}, 0),
-        (actor_and_critic, 2, {"every": 5}, 0),
+        (actor_and_critic, 2, {"every": 5}, 1),
         (gan, 0, {}, 0),
         (gan, 0, {"generator_first": True}, 1),
         (gan, 2, {"generator_first": True, "toggles": True}, 0),
         (by_hand, 0, {}, 0),
         (in_backward, 0, {}, 0),
+        (two_on_one_backward, 0, {}, 0),
     ],
 )
 def test_each_model_has_a_log_of_what_it_steps_on(script, ranks, options, first, tmp_path, capfd):
@@ -322,7 +361,9 @@ def test_each_model_has_a_log_of_what_it_steps_on(script, ranks, options, first,
 
     norms = run_on_ranks(body, ranks)[0]
     for name, true in norms.items():
-        start = first * (name == "generator")  # Its first step was over before it showed that the two take turns.
+        start = first * (
+            name in ("generator", "actor")
+        )  # Its first step was over before it showed that they take turns.
         assert logged_norms(tmp_path / name) == pytest.approx(dict(list(enumerate(true))[start:]), rel=1e-5), name
     capfd.readouterr()
     assert cli.main(["report", "--json", str(tmp_path)]) == 0
@@ -336,3 +377,34 @@ def test_a_loop_with_no_optimizer_logs_only_what_it_updates(tmp_path):
 
     (true,) = run_on_ranks(body, 0)
     assert list(logged_norms(tmp_path).values()) == pytest.approx(true[1:], rel=1e-5)
+
+
+@pytest.mark.parametrize(("ranks", "generator_first"), [(0, False), (0, True), (2, False)])
+def test_a_trainer_that_the_script_attaches_to_has_a_log_for_each_turn(ranks, generator_first, tmp_path):
+    def body():
+        audits, read = [], []
+
+        def prepare(trainer):
+            grads = gradtap.attach(trainer)
+            grads.before_step(lambda grads: read.append(grads.norm()))
+            gradtap.watch(grads, tmp_path)
+            audits.append(gradtap.audit(grads))
+
+        norms = gan(generator_first, toggles=bool(ranks), prepare=prepare)
+        assert audits[0].findings == [] and "the weights move" in audits[0].passed
+        turns = list(norms.values())[:: 1 if generator_first else -1]
+        assert read[2:] == pytest.approx([norm for pair in zip(*turns, strict=True) for norm in pair][2:], rel=1e-5)
+        return norms
+
+    for name, true in run_on_ranks(body, ranks)[0].items():
+        first = int(generator_first and name == "generator")
+        assert logged_norms(tmp_path / name) == pytest.approx(dict(list(enumerate(true))[first:]), rel=1e-5), name
+    assert not (tmp_path / "gradients.jsonl").exists()
+
+
+def test_master_weights_of_the_scripts_own_are_watched_before_their_clipping(tmp_path):
+    def body():
+        return own_masters(True, prepare=lambda *both: gradtap.watch(gradtap.attach(*both), tmp_path))[""]
+
+    true = run_on_ranks(body, 2)[0]
+    assert list(logged_norms(tmp_path).values()) == pytest.approx(true, rel=1e-5)

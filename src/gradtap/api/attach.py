@@ -170,16 +170,18 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
     return existing or tap
 
 
-def connect_alone(tap: Tap, model: Any, optimizer: Any, takes_turns: frozenset[int] = frozenset()) -> None:
+def connect_alone(
+    tap: Tap, model: Any, optimizer: Any, takes_turns: frozenset[int], group: dist.ProcessGroup | None = None
+) -> None:
     """Bind `tap` without communicating, at a moment at which the ranks may be apart. `confirm` must follow."""
-    engine = detect(model, optimizer, Scope(world(), takes_turns))
-    tap.bind(engine, Ranks(world(), engine.device), Catalog(engine.slots))
+    engine = detect(model, optimizer, Scope(group := group or world(), takes_turns))
+    tap.bind(engine, Ranks(group, engine.device), Catalog(engine.slots))
 
 
 def confirm(tap: Tap) -> None:
     """The collective part of attaching, for a tap that `connect_alone` has bound."""
     binding = tap.binding
-    with Call(Ranks(world(), torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
+    with Call(Ranks(binding.ranks.group, torch.device("cpu")), "attach()", "attaching", tap.timeout) as call:
         call.require_same(described(binding.engine))
         _require_replicas(call, binding.engine)
     catalog = _exchange_catalog(binding.engine, binding.ranks)

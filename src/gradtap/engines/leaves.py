@@ -7,10 +7,13 @@ parameter gets it where that very moment matters, or where the first hook cannot
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable
 
 import torch
 from torch.autograd.graph import get_gradient_edge
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from gradtap.catching import raise_interruption
@@ -50,12 +53,14 @@ class HookState:
 class Leaf:
     """A tensor that autograd accumulates into. One small object costs fewer misses of the cache than two closures."""
 
-    __slots__ = ("_hook_state", "has_second_hook", "is_urgent", "name")
+    __slots__ = ("__weakref__", "_hook_state", "_number", "has_second_hook", "is_urgent", "name")
 
     def __init__(self, hook_state: HookState, name: str) -> None:
         self._hook_state, self.name, self.has_second_hook = hook_state, name, False
         self.is_urgent = False
         """Whether its arrival has to be told at once."""
+        self._number = next(_numbers)
+        _by_number[self._number] = self
 
     def add_first_hook(self, tensor: torch.Tensor) -> RemovableHandle:
         return _register(tensor, tensor.register_hook, self.offered)
@@ -66,17 +71,35 @@ class Leaf:
 
     @weak
     def offered(self, gradient: torch.Tensor | None) -> None:
-        if gradient is None or current_task() != self._hook_state.task:
+        if is_dynamo_compiling() and type(gradient) is torch.Tensor:
+            torch.ops.gradtap.hook(_WRITTEN, self._number, gradient, False)
+        elif gradient is None or current_task() != self._hook_state.task:
             self._hook_state.offered(self, gradient)
         elif not self.has_second_hook:
             self._hook_state.reached.append(self)
 
     @weak
-    def accumulated(self, _: torch.Tensor) -> None:
-        if self._hook_state.task is None or self.is_urgent:
+    def accumulated(self, tensor: torch.Tensor) -> None:
+        if is_dynamo_compiling() and type(tensor) is torch.nn.Parameter:
+            torch.ops.gradtap.hook(_WRITTEN, self._number, tensor.detach(), True)
+        elif self._hook_state.task is None or self.is_urgent:
             self._hook_state.accumulated(self)
         else:
             self._hook_state.reached.append(self)
+
+
+def _run_hook(_: torch.Tensor, number: int, tensor: torch.Tensor, is_second: bool) -> None:
+    if leaf := _by_number.get(number):
+        (leaf.accumulated if is_second else leaf.offered)(tensor)
+
+
+# Compiled autograd traces hooks, but not into an operator. It keeps one that claims to write to a tensor.
+_numbers, _by_number = itertools.count(), weakref.WeakValueDictionary[int, Leaf]()
+_WRITTEN = torch.zeros(1, device="cpu")
+_operators = torch.library.Library("gradtap", "FRAGMENT")
+_operators.define("hook(Tensor(a!) written, int number, Tensor tensor, bool is_second) -> ()")
+_operators.impl("hook", _run_hook, "CompositeExplicitAutograd")
+_operators.impl("hook", lambda *_: None, "Meta")
 
 
 def takes_hooks(tensor: torch.Tensor) -> bool:

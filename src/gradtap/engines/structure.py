@@ -89,7 +89,7 @@ class Structure:
             if (tensor := shown[at]) is not None and tensor.requires_grad and self._sharded[at].is_replaced_by(tensor):
                 return self._sharded[at]
         self._shown = shown
-        return None
+        return next((slot for slot in self._sharded if slot.is_resized()), None)
 
     def _find(self) -> list[Found]:
         found = (item for model in self._models for item in find_parameters(model))

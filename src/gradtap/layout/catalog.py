@@ -46,6 +46,10 @@ class Slot:
         """For a slot that is not steady: whether a module that shows this has lost the engine's parameter."""
         return False
 
+    def is_resized(self) -> bool:
+        """For such a slot: whether the script has given the engine's parameter another size, through `.data`."""
+        return False
+
     def answers_to(self, tensor: torch.Tensor) -> bool:
         """Engines, and `materialize`, put temporary parameters into the modules. Those count too."""
         return tensor is self.parameter or any(site.get() is tensor for site in self.sites)

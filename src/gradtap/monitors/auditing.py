@@ -20,6 +20,7 @@ from gradtap.findings.verdict import Verdict
 from gradtap.layout.axes import joint_size
 from gradtap.layout.catalog import Entry
 from gradtap.monitors.arguments import monitored
+from gradtap.monitors.turns import for_each_turn
 from gradtap.ops import arguments
 from gradtap.record.monitor import Monitor
 from gradtap.record.sketches import Evidence, SketchCollector
@@ -44,7 +45,7 @@ def audit(grads: Gradients, every: int = 1) -> Audit:
     """
     view, every = monitored(grads, "audit"), arguments.integer(every, "every", 1)
     view.tap.require_steps("audit()")
-    return Audit(view, every)
+    return for_each_turn(view, lambda view, _: Audit(view, every))
 
 
 class Audit(Monitor):
@@ -81,21 +82,23 @@ class Audit(Monitor):
     @property
     def findings(self) -> list[Finding]:
         """Each has a `kind`, a `message`, the `parameters` that it concerns and its `step`. All ranks have them."""
-        return self._verdict.findings
+        return [*self._verdict.findings, *(finding for turn in self.turns for finding in turn.findings)]
 
     @property
     def notes(self) -> list[Finding]:
         """The methods that were recognised where a fault would look the same, such as local SGD."""
-        return self._verdict.notes
+        return [*self._verdict.notes, *(note for turn in self.turns for note in turn.notes)]
 
     @property
     def passed(self) -> list[str]:
         """What has held so far, in words."""
-        return list(self._verdict.passed)
+        return list(self._verdict.passed | {what: None for turn in self.turns for what in turn.passed})
 
     @property
     def unchecked(self) -> dict[str, str]:
         """What the audit has had to leave out so far, and why."""
+        if self.turns:
+            return {what: why for turn in self.turns for what, why in turn.unchecked.items()}
         return self._verdict.left_out | {what: why for check in self._checks for what, why in check.pending().items()}
 
     @property
@@ -173,9 +176,10 @@ class Audit(Monitor):
             own, counts = part or self._own_part(Evidence(), entries)
             any_rank = AnyRank(*ranks.max(counts).tolist())
             summary = own.summed(ranks, any_rank.data_size)
-        if entries != self._entries:
-            self._entries, self._previous = entries, None
-            self._checks = [check(self._verdict) for check in all_checks()]
+        # Freezing a model for another's turn makes new entries, of the same parameters.
+        if [(one.name, one.shape) for one in entries] != [(one.name, one.shape) for one in self._entries]:
+            self._previous, self._checks = None, [check(self._verdict) for check in all_checks()]
+        self._entries = entries
         if entries:
             self._judge(seen, summary, any_rank)
 

@@ -14,6 +14,7 @@ from gradtap.engines.events import Phase
 from gradtap.monitors import guard_history
 from gradtap.monitors.arguments import monitored
 from gradtap.monitors.guard_history import History
+from gradtap.monitors.turns import for_each_turn
 from gradtap.ops import arguments
 from gradtap.record.monitor import Monitor
 from gradtap.record.step import StepRecord
@@ -45,7 +46,8 @@ def guard(grads: Gradients, *, sigma: float = 6.0, window: int = 128) -> Guard:
     view, sigma = monitored(grads, "guard"), arguments.positive(sigma, "sigma")
     window = arguments.integer(window, "window", 2)
     view.tap.require_steps("guard()")
-    return Guard(view, sigma, window)
+    skipped: list[int] = []
+    return for_each_turn(view, lambda view, _: Guard(view, sigma, window, skipped))
 
 
 class Guard(Monitor):
@@ -53,12 +55,12 @@ class Guard(Monitor):
 
     priority, is_optional, is_patient = -1, False, True
 
-    def __init__(self, view: View, sigma: float, window: int) -> None:
+    def __init__(self, view: View, sigma: float, window: int, skipped: list[int]) -> None:
         self.request, self._sigma, self._window = f"guard(sigma={sigma}, window={window})", sigma, window
         self._history, self._stored, self._key = History(), "", guard_history.key_for(view.selection)
         self._unclaimed: dict[str, History] = {}
         """What a checkpoint holds for guards that have not been added yet."""
-        self.skipped: list[int] = []
+        self.skipped = skipped
         """The steps that this handle has skipped, as `grads.step` numbers them."""
         callbacks = view.tap.callbacks
         super().__init__(view, (callbacks.released, self._hide), (callbacks.concluded, self._store))

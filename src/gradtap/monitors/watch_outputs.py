@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -48,8 +49,10 @@ class Line(NamedTuple):
 class Outputs:
     """The log, the loggers and the warnings. Each fails on its own, and is tried again at the next step."""
 
-    def __init__(self, log: LogWriter, loggers: Sequence[Logger], every: int, background: bool) -> None:
+    def __init__(self, log: LogWriter, loggers: Sequence[Logger], every: int, background: bool, turn: str) -> None:
         self._log, self._loggers, self._judge, self._every = log, loggers, Judge(), every
+        self._prefix = PREFIX + f"{turn}/" * bool(turn)
+        self._is_new, self._lines = not os.path.lexists(log.path), 0
         self._writing = BackgroundQueue(self, HOST) if background else None
         """Whatever may block has a thread of its own, so that the ranks never wait for the first one's disk."""
         self._unwritten: deque[_Unwritten] = deque()
@@ -60,7 +63,7 @@ class Outputs:
         """The `StepRecord.count` of the last line that was written, or of the one that would precede the first."""
 
     def log(self, line: Line, count: int, facts: Mapping[str, object]) -> None:
-        text = format_step(*line)
+        text, self._lines = format_step(*line), self._lines + 1
         if len(text) * len(self._unwritten) > MOST_UNWRITTEN:
             with self._excused(self._log, str(self._log.path), line.record.step):
                 raise TimeoutError("the disk is too far behind the training")
@@ -73,6 +76,11 @@ class Outputs:
             self._writing.drain()
         self.catch_up(math.inf)
         self._do(self._log.close)
+
+    def withdraw_first_line(self) -> None:
+        """Once it has finished, and only from a log that holds nothing else."""
+        if self._is_new and self._lines == 1:
+            self._do(functools.partial(self._log.path.unlink, missing_ok=True))
 
     def _do(self, action: Callable[[], None]) -> None:
         action() if self._writing is None else self._writing.put(action)
@@ -114,17 +122,17 @@ class Outputs:
         """Tell the loggers, and warn of what is found."""
         record, rows, ratios, histograms = line
         if self._loggers:
-            figures = {f"{PREFIX}norm": record.norm}
+            figures = {f"{self._prefix}norm": record.norm}
             if record.clip != 1:
-                figures[f"{PREFIX}clip"] = record.clip
-            figures.update((f"{PREFIX}norm/{name}", stat.norm) for name, stat in rows.items())
-            figures.update((f"{PREFIX}ratio/{name}", ratio) for name, ratio in ratios.items())
+                figures[f"{self._prefix}clip"] = record.clip
+            figures.update((f"{self._prefix}norm/{name}", stat.norm) for name, stat in rows.items())
+            figures.update((f"{self._prefix}ratio/{name}", ratio) for name, ratio in ratios.items())
             for key, values in (("update", record.updates), ("surprise", record.surprises)):
                 named = zip(record.names, values, strict=False)
-                figures.update((f"{PREFIX}{key}/{name}", value) for name, value in named if not math.isnan(value))
+                figures.update((f"{self._prefix}{key}/{name}", value) for name, value in named if not math.isnan(value))
             if record.noise:
-                figures.update((f"{PREFIX}noise/{key}", value) for key, value in asdict(record.noise).items())
-            tagged = {f"{PREFIX}histogram/{name}": histogram for name, histogram in histograms.items()}
+                figures.update((f"{self._prefix}noise/{key}", value) for key, value in asdict(record.noise).items())
+            tagged = {f"{self._prefix}histogram/{name}": histogram for name, histogram in histograms.items()}
             self._warn_of_keys(len(figures) + len(tagged))
             postponed: list[Callable[[], None]] = []
             for logger in self._loggers:

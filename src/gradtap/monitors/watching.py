@@ -22,6 +22,7 @@ from gradtap.errors import BadValueError
 from gradtap.logs.loggers import loggers_for
 from gradtap.logs.writer import LogWriter
 from gradtap.monitors.arguments import monitored
+from gradtap.monitors.turns import for_each_turn
 from gradtap.monitors.watch_extras import Extras
 from gradtap.monitors.watch_lines import add_extras, make_line
 from gradtap.monitors.watch_outputs import Outputs
@@ -32,6 +33,7 @@ from gradtap.record.monitor import Monitor
 from gradtap.record.queue import Action, at_exit
 from gradtap.record.step import Needs, StepRecord
 from gradtap.step.callbacks import Handle
+from gradtap.text import as_file_name
 
 # The latest watch of each directory. Its attachment's callbacks keep it alive.
 _watches: weakref.WeakValueDictionary[str, Watch] = weakref.WeakValueDictionary()
@@ -85,14 +87,18 @@ def watch(
         raise BadValueError("noise= takes the number of samples in one rank's micro-batch, such as noise=8.")
     batch_size = None if noise is None or noise is False else arguments.positive(noise, "noise")
     home = Path(directory).expanduser().absolute()
-    log = LogWriter(home)
-    log.require_ours()
+    LogWriter(home).require_ours()
     loggers = loggers_for(to, view.tap, home)
     view.tap.require_steps("watch()")
     options = Options(int(every), by, bool(histograms), bool(ratios), bool(updates), batch_size, bool(background))
-    _make_way(home, view, options)
-    _watches[os.path.realpath(home)] = made = Watch(view, Outputs(log, loggers, int(every), bool(background)), options)
-    return made
+
+    def make(view: View, turn: str) -> Watch:
+        _make_way(folder := home / as_file_name(turn), view, options)
+        outputs = Outputs(LogWriter(folder), loggers, options.every, options.background, turn)
+        _watches[os.path.realpath(folder)] = made = Watch(view, outputs, options)
+        return made
+
+    return for_each_turn(view, make)
 
 
 class Options(NamedTuple):
@@ -129,6 +135,11 @@ class Watch(Monitor):
         self._finish()
         super().remove()
         self._order(False)
+
+    def give_way(self) -> None:
+        """The line of a first step would be of all the parameters, where only some were stepped."""
+        self.remove()
+        self._outputs.withdraw_first_line()
 
     def needs(self) -> Needs | None:
         options, tap = self.options, self.view.tap

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gradtap.api.view import View
 from gradtap.catching import reason_of
 from gradtap.comm.call import Call
@@ -31,6 +33,8 @@ class Monitor(Handle):
     def __init__(self, view: View, *callbacks: tuple[Callbacks, Callback]) -> None:
         super().__init__(*callbacks)
         self.view, self._has_failed = view, False
+        self.turns: list[Any] = []
+        """The monitors that have taken over from this one, for optimizers that take turns."""
         self.recorder = Recorder.of(view)
         self.recorder.add(self)
 
@@ -42,6 +46,12 @@ class Monitor(Handle):
         """End it. All ranks must call this, and may again."""
         super().remove()
         self.recorder.discard(self)
+        for monitor in self.turns:
+            monitor.remove()
+
+    def give_way(self) -> None:
+        """End it, since each of several optimizers gets one of its own."""
+        self.remove()
 
     def needs(self) -> Needs | None:
         """What to measure of the coming step, or None to sit it out. It is asked several times in a step."""

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from gradtap.engines.pytorch.masters import masters_of
 from gradtap.engines.pytorch.members import Members, parameter_ids
-from gradtap.engines.pytorch.optimizers import parameters_of
+from gradtap.engines.pytorch.optimizers import has_gradient, parameters_of
 from gradtap.engines.wrappers import is_wrapper, layers_of, live_modules
 from gradtap.findings.finding import Finding
-from gradtap.text import listed
+from gradtap.text import listed, unused
 
 
-def model_of(optimizer: Any) -> nn.Module | dict[str, nn.Module]:
-    """The module that holds the optimizer's parameters. If it takes several or none, they come by name."""
-    left, found = set(map(id, parameters_of(optimizer))), []
+def model_of(*optimizers: Any) -> nn.Module | dict[str, nn.Module]:
+    """The module that holds the optimizers' parameters. If it takes several or none, they come by name."""
+    places = {id(p): at for at, p in enumerate(p for one in optimizers for p in parameters_of(one))}
+    left, found = set(places), []
     candidates = {module: held for module in live_modules() if (held := parameter_ids(module) & left)}
     candidates = {module: held for module, held in candidates.items() if not isinstance(module, Members)}
 
@@ -32,11 +33,16 @@ def model_of(optimizer: Any) -> nn.Module | dict[str, nn.Module]:
         left -= candidates[model]
     if len(found) == 1:
         return found[0]
-    places = {id(parameter): at for at, parameter in enumerate(parameters_of(optimizer))}
     named: dict[str, nn.Module] = {}
     for model in sorted(found, key=lambda model: min(places[key] for key in candidates[model])):
         named[unused(name_of(model), named)] = model
     return named
+
+
+def model_of_masters(optimizer: Any) -> nn.Module | dict[str, nn.Module]:
+    """The outermost module of whose parameters the optimizer holds master copies."""
+    found = (module for module in live_modules() if masters_of(module, parameters_of(optimizer)))
+    return max(found, key=lambda module: (is_wrapper(module), len(list(module.modules()))), default=None) or {}
 
 
 def name_of(trained: nn.Module | torch.Tensor) -> str:
@@ -49,22 +55,10 @@ def name_of(trained: nn.Module | torch.Tensor) -> str:
     return next(names, type(innermost(trained)).__name__.lower())
 
 
-def unused(name: str, taken: Container[str]) -> str:
-    return next(one for one in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))) if one not in taken)
-
-
 def optimizers_of(modules: Iterable[nn.Module], optimizers: Sequence[Any]) -> list[Any]:
     """Those of the optimizers that hold some of these modules' parameters."""
     own = {key for module in modules for key in parameter_ids(module)}
     return [optimizer for optimizer in optimizers if not own.isdisjoint(map(id, parameters_of(optimizer)))]
-
-
-def trained_by(optimizers: Iterable[Any]) -> set[int]:
-    return {id(p) for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
-
-
-def has_gradient(optimizer: Any) -> bool:
-    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
 
 
 def outermost(optimizers: Sequence[Any]) -> list[Any]:

@@ -15,16 +15,17 @@ from gradtap.api.attach import attached, connect_alone
 from gradtap.engines.events import Event, Phase
 from gradtap.engines.hooks import is_wrapped
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.masters import masters_of
 from gradtap.engines.pytorch.members import Members, parameter_ids
-from gradtap.engines.pytorch.optimizers import parameters_of
+from gradtap.engines.pytorch.optimizers import has_gradient, parameters_of, trained_by
 from gradtap.engines.wrappers import WRAPPERS
 from gradtap.errors import UnsupportedError
-from gradtap.internals import Checkpoint
-from gradtap.layout.names import common_module, derives_from
+from gradtap.internals import Checkpoint, Fsdp1
+from gradtap.layout.names import derives_from
 from gradtap.session import finding
 from gradtap.session.session import TIMEOUT, Session
-from gradtap.session.turns import FIRST_STEPS, Turns
 from gradtap.step.tap import Tap
+from gradtap.step.turns import FIRST_STEPS, Turns, missed_backward, name_of_turn
 
 # Finding an optimizer's model walks the heap, and some programs make a model for every batch.
 _MOST_SEARCHES = 16
@@ -58,11 +59,9 @@ class Loops:
                 self._early.add(tap)
 
     def _awaits_forward(self, optimizer: Any, module: nn.Module) -> bool:
-        return (
-            optimizer is not None
-            and optimizer not in self._session.seen
-            and bool(finding.optimizers_of([module], [optimizer]))
-        )
+        if optimizer is None or optimizer in self._session.seen:
+            return False
+        return bool(finding.optimizers_of([module], [optimizer]) or masters_of(module, parameters_of(optimizer)))
 
     def give_up_inside(self, module: nn.Module) -> None:
         """A script may try its model out before it wraps it."""
@@ -110,14 +109,14 @@ class Loops:
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
             if self._awaits_attaching(self._session.optimizers.get(key)):
-                _missed_backward(self._attach(key, scaler, after_backward=True))
+                missed_backward(self._attach(key, scaler, after_backward=True))
         for tap in filter(_is_plain_loop, self._session.bound()):
             self._split(tap, scaler)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})
 
     def _awaits_attaching(self, optimizer: Any) -> bool:
         is_open = optimizer is not None and optimizer not in self._session.seen and optimizer not in self._bare
-        return is_open and finding.has_gradient(optimizer)
+        return is_open and has_gradient(optimizer)
 
     def _optimizers_of(self, modules: Iterable[nn.Module]) -> list[Any]:
         return finding.optimizers_of(modules, list(self._session.optimizers.values()))
@@ -129,7 +128,7 @@ class Loops:
         if sides := self._turns.split(tap):
             self._session.monitoring.give_up(tap)
             attachments = [self._attach(id(side[0]), scaler) for side in sides]
-            _missed_backward(attachments[bool(engine.stepping.stepped_alone)])
+            missed_backward(attachments[bool(engine.stepping.stepped_alone)])
         elif self._turns.overlap(tap):
             self._session.monitoring.give_up(tap, FIRST_STEPS)
             raise UnsupportedError(
@@ -177,7 +176,8 @@ class Loops:
             self._session.seen.update(theirs[0].engine.optimizers)
             self._session.take_on(theirs[0])
             return None
-        model = self._model_of(optimizer)
+        together = self._reached_with(optimizer) if after_backward else [optimizer]
+        model = self._model_of(optimizer, after_backward) if len(together) == 1 else finding.model_of(*together)
         modules = list(model.values()) if isinstance(model, dict) else [model]
         if not modules and after_backward:
             self._bare.add(optimizer)
@@ -187,8 +187,20 @@ class Loops:
         if not modules and optimizer not in self._bare:
             raise UnsupportedError(
                 f"no module holds the parameters of this {type(optimizer).__name__}, and no backward reaches them. "
-                "Master weights that a script keeps by itself cannot be followed."
+                "Master weights are followed only as one fp32 tensor for each 16-bit parameter."
             )
+        return self._connect(optimizer, model, scaler)
+
+    def _reached_with(self, optimizer: Any) -> list[Any]:
+        """The optimizers of one first backward make one step, until they show that they take turns."""
+        found = [one for one in self._session.optimizers.values() if one is optimizer or self._awaits_attaching(one)]
+        is_plain = all(
+            type(p) is nn.Parameter and not Fsdp1.flattened.is_on(p) for one in found for p in parameters_of(one)
+        )
+        return found if is_plain else [optimizer]
+
+    def _connect(self, optimizer: Any, model: nn.Module | dict[str, nn.Module], scaler: Any) -> Tap:
+        modules = list(model.values()) if isinstance(model, dict) else [model]
         if self._detach_from(optimizer):
             gc.collect()  # An optimizer that the script has discarded was kept by its attachment.
         found = [optimizer, *self._optimizers_of(modules)]
@@ -199,28 +211,30 @@ class Loops:
         for one in own:
             self._detach_from(one)
         self._session.seen.update(own)
-        connect_alone(tap := Tap(TIMEOUT), model, finding.outermost(own), others - finding.trained_by(own))
+        connect_alone(tap := Tap(TIMEOUT), model, finding.outermost(own), others - trained_by(own))
         if isinstance(tap.engine, TorchEngine):  # A scaler that this model's loss does not go through is another's.
             tap.engine.follow_scaler(scaler or torch.amp.GradScaler(enabled=False))
         self._session.take_on(tap, confirmed=False, name=self._name_of(tap, modules))
         return tap
 
     def _sharing(self, optimizers: Sequence[Any]) -> list[Any]:
-        trained = finding.trained_by(optimizers)
-        return [one for one in self._session.optimizers.values() if trained & finding.trained_by([one])]
+        trained = trained_by(optimizers)
+        return [one for one in self._session.optimizers.values() if trained & trained_by([one])]
 
     def _detach_from(self, optimizer: Any) -> bool:
         """The model has a further optimizer now, or another one."""
-        trained, loops = finding.trained_by([optimizer]), filter(_is_plain_loop, self._session.bound())
+        trained, loops = trained_by([optimizer]), filter(_is_plain_loop, self._session.bound())
         taps = [tap for tap in loops if not trained.isdisjoint(id(slot.parameter) for slot in tap.engine.slots)]
         for tap in taps:
             tap.detach()
         return bool(taps)
 
-    def _model_of(self, optimizer: Any) -> nn.Module | dict[str, nn.Module]:
+    def _model_of(self, optimizer: Any, after_backward: bool) -> nn.Module | dict[str, nn.Module]:
         """A model that has been seen before is not searched for, however many optimizers it gets."""
-        if optimizer in self._bare or not any(isinstance(p, nn.Parameter) for p in parameters_of(optimizer)):
+        if optimizer in self._bare:
             return {}
+        if not any(isinstance(p, nn.Parameter) for p in parameters_of(optimizer)):
+            return {} if after_backward else finding.model_of_masters(optimizer)
         wanted = set(map(id, parameters_of(optimizer)))
         known = [model for model in self._session.monitoring.models if not isinstance(model, Members)]
         if (whole := next((model for model in known if wanted <= parameter_ids(model)), None)) is not None:
@@ -228,25 +242,17 @@ class Loops:
         self._searches += not any(wanted & parameter_ids(model) for model in known)
         if self._searches > _MOST_SEARCHES:
             raise UnsupportedError(f"only the first {_MOST_SEARCHES} models of a process are looked for.")
-        return finding.model_of(optimizer)
+        return finding.model_of(optimizer) or ({} if after_backward else finding.model_of_masters(optimizer))
 
     def _name_of(self, tap: Tap, modules: Sequence[nn.Module]) -> str:
         """Nothing, unless the script has optimizers for other parameters too."""
         own = {id(slot.parameter) for slot in tap.engine.slots}
-        kind = type(tap.engine.optimizers[0]).__name__.lower()
         if isinstance(tap.engine, TorchEngine) and tap.engine.scope.takes_turns:
-            return common_module([slot.names[0] for slot in tap.engine.slots]) or kind
+            return name_of_turn(tap)
         others = [one for one in self._session.optimizers.values() if own.isdisjoint(map(id, parameters_of(one)))]
-        if not finding.trained_by(one for one in others if one not in tap.engine.optimizers):
+        if not trained_by(one for one in others if one not in tap.engine.optimizers):
             return ""
         return finding.name_of(modules[0] if modules else tap.engine.slots[0].parameter)
-
-
-def _missed_backward(tap: Tap | None) -> None:
-    if tap:
-        tap.binding.contribution_log.missed_beginning()
-        tap.lifecycle.report(Event.BACKWARD_BEGAN)
-        tap.lifecycle.report(Event.BACKWARD_ENDED)
 
 
 def _follow_new_scaler(tap: Tap, scaler: Any) -> None:

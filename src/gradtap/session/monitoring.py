@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +22,6 @@ from gradtap.monitors.auditing import Audit
 from gradtap.monitors.watching import watch
 from gradtap.session import capture
 from gradtap.session.calls import ModuleCalls
-from gradtap.session.finding import unused
 from gradtap.session.notes import Notes
 from gradtap.session.presence import GRACE, Presence
 from gradtap.session.recording import Recording
@@ -31,7 +29,7 @@ from gradtap.session.trial import Trial
 from gradtap.step.callbacks import Handle
 from gradtap.step.keep import Kept
 from gradtap.step.tap import Tap
-from gradtap.text import listed, plural
+from gradtap.text import as_file_name, listed, plural, unused
 from gradtap.verify.files import step_path
 
 _BESIDE_ANOTHER = 2.0
@@ -74,7 +72,7 @@ class Monitoring:
             number = max(self._names, default=0) + 1
             if not name or (not turn and "" in self._names.values()):
                 name = f"model-{number}" * (number > 1)
-            name = self._names[number] = name and unused(re.sub(r"^\.|[^\w.-]", "_", name), self._names.values())
+            name = self._names[number] = name and unused(as_file_name(name), self._names.values())
             known[turn] = model = _Model(number, name)
             model.is_log_new = not os.path.lexists(model.folder(self._orders.watch) / FILE_NAME)
         return known[turn]

@@ -20,7 +20,7 @@ from gradtap.internals import Overrides
 from gradtap.layout.names import derives_from
 from gradtap.record.measurement import UNREDUCED_BYTES
 from gradtap.session.session import Session
-from gradtap.session.turns import FIRST_STEPS
+from gradtap.step.turns import FIRST_STEPS
 
 _MOST_BACKWARDS = 128
 """After so many with no update, there is nothing to follow."""

@@ -39,6 +39,9 @@ class DeepSpeedSlot(Slot):
     def is_replaced_by(self, shown: torch.Tensor) -> bool:
         return shown is not self.parameter
 
+    def is_resized(self) -> bool:
+        return self.parameter.numel() not in (0, self.parameter.ds_numel)
+
     @property
     def is_steady(self) -> bool:  # type: ignore[override]
         return not hasattr(self.parameter, "ds_id")

@@ -13,6 +13,8 @@ from torch import nn
 
 from gradtap.engines.pytorch import members
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.masters import MasterEngine, masters_of
+from gradtap.engines.pytorch.optimizers import listed, parameters_of
 from gradtap.engines.pytorch.pipeline import PipelineEngine
 from gradtap.engines.scope import Scope
 from gradtap.errors import BadValueError
@@ -28,6 +30,7 @@ def adapt(model: Any, optimizer: Any, scope: Scope) -> TorchEngine | None:
             raise BadValueError("the dict of models is empty. Pass the modules by name, or the optimizer.")
         root = members.Members(named := members.given(model))
         engine = _covering(next(iter(named.values()), root), root, optimizer, scope)
+        engine.given = model
         engine.members = {key: id(member) for key, member in named.items()}
         return engine
     if derives_from(model, Schedule.base.text):
@@ -39,10 +42,11 @@ def adapt(model: Any, optimizer: Any, scope: Scope) -> TorchEngine | None:
 
 def _covering(first: nn.Module, root: nn.Module, optimizer: Any, scope: Scope) -> TorchEngine:
     """The engine for `root`, and for all else that the optimizer steps."""
-    engine = TorchEngine([root], optimizer, scope)
+    masters = masters_of(root, (p for one in listed(optimizer) for p in parameters_of(one)))
+    engine = MasterEngine(root, optimizer, scope, masters) if masters else TorchEngine([root], optimizer, scope)
     if outside := engine.outside():
         whole = members.Members({"": root})
         whole.add_module("optimizer", members.Members(members.holding(outside)))
         engine = TorchEngine([whole], optimizer, scope)
-    engine.model, engine.covers_optimizers = first, True
+    engine.model, engine.given, engine.covers_optimizers = first, first, True
     return engine

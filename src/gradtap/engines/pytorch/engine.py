@@ -41,6 +41,8 @@ class TorchEngine(Engine[TorchSlot]):
     """Whether the user passes the `GradScaler`. A booster has its own."""
     covers_optimizers = False
     """Whether it has a slot for every parameter that the optimizers step."""
+    given: Any
+    """Then: the module or the modules, as they were passed."""
 
     def __init__(self, chunks: Sequence[nn.Module], optimizer: Any, scope: Scope | None = None) -> None:
         super().__init__()
@@ -77,9 +79,14 @@ class TorchEngine(Engine[TorchSlot]):
         for slot in slots if self._versions else ():
             if slot in self._versions and slot not in self.backward.withheld:
                 self._require_untouched(slot)
-        if not (unscaled := self._scaling.unscaled_parameters()):
+        unscaled, waiting = self._scaling.unscaled_parameters(), self.stepping.waiting
+        if not unscaled and not waiting:
             return [slot.gradient(scale) for slot in slots]
-        return [slot.gradient(1.0 if id(slot.optimized) in unscaled else scale) for slot in slots]
+        keys = (id(slot.optimized) for slot in slots)
+        return [
+            () if key in waiting else slot.gradient(1.0 if key in unscaled else scale)
+            for slot, key in zip(slots, keys, strict=True)
+        ]
 
     def exposed(self, slots: Sequence[TorchSlot]) -> Callable[[], list[Any]]:
         return grad_reader([slot for slot in slots if slot.shows_assignments])
@@ -122,6 +129,9 @@ class TorchEngine(Engine[TorchSlot]):
 
     def open_gradients(self, slots: Sequence[TorchSlot]) -> None:
         for slot in slots:
+            if id(slot.optimized) in self.stepping.waiting:
+                mend = "Leave it out with select(...), or attach to each network with its own optimizer."
+                raise unsupported(self, f"giving {slot.names[0]!r} a gradient during another optimizer's turn", mend)
             slot.open()
 
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
@@ -190,6 +200,10 @@ class TorchEngine(Engine[TorchSlot]):
         """Call this after `install`, as often as needed. A scaler that is disabled says that there is none."""
         if self._scaling.follow(scaler, self.hooks, sees_losses=not self.pipelined):
             self.hooks.wrap(scaler, "step", self.stepping.scaler_step)
+
+    def follow_scaler_of(self, other: TorchEngine) -> None:
+        if (scaler := other._scaling.scaler) is not None:
+            self.follow_scaler(scaler)
 
     def poll(self) -> None:
         super().poll()
@@ -276,9 +290,13 @@ class TorchEngine(Engine[TorchSlot]):
         """The modules as the script holds them."""
         return [root for module in self.modules for root in roots_of(module)]
 
+    def stepped(self, slot: TorchSlot) -> torch.Tensor:
+        """What an optimizer holds for the slot."""
+        return slot.optimized
+
     def outside(self) -> dict[str, torch.Tensor]:
         """The trainable parameters that the optimizers step and that have no slot, by their places there."""
-        own = {id(slot.optimized) for slot in self.slots}
+        own = {id(self.stepped(slot)) for slot in self.slots}
         return {place: p for place, p in self._optimizers.places() if id(p) not in own and p.requires_grad}
 
     def _added_outside(self) -> str:
@@ -328,7 +346,7 @@ class TorchEngine(Engine[TorchSlot]):
         groups = self._optimizers.groups()
         found = {id(p): group_label(at, group) for at, (_, group) in enumerate(groups) for p in group["params"]}
         for slot in self.slots:
-            slot.group = found.get(id(slot.optimized))
+            slot.group = found.get(id(self.stepped(slot)))
         self._stepped = {slot for slot in self.slots if slot.group}
         self._group_count = len(groups)
         self.backward.on_arrival(self._note_version, set(self.slots) - self._stepped if self.optimizers else ())

@@ -121,6 +121,18 @@ class Fsdp1Slot(TorchSlot):
     is_steady = False
     shows_assignments = False  # FSDP gives `.grad` a new view in each forward and each backward.
 
+    def is_replaced_by(self, shown: torch.Tensor) -> bool:
+        """Forward shows plain views, and only `summon_full_params` shows parameters of FSDP's own."""
+        is_summoned = self.unit.wrapper.training_state.name == "SUMMON_FULL_PARAMS"
+        return isinstance(shown, nn.Parameter) and shown is not self.parameter and not is_summoned
+
+    def is_resized(self) -> bool:
+        return self.unit.originals is not None and self.parameter.numel() not in self._sizes
+
+    @functools.cached_property
+    def _sizes(self) -> tuple[int, int]:
+        return self.placement.numel, math.prod(self.placement.shape)
+
     def answers_to(self, tensor: torch.Tensor) -> bool:
         if tensor is self.unit.flat:
             return False

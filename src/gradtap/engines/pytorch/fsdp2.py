@@ -84,6 +84,9 @@ class Fsdp2Slot(DTensorSlot):
             return False
         return not dtensor.is_dtensor(shown) or shown.shape != self.optimized.shape
 
+    def is_resized(self) -> bool:
+        return self.optimized.shape != self.placement.shape
+
     def layout(self, tensor: Any) -> dtensor.Layout:
         return dtensor.layout(tensor, self.spans, self._shard_dim)
 

@@ -7,7 +7,7 @@ that of a leaf: Lookahead, SAM, torchtitan's container, or a subclass that calls
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -107,6 +107,14 @@ def inner_optimizers(optimizer: object) -> list[Any]:
 def parameters_of(optimizer: object) -> Iterator[torch.Tensor]:
     """Those of all its groups. A container that has no groups has none."""
     return (parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"])
+
+
+def trained_by(optimizers: Iterable[Any]) -> set[int]:
+    return {id(p) for optimizer in optimizers for p in parameters_of(optimizer) if p.requires_grad}
+
+
+def has_gradient(optimizer: Any) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
 
 
 def _extends_a_step(cls: type) -> bool:

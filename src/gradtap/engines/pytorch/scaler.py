@@ -47,7 +47,7 @@ class Scaling:
 
     def __init__(self, optimizers: Optimizers) -> None:
         self._optimizers = optimizers
-        self._scaler: Any = None
+        self.scaler: Any = None
         self._is_declared, self._scalers = False, _Scalers()
         self._edited = False
         """Whether gradients were written after the scaler had looked at them for an overflow."""
@@ -67,9 +67,9 @@ class Scaling:
     def follow(self, scaler: Any, hooks: Hooks, *, sees_losses: bool) -> bool:
         """Returns whether this scaler is new and enabled. Of a pipeline's stages, only the last sees the losses."""
         self._is_declared, self._probes_checked = True, self._probes
-        if not scaler.is_enabled() or scaler is self._scaler:
+        if not scaler.is_enabled() or scaler is self.scaler:
             return False
-        self._scaler, self._before_update = scaler, None
+        self.scaler, self._before_update = scaler, None
         self.is_applied, self._sees_losses, self._has_seen_loss = True, sees_losses, False
         hooks.before(scaler, "update", self._remember)
         hooks.wrap(scaler, "unscale_", self._unscale)
@@ -80,9 +80,9 @@ class Scaling:
     # Reading
 
     def loss_scale(self) -> float:
-        if self._scaler is None or Scaler.scale(self._scaler) is None or not self.is_applied:
+        if self.scaler is None or Scaler.scale(self.scaler) is None or not self.is_applied:
             return 1.0
-        return scale_in(self._before_update[0] if self._before_update else Scaler.scale(self._scaler))
+        return scale_in(self._before_update[0] if self._before_update else Scaler.scale(self.scaler))
 
     def unscaled_parameters(self) -> set[int]:
         """The ids of the parameters whose gradients the scaler has divided by the scale."""
@@ -91,7 +91,7 @@ class Scaling:
 
     def unscaled_another(self) -> bool:
         """Whether it has unscaled the gradients of an optimizer that is not attached."""
-        states = Scaler.states(self._scaler) if self._scaler else {}
+        states = Scaler.states(self.scaler) if self.scaler else {}
         own = set(map(id, self._optimizers))
         return any(state["stage"] is not OptState.READY for key, state in states.items() if key not in own)
 
@@ -102,7 +102,7 @@ class Scaling:
         """
         if self._is_declared and (self.is_applied or self._probes < max(2 * self._probes_checked, 1)):
             return
-        is_suspect = _is_at_large if self._scaler else _is_in_use
+        is_suspect = _is_at_large if self.scaler else _is_in_use
         if any(map(is_suspect, self._scalers.all())) and live_instances(subclasses(torch.amp.GradScaler), is_suspect):
             raise BadValueError(
                 "a GradScaler is in use, so these gradients may hold its loss scale. Attach with scaler=scaler; if it "
@@ -115,12 +115,12 @@ class Scaling:
     @property
     def changes_course(self) -> bool:
         """Whether the backward that is beginning lacks the scale that the gradient so far has."""
-        return self._scaler is not None and self.is_applied and self._is_probe()
+        return self.scaler is not None and self.is_applied and self._is_probe()
 
     def note_backward(self, *, first: bool) -> None:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
         self.is_applied = not self._is_probe() or (self.is_applied and not first)
-        self._probes += not self.is_applied and Scaler.scale(self._scaler) is not None
+        self._probes += not self.is_applied and Scaler.scale(self.scaler) is not None
         self._reached_in.discard(current_task())
         self._before_update = None
 
@@ -131,9 +131,9 @@ class Scaling:
         return surprise
 
     def _is_probe(self) -> bool:
-        if self._scaler is None or not self._sees_losses:
+        if self.scaler is None or not self._sees_losses:
             return False
-        return Scaler.scale(self._scaler) is None or (self._has_seen_loss and not self._reached_in)
+        return Scaler.scale(self.scaler) is None or (self._has_seen_loss and not self._reached_in)
 
     def _scale_loss(self, scale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         scaled = scale(*args, **kwargs)
@@ -153,10 +153,10 @@ class Scaling:
 
     def _remember(self) -> None:
         # After an attached optimizer's step nothing reads these gradients, so the usual loop is spared the copy.
-        states = Scaler.states(self._scaler)
+        states = Scaler.states(self.scaler)
         stepped = any(id(one) in states and states[id(one)]["stage"] is OptState.STEPPED for one in self._optimizers)
-        if Scaler.scale(self._scaler) is not None and not stepped:
-            scale = self._before_update[0] if self._before_update else Scaler.scale(self._scaler).clone()
+        if Scaler.scale(self.scaler) is not None and not stepped:
+            scale = self._before_update[0] if self._before_update else Scaler.scale(self.scaler).clone()
             self._before_update = scale, self.unscaled_parameters()
         self._strangers.clear()
         self._reached_in.clear()
@@ -170,7 +170,7 @@ class Scaling:
         """Have the scaler unscale by 1, which repeats its check for an overflow, over all ranks if it is sharded."""
         edited, self._edited = self._edited, False
         for optimizer in self._unscaled() if edited else ():
-            scaler, scale = self._scaler, Scaler.scale(self._scaler)
+            scaler, scale = self.scaler, Scaler.scale(self.scaler)
             Scaler.states(scaler)[id(optimizer)]["stage"] = OptState.READY
             Scaler.scale.set(scaler, torch.ones_like(scale))
             try:
@@ -182,16 +182,16 @@ class Scaling:
         """`update` insists on a check for an overflow. The script may still call `unscale_`, so it is kept aside."""
         self.commit_edits()
         self._overflows.clear()
-        if self._scaler is not None and Scaler.scale(self._scaler) is not None:
+        if self.scaler is not None and Scaler.scale(self.scaler) is not None:
             unscaled = self.unscaled_parameters()
             for leaf in self._optimizers.leaves:
                 if unscaled.isdisjoint(map(id, parameters_of(leaf))):
-                    self._scaler.unscale_(leaf)
-                    self._overflows[leaf] = Scaler.states(self._scaler).pop(id(leaf))["found_inf_per_device"]
+                    self.scaler.unscale_(leaf)
+                    self._overflows[leaf] = Scaler.states(self.scaler).pop(id(leaf))["found_inf_per_device"]
 
     def pass_over(self, optimizer: object) -> None:
         """Leave the scaler as its `step` would have, in a step that is skipped."""
-        state = Scaler.states(self._scaler)[id(optimizer)]
+        state = Scaler.states(self.scaler)[id(optimizer)]
         state["stage"] = OptState.STEPPED
         for leaf in self._optimizers.leaves_of(optimizer):
             for device, found in self._overflows.pop(leaf, {}).items():
@@ -199,7 +199,7 @@ class Scaling:
 
     def _unscaled(self) -> list[Any]:
         """The optimizers that the script has passed to `unscale_` or to `step`."""
-        if self._scaler is None or not (states := Scaler.states(self._scaler)):
+        if self.scaler is None or not (states := Scaler.states(self.scaler)):
             return []
         known = [*self._optimizers, *self._strangers.values()]
         return [one for one in known if id(one) in states and states[id(one)]["stage"] is not OptState.READY]

@@ -38,6 +38,10 @@ class Stepping:
         """The leaves that have had their turn in this step."""
         self.stepped_alone: set[Optimizer] = set()
         """Those that made the last step which the others sat out."""
+        self._turns: set[frozenset[Optimizer]] = set()
+        """All that have done so."""
+        self.waiting: set[int] = set()
+        """During a step of optimizers that take turns: the ids of the parameters that it does not consume."""
         self._depth = 0
         """How many calls of a wrapper's or the scaler's `step` are under way. The step cannot end inside them."""
         self._counters: dict[Optimizer, list[Any]] = {}
@@ -66,6 +70,7 @@ class Stepping:
         """A new gradient is coming although some optimizers have not stepped. They have sat this step out."""
         if self._done and self._engine.listener.phase is Phase.STEPPING:
             self.stepped_alone = set(self._done)
+            self._turns.add(frozenset(self._done))
             if inside_backward():
                 self._engine.listener.report(Event.STEP_ABANDONED)
             else:
@@ -74,6 +79,7 @@ class Stepping:
     def step_ended(self) -> None:
         self._done.clear()
         self._hidden.clear()
+        self.waiting = set()
 
     def hide_gradients(self, fixed: Collection[int]) -> None:
         """For a skipped step. After an optimizer's turn, its parameters whose id is in `fixed` get theirs back, zeroed.
@@ -124,6 +130,7 @@ class Stepping:
         leaves = self._optimizers.leaves_of(optimizer)
         if not self._depth and self._done.issuperset(leaves):
             self.close_open_step()
+        self._note_turn(leaves)
         self._depth += 1
         try:
             yield
@@ -137,6 +144,7 @@ class Stepping:
             return None
         if not self._depth and leaf in self._done:
             self.close_open_step()
+        self._note_turn([leaf])
         if (closure := _closure(args[1:], kwargs)) is None:
             self._begin_leaf(leaf, None)
             return None
@@ -158,6 +166,13 @@ class Stepping:
         if "closure" in kwargs:
             return args, {**kwargs, "closure": evaluate}
         return (args[0], evaluate, *args[2:]), kwargs
+
+    def _note_turn(self, leaves: list[Optimizer]) -> None:
+        """A GAN's generator leaves a gradient in the discriminator, which is cleared before that one steps."""
+        if not self._done and (own := [turn for turn in self._turns if turn.issuperset(leaves)]):
+            others = (turn for turn in self._turns if all(map(turn.isdisjoint, own)))
+            stepped = {id(p) for turn in own for leaf in turn for p in parameters_of(leaf)}
+            self.waiting = {id(p) for turn in others for leaf in turn for p in parameters_of(leaf)} - stepped
 
     def _begin_leaf(self, leaf: Optimizer, loss: object) -> None:
         if self._begin():

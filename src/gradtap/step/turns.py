@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from gradtap.engines.events import Event
 from gradtap.engines.pytorch.ddp import Ddp
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.optimizers import has_gradient, trained_by
 from gradtap.engines.pytorch.parts import Unwrapped
-from gradtap.session.finding import has_gradient, trained_by
+from gradtap.layout.names import common_module
 from gradtap.step.tap import Tap
 
 FIRST_STEPS = 4
@@ -30,7 +32,8 @@ class Turns:
     def split(self, tap: Tap) -> list[list[Any]]:
         """After a backward: the two sides, if it has just shown. The first has stepped, or else has a gradient."""
         engine, lifecycle = tap.engine, tap.lifecycle
-        assert isinstance(engine, TorchEngine)
+        if not isinstance(engine, TorchEngine) or len(engine.optimizers) < 2:
+            return []
         if not all(isinstance(part, Ddp | Unwrapped) for part in engine.parts):
             return []
         if stepped := engine.stepping.stepped_alone:
@@ -53,3 +56,16 @@ class Turns:
         if tap.lifecycle.clock.steps > FIRST_STEPS or not (stepped := trained_by(tap.engine.stepping.stepped_alone)):
             return False
         return self._first_stepped.setdefault(tap, stepped) != stepped
+
+
+def name_of_turn(tap: Tap) -> str:
+    names = [slot.names[0] for slot in tap.engine.slots]
+    return common_module(names) or type(tap.engine.optimizers[0]).__name__.lower()
+
+
+def missed_backward(tap: Tap | None) -> None:
+    """For an attachment that is made just after its first backward."""
+    if tap:
+        tap.binding.contribution_log.missed_beginning()
+        tap.lifecycle.report(Event.BACKWARD_BEGAN)
+        tap.lifecycle.report(Event.BACKWARD_ENDED)
