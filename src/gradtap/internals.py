@@ -61,6 +61,7 @@ class Tensor(Owner):
     hooks = Name("_backward_hooks")
     post_accumulate_hooks = Name("_post_accumulate_grad_hooks")
     is_zero_tensor = Name("_is_zerotensor")
+    base = Name("_base")
 
 
 class Torch(Owner):
@@ -77,6 +78,21 @@ class Core(Owner):
     has_storage = Name("_has_storage")
     untracked_views = Name("_AutoDispatchBelowADInplaceOrView", None, since="2.6")
     without_subclasses = Name("DisableTorchFunctionSubclass")
+    without_overrides = Name("DisableTorchFunction")
+    without_dispatch_modes = Name("_DisableTorchDispatch")
+    is_transforming = Name("_are_functorch_transforms_active")
+
+
+class Autograd(Owner):
+    places = "torch.autograd torch.autograd.graph:Node torch.autograd.function:FunctionMeta"
+    run_backward = Name("_engine_run_backward")
+    next_number = Name("_get_sequence_nr")
+    number = Name("_sequence_nr")
+    function = Name("_forward_cls")
+
+
+class Dispatch(Owner):
+    places, public = "torch.utils._python_dispatch", "TorchDispatchMode"
 
 
 class Variable(Owner):
@@ -91,6 +107,11 @@ class CompiledAutograd(Owner):
 
 class Compiler(Owner):
     places = "torch._dynamo"
+
+
+class Frames(Owner):
+    places = "torch._dynamo.eval_frame"
+    choose_compiler = Name("_callback_from_stance", None, since="2.6")
 
 
 class Pytree(Owner):
@@ -151,6 +172,9 @@ class Optimizer(Owner):
 class Overrides(Owner):
     places = "torch.overrides"
     current_mode = Name("_get_current_function_mode")
+    modes = Name("_get_current_function_mode_stack")
+    push = Name("_push_mode")
+    pop = Name("_pop_mode")
 
 
 class Scaler(Owner):

@@ -1,14 +1,23 @@
-"""The audit's checks, one in each file. Adding a file with a subclass of `Check` adds a check."""
+"""One check in each file: the audit's here, and in `model` those of the model and the loss, which only `check` runs.
+
+Adding a file with a subclass of `Check` or of `ModelCheck` adds a check.
+"""
 
 from __future__ import annotations
 
 import importlib
+import operator
 import pkgutil
+from typing import TypeVar
 
-from gradtap.checks.base import Check
+from gradtap.engines.hooks import subclasses
+
+T = TypeVar("T")
 
 
-def all_checks() -> list[type[Check]]:
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
-    return sorted(Check.__subclasses__(), key=lambda check: check.priority)
+def all_checks(base: type[T]) -> list[type[T]]:
+    """Those in the folder that `base` is in, by their priority."""
+    package = importlib.import_module(base.__module__.rpartition(".")[0])
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return sorted(subclasses(base)[1:], key=operator.attrgetter("priority"))

@@ -34,6 +34,8 @@ Runner = Callable[[Sequence[str], Orders, Path, float], Trial]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with -- COMMAND, which also takes --steps, --timeout and --json")
+    about = "let the script run at full speed up to this step, and look closer at it"
+    group.add_argument("--from", dest="start", type=values.step, metavar="STEP", help=about)
     about = "a second command whose gradients must be the same, such as the script on one process"
     group.add_argument("--against", metavar='"COMMAND"', help=f"{about}; --precision or --tolerance says how nearly")
     about = f"compare sketches in place of values, above so many parameters (default: {SKETCH_ABOVE / 1e6:g}M)"
@@ -100,7 +102,9 @@ def main(arguments: argparse.Namespace, run: Runner = try_out) -> int:
 def examine(arguments: argparse.Namespace, run: Runner) -> Result:
     second = _second_command(arguments)
     limit = arguments.sketch_above or SKETCH_ABOVE
-    orders = Orders(audit=True, steps=arguments.steps, trial=True, record=bool(second), sketch_above=limit)
+    orders = Orders(
+        audit=True, steps=arguments.steps, trial=True, start=arguments.start, record=bool(second), sketch_above=limit
+    )
     with tempfile.TemporaryDirectory(prefix="gradtap-check-", ignore_cleanup_errors=True) as temporary:
         (own := Path(temporary, "own")).mkdir()
         result = Result(run(arguments.command, orders, own, arguments.timeout))

@@ -20,6 +20,10 @@ def positive_int(text: str) -> int:
     return int(_read(text, {"": 1}, "a whole number of 1 or more", whole=True))
 
 
+def step(text: str) -> int:
+    return int(_read(text, {"": 1}, "the number of a step, from 0", whole=True, zero=True))
+
+
 def positive(text: str) -> float:
     return _read(text, {"": 1}, "a number above 0")
 

@@ -11,7 +11,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import CellType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn.utils import clip_grad
@@ -22,6 +22,11 @@ from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.internals import Clipping
 
 
+class Observer(Protocol):
+    def clipping_begins(self, parameters: Sequence[torch.Tensor], by_norm: bool, norm: object) -> None:
+        """`norm` is what the clipping takes for the total norm, where it is told one."""
+
+
 class _Observer:
     def __init__(self, engine: Engine[Any]) -> None:
         self._engine = engine
@@ -30,7 +35,7 @@ class _Observer:
         self._trained = {id(p) for group in groups for p in group["params"] if p.requires_grad}
         self._own = self._trained | {id(slot.parameter) for slot in engine.slots}
 
-    def clipping_begins(self, parameters: Sequence[torch.Tensor], by_norm: bool) -> None:
+    def clipping_begins(self, parameters: Sequence[torch.Tensor], by_norm: bool, norm: object) -> None:
         """A replayed CUDA graph runs no hook, and compiled autograd tells no end, but a clipping shows both."""
         if self._own.isdisjoint(given := set(map(id, parameters))) or inside_backward():
             return
@@ -43,7 +48,8 @@ class _Observer:
         listener.report(Event.CLIPPING_BEGAN if is_alike else Event.PARTIAL_CLIPPING_BEGAN)
 
 
-_observers: weakref.WeakSet[_Observer] = weakref.WeakSet()
+_observers: weakref.WeakSet[Observer] = weakref.WeakSet()
+_listeners: weakref.WeakSet[Observer] = weakref.WeakSet()
 _originals: list[tuple[CellType, Any]] = []
 
 
@@ -58,6 +64,11 @@ def observe(engine: Engine[Any]) -> None:
                     cell.cell_contents = _observed(cell.cell_contents, function is not clip_grad.clip_grad_value_)
     _observers.add(observer := _Observer(engine))
     engine.hooks.on_removal(functools.partial(_stop_observing, observer))
+
+
+def listen(observer: Observer) -> None:
+    """For as long as it lives, tell it of each call that is observed for some engine."""
+    _listeners.add(observer)
 
 
 def _stop_observing(observer: _Observer) -> None:
@@ -79,9 +90,11 @@ def _observed(clip: Callable[..., Any], by_norm: bool) -> Callable[..., Any]:
         if not torch.compiler.is_compiling() and is_a_limit(*args, **kwargs):
             given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             parameters = given or parameters  # Torch warns of a generator that is spent.
-            for reference in list(map(weakref.ref, _observers)):  # A discarded model must be free to go meanwhile.
+            for reference in list(
+                map(weakref.ref, [*_listeners, *_observers])
+            ):  # A discarded model must be free to go meanwhile.
                 if observer := reference():
-                    observer.clipping_begins(given, by_norm)
+                    observer.clipping_begins(given, by_norm, args[1] if args[1:] else kwargs.get("total_norm"))
         return clip(parameters, *args, **kwargs)
 
     return observed

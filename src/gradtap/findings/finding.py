@@ -15,6 +15,13 @@ class Finding:
     factor: float | None = None
     step: int | None = None
     """Where a script's own training was looked at: the step at which it was found."""
+    module: str | None = None
+    location: str | None = None
+    """The user's file and line."""
+    rank: int | None = None
+    micro_batch: int | None = None
+    sample: int | None = None
+    """The index along the micro-batch."""
 
     def __str__(self) -> str:
         return f"`{self.kind}`{'' if self.step is None else f' at step {self.step}'}: {self.message}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 
 from gradtap.findings.finding import Finding
 from gradtap.text import plural
@@ -28,6 +29,11 @@ class Verdict:
     def begin(self, step: int) -> None:
         self.step, self.wants_next_step = step, False
         self._earlier_suspects, self._suspects = self._suspects, set()
+
+    @property
+    def by_key(self) -> Mapping[str, Finding]:
+        """The findings and the notes."""
+        return self._found
 
     def has(self, key: str) -> bool:
         return key in self._found

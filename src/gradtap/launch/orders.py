@@ -37,6 +37,8 @@ class Orders:
     steps: int = 0
     trial: bool = False
     """Whether the job is halted once `steps` steps have been audited."""
+    start: int | None = None
+    """The step at which a trial begins to look, if the user has named one."""
     record: bool = False
     """Whether a trial is to be compared with another, and so runs without dropout and notes down its steps."""
     sketch_above: float = 0

@@ -79,6 +79,7 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
     path = folder / (RESULT if is_done else PROGRESS)
     result = json.loads(path.read_text("utf-8")) if path.exists() else {}
     result |= {key: [Finding(**finding) for finding in result.get(key, ())] for key in ("findings", "notes")}
+    probes, is_probing, reached = result.pop("probes", ()), result.pop("is_probing", False), result.pop("reached", None)
     trial = Trial(**result)
     trial.new_files = sorted({name for path in folder.glob(NEW_FILES) for name in json.loads(path.read_text("utf-8"))})
     refusal = (folder / FAILED).read_text("utf-8") if (folder / FAILED).exists() else ""
@@ -87,9 +88,15 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
     trial.left_out |= trial.unaudited
     after = f"after {plural(trial.steps, 'step')}" if trial.steps else "before its first step"
     crash = next((path.read_text("utf-8").strip() for path in sorted(folder.glob(CRASHES))), "")
+    ending = crash or (f"exit status {status}" if (status or 0) > 0 else f"signal {-(status or 0)}")
+    if probes and not trial.findings:
+        how = f"crashed in it, with {ending}" if status else "ended before it" if status == 0 else "stalled in it"
+        trial.left_out |= dict.fromkeys(probes, f"that takes a step after the audit, and the command {how}")
+    is_done |= is_probing
     if status and not is_done:
-        ending = f"exit status {status}" if status > 0 else f"signal {-status}"
-        trial.error = f"the command crashed {after}, with {crash or ending}"
+        trial.error = f"the command crashed {after}, with {ending}"
+    elif reached is not None and status == 0:
+        trial.error = f"the command ended before step {orders.start}. Give --from an earlier one."
     elif refusal and not trial.ran and not trial.findings:
         trial.error = f"cannot attach to the training: {refusal}"
     elif status is None and not is_done:

@@ -11,7 +11,7 @@ from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
 from gradtap.catching import catching, reason_of
 from gradtap.checks import all_checks
-from gradtap.checks.base import AnyRank, AuditedStep
+from gradtap.checks.base import AnyRank, AuditedStep, Check
 from gradtap.comm.call import Call
 from gradtap.comm.clock import Clock
 from gradtap.engines.events import Phase
@@ -58,7 +58,7 @@ class Audit(Monitor):
         self._every, self.is_patient, self.request = every, patient, f"audit(every={every})"
         self._tell = tell or (lambda finding: self.warn(f"the audit found {finding}"))
         self._verdict, self._collector = Verdict(), SketchCollector(view)
-        self._checks = [check(self._verdict) for check in all_checks()]
+        self._checks = [check(self._verdict) for check in all_checks(Check)]
         self._clock: Clock | None = None
         self._due = 0
         self._entries: Sequence[Entry] = ()
@@ -67,6 +67,8 @@ class Audit(Monitor):
         self._is_on = True
         self.steps = 0
         """How many steps were audited and applied. One that overflows or is skipped does not count."""
+        self.last_step: AuditedStep | None = None
+        """The one that has just ended, if it could be audited."""
         callbacks, collector = view.tap.callbacks, self._collector
         super().__init__(
             view,
@@ -141,6 +143,7 @@ class Audit(Monitor):
         tap, verdict, known = self.view.tap, self._verdict, list(self.findings)
         if (clock := tap.binding.clock) is not self._clock:
             self._clock, self._due = clock, 0
+        self.last_step = None
         if self._is_on:
             verdict.begin(tap.step - 1)
             with (
@@ -178,7 +181,7 @@ class Audit(Monitor):
             summary = own.summed(ranks, any_rank.data_size)
         # Freezing a model for another's turn makes new entries, of the same parameters.
         if [(one.name, one.shape) for one in entries] != [(one.name, one.shape) for one in self._entries]:
-            self._previous, self._checks = None, [check(self._verdict) for check in all_checks()]
+            self._previous, self._checks = None, [check(self._verdict) for check in all_checks(Check)]
         self._entries = entries
         if entries:
             self._judge(seen, summary, any_rank)
@@ -216,7 +219,7 @@ class Audit(Monitor):
         if any_rank.is_hidden:
             verdict.leave_out("everything", seen.obstacle or "no backward came before the step on some rank")
             return
-        step = AuditedStep(
+        self.last_step = step = AuditedStep(
             *(self._entries, summary, any_rank, seen),
             previous=previous[1] if previous and previous[0] == steps - 1 else None,
             lossy=(tap.engine.lossy_reduction() or "the reduction") * any_rank.is_lossy,

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from gradtap.engines.backward import inside_backward
+from gradtap.trace.tracer import Tracer
 from gradtap.verify import samples
 
 Listener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
@@ -29,6 +30,7 @@ class ModuleCalls:
         """What modules have returned, while there were listeners."""
         self.inputs: list[tuple[nn.Module, torch.Tensor]] = []
         """The calls that `note_input` has seen, each with the digest of what it was given."""
+        self._tracer: Tracer | None = None
         thread = threading.local()
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +41,10 @@ class ModuleCalls:
                 if not is_inner and torch.is_grad_enabled() and not inside_backward():
                     for listener in list(self.listeners):
                         listener(module, args, kwargs)
-                result = _original(module, *args, **kwargs)
+                if self._tracer and self._tracer.is_on:
+                    result = self._tracer.call_module(_original, module, args, kwargs)
+                else:
+                    result = _original(module, *args, **kwargs)
             finally:
                 thread.is_inside = is_inner
             if isinstance(result, torch.Tensor):
@@ -50,11 +55,20 @@ class ModuleCalls:
 
     def listen(self, listener: Listener) -> None:
         self.listeners[listener] = None
-        nn.Module.__call__ = self._call  # type: ignore[method-assign]
+        self._install()
 
     def stop_listening(self, listener: Listener) -> None:
         self.listeners.pop(listener, None)
-        if not self.listeners and nn.Module.__call__ is self._call:
+        self._install()
+
+    def trace(self, tracer: Tracer | None) -> None:
+        self._tracer = tracer
+        self._install()
+
+    def _install(self) -> None:
+        if self.listeners or self._tracer:
+            nn.Module.__call__ = self._call  # type: ignore[method-assign]
+        elif nn.Module.__call__ is self._call:
             nn.Module.__call__ = _original  # type: ignore[method-assign]
 
     def note_input(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -21,10 +21,8 @@ from gradtap.logs.format import FILE_NAME
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.watching import watch
 from gradtap.session import capture
-from gradtap.session.calls import ModuleCalls
 from gradtap.session.notes import Notes
 from gradtap.session.presence import GRACE, Presence
-from gradtap.session.recording import Recording
 from gradtap.session.trial import Trial
 from gradtap.step.callbacks import Handle
 from gradtap.step.keep import Kept
@@ -58,10 +56,8 @@ class _Model:
 
 
 class Monitoring:
-    def __init__(
-        self, orders: Orders, notes: Notes, calls: ModuleCalls, presence: Presence, trial: Trial | None
-    ) -> None:
-        self._orders, self._notes, self._calls, self._presence, self._trial = orders, notes, calls, presence, trial
+    def __init__(self, orders: Orders, notes: Notes, presence: Presence, trial: Trial | None) -> None:
+        self._orders, self._notes, self._presence, self._trial = orders, notes, presence, trial
         self.models: weakref.WeakKeyDictionary[nn.Module, dict[frozenset[int], _Model]] = weakref.WeakKeyDictionary()
         """By module, and by the parameters in it that are left to other optimizers."""
         self._names: dict[int, str] = {}
@@ -92,8 +88,6 @@ class Monitoring:
             Handle((tap.callbacks.released, lambda: model.count(tap)))
             if orders.save:
                 self._save(tap, model)
-            if orders.record:
-                Recording(tap, model.name, orders, self._notes, self._calls)
             if orders.watch:
                 watch(Gradients(tap), model.folder(orders.watch), orders.every, background=True)
             if orders.audit:
@@ -128,12 +122,10 @@ class Monitoring:
             saving = capture.Capture(tap, self._notes, lambda: capture.copy_of(tap), write)
 
     def _audit(self, tap: Tap, model: _Model) -> None:
-        view = View(tap, tap.gradients)
-        if trial := self._trial:
-            audit = Audit(view, 1, patient=True, tell=lambda finding: None)
-            trial.follow(model.number, model.name, tap, audit)
+        if self._trial:
+            self._trial.follow(model.number, model.name, tap)
         else:
-            Audit(view, self._orders.every, tell=self.tell_of)
+            Audit(View(tap, tap.gradients), self._orders.every, tell=self.tell_of)
 
     def _confirm(self, tap: Tap, model: _Model, handle: Handle, lacking: Callable[[float], str]) -> None:
         """At the first step the ranks are together, and can finish attaching."""

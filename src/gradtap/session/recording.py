@@ -37,7 +37,7 @@ class Recording:
         self._folder, self._skip = recording_of(name), orders.skip.get(name, ())
         self._tap, self._orders, self._notes, self._calls = tap, orders, notes, calls
         self._count = 0
-        capture.Capture(tap, notes, self._take, self._write)
+        self.end = capture.Capture(tap, notes, self._take, self._write).remove
 
     def _take(self) -> _Taken:
         tap, entries = self._tap, self._tap.catalog.trainable

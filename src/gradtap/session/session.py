@@ -28,8 +28,10 @@ class Session:
     def __init__(self, command: Command) -> None:
         self.orders = Orders(**command.orders)
         self.notes, self.calls, self.presence = Notes(command, self.orders), ModuleCalls(), Presence()
-        self.trial = Trial(command, self.orders, self.notes, self.never_stepped) if self.orders.trial else None
-        self.monitoring = Monitoring(self.orders, self.notes, self.calls, self.presence, self.trial)
+        self.trial = (
+            Trial(command, self.orders, self.notes, self.calls, self.never_stepped) if self.orders.trial else None
+        )
+        self.monitoring = Monitoring(self.orders, self.notes, self.presence, self.trial)
         self.seen: weakref.WeakSet[object] = weakref.WeakSet()
         """The trainers, engines and optimizers that have been dealt with, for better or worse."""
         self.stepped: weakref.WeakSet[object] = weakref.WeakSet()

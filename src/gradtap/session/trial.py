@@ -14,7 +14,10 @@ import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from gradtap.api.view import View
+from gradtap.checks.model.nonfinite import KIND as NONFINITE
 from gradtap.errors import RankMismatchError
 from gradtap.findings.finding import Finding
 from gradtap.launch.client import Command
@@ -22,7 +25,10 @@ from gradtap.launch.ending import end_from_inside
 from gradtap.launch.files import Protection
 from gradtap.launch.orders import NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, Orders
 from gradtap.monitors.auditing import Audit
+from gradtap.session.calls import ModuleCalls
+from gradtap.session.inspection import Inspection
 from gradtap.session.notes import Notes, speaks
+from gradtap.session.recording import Recording
 from gradtap.step.callbacks import Handle
 from gradtap.step.tap import Tap
 from gradtap.text import listed
@@ -62,13 +68,22 @@ class _Model:
 
 
 class Trial:
-    def __init__(self, command: Command, orders: Orders, notes: Notes, never_stepped: Callable[[], list[str]]) -> None:
+    def __init__(
+        self, command: Command, orders: Orders, notes: Notes, calls: ModuleCalls, never_stepped: Callable[[], list[str]]
+    ) -> None:
         """A trial must not outlive its command, which cannot reach other hosts, and may be killed."""
         self._command, self._orders, self._notes, self._files = command, orders, notes, Protection(command.variable)
         self._models: dict[int, _Model] = {}
         self._never_stepped, self._waiting = never_stepped, list[str]()
         self._findings: list[Finding] = []
         """Those that were made without an attachment."""
+        self._calls, self.inspection = calls, Inspection(calls, orders.start is not None)
+        self._audited: dict[str, Any] | None = None
+        """The audit's result, once the probes have begun."""
+        self._leading: _Model | None = None
+        """The model whose steps the probes go by."""
+        self._last_report = 0.0
+        self._recordings: list[Recording] = []
         if command.address is None:
             print(
                 f"gradtap check: this worker cannot reach the command on {command.host}, at port {command.port} of "
@@ -80,17 +95,45 @@ class Trial:
             os._exit(2)
         threading.Thread(target=self._end_with_command, args=(1.0,), name="gradtap check", daemon=True).start()
 
-    def follow(self, number: int, name: str, tap: Tap, audit: Audit) -> None:
+    def follow(self, number: int, name: str, tap: Tap) -> None:
         """`number` tells the process's models apart."""
+
+        def begin_when_due() -> None:
+            if tap.step >= (self._orders.start or 0):
+                waiting.remove()
+                self._begin(number, name, tap)
+            elif time.monotonic() > self._last_report + 1:
+                self._last_report = time.monotonic()
+                self._notes.send(PROGRESS, json.dumps({"ran": tap.engine.name, "reached": tap.step}))
+
+        waiting = Handle((tap.callbacks.after_step, begin_when_due))
+        begin_when_due()
+
+    def _begin(self, number: int, name: str, tap: Tap) -> None:
         names = [entry.name for entry in tap.catalog.trainable]
         model = self._models.setdefault(number, _Model(name, tap.engine.name, tap.binding.ranks.size, names))
-        model.audits.append(audit)
+        if self._orders.record and self._audited is None:
+            self._recordings.append(Recording(tap, name, self._orders, self._notes, self._calls))
+        model.audits.append(Audit(View(tap, tap.gradients), 1, patient=True, tell=lambda finding: None))
+        self.inspection.follow(tap)
+        self.inspection.begin()
         Handle((tap.callbacks.concluded, lambda: self._step_ended(model, tap)))
 
     def forget(self, number: int) -> None:
         self._models.pop(number, None)
 
     def _step_ended(self, model: _Model, tap: Tap) -> None:
+        done = False
+        # Each host may have a command of its own, and the first to end its ranks would cut the others' audit short.
+        with contextlib.suppress(RankMismatchError):
+            if self._audited is None:
+                done = self._audited_step_ended(model, tap)
+            elif model is self._leading:
+                self.inspection.step_ended(tap, None, is_last=True)
+                done = bool(self.inspection.verdict.findings) or not self.inspection.begin_probe()
+        self.report(done=done)
+
+    def _audited_step_ended(self, model: _Model, tap: Tap) -> bool:
         """The trial goes on for a model that steps seldom, as a critic may."""
         model.steps_seen += 1
         # While another model has its turn, this one may be frozen.
@@ -100,19 +143,26 @@ class Trial:
             self._waiting = self._never_stepped()
             active = [other for other in self._models.values() if other.audits[-1].is_active and other.parameters]
             done = is_last or (not self._waiting and all(other.has_enough(steps) for other in active))
-            # Each host may have a command of its own, and the first to end its ranks would cut the others' audit short.
             with contextlib.suppress(RankMismatchError):
                 with tap.call("ending the trial", optional=True) as call:
                     goes_on = call.share([not done])
                 done = not goes_on.mask
-        self.report(done=done)
+        self.inspection.step_ended(tap, model.audits[-1].last_step, is_last=done)
+        if self.inspection.verdict.has(NONFINITE):  # All that follows is its effect.
+            return True
+        if not done or (result := self._audit_result())["findings"] or self.inspection.verdict.findings:
+            return done
+        self._audited, self._leading = result, model
+        for recording in self._recordings:
+            recording.end()
+        return not self.inspection.begin_probe()
 
     def found(self, finding: Finding) -> None:
         """For a fault that leaves nothing to attach to."""
         self._findings.append(finding)
         self.report(done=True)
 
-    def report(self, *, done: bool) -> None:
+    def _audit_result(self) -> dict[str, Any]:
         models = [model for model in self._models.values() if model.steps_seen]
         findings, notes, passed = list(self._findings), list[Finding](), list[str]()
         left_out: dict[str, str] = {}
@@ -131,7 +181,7 @@ class Trial:
             for model in missed
             if model.steps_seen or model.audits[-1].is_active
         }
-        result = {
+        return {
             "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
             "ranks": max((model.ranks for model in models), default=0),
             "parameters": sum(len(model.parameters) for model in models),
@@ -143,7 +193,20 @@ class Trial:
             "left_out": left_out,
             "unaudited": unaudited | ({listed(self._waiting): _NO_STEP} if self._waiting else {}),
         }
+
+    def report(self, *, done: bool) -> None:
+        result, inspection = dict(self._audited or self._audit_result()), self.inspection
+        causes = list(map(dataclasses.asdict, inspection.verdict.findings))
+        result["findings"] = [*result["findings"], *causes]
+        result["notes"] = [*result["notes"], *map(dataclasses.asdict, inspection.verdict.notes)]
+        result["passed"] = [*result["passed"], *inspection.verdict.passed]
+        result["left_out"] = result["left_out"] | inspection.left_out
+        if inspection.verdict.has(NONFINITE):  # That says why the audit has covered so little.
+            result["left_out"] = result["unaudited"] = {}
+        result["probes"] = [] if done else inspection.unfinished
+        result["is_probing"] = self._audited is not None
         if done:
+            inspection.tracer.stop()
             sys.stdout.flush()
             sys.stderr.flush()
         if done and speaks():

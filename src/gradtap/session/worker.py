@@ -70,8 +70,14 @@ class Worker:
         else:
             self._loops.forward_begins(module)
 
+    def backward_begins(self, tensors: Any, *_: object, **__: object) -> None:
+        if trial := self._session.trial:
+            trial.inspection.tracer.backward_begins(tensors)
+
     def backward_ended(self, *_: object, **__: object) -> None:
         if not inside_backward():
+            if trial := self._session.trial:
+                trial.inspection.tracer.backward_ended()
             with self._ending_trial():
                 self._by_hand.around(functools.partial(self._in_backward.around, self._loops.backward_ended))
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib takes longer to import than all the rest
 
-# By module: its functions and methods, each with the event in session/ that is told of first.
+# By module: its functions and methods, each with the events in session/ that is told of first.
 _MARKS = {
     "torch.distributed.distributed_c10d": {"init_process_group": "ranks_joined"},
     "torch.amp.grad_scaler": {"GradScaler.step": "scaler_steps", "GradScaler.scale": "loss_scaled"},
@@ -31,7 +31,7 @@ _MARKS = {
         "PipelineScheduleMulti.step": "schedule_steps",
     },
     "torch.optim.optimizer": {"Optimizer.__init__": "optimizer_made"},
-    "torch.autograd": {"backward": "backward_ended"},
+    "torch.autograd": {"backward": "backward_ended backward_begins"},
     "transformers.trainer": {"Trainer.train": "trainer_starts"},
     "lightning.pytorch.loops.fit_loop": {"_FitLoop.run": "fit_loop_starts"},
     "pytorch_lightning.loops.fit_loop": {"_FitLoop.run": "fit_loop_starts"},
@@ -108,9 +108,10 @@ def _imported(module: ModuleType) -> None:
     try:
         if module.__name__ == "torch.optim.optimizer":
             module.register_optimizer_step_pre_hook(lambda optimizer, *_: _tell("optimizer_steps", optimizer))
-        for path, event in _MARKS.get(module.__name__, {}).items():
+        for path, events in _MARKS.get(module.__name__, {}).items():
             cls, _, name = path.rpartition(".")
-            _mark(getattr(module, cls) if cls else module, name, event)
+            for event in events.split():
+                _mark(getattr(module, cls) if cls else module, name, event)
         if wrap := _WRAPS.get(module.__name__):
             setattr(module, wrap[0], wrap[1](getattr(module, wrap[0])))
     except AttributeError as error:

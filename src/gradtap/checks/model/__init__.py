@@ -1,0 +1,1 @@
+"""The checks of the model and the loss, one in each file."""

@@ -1,0 +1,161 @@
+"""`cut`: a parameter moves the loss and gets no gradient, a term of the loss carries none, or all of it is zero."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+
+import torch
+
+from gradtap.checks.base import AuditedStep
+from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.findings.finding import Finding
+from gradtap.findings.verdict import Verdict
+from gradtap.layout.catalog import Slot
+from gradtap.layout.names import common_module
+from gradtap.step.tap import Tap
+from gradtap.text import listed
+from gradtap.trace.events import Graph, Operation, is_plain
+from gradtap.trace.flow import Cut
+from gradtap.trace.places import Place
+
+NO_LABELS = "no labels"
+
+_ONE_CLASS = (
+    "The cross-entropy {} is over one class, whose probability is always 1. Give the model two outputs, or use "
+    "binary_cross_entropy_with_logits."
+)
+_NO_ARRIVAL = (
+    "Backward never reaches them. Look for a custom backward that returns None, or for a forward under no_grad inside "
+    "the same autocast block, which caches the weights without a graph."
+)
+
+
+class CutGradient(ModelCheck):
+    priority, subject = 10, "whether a gradient is cut off"
+
+    def __init__(self, verdict: Verdict, trace: Trace) -> None:
+        super().__init__(verdict, trace)
+        self._moving: dict[Slot, Cut | None] = {}
+        self._connected: set[Slot] = set()
+        self._arrived: set[Slot] = set()
+        self._learning: set[Slot] = set()
+        self._steps: Counter[Slot] = Counter()
+        self._labelled: list[tuple[bool, Place]] = []
+        """For each cross-entropy of this forward, whether it has a label."""
+        self._unlabelled: tuple[Place, int, bool] | None = None
+        self._cause = ""
+
+    def after(self, operation: Operation) -> None:
+        if operation.name not in ("cross_entropy", "nll_loss") or not operation.outputs[0].requires_grad:
+            return
+        scores, targets = operation.argument(0, "input"), operation.argument(1, "target")
+        if scores.shape[min(1, scores.dim() - 1)] == 1:
+            self._cause = _ONE_CLASS.format(operation.place)
+        if is_plain(targets) and not targets.is_floating_point():
+            has_label = bool((targets != operation.argument(4, "ignore_index", -100)).any())
+            self._labelled.append((has_label, operation.place))
+
+    def backward_begins(self, graph: Graph) -> None:
+        labelled, self._labelled = self._labelled, []
+        if labelled and not any(has_label for has_label, _ in labelled):
+            is_nan = any(root.numel() == 1 and math.isnan(root.detach()) for root in graph.roots)
+            self._unlabelled = self._unlabelled or (labelled[0][1], self.tracer.micro_batch, is_nan)
+
+    def step_begins(self, tap: Tap) -> None:
+        self._arrived.update(tap.engine.backward.arrivals.keys() - tap.engine.backward.withheld.keys())
+
+    def judge(self, step: TracedStep) -> None:
+        flow, audited = self.trace.flow, step.audited
+        if flow.error:
+            self.failed(flow.error)
+            return
+        for slot in (slot for tap in self.tracer.names.taps for slot in tap.engine.slots if flow.moves_loss(slot)):
+            if flow.is_connected(slot):
+                self._connected.add(slot)
+            self._moving[slot] = self._moving.get(slot) or (None if slot in self._connected else flow.cut_of(slot))
+        is_zero = audited is not None and self._is_all_zero(audited)
+        self._judge_labels(step, is_zero)
+        self._judge_terms()
+        if audited and audited.is_finite and not audited.own.is_skipped:
+            self._count(audited)
+        if is_zero and audited and not self.verdict.has(NO_LABELS):
+            self._judge_whole(audited, step.is_last)
+        elif not is_zero:
+            self._judge_parameters(step)
+
+    @staticmethod
+    def _is_all_zero(audited: AuditedStep) -> bool:
+        """Where backward has computed something, it is for the audit to say what became of it."""
+        summary, facts = audited.summary, audited.any_rank
+        is_known = not (facts.lacks_terms or summary.unseen.any())
+        return is_known and not (summary.term_squares.any() or summary.settled.any() or summary.released.any())
+
+    def _count(self, audited: AuditedStep) -> None:
+        summary = audited.summary
+        has_gradient = torch.cat([summary.settled, summary.released, summary.expected], 1).any(1).tolist()
+        for entry, learns in zip(audited.entries, has_gradient, strict=True):
+            if entry.slot and entry.group is not None:
+                self._steps[entry.slot] += 1
+                self._learning.update([entry.slot] * learns)
+
+    def _judge_labels(self, step: TracedStep, is_zero: bool) -> None:
+        unlabelled, self._unlabelled = self._unlabelled, None
+        if unlabelled and (is_zero or unlabelled[2]):
+            place, micro_batch, is_nan = unlabelled
+            message = (
+                f"all labels of micro-batch {micro_batch} on rank {step.rank} are the ignore_index, for the "
+                f"cross-entropy {place}. It gives no gradient{', and a loss of NaN' * is_nan}. Look for truncation "
+                "that cuts the answer off, or for a collator that masks everything."
+            )
+            finding = Finding("cut", message, **place.fields, rank=step.rank, micro_batch=micro_batch)
+            self.verdict.find(NO_LABELS, finding)
+
+    def _judge_whole(self, audited: AuditedStep, is_last: bool) -> None:
+        """A hinge that is satisfied, or equal rewards, may make one step's gradient zero."""
+        slots = [entry.slot for entry in audited.entries if entry.slot]
+        if self._learning.isdisjoint(slots) and (is_last or self._cause):
+            cause = self._cause or "Look for a loss that is multiplied by zero or masked whole, or for weights of zero."
+            self.verdict.find("all zero", Finding("cut", f"the whole gradient is exactly zero at every step. {cause}"))
+
+    def _judge_terms(self) -> None:
+        for term, cut in self.trace.flow.dead_terms():
+            if term.value:
+                message = (
+                    f"a term of {term.value:.4g} is added to the loss {term.place}, and carries no gradient: "
+                    f"{_how(cut)}. It is reported, and never trained on. Add the tensor that has the graph."
+                )
+                self.verdict.find(f"term {cut.place.location}", Finding("cut", message, **cut.place.fields))
+
+    def _judge_parameters(self, step: TracedStep) -> None:
+        by_mend: defaultdict[str, dict[str, Cut | None]] = defaultdict(dict)
+        for slot, cut in self._moving.items():
+            if slot in self._learning or self._steps[slot] < 2 - step.is_last:
+                continue
+            if slot in self._connected and slot not in self._arrived:
+                by_mend[_NO_ARRIVAL][slot.names[0]] = None
+            # Some routers have a bias that only steers their choice, and that is set by hand.
+            elif slot not in self._connected and cut and not (cut.is_discrete and len(slot.placement.shape) < 2):
+                by_mend[_mend(cut)][slot.names[0]] = cut
+        for mend, cuts in by_mend.items():
+            names, cut = list(cuts), next(iter(cuts.values()))
+            how, place = (f": {_how(cut)}", cut.place) if cut else ("", Place(common_module(names)))
+            message = f"the loss depends on {listed(names)}, and they get no gradient{how}. They never learn. {mend}"
+            self.verdict.find(mend, Finding("cut", message, names, **place.fields))
+        if self._connected and not by_mend:
+            self.verdict.passes("no gradient is cut off")
+
+
+def _how(cut: Cut) -> str:
+    if cut.has_no_graph:
+        return f"{cut.operation} {cut.place} runs without a graph"
+    return f"{cut.operation} {cut.place} {'makes a discrete choice' if cut.is_discrete else 'passes none on'}"
+
+
+def _mend(cut: Cut) -> str:
+    if cut.has_no_graph:
+        return (
+            "That is so under no_grad, and under reentrant checkpointing of a block whose input needs no gradient: "
+            "pass use_reentrant=False. If it is meant, freeze them with requires_grad_(False)."
+        )
+    return "Give them a differentiable path to the loss, or freeze them with requires_grad_(False)."

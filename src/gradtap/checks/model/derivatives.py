@@ -1,0 +1,164 @@
+"""`backward`: a custom function or operator whose backward is not the derivative of its forward."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradtap.catching import catching, reason_of
+from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.findings.finding import Finding
+from gradtap.findings.verdict import Verdict
+from gradtap.text import printable
+from gradtap.trace.custom_call import CustomCall, backward_of
+from gradtap.trace.events import ModuleCall, Operation, is_plain
+from gradtap.trace.places import Author, author_of
+from gradtap.trace.slopes import Outcome, Slope
+
+_MOST_CALLS = 6
+"""Of one function, each from another line or with other shapes or settings."""
+_MOST_APART = 4
+"""So many inputs are moved one at a time. More are moved together."""
+
+
+class Derivatives(ModelCheck):
+    priority, subject = 60, "custom backwards"
+
+    def __init__(self, verdict: Verdict, trace: Trace) -> None:
+        super().__init__(verdict, trace)
+        self._tried: set[object] = set()
+        self._counts: Counter[object] = Counter()
+        self._calls: dict[Operation, CustomCall] = {}
+        self._findings: dict[str, Finding] = {}
+        self._methods: dict[str, Finding] = {}
+        self._has_passed = False
+
+    def is_wanted(self, operation: Operation) -> bool:
+        """Not an engine's own functions. An operator's backward is a custom function with a made-up name, or C++."""
+        function: Any = operation.function
+        if not operation.is_custom:
+            home = getattr(function, "__module__", None) or ""
+            return home.startswith("torch._ops.") and not home.endswith(".aten")
+        file = getattr(getattr(backward_of(operation), "__code__", None), "co_filename", "<frozen")
+        return author_of(file) in (Author.USER, Author.LIBRARY) or function.__name__ != operation.name
+
+    def title(self, name: str) -> str:
+        return printable(name)
+
+    def module_begins(self, call: ModuleCall) -> None:
+        """Calling a module again would set off the engine's hooks. Recomputation has a check of its own."""
+        for operation in self.tracer.functions.running:
+            self._calls.pop(operation, None)
+            self._counts[operation.function] = _MOST_CALLS
+
+    def before(self, operation: Operation) -> None:
+        if not self.is_probing or not self._is_new(operation):
+            return
+        trained = [one for one in operation.inputs if one.requires_grad]
+        if all(is_plain(one) and any(one is given for given in operation.args) for one in trained):
+            with self._leaving_out(operation.name):
+                self._calls[operation] = CustomCall(operation)
+        else:
+            self._leave_out(operation.name, "its arguments are no plain tensors")
+
+    def after(self, operation: Operation) -> None:
+        if not self.is_probing:
+            is_differentiated = self._is_new(operation) and (_node_of(operation) or self.tracer.functions.running)
+            self.wants_probe |= bool(is_differentiated)
+        elif (call := self._calls.pop(operation, None)) and (node := _node_of(operation)):
+            self._tried.add(_signature(operation))
+            self._counts[operation.function] += 1
+            with self._leaving_out(call.name):
+                call.note_result(operation.result)
+                node.register_prehook(call.keep_incoming)
+                node.register_hook(functools.partial(self._backward_ran, [call]))
+
+    def _is_new(self, operation: Operation) -> bool:
+        if not self.is_wanted(operation) or self._counts[operation.function] >= _MOST_CALLS:
+            return False
+        sizes = [one.numel() for one in operation.inputs if one.requires_grad]
+        return bool(sizes) and all(sizes) and _signature(operation) not in self._tried
+
+    def _backward_ran(self, pending: list[CustomCall], results: Sequence[Any], _: object) -> None:
+        """Only now does the engine have the function's weights gathered."""
+        if pending and self.is_probing:
+            call, self.is_probing = pending.pop(), False
+            with self._leaving_out(call.name), torch.no_grad():
+                self._examine(call, call.gradients(results))
+            self.is_probing, call.incoming, call.replay.args = True, [], []
+
+    def _examine(self, call: CustomCall, gradients: dict[int, torch.Tensor]) -> None:
+        if not gradients or call.name in self._findings:
+            return
+        if not all(one.isfinite().all() for one in gradients.values()):
+            self._leave_out(call.name, "its gradient overflowed in the step that was probed")
+        elif not call.identical:
+            call.replay.prepare(call.incoming, may_widen=not self.probes_compiled)
+            apart = [{at: gradient} for at, gradient in gradients.items()]
+            for some in apart if len(apart) <= _MOST_APART else [gradients]:
+                self.tell_of(call, call.replay.judge(some), list(some))
+        elif call.changes_gradient(gradients):
+            self._note_method(call, "the identity")
+
+    def tell_of(self, call: CustomCall, slope: Slope, arguments: Sequence[int]) -> None:
+        if slope.outcome is Outcome.STEP or (slope.outcome is Outcome.WRONG and call.is_clamp):
+            self._note_method(call, "a step or a clamp")
+        elif slope.outcome is Outcome.NOISY:
+            self._leave_out(call.name, "its slope is lost in rounding")
+        elif slope.outcome is Outcome.RIGHT:
+            self._has_passed = True
+        else:
+            which = f" for its argument {arguments[0]}" * (len(arguments) == 1)
+            message = (
+                f"the backward of {self.title(call.name)} {call.place} is not the derivative of its forward. Against "
+                f"central differences on this step's inputs, its gradient{which} is off by {slope.error:.1%} of its "
+                f"norm. {self.mend(call)}"
+            )
+            self._findings.setdefault(call.name, Finding("backward", message, **call.place.fields))
+
+    def mend(self, call: CustomCall) -> str:
+        return (
+            f"Hold the backward{f' ({call.definition})' * bool(call.definition)} against torch.autograd.gradcheck, "
+            "with an incoming gradient that is not all ones. Until then, use the plain operations."
+        )
+
+    def _note_method(self, call: CustomCall, forward: str) -> None:
+        self.trace.flow.stops_gradient = True
+        message = (
+            f"{self.title(call.name)} {call.place} is {forward} going forward, and has a gradient of its own going "
+            "back. That is taken for a method, as gradient reversal and straight-through estimators are."
+        )
+        self._methods.setdefault(call.name, Finding("backward", message, **call.place.fields))
+
+    def judge(self, step: TracedStep) -> None:
+        for name, finding in self._findings.items():
+            self.verdict.find(f"backward of {name}", finding)
+        for name, note in self._methods.items():
+            self.verdict.note(f"method of {name}", note)
+        if self._has_passed:
+            self.verdict.passes(f"{self.subject} match their forwards")
+
+    def _leave_out(self, name: str, why: str) -> None:
+        self.left_out[f"the backward of {self.title(name)}"] = why
+
+    def _leaving_out(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Also if it runs out of memory."""
+        return catching(lambda error: self._leave_out(name, reason_of(error)))
+
+
+def _node_of(operation: Operation) -> Any:
+    if operation.is_custom or not operation.outputs:
+        return operation.node
+    node = operation.outputs[0].grad_fn
+    return node if node and "CppNode" in node.name() else None
+
+
+def _signature(operation: Operation) -> tuple[object, ...]:
+    given = (one.shape if isinstance(one, torch.Tensor) else one for one in operation.args)
+    settings = (one for one in given if one is None or isinstance(one, torch.Size | int | str))
+    return operation.function, operation.place.location, *settings

@@ -1,0 +1,75 @@
+"""`clipping`: a call to clip that reached none of the gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.engines import clipping
+from gradtap.findings.finding import Finding
+from gradtap.findings.verdict import Verdict
+from gradtap.trace.events import Graph, values_of
+from gradtap.trace.places import Place, here
+
+_SPENT = "A generator such as model.parameters() is spent after one use, so make a list of it."
+_CAUSES = {
+    "empty": f"is given no parameters. {_SPENT}",
+    "no norm": f"is given a total norm of 0, as get_total_norm returns for no tensors. {_SPENT}",
+    "late": "comes after the optimizer's step, or before backward. Call it between the two.",
+    "no gradient": "is given parameters whose .grad is None. If the engine keeps the gradient elsewhere, as DeepSpeed "
+    "and ColossalAI do, use the engine's own clipping, or gradtap's clip_norm_.",
+}
+
+
+class IdleClipping(ModelCheck):
+    subject = "calls to clip"
+
+    def __init__(self, verdict: Verdict, trace: Trace) -> None:
+        super().__init__(verdict, trace)
+        self._idle: dict[Place, str] = {}
+        self._working: set[str] = set()
+        """The lines that have clipped something. One may be in a loop over modules, of which some are unused."""
+        self._consumed: set[int] | None = None
+        """The ids of the parameters that were stepped since the last backward. None before the first."""
+        clipping.listen(self)
+
+    def backward_begins(self, graph: Graph) -> None:
+        self._consumed = set()
+
+    def clipping_begins(self, parameters: Sequence[torch.Tensor], by_norm: bool, norm: object) -> None:
+        with self.tracer.excusing(self):
+            if parameters and not any(parameter.requires_grad for parameter in parameters):
+                return
+            if cause := self._cause(parameters, norm):
+                self._idle.setdefault(here(), cause)
+            else:
+                self._working.add(here().location)
+
+    def _cause(self, parameters: Sequence[torch.Tensor], norm: object) -> str:
+        if not parameters:
+            return "empty"
+        if self._consumed is None or self._consumed.issuperset(map(id, parameters)):
+            return "late"
+        if not (gradients := [parameter.grad for parameter in parameters if parameter.grad is not None]):
+            return "no gradient"
+        is_zero = isinstance(norm, torch.Tensor) and (total := values_of(norm)) is not None and not total.any()
+        return "no norm" * (is_zero and any(one is not None and bool(one.any()) for one in map(values_of, gradients)))
+
+    def share(self) -> list[str]:
+        """A rank may hold no part of what a line clips."""
+        return sorted(self._working)
+
+    def judge(self, step: TracedStep) -> None:
+        engine, audited = step.tap.engine, step.audited
+        if self._consumed is None:  # Backward is replayed from a graph, or is the engine's own.
+            self._idle = {place: cause for place, cause in self._idle.items() if cause != "late"}
+        else:
+            self._consumed.update(id(slot.parameter) for slot in engine.slots)
+        working = {line for lines in step.shared for line in lines or ()}
+        for place, cause in self._idle.items() if audited and audited.summary.released.any() else ():
+            # The parameters of a module that is not used yet have no gradient either.
+            if place.location not in working and not (cause == "no gradient" and working) and step.is_last:
+                message = f"nothing is clipped: the call to clip_grad {place} {_CAUSES[cause]}"
+                self.verdict.find(f"clipping {place}", Finding("clipping", message, **place.fields))

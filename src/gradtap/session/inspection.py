@@ -1,0 +1,138 @@
+"""Running the checks of the model and the loss: beside the audit, and then in steps of their own, the probes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradtap.checks import all_checks
+from gradtap.checks.base import AuditedStep
+from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.findings.finding import Finding
+from gradtap.findings.verdict import Verdict
+from gradtap.session.calls import ModuleCalls
+from gradtap.step.callbacks import Handle
+from gradtap.step.tap import Tap
+from gradtap.trace.events import Observer
+from gradtap.trace.flow import Flow
+from gradtap.trace.origins import Origins
+from gradtap.trace.tracer import Tracer
+
+THE_MODEL = "the model and the loss"
+
+
+class Inspection:
+    def __init__(self, calls: ModuleCalls, looks_closer: bool) -> None:
+        self._calls, self._own, self.tracer = calls, Verdict(), Tracer()
+        self.trace = Trace(self.tracer, Flow(self.tracer), Origins(self.tracer), looks_closer)
+        self._checks = [check(self._own, self.trace) for check in all_checks(ModelCheck)]
+        self.observers: list[Observer] = []
+        """Others that are shown the audited steps."""
+        self._active: Sequence[ModelCheck] = self._checks
+        self.has_begun = self._has_traced = self._has_run_eagerly = False
+        self._wanted: set[int] = set()
+        """The checks that want a probe on some rank, by their places in the list."""
+        self._probed: set[int] = set()
+        self._under_way = ""
+        self.verdict = Verdict()
+        """What all ranks have found."""
+        self.left_out: dict[str, str] = {}
+
+    def begin(self) -> None:
+        if not self.has_begun:
+            self.has_begun = True
+            self._start(self._checks, is_eager=self.trace.looks_closer)
+
+    def follow(self, tap: Tap) -> None:
+        self.tracer.names.follow(tap)
+        Handle((tap.callbacks.announced, lambda: self._step_begins(tap)))
+
+    def add(self, check: Callable[[Verdict, Trace], ModelCheck]) -> None:
+        """For one that only some trials have. All ranks must add it, before the first step."""
+        self._checks.append(check(self._own, self.trace))
+        self._checks.sort(key=lambda one: one.priority)
+
+    def _start(self, checks: Sequence[ModelCheck], *, is_eager: bool) -> None:
+        self._active = checks
+        shared = [self.trace.flow, self.trace.origins, *self.observers] if checks is self._checks else []
+        self.tracer.start([*shared, *checks], is_eager=is_eager)
+        self._calls.trace(self.tracer if self.tracer.is_on else None)
+
+    def _step_begins(self, tap: Tap) -> None:
+        self.tracer.end_forward()
+        for check in self._active if self.has_begun else ():
+            with self.tracer.excusing(check):
+                check.step_begins(tap)
+
+    def step_ended(self, tap: Tap, audited: AuditedStep | None, *, is_last: bool) -> None:
+        """Collective."""
+        self._own.begin(tap.step - 1)
+        traced, self.tracer.passes = self.tracer.passes, 0
+        shared = _from_each_rank(tap, [self._excused(check, check.share) for check in self._active])
+        for at, check in enumerate(self._active):
+            self._excused(check, check.judge, TracedStep(tap, audited, [one[at] for one in shared], is_last))
+        for part in self.tracer, self.trace.flow, self.trace.origins:
+            part.step_ended()
+        own = {
+            "found": [(key, one in self._own.notes, dataclasses.asdict(one)) for key, one in self._own.by_key.items()],
+            "passed": list(self._own.passed),
+            "left_out": {what: why for check in self._checks for what, why in check.left_out.items()},
+            "wanted": [at for at, check in enumerate(self._checks) if check.wants_probe],
+            "traced": bool(traced),
+            "compiles": self.tracer.compiles,
+        }
+        for theirs in _from_each_rank(tap, own):
+            self._take_over(theirs)
+        if self._active is self._checks:
+            self._start(self._checks, is_eager=False)
+
+    def _take_over(self, theirs: dict[str, Any]) -> None:
+        for key, is_note, fields in theirs["found"]:
+            (self.verdict.note if is_note else self.verdict.find)(key, Finding(**fields))
+        self.verdict.passed |= dict.fromkeys(theirs["passed"])
+        self.left_out = theirs["left_out"] | self.left_out
+        self._wanted.update(theirs["wanted"])
+        self._has_traced |= theirs["traced"]
+        self.tracer.compiles |= theirs["compiles"]
+
+    @property
+    def pending(self) -> list[str]:
+        """What the probes that are still to come would check."""
+        eager = [THE_MODEL] * (self.tracer.compiles and not self._has_traced and not self._has_run_eagerly)
+        return eager + [self._checks[at].subject for at in sorted(self._wanted - self._probed)]
+
+    @property
+    def unfinished(self) -> list[str]:
+        """That, and what the probe that is under way checks."""
+        return [*filter(None, [self._under_way]), *self.pending]
+
+    def begin_probe(self) -> bool:
+        """False if none is left. A script that compiles is traced only now, when running out of memory loses little."""
+        if not (pending := self.pending):
+            if not self._has_traced:
+                self.left_out[THE_MODEL] = "no forward of a module was seen with its backward"
+            return False
+        self._under_way = pending[0]
+        if pending[0] == THE_MODEL:
+            self._has_run_eagerly = True
+            self._start(self._checks, is_eager=True)
+            return True
+        check = self._checks[at := min(self._wanted - self._probed)]
+        for other in self._checks:
+            other.is_probing = other is check
+        check.probes += 1
+        self._probed.update([at] * (check.probes >= check.most_probes))
+        self._start([check], is_eager=not check.probes_compiled)
+        return True
+
+    def _excused(self, check: ModelCheck, method: Callable[..., Any], *args: Any) -> Any:
+        with self.tracer.excusing(check):
+            return method(*args)
+        return None
+
+
+def _from_each_rank(tap: Tap, value: object) -> list[Any]:
+    with tap.call("the checks of the model") as call:
+        pass
+    return [theirs for _, theirs in call.ranks.exchange((call.ranks.rank, value))]

@@ -1,0 +1,127 @@
+"""What an observer is told."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.internals import DTensor
+from gradtap.layout.batches import tensors_in
+from gradtap.trace.places import Place, here
+
+
+@dataclass(eq=False)
+class Invocation:
+    """An observer may replace its arguments before it runs, and its result afterwards."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    module_name: str
+    result: Any = field(default=None, init=False)
+
+    @functools.cached_property
+    def place(self) -> Place:
+        """It must first be asked for while the call is under way."""
+        return here(self.module_name)
+
+    @functools.cached_property
+    def inputs(self) -> list[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
+
+    @functools.cached_property
+    def outputs(self) -> list[torch.Tensor]:
+        return tensors_in((self.result,))
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+@dataclass(eq=False)
+class ModuleCall(Invocation):
+    module: nn.Module
+    depth: int
+    """How many other modules' calls it is inside."""
+
+
+@dataclass(eq=False)
+class Operation(Invocation):
+    """A call of one of torch's functions, or the forward of a custom `autograd.Function`."""
+
+    name: str
+    """`add` for `torch.add`, `add_`, `__radd__` and their like."""
+    function: Callable[..., Any]
+    is_custom: bool = False
+    node: Any = None
+    """Of a custom function that autograd records: what will run its backward. Its outputs get that only later."""
+
+
+@dataclass(eq=False)
+class Graph:
+    """That of a backward which is about to run."""
+
+    roots: Sequence[torch.Tensor]
+    is_nested: bool
+    """Whether it runs inside another, as under reentrant checkpointing."""
+
+    @functools.cached_property
+    def nodes(self) -> dict[Any, Any]:
+        """Each node, after one that hands it a gradient, and with that one."""
+        found = dict.fromkeys(root.grad_fn for root in self.roots if root.grad_fn)
+        for node in (queue := list(found)):
+            for earlier, _ in node.next_functions:
+                if earlier is not None and earlier not in found:
+                    found[earlier] = node
+                    queue.append(earlier)
+        return found
+
+
+class Observer:
+    """Its errors never reach the script. After the first it is told nothing more."""
+
+    def module_begins(self, call: ModuleCall) -> None:
+        """Also inside backward, where a module is recomputed."""
+
+    def module_ended(self, call: ModuleCall) -> None: ...
+
+    def before(self, operation: Operation) -> None:
+        """From the first call of a module until the next backward."""
+
+    def after(self, operation: Operation) -> None: ...
+
+    def backward_begins(self, graph: Graph) -> None: ...
+
+    def backward_ended(self) -> None: ...
+
+    def failed(self, error: Exception) -> None: ...
+
+
+def values_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """This rank's floats, if they can be read. An engine frees what it has gathered, and leaves the tensor."""
+    local: Any = getattr(tensor, DTensor.local.text, tensor)
+    if not is_plain(local) or not local.is_floating_point() or local.itemsize < 2 or not local.numel():
+        return None
+    return local.detach() if local.untyped_storage().nbytes() else None
+
+
+def is_plain(value: object) -> bool:
+    tensor: Any = value
+    is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and not tensor.is_meta and not tensor.is_nested
+
+
+def some_of(values: torch.Tensor, count: int = 256) -> torch.Tensor:
+    """A copy of a few values from all over the tensor."""
+    size = values.numel()
+    places = torch.arange(min(count, size), device=values.device) * (size // count | 1) % size
+    return values.take(places) if size > count else values.flatten().clone()
+
+
+def distance(values: torch.Tensor, reference: torch.Tensor) -> float:
+    """Relative to the larger of the two. A mask's infinities do not count."""
+    a, b = (tensor.double().nan_to_num(0, 0, 0) for tensor in (values, reference))
+    return float((a - b).norm() / torch.maximum(a.norm(), b.norm()).clamp(min=1e-300))

@@ -1,0 +1,38 @@
+"""The state of torch's default generators."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+from collections.abc import Iterator
+
+import torch
+
+State = list[torch.Tensor]
+
+
+def state() -> State:
+    """The host's, and that of this process's GPU."""
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else ())]
+
+
+def restore(saved: State) -> None:
+    torch.set_rng_state(saved[0])
+    for own in saved[1:]:
+        torch.cuda.set_rng_state(own)
+
+
+@contextlib.contextmanager
+def replaying(saved: State) -> Iterator[None]:
+    present = state()
+    restore(saved)
+    try:
+        yield
+    finally:
+        restore(present)
+
+
+def digests() -> list[str]:
+    data = (ctypes.string_at(part.data_ptr(), part.nbytes) for part in state())
+    return [hashlib.blake2b(part, digest_size=8).hexdigest() for part in data]
