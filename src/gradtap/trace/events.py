@@ -12,7 +12,7 @@ from torch import nn
 
 from gradtap.internals import DTensor
 from gradtap.layout.batches import tensors_in
-from gradtap.trace.places import Place, here
+from gradtap.places import Place, here
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradtap.trace.events import Operation, is_plain
-from gradtap.trace.places import Place
+from gradtap.places import Place
 
 _OFFSETS = (1, 0, 2, 3, -1)
 """The likeliest first, since a repeating text fits several."""

@@ -17,7 +17,7 @@ from gradtap.step.tap import Tap
 from gradtap.text import listed
 from gradtap.trace.events import Graph, Operation, is_plain
 from gradtap.trace.flow import Cut
-from gradtap.trace.places import Place
+from gradtap.places import Place
 
 NO_LABELS = "no labels"
 

@@ -17,7 +17,7 @@ from gradtap.findings.verdict import Verdict
 from gradtap.text import printable
 from gradtap.trace.custom_call import CustomCall, backward_of
 from gradtap.trace.events import ModuleCall, Operation, is_plain
-from gradtap.trace.places import Author, author_of
+from gradtap.places import Author, author_of
 from gradtap.trace.slopes import Outcome, Slope
 
 _MOST_CALLS = 6

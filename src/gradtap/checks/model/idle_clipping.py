@@ -11,7 +11,7 @@ from gradtap.engines import clipping
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.trace.events import Graph, values_of
-from gradtap.trace.places import Place, here
+from gradtap.places import Place, here
 
 _SPENT = "A generator such as model.parameters() is spent after one use, so make a list of it."
 _CAUSES = {

@@ -11,7 +11,7 @@ from gradtap.internals import BatchNorm, Dropout
 from gradtap.layout.catalog import Slot
 from gradtap.text import listed
 from gradtap.trace.events import ModuleCall
-from gradtap.trace.places import Place
+from gradtap.places import Place
 
 _BATCH_NORM, _DROPOUT = BatchNorm.base(nn.modules.batchnorm), Dropout.base(nn.modules.dropout)
 

@@ -22,7 +22,7 @@ from gradtap.findings.verdict import Verdict
 from gradtap.text import plural
 from gradtap.trace import tokens
 from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
-from gradtap.trace.places import Place
+from gradtap.places import Place
 from gradtap.trace.tokens import Embedded, Prediction, Scored
 
 _FAINT = 1e-5

@@ -15,7 +15,7 @@ from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.trace import randomness
 from gradtap.trace.events import Graph, ModuleCall, distance, some_of, values_of
-from gradtap.trace.places import Place
+from gradtap.places import Place
 
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-2, 5e-2
 _MOST_CALLS = 256

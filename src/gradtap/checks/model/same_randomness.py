@@ -10,7 +10,7 @@ from gradtap.step.tap import Tap
 from gradtap.text import name_ranks
 from gradtap.trace import randomness
 from gradtap.trace.events import Operation
-from gradtap.trace.places import Place
+from gradtap.places import Place
 
 _RANDOM = ("dropout", "rand", "bernoulli", "normal", "gumbel", "scaled_dot_product", "multi_head_attention")
 
