@@ -7,7 +7,6 @@ import math
 import os
 import sys
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +16,13 @@ from gradtap.findings.finding import Finding
 from gradtap.logs.format import FILE_NAME, FORMAT, NAME_LISTS, ORIGIN_KEYS, VERSION, parse, read_header
 from gradtap.logs.record import Activation, Largest, Origin, Record
 from gradtap.ops.contributions import NoiseScale
+
+_LINE_START = 128
+"""Enough bytes of a line to hold its step, its norm and its time."""
+
+
+class NoStepsError(BadValueError):
+    """The log is missing or empty, as it is until a job has finished its first step."""
 
 
 @dataclass
@@ -44,49 +50,99 @@ def logs_in(path: Path) -> list[Path]:
 
 def read_runs(path: Path) -> list[Log]:
     """Read a log, or the log in a directory. Of each row it keeps the norm, the update and the surprise alone."""
-    try:
-        if path.is_dir():
-            path /= FILE_NAME
-        if not path.is_file():
-            raise BadValueError(f"there is no {path}. Pass a directory that gradtap.watch wrote to.")
-        with path.open("rb") as file:
-            runs = list(_runs(file, Log(path, read_header(file, path) or {})))
-    except OSError as error:
-        raise BadValueError(f"cannot read {path}: {error.strerror or error}.") from error
-    if not runs[0].records:
-        cause = f"line {runs[0].damaged[0]} is cut off or damaged" if runs[0].damaged else "wait for the first one"
-        raise BadValueError(f"{path} holds no steps: {cause}.")
-    return runs
+    return LogReader(path).read()
 
 
-def _runs(file: BinaryIO, log: Log) -> Iterator[Log]:
-    """A resume goes back to a step in the middle, with the same model. Whatever else goes back is another run."""
-    by_step: dict[int, Record] = {}
-    previous = None
-    file.seek(0)
-    for number, line in enumerate(file, start=1):
-        parsed = parse(line)
-        if parsed and (parsed.get("format"), parsed.get("version")) == (FORMAT, VERSION):
-            continue  # there are several headers in logs that were joined with `cat`
-        if not parsed and line.removeprefix(codecs.BOM_UTF8).isspace():
-            continue
+class LogReader:
+    """Each `read` goes on where the last one stopped, unless the file has been replaced or cut short."""
+
+    def __init__(self, path: Path, *, growing: bool = False) -> None:
+        """In a `growing` log, a last line without its end is not damaged, and is left for the next `read`."""
+        self._path, self._growing = path, growing
+        self._status: os.stat_result | None = None
+        self._offset = self._lines = 0
+        self._last_line = 0, b""
+        """Its offset and its first bytes, which show whether the file was emptied and has grown again."""
+
+    def read(self) -> list[Log]:
+        """All runs so far. One that has changed has a new list of `records`."""
+        path = self._path
         try:
-            record = _record(parsed or {}, previous)
+            if path.is_dir():
+                path /= FILE_NAME
+            if not path.is_file():
+                raise NoStepsError(f"there is no {path}. Pass a directory that gradtap.watch wrote to.")
+            with path.open("rb") as file:
+                if not self._continues(file):
+                    self._start(file, path)
+                self._read_lines(file)
+        except OSError as error:
+            raise BadValueError(f"cannot read {path}: {error.strerror or error}.") from error
+        if not (first := self._runs.logs[0]).records:
+            cause = f"line {first.damaged[0]} is cut off or damaged" if first.damaged else "wait for the first one"
+            raise NoStepsError(f"{path} holds no steps: {cause}.")
+        return list(self._runs.logs)
+
+    def _continues(self, file: BinaryIO) -> bool:
+        status, (at, start) = os.fstat(file.fileno()), self._last_line
+        if not (self._offset and self._status and os.path.samestat(status, self._status)):
+            return False
+        file.seek(at)
+        return status.st_size >= self._offset and file.read(len(start)) == start
+
+    def _start(self, file: BinaryIO, path: Path) -> None:
+        self._offset = self._lines = file.seek(0)
+        self._status = os.fstat(file.fileno())
+        self._runs = _Runs(Log(path, read_header(file, path) or {}))
+
+    def _read_lines(self, file: BinaryIO) -> None:
+        file.seek(self._offset)
+        for line in file:
+            if self._growing and not line.endswith(b"\n"):
+                break
+            self._last_line = self._offset, line[:_LINE_START]
+            self._offset, self._lines = self._offset + len(line), self._lines + 1
+            self._runs.add(line, self._lines)
+        self._runs.sort()
+
+
+class _Runs:
+    """A resume goes back to a step in the middle, with the same model. Whatever else goes back is another run."""
+
+    def __init__(self, first: Log) -> None:
+        self.logs = [first]
+        self._by_step: dict[int, Record] = {}
+        self._previous: Record | None = None
+        self._is_sorted = True
+
+    def add(self, line: bytes, number: int) -> None:
+        parsed, log, self._is_sorted = parse(line), self.logs[-1], False
+        if parsed and (parsed.get("format"), parsed.get("version")) == (FORMAT, VERSION):
+            return  # there are several headers in logs that were joined with `cat`
+        if not parsed and line.removeprefix(codecs.BOM_UTF8).isspace():
+            return
+        try:
+            record = _record(parsed or {}, self._previous)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             log.damaged.append(number)
-            continue
-        if previous and record.step <= previous.step:
-            if record.step <= min(by_step) or record.names != by_step.get(record.step, record).names:
-                log.records = [by_step[step] for step in sorted(by_step)]
-                yield log
-                log, by_step = Log(log.path, {}), {}  # The header describes the run that began the file.
+            return
+        if self._previous and record.step <= self._previous.step:
+            if record.step <= min(self._by_step) or record.names != self._by_step.get(record.step, record).names:
+                log.records = self._records()
+                log, self._by_step = Log(log.path, {}), {}  # The header describes the run that began the file.
+                self.logs.append(log)
             else:
                 log.restarts.append(record.step)
-        by_step[record.step] = previous = record
+        self._by_step[record.step] = self._previous = record
         if parsed and math.isfinite(record.norm) and record.step >= (log.latest_step or 0):
             log.latest, log.latest_step = parsed["stats"], record.step
-    log.records = [by_step[step] for step in sorted(by_step)]
-    yield log
+
+    def sort(self) -> None:
+        if not self._is_sorted:
+            self.logs[-1].records, self._is_sorted = self._records(), True
+
+    def _records(self) -> list[Record]:
+        return [self._by_step[step] for step in sorted(self._by_step)]
 
 
 def _record(line: dict[str, Any], previous: Record | None) -> Record:
