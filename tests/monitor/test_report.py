@@ -1,50 +1,104 @@
-"""The report's page in headless Chromium. GRADTAP_TEST_CHROMIUM names the browser if PATH does not."""
+"""What the report's page shows of a log, in a real browser."""
 
-import contextlib
+import itertools
 import math
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import gradtap
-from gradtap.cli import main
+from gradtap.logs.record import Activation, Largest, Origin
 from gradtap.report import summary
-from tests.monitor import made_up
-from tests.monitor.common import Loop, record, told, write_log
+from tests.harness.ranks import run_on_ranks
+from tests.monitor import browsing, made_up
+from tests.monitor.browsing import (
+    NARROW,
+    WIDE,
+    column,
+    drawn,
+    headings,
+    is_in_sight,
+    labels,
+    open_rows,
+    opened,
+    press,
+    ranges,
+    resize,
+    traces,
+)
+from tests.monitor.common import Loop, read_log, record, tiny_model, told, write_log
+
+browser, shared_page, page = browsing.browser, browsing.shared_page, browsing.page
 
 HOSTILE = "</script><img src=x onerror=ran=1><b>&amp;$data %{y}<!--"
 
 
+def marks(page, plot):
+    return {trace["name"]: trace["x"] for trace in traces(page, plot) if trace["mode"] == "markers"}
+
+
+def train_with_bad_batches(directory):
+    loop, factors = Loop(DistributedDataParallel(tiny_model())), {(14, 1, 2): 300.0, (16, 1, 1): math.nan}
+    torch.manual_seed(dist.get_rank())
+    gradtap.watch(loop.grads, directory, noise=32)
+    for step in range(17):
+        for micro in range(3):
+            loss = (loop.model(torch.randn(32, 4)) - 1).square().mean()
+            (loss * factors.get((step, dist.get_rank(), micro), 1.0) / 3).backward()
+        loop.optimizer.step()
+        loop.optimizer.zero_grad()
+
+
+def train_on_ranks_that_differ(directory):
+    loop = Loop(DistributedDataParallel(tiny_model()))
+    gradtap.audit(loop.grads)
+    gradtap.watch(loop.grads, directory)
+    loop.model.module[0].weight.data.add_(0.1 * dist.get_rank())
+    loop.train(5)
+
+
+def train_in_fp16(directory):
+    loop = Loop(scaler=torch.amp.GradScaler("cpu", init_scale=2.0**18))
+    gradtap.watch(loop.grads, directory)
+    loop.train(12)
+
+
 @pytest.fixture(scope="module")
-def browser():
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
-    path = os.environ.get("GRADTAP_TEST_CHROMIUM") or next(found, None)
-    assert path, "install chromium, or set GRADTAP_TEST_CHROMIUM"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+def real_logs(tmp_path_factory):
+    home = tmp_path_factory.mktemp("real")
+    run_on_ranks(lambda: (train_with_bad_batches(home / "ranks"), train_on_ranks_that_differ(home / "audit")), 2)
+    run_on_ranks(lambda: train_in_fp16(home / "fp16"), 0)
+    return [home / name for name in ("fp16", "audit", "ranks")]
 
 
-@contextlib.contextmanager
-def opened(browser, *runs):
-    """The report on the runs. It must draw with no error, and ask for nothing but its own file."""
-    output, problems = runs[0].parent / "report.html", []
-    assert main(["report", *map(str, runs), "-o", str(output)]) == 0
-    with browser.new_page(offline=True, viewport={"width": 1024, "height": 768}) as page:
-        page.set_default_timeout(60_000)
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        page.goto(output.as_uri())
-        assert problems == []
-        page.wait_for_selector("body.drawn")
-        yield page
-    assert problems == []
+def test_real_logs_of_several_ranks_of_a_loss_scale_and_of_an_audit(real_logs, browser):
+    scaled, audited, _ = (read_log(path).records for path in real_logs)
+    with opened(browser, *real_logs) as page:
+        found = page.eval_on_selector_all(
+            ".finding:has(button:not([hidden]))",
+            "all => all.map(f => [...f.querySelectorAll('.badge, small')].map(e => e.textContent))",
+        )
+        assert [key for key, _ in itertools.groupby(found)] == [
+            ["NaN / inf", "ranks"], ["audit", "audit"], ["spike", "ranks"], ["overflow", "fp16"]
+        ]  # fmt: skip
+        assert page.inner_text("#facts").count("on 2 ranks") == 2
+        assert labels(page, "#largest") == ["rank 1, micro-batch 1", "rank 1, micro-batch 2"]
+        first = next(one for one in audited if one.findings)
+        total = marks(page, "#total")
+        assert (total["NaN / inf"], total["spike"], total["overflow"], total["audit"][0]) == (
+            [16],
+            [14],
+            [0],
+            first.step,
+        )
+        assert first.findings[0].message in page.text_content("#findings")
+        scales = traces(page, "#lossScale")[0]["y"]
+        assert scales == [one.loss_scale for one in scaled] and scales[0] > scales[-1]
 
-
-def traces(page, selector):
-    return page.eval_on_selector(selector, "plot => plot.data")
+        page.get_by_label("Show overflow").click()
+        assert drawn(page).inner_text("#runs [aria-pressed=true]") == "fp16"
 
 
 def test_two_real_runs(browser, tmp_path):
@@ -56,16 +110,14 @@ def test_two_real_runs(browser, tmp_path):
         loops["wild"].train(factor=50)
         loops["wild"].train(factor=math.nan)
     with opened(browser, tmp_path / "calm/run", tmp_path / "wild/run") as page:
-        assert page.locator("h2").all_inner_texts() == ["Findings", "Total norm", "Layers", "Parameters"]
-        calm, wild = page.locator("article").all_inner_texts()
-        assert "No NaN or infinity" in calm and len(live) == 2 and all(text in wild for text in live)
+        assert "No NaN or infinity" in page.inner_text(".finding:has-text('calm/run')")
+        assert len(live) == 2 and all(text in page.text_content("#findings") for text in live)
         total = traces(page, "#total")
-        assert [trace["name"] for trace in total] == ["calm/run", "wild/run", "spike", "NaN / inf"]
+        assert [trace["name"] for trace in total] == ["calm/run", "wild/run", "NaN / inf", "spike"]
         assert total[0]["y"] == pytest.approx([math.hypot(*norms.values()) for norms in loops["calm"].norms])
-        assert (total[2]["x"], total[3]["x"]) == ([20], [21])
+        assert (total[2]["x"], total[3]["x"]) == ([21], [20])
 
-        page.locator(".runs").first.get_by_text("wild/run").click()
-        heat, broken = traces(page, "#heat")
+        heat, broken, *_ = traces(page, "#heat")
         norms = loops["wild"].norms
         assert page.locator("#heat .ytick text").all_text_contents() == ["0", "2"]
         assert broken["z"][0] == [None] * 21 + [1]
@@ -85,23 +137,29 @@ def test_clipping_is_drawn_under_the_true_norm(browser, tmp_path):
     run = write_log(tmp_path / "a", [record(step, {"w": norm}, clip=0.5 / norm) for step, norm in enumerate(norms)])
     with opened(browser, run) as page:
         true, clipped, _ = traces(page, "#total")
-        assert (true["y"], clipped["y"], clipped["name"]) == (norms, [0.5] * 20, "a, after clipping")
+        assert (true["y"], clipped["y"], clipped["name"]) == (norms, [0.5] * 20, "after clipping")
+        assert headings(page) == ["Total norm", "Findings", "Layers", "Clipping", "Parameters"], "no empty plots"
         assert page.locator(".finding .badge").all_inner_texts()[:2] == ["spike", "clipping"]
 
 
 def test_names_stay_text(browser, tmp_path):
     norms = {HOSTILE: 0.0, "__proto__": 1.0, "größe.层": 1.0}
-    run = write_log(tmp_path / "<i>&lt;", [record(step, norms, zero=(HOSTILE,)) for step in range(12)])
-    only_nan = write_log(tmp_path / "b", [record(3, {"other": math.nan})])
+    more = {"zero": (HOSTILE,), "figures": {HOSTILE: 1.0}, "activations": {"<b>": Activation(1.0, 1.0, 1.0)}}
+    run = write_log(tmp_path / "<i>&lt;", [record(step, norms, **more) for step in range(12)])
+    only_nan = write_log(tmp_path / "b", [record(3, {"other": math.nan}, loss=math.nan, origin=Origin("<b>x</b>"))])
     with opened(browser, run, only_nan) as page:
         assert HOSTILE in page.inner_text("#findings") and "<i>&lt;" in page.title()
-        assert page.locator("td code").all_inner_texts() == [*norms, "other"]
-        assert page.locator("#heat .ytick text").all_text_contents() == [HOSTILE, "__proto__", "größe"]
-        assert page.locator("#total .legendtext").first.text_content() == "<i>&lt;"
+        assert labels(page, "#total") == ["<b>x</b>"]
+        page.locator("#runs").get_by_text("<i>&lt;").click()
+        assert drawn(page).locator("td code").all_inner_texts() == [*norms, "other"]
+        end, *others = page.locator("#heat .ytick text").all_text_contents()
+        assert HOSTILE.endswith(end[1:]) and "<!--" in end and others == ["__proto__", "größe"]
+        assert page.text_content("#activations .ytick text") == "<b>" and page.inner_text("#figure") == HOSTILE
         page.click("tr.row")
-        page.locator(".runs").first.get_by_text("b", exact=True).click()
-        page.get_by_text("Against its median").click()
-        assert page.evaluate("window.ran") is None and page.locator("main img, main b").count() == 0
+        assert open_rows(drawn(page)) == page.evaluate("[...fromAddress().open]") == [HOSTILE]
+        page.locator("#runs").get_by_text("b", exact=True).click()
+        page.get_by_role("button", name="Against its median").click()
+        assert page.evaluate("window.ran") is None and page.locator("img, i, b:not(header > b)").count() == 0
 
 
 def test_thinning_loses_no_spike_even_beside_an_overflow(browser, tmp_path, monkeypatch):
@@ -113,8 +171,11 @@ def test_thinning_loses_no_spike_even_beside_an_overflow(browser, tmp_path, monk
         unfrozen = {"late.0.w": 0.5} if step >= 600 else {}
         return {"layers.0.w": math.inf if step == 138 else spikes.get(step, 1.0), **unfrozen}
 
-    run = write_log(tmp_path / "a", [record(step, norms(step), loss_scale=64) for step in range(1000)])
-    with opened(browser, run) as page:
+    losses = {137: 9.0, 700: -9.0}
+    records = [record(step, norms(step), loss_scale=64, loss=losses.get(step, 1.0)) for step in range(1000)]
+    with opened(browser, write_log(tmp_path / "a", records)) as page:
+        (loss,) = traces(page, "#loss")
+        assert len(loss["x"]) <= 40 and losses.items() <= set(zip(loss["x"], loss["y"], strict=True))
         page.click("tr.row")
         for curve in (traces(page, ".curve")[0], traces(page, "#total")[0]):
             high = {step: norm for step, norm in zip(curve["x"], curve["y"], strict=True) if norm > 1.5}
@@ -129,71 +190,35 @@ def test_thinning_loses_no_spike_even_beside_an_overflow(browser, tmp_path, monk
         for curve in (traces(page, ".curve")[0], traces(page, "#total")[0]):
             assert curve["x"] == list(range(122, 153)) and curve["y"][14:18] == [1, 30, None, 1]
         assert traces(page, "#heat")[1]["z"][0] == [1 if step == 138 else None for step in range(122, 153)]
+        assert traces(page, "#loss")[0]["x"] == list(range(122, 153))
         assert "highest of" not in page.inner_text("#heat-note")
 
 
-# The tests from here on share one page, since loading Plotly takes longer than any of them.
-
-
-@pytest.fixture(scope="module")
-def shared_page(browser, tmp_path_factory):
-    home = tmp_path_factory.mktemp("runs")
-    runs = [made_up.write_with_histograms(home / run.__name__, run()) for run in (made_up.stormy, made_up.calm)]
-    with opened(browser, *runs) as page:
-        page.evaluate("() => { window.initial = { ...state }; }")
-        yield page
-
-
-@pytest.fixture
-def page(shared_page):
-    shared_page.fill("#search", "")
-    shared_page.evaluate("document.activeElement.blur(); scrollTo(0, 0); change(initial)")
-    return drawn(shared_page)
-
-
-def drawn(page):
-    page.wait_for_selector("body.drawn")
-    return page
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-    drawn(page)
-
-
-def focused(page):
-    """A row's name, or else the element's id or text."""
-    return page.evaluate("(at => at.dataset.name || at.id || at.textContent)(document.activeElement)")
-
-
-def ranges(page):
-    """Of the step axis of every plot that has one."""
-    plots = page.eval_on_selector_all(
-        ".js-plotly-plot:not(.histogram)", "all => all.map(p => p._fullLayout.xaxis.range)"
+def overlaps(page, plot):
+    """The pairs of a label and a mark, or of two labels, that share a pixel."""
+    texts, points = (
+        page.eval_on_selector_all(f"{plot} {part}", "all => all.map(one => one.getBoundingClientRect())")
+        for part in (".annotation-text", ".point")
     )
-    return {tuple(ends) for ends in plots}
+    assert texts and points
+    pairs = [*itertools.combinations(texts, 2), *itertools.product(texts, points)]
+    return [
+        (a, b) for a, b in pairs
+        if a["left"] < b["right"] and b["left"] < a["right"] and a["top"] < b["bottom"] and b["top"] < a["bottom"]
+    ]  # fmt: skip
 
 
-def open_rows(page):
-    assert page.locator(".plots").count() == page.locator(".curve .main-svg:first-child").count()
-    return page.locator("tr[aria-expanded=true]:has(+ tr .plots) code").all_inner_texts()
-
-
-def column(page, title):
-    at = page.locator("th").all_inner_texts().index(title) + 1
-    return page.locator(f".row td:nth-child({at})").all_inner_texts()
-
-
-def drag(page, selector, start, end):
-    """From one point to another, each as shares of the plot's width and height."""
-    page.eval_on_selector(selector, "plot => plot.scrollIntoView({block: 'center'})")
-    box = page.locator(f"{selector} .nsewdrag").first.bounding_box()
-    for (x, y), button in ((start, page.mouse.down), (end, page.mouse.up)):
-        page.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"], steps=2)
-        button()
-    page.wait_for_function("() => state.range !== EXTENT")
-    drawn(page)
+def test_labels_keep_clear_of_crowded_marks_and_of_each_other(browser, tmp_path):
+    sizes = {40: 50.0, 42: 60.0, 44: 55.0, 47: 58.0, 97: 70.0, 99: math.nan}
+    records = [
+        record(step, {"w": sizes.get(step, 1.0)}, largest=Largest(step, 1, sizes.get(step, 1.0), 1.0))
+        for step in range(100)
+    ]
+    with opened(browser, write_log(tmp_path / "a", records)) as page:
+        assert labels(page, "#largest")[0] == "rank 99, micro-batch 1" and len(labels(page, "#largest")) > 2
+        for size in WIDE, NARROW:
+            resize(page, size)
+            assert overlaps(page, "#largest") == overlaps(page, "#total") == []
 
 
 def heat_colours(page, *steps):
@@ -208,106 +233,83 @@ def heat_colours(page, *steps):
     return page.eval_on_selector("#heat .hm image", script, [(step + 0.5) / made_up.STEPS for step in steps])
 
 
-def test_the_table_is_one_stop_for_tab_and_arrows_move_in_it(page):
-    names = made_up.NAMES
-    page.get_by_role("button", name="Elements").focus()
-    press(page, "Tab", "ArrowDown", "ArrowDown", "ArrowUp", "Enter")
-    assert focused(page) == names[1] and open_rows(page) == [names[1]]
-    press(page, "Tab")
-    assert focused(page) == "more"
-    press(page, "Shift+Tab", "ArrowLeft")
-    assert focused(page) == names[1] and open_rows(page) == []
-    press(page, "End", "Tab", "Enter")
-    assert focused(page) == names[100] and page.locator(".row").count() == 111
+def test_the_first_screen_is_the_loss_and_the_norm_with_the_gravest_findings_beside_them(page):
+    assert all(is_in_sight(page, part) for part in ("#loss", "#total", ".finding:has(.absent)"))
+    plot, findings = (page.locator(part).bounding_box() for part in ("#loss", "#findings"))
+    assert plot["width"] > 800 and plot["x"] + plot["width"] < findings["x"]
+    badges = page.locator(".finding .badge").all_inner_texts()
+    assert badges == ["NaN / inf", "audit", "spike", "spike", "dead expert", "absent", "skipped", "clipping", "log"]
+    assert page.inner_text("#runs [aria-pressed=true]") == "stormy", "though it was the second to be named"
+    assert max(map(len, page.locator(".finding summary").all_inner_texts())) < 160
+    assert page.locator(".finding p:visible").count() == 0
+
+    (loss, _), records = traces(page, "#loss"), list(made_up.stormy())
+    assert loss["y"] == pytest.approx([one.loss for one in records[:97]], rel=1e-5)
+    assert marks(page, "#loss") == {"NaN / inf": [97]}
 
 
-def test_the_focus_stays_on_sorting_and_on_choosing(page):
-    for name in ("Peak", "Surprise", "Against its median", "calm"):
-        button = page.get_by_role("button", name=name, exact=True).last
-        button.focus()
-        press(page, "Enter")
-        assert focused(page) == name
-        assert button.get_attribute("aria-pressed") == "true" or name in page.inner_text("th[aria-sort=descending]")
-    press(page, "/", *"lm_head", "Enter", "r")
-    assert focused(page) == "lm_head.weight" and page.inner_text(".runs [aria-pressed=true]") == "stormy"
+def test_learning_rates_and_the_scripts_figures(page):
+    records = list(made_up.stormy())
+    shared, lower = traces(page, "#lr")
+    assert shared["y"] == pytest.approx([one.lr[0] for one in records]) and "groups 0, 1" in shared["hovertemplate"]
+    assert lower["y"] == pytest.approx([one.lr[2] for one in records])
+    assert traces(page, "#figures")[0]["y"] == pytest.approx([one.figures["reward"] for one in records])
+    page.get_by_role("button", name="eval/loss").click()
+    assert traces(drawn(page), "#figures")[0]["x"] == [0, 25, 50, 75]
 
 
-def test_a_range_of_steps_is_chosen_by_keys(page):
-    press(page, "s", *"20", "Tab", *"39", "Enter")
-    assert ranges(page) == {(19.5, 39.5)} and page.url.endswith("#steps=20-39")
-    assert set(column(page, "At step")) == {"30"}, "the table leaves out the higher spike at step 60"
-    press(page, "Escape", "]")
-    assert ranges(page) == {(29.5, 49.5)}
-    press(page, "+")
-    assert [page.input_value(field) for field in ("#first", "#last")] == ["35", "44"]
-    press(page, "s", *"70", "Enter")
-    assert ranges(page) == {(69.5, 99.5)}, "a first step beyond the last one opens the end"
-    press(page, "Escape", "0")
-    assert ranges(page) == {(-0.5, 99.5)}
+def test_activations_by_layer(page):
+    def values(step):
+        return [row[step] and 10 ** row[step] for row in traces(drawn(page), "#activations")[0]["z"]]
+
+    assert values(0)[1:] == pytest.approx(range(2, 12))
+    page.get_by_role("button", name="Largest").click()
+    assert values(0)[0] == pytest.approx(8)
+    page.check("#relative")
+    assert values(60) == pytest.approx([0] * 4 + [600] * 7)
+    page.get_by_role("button", name="Gradient", exact=True).click()
+    broken = traces(drawn(page), "#activations")[1]["z"]
+    assert (values(50)[10], broken[10][50], broken[0][98]) == (None, None, 1), "what backward never reached is no NaN"
 
 
-def test_a_link_holds_the_view(page):
-    page.goto(f"{page.url}#run=calm&steps=5-9&measure=relative")
-    page.wait_for_function("() => state.run.label === 'calm'")
-    assert page.locator("[aria-pressed=true]").all_inner_texts() == ["calm", "Against its median"]
-    assert drawn(page).eval_on_selector("#heat", "plot => plot.layout.xaxis.range") == [4.5, 9.5]
+def test_the_origin_is_told_and_marked(page):
+    told = page.inner_text(".finding:has(.nonfinite) summary")
+    assert "layers.0 (backward), rank 6, micro-batch 1, sample 3" in told
+    assert "96.pt" in page.text_content(".finding:has(.nonfinite) p")
+    assert any("layers.4 (forward), rank 5" in label for label in labels(page, "#total"))
+    for plot in "#heat", "#activations":
+        dots = traces(page, plot)[2]
+        assert (dots["x"], dots["y"]) == ([60, 96], [4, 0])
+    page.fill("#search", "origin")
+    assert page.locator("td code").all_inner_texts() == made_up.NAMES[:10] + made_up.NAMES[40:50]
 
 
-def test_zooming_the_curve_zooms_all_plots(page):
-    page.click("tr.row")
-    drag(drawn(page), "#total", (0.2, 0.5), (0.7, 0.5))
-    (ends,) = ranges(page)
-    assert ends == pytest.approx((19.5, 69.5), abs=0.5) and page.locator(".js-plotly-plot").count() == 10
-    page.locator("#total .nsewdrag").first.dblclick(force=True)
-    page.wait_for_function("() => state.range === EXTENT")
-    assert ranges(drawn(page)) == {(-0.5, 99.5)}
+def test_each_expert_has_a_curve_that_shows_when_it_died(page):
+    *curves, died = traces(page, "#expert-curves")
+    assert [curve["customdata"][0] for curve in curves] == pytest.approx([0.01 * (1 + at) for at in range(6)])
+    assert [step for step, norm in zip(curves[2]["x"], curves[2]["customdata"], strict=True) if not norm] == [70, 81]
+    low, _ = page.eval_on_selector("#expert-curves", "plot => plot.layout.yaxis.range")
+    assert 10**low < min(curves[2]["y"]) < min(curves[0]["y"]), "zero is on the axis, below all else"
+    assert died["x"] == [70] and labels(page, "#expert-curves") == ["experts 2 and 4 died"]
 
 
-def test_the_heat_map_keeps_its_zoom(page):
-    def zoom():
-        return page.eval_on_selector(
-            "#heat", "plot => [...plot._fullLayout.xaxis.range, ...plot._fullLayout.yaxis.range]"
-        )
-
-    drag(page, "#heat", (0.5, 0.25), (0.7, 0.75))
-    before = zoom()
-    assert before == pytest.approx([49.5, 69.5, 8.5, 2.5], abs=0.5) and ranges(page) == {tuple(before[:2])}
-    for key in "mmrmr":
-        press(page, key)
-        assert zoom() == before
+def test_the_largest_micro_batch_is_marked_at_a_nan(page):
+    assert marks(page, "#largest") == {"NaN / inf": [96], "stands out": [60]}
+    assert labels(page, "#largest") == ["rank 6, micro-batch 1", "rank 5, micro-batch 2"]
 
 
-def test_open_rows_outlast_a_sort_and_a_search(page):
-    first = made_up.NAMES[0]
-    page.click("tr.row")
-    for _ in range(2):
-        page.get_by_role("button", name="Name").click()
-        assert open_rows(drawn(page)) == [first], "even where it is sorted beyond the rows that are shown"
-    for search, expected in (("layers.0", [first]), ("lm_head", []), ("", [first])):
-        page.fill("#search", search)
-        assert open_rows(drawn(page)) == expected
+def test_only_the_rise_of_a_spike_has_the_warning_colour(page):
+    assert page.locator("td.high").count() == 100
+    press(page, "r")
+    assert float(column(page, "Rise")[0].rstrip("×")) > 10 and page.locator("td.high").count() == 0
 
 
-def test_the_histogram_is_whole_at_1024_px_and_has_its_runs_colour(page):
-    page.click("tr.row")
-    colours = []
-    for at in range(2):
-        frame, plot = (drawn(page).locator(part).first.bounding_box() for part in (".scroll", ".histogram .main-svg"))
-        assert frame["x"] < plot["x"] and plot["x"] + plot["width"] <= frame["x"] + frame["width"] <= 1024
-        assert plot["width"] > 280 and page.evaluate("document.documentElement.scrollWidth") <= 1024
-        colours.append(traces(page, "#total")[at]["line"]["color"])
-        assert {bars["marker"]["color"] for bars in traces(page, ".histogram")} == {colours[-1]}
-        press(page, "r")
-    assert colours[0] != colours[1]
-
-
-def test_the_plots_follow_the_windows_width_and_keep_their_heights(page):
-    height = page.evaluate("document.body.offsetHeight")
-    for width in (1400, 1024):
-        page.set_viewport_size({"width": width, "height": 768})
-        page.wait_for_function("() => byId('heat').layout.width === byId('heat').clientWidth")
-    press(page, "+")
-    assert page.evaluate("document.body.offsetHeight") == height
+def test_a_nan_is_red_under_every_measure(page):
+    for _ in range(4):
+        broken, values = (traces(page, "#heat")[at]["z"][0] for at in (1, 0))
+        is_update = page.inner_text("#measures [aria-pressed=true]").startswith("Update")  # which the log knows
+        assert (broken[95], broken[98], values[98] is None) == (None, None if is_update else 1, not is_update)
+        press(page, "m")
 
 
 @pytest.mark.parametrize("scheme", ["dark", "light"])
@@ -320,8 +322,8 @@ def test_a_12_fold_and_a_600_fold_spike_look_different(page, scheme):
     assert (sum(usual) < 200) == (scheme == "dark")
 
 
-def test_a_nan_that_spread_is_counted_and_its_origin_marked(page):
-    assert "in 111 parameters by step 97. It began in 1 of them" in page.inner_text(".finding:has(.nonfinite)")
+def test_a_nan_that_spread_is_counted_and_its_first_parameter_marked(page):
+    assert "in 111 parameters" in page.inner_text(".finding:has(.nonfinite)")
     page.fill("#search", "nan")
     assert page.inner_text("#table-note").startswith("111 of 111")
     page.fill("#search", "first nan")
@@ -335,18 +337,17 @@ def test_every_parameter_in_a_spike_has_its_badge(page):
 
 def test_going_to_a_spike_shows_what_brought_it(page):
     press(page, "n", "n", "n")
-    assert "It came from rank 5, micro-batch 2" in page.inner_text("#current") and ranges(page) == {(44.5, 75.5)}
+    assert "rank 5, micro-batch 2" in page.inner_text("[aria-current=true] p") and ranges(page) == {(44.5, 75.5)}
     for plot in ("#total", "#largest"):
-        assert "rank 5, micro-batch 2" in page.locator(f"{plot} .textpoint").all_text_contents()
+        assert "rank 5" in labels(page, plot)[0]
     rises = [float(text.rstrip("×")) for text in column(page, "Rise")]
     assert rises == sorted(rises, reverse=True) and rises[0] == pytest.approx(630, rel=0.03)
-    assert 0 < page.locator("#total").bounding_box()["y"] < 250
+    assert is_in_sight(page, "#total")
 
 
 def test_all_that_the_log_holds_is_shown(page):
     records = list(made_up.stormy())
-    marks = {trace["name"]: trace["x"] for trace in traces(page, "#total")}
-    assert (marks["skipped"], marks["audit"]) == ([60], [5])
+    assert (marks(page, "#total")["skipped"], marks(page, "#total")["audit"]) == ([60], [5])
     assert "40 deviations" in page.inner_text(".finding:has(.skipped)")
     assert "weights differ" in page.inner_text(".finding:has(.audit)")
     assert page.locator(".row:has(.audit) code").all_inner_texts() == [made_up.NAMES[8]]

@@ -2,12 +2,15 @@
 
 import io
 import json
+import math
 import sys
 from pathlib import Path
 
 import pytest
 
 from gradtap.cli import main
+from gradtap.logs.record import Origin
+from gradtap.report.briefs import brief
 from gradtap.report.summary import summarise
 from tests.monitor import made_up
 from tests.monitor.common import read_log, record, write_log
@@ -24,7 +27,7 @@ def test_the_findings_are_printed_gravest_first(stormy, tmp_path, monkeypatch, c
     facts, nan, audit, high, low, experts, skipped, *_, wrote = capsys.readouterr().out.splitlines()
     assert facts == "stormy: steps 0 to 99 · 111 parameters · PyTorch on 1 rank"
     assert "in 111 parameters" in nan and "rank 6, micro-batch 1" in nan and "Audit (replicas)" in audit
-    assert "step 60" in high and "came from rank 5, micro-batch 2" in high and "No one micro-batch" in low
+    assert "step 60" in high and "rank 5, micro-batch 2" in high and "step 30" in low
     assert "2 of 6" in experts and "Skipped step 60" in skipped
     assert wrote.startswith("Wrote report.html") and Path("report.html").exists()
 
@@ -42,6 +45,8 @@ def test_json_has_every_name_and_needs_no_plotly(stormy, tmp_path, monkeypatch, 
     assert (high["peak"], high["in_total"], set(high["names"])) == (60, True, set(made_up.NAMES[:-1]))
     assert (skipped["kind"], experts["names"]) == ("skipped", [f"{made_up.EXPERTS}[2]", f"{made_up.EXPERTS}[4]"])
     assert (nan["began_in"], len(nan["names"]), nan["largest"]["norm"]) == (made_up.NAMES[:1], 111, None)
+    assert high["origin"] == {"module": made_up.BLOCKS[4], "pass": "forward", "rank": 5, "micro_batch": 2, "sample": 7}
+    assert "origin" not in low and not any("at the end" in note for note in result["runs"][0]["notes"])
 
 
 def test_json_with_a_page_prints_only_json(tmp_path, capsys):
@@ -64,10 +69,26 @@ def test_a_group_gets_the_badges_of_its_parameters(tmp_path):
     assert summarise(read_log(write_log(tmp_path, records)), "a", 1).drawing["flags"] == [["absent"], ["expert"]]
 
 
+@pytest.mark.parametrize(
+    ("origin", "place", "row"),
+    [
+        (Origin("a.mlp.up", "forward", 0), "a.mlp.up (forward), rank 0", 0),
+        (Origin(weight="b.w"), "b.w", 1),
+        (Origin(weight="b.w", state="exp_avg_sq"), "exp_avg_sq of b.w", 1),
+        (Origin(direction="backward", sample=0), "the backward pass, sample 0", None),
+    ],
+)
+def test_each_kind_of_origin_is_told_and_its_group_marked(origin, place, row, tmp_path):
+    records = [record(0, {"a": math.nan, "b": math.nan}, grouped=True, origin=origin)]
+    summary = summarise(read_log(write_log(tmp_path, records)), "a", 1)
+    assert brief(summary.messages[0]) == f"Not finite in 2 parameters. From {place}."
+    assert ["origin" in flags for flags in summary.drawing["flags"]] == [row == 0, row == 1]
+
+
 def test_a_log_of_the_first_release_is_drawn(tmp_path, capsys):
     sample = Path(__file__).parents[1] / "samples" / "gradients-v1.jsonl"
     assert main(["report", str(sample), "-o", str(tmp_path / "page.html")]) == 0
-    assert "Routine fp16 overflow at step 0, in 2 parameters" in capsys.readouterr().out
+    assert "overflow at step 0, in 2 parameters" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -78,6 +99,11 @@ def test_a_log_of_the_first_release_is_drawn(tmp_path, capsys):
         (["notes.txt"], "not a gradient log"),
         (["good", "-o", "good/gradients.jsonl"], "in the place of a log"),
         (["good", "-o", "notes.txt/report.html"], "cannot write"),
+        (["good", "--follow", "--json"], "Leave out -o and --json"),
+        (["good", "--follow", "-o", "report.html"], "Leave out -o and --json"),
+        (["notes.txt", "--follow"], "not a gradient log"),
+        (["good", "--follow", "--port", "70000"], "there is no port 70000"),
+        (["good", "--port", "8000"], "Add --follow"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, words, tmp_path, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""`gradtap report`: the findings of gradient logs, and one HTML file that opens offline."""
+"""`gradtap report`: the findings of gradient logs, and one HTML file that opens offline, or a page that follows."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from pathlib import Path
 
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.findings.as_json import jsonable
+from gradtap.logs.format import ORIGIN_KEYS
 from gradtap.logs.incidents import Incident
 from gradtap.logs.reader import Log, logs_in, read_runs
-from gradtap.report.review import BADGES, UNFOLDED, Review, labels_for, review
+from gradtap.report.review import BADGES, UNFOLDED, Review, labelled, labels_for, review
 from gradtap.text import printable
 
 
@@ -32,9 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print all findings as JSON; a page is written only with -o"
     )
+    parser.add_argument(
+        "--follow", action="store_true", help="serve the page on 127.0.0.1 and keep it current, until Ctrl-C"
+    )
+    parser.add_argument("--port", type=int, metavar="N", help="the port for --follow (default: a free one)")
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.follow:
+        return _follow(arguments)
+    if arguments.port is not None:
+        raise BadValueError("--port is for the server of --follow. Add --follow, or leave --port out.")
     paths = list(dict.fromkeys(path for given in arguments.runs for path in logs_in(given)))
     output = arguments.output or (None if arguments.json else Path("report.html"))
     origins: list[Path] = []
@@ -42,9 +51,9 @@ def main(arguments: argparse.Namespace) -> int:
     def runs() -> Iterator[tuple[Log, str]]:
         """Only one file is in memory at a time."""
         for path, label in zip(paths, labels_for(paths), strict=True):
-            for number, log in enumerate(logs := read_runs(path), start=1):
+            for run in labelled(read_runs(path), label):
                 origins.append(path)
-                yield log, f"{label} (run {number})" if len(logs) > 1 else label
+                yield run
 
     reviews, size = _draw(paths, runs(), output) if output else (list(itertools.starmap(review, runs())), 0)
     if arguments.json:
@@ -57,17 +66,35 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _draw(paths: Sequence[Path], runs: Iterator[tuple[Log, str]], output: Path) -> tuple[Sequence[Review], int]:
-    """Writes the page, and returns its size too."""
+def _follow(arguments: argparse.Namespace) -> int:
+    if arguments.json or arguments.output:
+        raise BadValueError("--follow serves the page, and writes no file and no JSON. Leave out -o and --json.")
+    _require_extra()
+    from gradtap.report.following import Follower
+    from gradtap.report.server import ReportServer
+
+    # Ctrl-C is the way to end it, and no failure.
+    with contextlib.suppress(KeyboardInterrupt), ReportServer(Follower(arguments.runs), arguments.port or 0) as server:
+        print(f"The report is at {server.url} until you press Ctrl-C.", flush=True)
+        server.serve_forever()
+    return 0
+
+
+def _require_extra() -> None:
     if missing := [name for name in ("numpy", "plotly") if importlib.util.find_spec(name) is None]:
         raise GradtapError(f"the report needs {' and '.join(missing)}: pip install {' '.join(missing)}")
-    from gradtap.report.page import build_page
+
+
+def _draw(paths: Sequence[Path], runs: Iterator[tuple[Log, str]], output: Path) -> tuple[Sequence[Review], int]:
+    """Writes the page, and returns its size too."""
+    _require_extra()
+    from gradtap.report.page import build_page, page_data
     from gradtap.report.summary import summarise
 
     if output.suffix == ".jsonl" or os.path.realpath(output) in map(os.path.realpath, paths):
         raise BadValueError(f"-o {output} would put the page in the place of a log. Name an .html file.")
     summaries = [summarise(log, label, len(paths)) for log, label in runs]
-    page = build_page(summaries).encode(errors="replace")
+    page = build_page(page_data(summaries)).encode(errors="replace")
     try:
         _write(output, page)
     except OSError as error:
@@ -89,7 +116,7 @@ def _lines(run: Review) -> Iterator[str]:
 
 def _run_as_json(path: Path, run: Review) -> dict[str, object]:
     findings = [_finding_as_json(finding) for finding in sorted(run.findings, key=lambda finding: finding.first)]
-    notes = [message.text for message in run.messages if message.kind in ("clip", "note", "trend")]
+    notes = [message.text for message in run.messages if message.kind in ("clip", "note")]
     return {"label": run.label, "path": str(path), "findings": findings, "notes": notes}
 
 
@@ -103,6 +130,9 @@ def _finding_as_json(finding: Incident) -> dict[str, object]:
         found |= {"audit_kind": finding.audit_kind}
     if source := finding.source:
         found |= {"largest": {"step": source.step, **source.largest._asdict(), "stands_out": source.stands_out}}
+    if finding.origin:
+        known = zip(ORIGIN_KEYS, finding.origin, strict=True)
+        found |= {"origin": {key: value for key, value in known if value not in (None, "")}}
     return {**found, "message": str(finding), "names": finding.names}
 
 

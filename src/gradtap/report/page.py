@@ -1,30 +1,47 @@
-"""Puts the page together. Text from a log reaches it escaped, or as JSON that the script sets as text."""
+"""Puts the page together. Text from a log reaches it only as JSON, which the script sets as text."""
 
 from __future__ import annotations
 
-import itertools
 import json
 from collections.abc import Sequence
-from html import escape
 from importlib import resources
 from string import Template
+from typing import Any
 
 from plotly.offline import get_plotlyjs
 
 from gradtap.logs.incidents import split_expert
+from gradtap.report.briefs import brief
 from gradtap.report.review import BADGES, UNFOLDED, Message
 from gradtap.report.summary import Summary
 
-SCRIPTS = ("data.js", "state.js", "plots.js", "curves.js", "heat.js", "parameter.js", "table.js", "controls.js")
+SCRIPTS = (
+    *("dom.js", "data.js", "state.js", "plots.js", "marks.js", "curves.js", "heat.js", "experts.js"),
+    *("parameter.js", "table.js", "findings.js", "controls.js", "address.js", "main.js"),
+)
 """They become one script, in which each uses only those before it."""
 
 
-def build_page(runs: Sequence[Summary]) -> str:
-    data = json.dumps({"badges": BADGES, "runs": [run.drawing for run in runs]}, separators=(",", ":"), allow_nan=False)
+def page_data(runs: Sequence[Summary], notices: Sequence[str] = ()) -> str:
+    """All that the page shows, as JSON. `notices` tell of logs that cannot be shown."""
+    messages = [(at, message) for at, run in enumerate(runs) for message in run.messages]
+    messages.sort(key=lambda item: _gravity(item[1]), reverse=True)
+    data = {
+        "badges": BADGES,
+        "unfolded": UNFOLDED,
+        "notices": notices,
+        "runs": [run.drawing for run in runs],
+        "messages": [{"run": at, **_message(runs[at], message)} for at, message in messages],
+    }
+    return json.dumps(data, separators=(",", ":"), allow_nan=False)
+
+
+def build_page(data: str, version: str = "") -> str:
+    """A page with a `version` asks its server for newer data."""
     return Template(_asset("page.html")).substitute(
-        title=escape(", ".join(run.label for run in runs)),
-        findings="".join(_findings(run, at) for at, run in enumerate(runs)),
         data=data.replace("<", "\\u003c"),  # so that no name can end the script element
+        version=version,
+        connect="'self'" if version else "'none'",
         style=_asset("page.css"),
         plotly=get_plotlyjs(),
         script="\n".join(['"use strict";', *map(_asset, SCRIPTS)]),
@@ -35,22 +52,13 @@ def _asset(name: str) -> str:
     return (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
 
 
-def _findings(run: Summary, at: int) -> str:
-    blocks = []
-    for _, alike in itertools.groupby(run.messages, lambda message: message.kind):
-        items = [_item(run, message) for message in alike]
-        blocks += items[:UNFOLDED]
-        if folded := items[UNFOLDED:]:
-            blocks.append(f"<details><summary>{len(folded)} more</summary>{''.join(folded)}</details>")
-    heading = f'<h3><i class="swatch"></i>{escape(run.label)} <small>{escape(run.facts)}</small></h3>'
-    return f'<article class="run" data-run="{at}">{heading}{"".join(blocks)}</article>'
+def _gravity(message: Message) -> tuple[int, tuple[bool, float]]:
+    return -list(BADGES).index(message.kind), message.finding.size if message.finding else (False, 0.0)
 
 
-def _item(run: Summary, message: Message) -> str:
-    badge, button = f'<span class="badge {message.kind}">{BADGES[message.kind]}</span>', ""
+def _message(run: Summary, message: Message) -> dict[str, Any]:
+    said: dict[str, Any] = {"kind": message.kind, "brief": brief(message), "text": message.text}
     if finding := message.finding:
         expert = split_expert(finding.names[0]) if finding.kind == "expert" else None
-        stop = {"kind": finding.kind, "step": finding.first, "view": run.views[finding], "owner": expert and expert[0]}
-        label = f"Show {BADGES[message.kind]} at {finding.when}"
-        button = f'<button data-stop="{escape(json.dumps(stop))}" aria-label="{label}">Show</button>'
-    return f'<p class="finding">{badge}<span>{escape(message.text)}</span>{button}</p>'
+        said |= {"when": finding.when, "step": finding.first, "view": run.views[finding], "owner": expert and expert[0]}
+    return said

@@ -20,7 +20,8 @@ from gradtap.text import listed, plural
 
 BADGES = {
     "nonfinite": "NaN / inf",
-    "origin": "first NaN",
+    "first": "first NaN",
+    "origin": "origin",
     "audit": "audit",
     "spike": "spike",
     "expert": "dead expert",
@@ -31,9 +32,8 @@ BADGES = {
     "clip": "clipping",
     "note": "log",
     "fine": "fine",
-    "trend": "trend",
 }
-"""The kinds of messages and of marks on a row, and what a reader sees of each."""
+"""The kinds of messages and of marks on a row, the gravest first, and what a reader sees of each."""
 UNFOLDED = 3
 """How many messages of one kind show before the rest are folded away."""
 MOST_OF_A_KIND = 200
@@ -63,7 +63,7 @@ def review(log: Log, label: str) -> Review:
         messages.append(
             Message("fine", "No NaN or infinity, no spike, and no parameter that stays without a gradient.")
         )
-    return Review(label, _facts(log), findings, [*messages, *_trends(log.records)])
+    return Review(label, _facts(log), findings, messages)
 
 
 def labels_for(paths: Sequence[Path]) -> list[str]:
@@ -75,6 +75,11 @@ def labels_for(paths: Sequence[Path]) -> list[str]:
         if len(set(labels)) == len(set(homes)):
             break
     return labels
+
+
+def labelled(logs: Sequence[Log], label: str) -> list[tuple[Log, str]]:
+    """The runs of one file, numbered if there are several."""
+    return [(log, f"{label} (run {number})" if len(logs) > 1 else label) for number, log in enumerate(logs, start=1)]
 
 
 def _facts(log: Log) -> str:
@@ -133,10 +138,3 @@ def _notes(log: Log) -> Iterator[Message]:
     if log.damaged:
         lines = f"Line{'s' * (len(log.damaged) > 1)} {listed(log.damaged)}"
         yield Message("note", f"{lines} of the log could not be read. A kill in the middle of a write leaves that.")
-
-
-def _trends(records: Sequence[Record]) -> Iterator[Message]:
-    if norms := [record.norm for record in records if math.isfinite(record.norm)]:
-        tenth = max(len(norms) // 10, 1)
-        early, late = statistics.median(norms[:tenth]), statistics.median(norms[-tenth:])
-        yield Message("trend", f"The total norm went from about {early:.3g} at the start to {late:.3g} at the end.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,16 +14,16 @@ import numpy as np
 
 from gradtap.logs.incidents import Incident, split_expert
 from gradtap.logs.reader import Log
-from gradtap.logs.record import Record
+from gradtap.logs.record import Activation, Record
+from gradtap.report.briefs import place_of
 from gradtap.report.review import BADGES, Review, review
-from gradtap.report.signals import signals_of
+from gradtap.report.signals import Signals
 from gradtap.report.thinning import Columns, medians, span_edges, thin
 
 CELLS = 1_100_000
 """The values that all runs' curves and heat maps share. Each takes 11 bytes of the page."""
 EXPERT_CELLS = CLOSE_UP_CELLS = CELLS // 4
 TOTAL_POINTS = 20_000
-SIGNAL_POINTS = 2000
 ROW_POINTS = 600
 """Few enough that each column of the heat map gets a pixel, or the screen would drop what thinning kept."""
 AROUND = 15
@@ -42,12 +42,13 @@ class Summary(Review):
 
 def summarise(log: Log, label: str, runs: int) -> Summary:
     """`runs` is how many share the page."""
-    records, said, tables = log.records, review(log, label), _Tables(log.records)
-    findings, columns = said.findings, tables.columns
+    records, said = log.records, review(log, label)
+    findings = said.findings
+    tables = _Tables(records, spiking={step for one in findings if one.size[0] for step in _steps_of(records, one)})
+    columns = tables.columns
     around = {message.finding: _around(records, message.finding) for message in said.messages if message.finding}
     spans = min(ROW_POINTS, max(CELLS // runs // tables.width, 1))
     sudden = [some for finding, some in around.items() if finding.kind in _SUDDEN] if spans < len(records) else []
-    spiking = {step for one in findings if one.size[0] for step in _steps_of(records, one)}
 
     drawing = tables.thinned(records, spans, min(TOTAL_POINTS, CELLS // 10 // runs))
     drawing["total"] |= {"names": tables.totals}
@@ -55,10 +56,11 @@ def summarise(log: Log, label: str, runs: int) -> Summary:
     drawing["layers"] |= {"names": columns.layers, "medians": medians(records, columns.layer_norms)}
     drawing |= {
         "label": label,
+        "facts": said.facts,
+        "modules": _modules(records, columns),
         "closeUps": tables.close_ups(sudden, CLOSE_UP_CELLS // runs),
-        "signals": signals_of(records, spiking, SIGNAL_POINTS),
         "experts": _experts(records, columns, findings, EXPERT_CELLS // runs),
-        "events": [_event(finding) for finding in findings if _shows_in_total(finding)],
+        "events": [_event(finding) for finding in findings if finding.kind in (*_SUDDEN, "audit")],
         "flags": _flags(findings, columns.rows),
         "latestStep": log.latest_step,
         "latest": [_latest(log.latest.get(name, {})) for name in columns.rows],
@@ -68,13 +70,15 @@ def summarise(log: Log, label: str, runs: int) -> Summary:
 
 
 class _Tables:
-    """All that is drawn for the total, the rows and the layers, of the whole run or of a few of its steps."""
+    """All that is drawn for the total, the rows and the layers, of the whole run or of some of its steps."""
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        self.columns = Columns(records)
+    def __init__(self, records: Sequence[Record], spiking: Container[int]) -> None:
+        self.columns, self._signals = Columns(records), Signals(records, spiking)
         self.totals = ["total", "clipped"] if any(record.clip != 1 for record in records) else ["total"]
         self._ratios = {key: field for key, field in _RATIOS.items() if any(getattr(one, field) for one in records)}
-        self.width = max((len(self.columns.rows) + len(self.columns.layers)) * (1 + len(self._ratios)), 1)
+        self._activations = Activation._fields if self.columns.modules else ()
+        gradients = (len(self.columns.rows) + len(self.columns.layers)) * (1 + len(self._ratios))
+        self.width = max(gradients + len(self.columns.modules) * len(self._activations) + len(self._signals), 1)
         """How many values a span takes."""
 
     def thinned(self, records: Sequence[Record], spans: int, total_points: int) -> dict[str, Any]:
@@ -85,6 +89,8 @@ class _Tables:
             "total": thin(records, total_points, lambda one: np.array([one.norm, one.norm * abs(one.clip)][:count])),
             "rows": thin(records, spans, columns.row_norms),
             "layers": thin(records, spans, columns.layer_norms),
+            "activations": {key: thin(records, spans, partial(columns.activations, key)) for key in self._activations},
+            "signals": self._signals.thinned(records[0].step, records[-1].step, total_points),
         }
         for key, field in self._ratios.items():
             tables[key] = {
@@ -119,28 +125,45 @@ def _around(records: Sequence[Record], finding: Incident) -> Sequence[Record]:
     return records[max(first - AROUND, 0) : last + AROUND + 1]
 
 
-def _shows_in_total(finding: Incident) -> bool:
-    return finding.kind in ("nonfinite", "overflow", "skipped", "audit") or finding.size[0]
-
-
 def _event(finding: Incident) -> dict[str, Any]:
-    source = finding.source
-    words = source.place if source and source.stands_out else finding.audit_kind
-    return {"kind": finding.kind, "first": finding.first, "last": finding.last, "words": words}
+    source, origin = finding.source, finding.origin
+    return {
+        "kind": finding.kind,
+        "first": finding.first,
+        "last": finding.last,
+        "inTotal": finding.size[0],
+        "words": place_of(finding) or finding.audit_kind,
+        "origin": origin and (origin.weight or origin.module),
+        "brokenIn": source.place if source and not math.isfinite(source.largest.norm) else None,
+    }
 
 
 def _flags(findings: Sequence[Incident], rows: Sequence[str]) -> list[list[str]]:
     """The kinds of findings that name each row. A group gets those of the parameters under its name."""
     flags: defaultdict[str, set[str]] = defaultdict(set)
-    known = set(rows)
-    for finding in findings:
-        origin = finding.began_in if finding.spread_until is not None else 0
-        for at, name in enumerate(finding.names if finding.kind != "overflow" else ()):
-            row = parts[0] if finding.kind == "expert" and (parts := split_expert(name)) else name
-            while row and row not in known:
-                row = row.rpartition(".")[0]
-            flags[row].update([finding.kind, "origin"] if at < origin else [finding.kind])
+    known, origins = set(rows), set()
+
+    def row_of(name: str) -> str:
+        while name and name not in known:
+            name = name.rpartition(".")[0]
+        return name
+
+    for finding in (one for one in findings if one.kind != "overflow"):
+        first = finding.began_in if finding.spread_until is not None else 0
+        for at, name in enumerate(finding.names):
+            row = row_of(parts[0] if finding.kind == "expert" and (parts := split_expert(name)) else name)
+            flags[row].update([finding.kind, "first"] if at < first else [finding.kind])
+        if finding.origin:
+            origins.add(finding.origin.weight or finding.origin.module)
+    for origin in origins:
+        for row in (row_of(origin), *(name for name in rows if name.startswith(f"{origin}."))):
+            flags[row].add("origin")
     return [[kind for kind in BADGES if kind in flags[name]] for name in rows]
+
+
+def _modules(records: Sequence[Record], columns: Columns) -> dict[str, Any]:
+    usual = {key: medians(records, partial(columns.activations, key)) for key in Activation._fields}
+    return {"names": columns.modules, "medians": usual}
 
 
 def _experts(

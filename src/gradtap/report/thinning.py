@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -62,6 +63,8 @@ class Columns:
             for name, norms in record.experts.items():
                 self.experts[name] = max(len(norms), self.experts.get(name, 0))
         self._first_expert = dict(zip(self.experts, itertools.accumulate([0, *self.experts.values()]), strict=False))
+        self.modules = list(dict.fromkeys(name for record in records for name in record.activations))
+        """Those with activations."""
 
     def row_norms(self, record: Record) -> Norms:
         norms = np.full(len(self.rows), MISSING)
@@ -75,17 +78,27 @@ class Columns:
         return norms
 
     def row_ratios(self, field: str, record: Record) -> Norms:
-        """A record's `updates` or `surprises`, where a NaN means that one is not known."""
+        """A record's `updates` or `surprises`. There a NaN means that one is not known, unless the norm is one too."""
         ratios = np.full(len(self.rows), MISSING)
         if known := getattr(record, field):
             ratios[self._rows[id(record.names)]] = known
-        return np.where(np.isnan(ratios), MISSING, ratios)
+        ratios[np.isnan(ratios)] = MISSING
+        return np.where((ratios == MISSING) & ~np.isfinite(self.row_norms(record)), np.nan, ratios)
 
     def layer_ratios(self, field: str, record: Record) -> Norms:
         """The highest of each layer's rows. The log does not hold the denominators that a layer's own ratio needs."""
         ratios = np.full(len(self.layers), MISSING)
-        np.maximum.at(ratios, self._layer_of_row, self.row_ratios(field, record))
+        with np.errstate(invalid="ignore"):
+            np.maximum.at(ratios, self._layer_of_row, self.row_ratios(field, record))
         return ratios
+
+    def activations(self, field: str, record: Record) -> Norms:
+        """One of an Activation's fields, for each module."""
+        found = record.activations
+        values = np.array([getattr(found[name], field) if name in found else MISSING for name in self.modules])
+        if field == "grad_rms" and math.isfinite(record.norm):
+            values[np.isnan(values)] = MISSING  # Backward did not reach these.
+        return values
 
     def expert_norms(self, record: Record) -> Norms:
         norms = np.full(sum(self.experts.values()), MISSING)

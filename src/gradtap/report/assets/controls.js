@@ -1,36 +1,44 @@
-// The toolbar, the keys and the address. Each control is made once, so that none loses the focus.
+// The toolbar, the choices beside the plots, and the keys. Each control is made once, so that none loses the focus.
 
-function offer(box, key, options) {
-  const buttons = options.map(([label, value]) => element("button", box, { textContent: label, onclick: () => change({ [key]: value }) }));
-  follow([key], () => buttons.forEach((button, at) => (button.ariaPressed = String(state[key] === options[at][1]))));
-  return buttons;
+/** `options` gives the labels and their values, which new data may change. */
+function offer(box, key, options, chosen = () => state[key]) {
+  const buttons = new Map();
+  onChange([key], () => arrange(box, options().map(([label, value]) => {
+    const button = cached(buttons, label, () => element("button", null, { textContent: label }));
+    if (key === "run") paintSwatch(button, value);
+    return Object.assign(button, { onclick: () => change({ [key]: value }), ariaPressed: String(value === chosen()) });
+  })));
 }
 
-function swatch(run) {
-  const dot = element("i", null, { className: "swatch" });
-  dot.style.background = `var(--${runVariable(run)})`;
-  return dot;
-}
+offer(byId("runs"), "run", () => (runs.length > 1 ? runs.map((run) => [run.label, run]) : []));
+offer(byId("measures"), "measure", () => measures().map((key) => [MEASURES[key].title, key]));
+offer(byId("activation"), "activation", () => Object.entries(ACTIVATIONS).map(([key, { title }]) => [title, key]));
+offer(byId("figure"), "figure", () => figureNames().map((name) => [name, name]), chosenFigure);
+byId("relative").onchange = ({ target }) => change({ relative: target.checked });
+onChange(["relative"], () => (byId("relative").checked = state.relative));
 
-const measures = Object.keys(MEASURES).filter((key) => runs.some((run) => run.whole[MEASURES[key].table]));
-offer(byId("heat-scale"), "measure", measures.map((key) => [MEASURES[key].title, key]));
-offer(document.querySelector(".runs"), "run", runs.length > 1 ? runs.map((run) => [run.label, run]) : [])
-  .forEach((button, at) => button.prepend(swatch(runs[at])));
-document.querySelectorAll("article .swatch").forEach((dot, at) => dot.replaceWith(swatch(runs[at])));
+onChange(["screen"], () => {
+  const title = runs.map(({ label }) => label).join(", ");
+  document.title = `Gradients: ${title}`;
+  setText(document.querySelector("h1"), runs.length > 1 ? "Gradients" : `Gradients of ${title}`);
+});
 
 // The range of steps
 
 const fields = [byId("first"), byId("last")];
+/** The field in which a step has been typed and not yet entered. New data must not overwrite it. */
+let typedIn = null;
 
 /** An empty field means the end of the runs. One that is set beyond the other takes the other's limit away. */
 function takeFields({ target }) {
-  let [first, last] = fields.map((field, at) => (field.value === "" ? EXTENT[at] : Math.round(field.valueAsNumber)));
-  if (first > last) [first, last] = target === fields[0] ? [first, EXTENT[1]] : [EXTENT[0], last];
+  typedIn = null;
+  let [first, last] = fields.map((field, at) => (field.value === "" ? extent[at] : Math.round(field.valueAsNumber)));
+  if (first > last) [first, last] = target === fields[0] ? [first, extent[1]] : [extent[0], last];
   change({ range: rangeOf(first, last) });
 }
 
 function zoom(factor) {
-  const [[low, high], step] = [state.range, state.stop?.step];
+  const [[low, high], step] = [state.range, state.finding?.step];
   const centre = inRange(step) ? step : (low + high) / 2;
   const half = Math.max(((high - low) * factor) / 2, 1.5);
   change({ range: fitted([centre - half, centre + half]) });
@@ -41,50 +49,33 @@ function pan(share) {
   change({ range: fitted([low + (high - low) * share, high + (high - low) * share]) });
 }
 
-for (const field of fields) field.onchange = takeFields;
+for (const field of fields) Object.assign(field, { onchange: takeFields, oninput: () => (typedIn = field), onblur: () => (typedIn = null) });
 byId("all").onclick = showAll;
-follow(["range"], () => chosenSteps().forEach((step, at) => (fields[at].value = step)));
-
-// Going to a finding
-
-/** In the order of their steps. */
-const stops = [...document.querySelectorAll("[data-stop]")].map((button) => {
-  const stop = { ...JSON.parse(button.dataset.stop), run: runs[button.closest("article").dataset.run], said: button.parentElement };
-  button.onclick = () => goTo(stop);
-  return stop;
-}).sort((a, b) => a.step - b.step);
-
-/** For a spike, the heat map and the table turn to what rose most. */
-function goTo(stop) {
-  const [isSpike, isInSight] = [stop.kind === "spike", byId("toolbar").getBoundingClientRect().top < 1];
-  change({ stop, run: stop.run, range: rangeOf(...stop.view), layers: null });
-  if (isSpike) change({ sort: "rise", descending: true, measure: state.measure === "norm" ? "relative" : state.measure });
-  if (stop.owner) change({ owner: stop.owner });
-  const section = byId(stop.owner ? "experts" : "total").closest("section");
-  if (stop.owner || !isInSight) queueMicrotask(() => section.scrollIntoView());
-}
-
-/** Among the chosen run's findings, or among all if it has none. */
-function goOn(direction) {
-  const own = stops.filter(({ run }) => run === state.run);
-  const some = own.length ? own : stops;
-  const at = some.indexOf(state.stop);
-  if (some.length) goTo(some.at(at < 0 ? Math.min(direction, 0) : (at + direction) % some.length));
-}
-
-byId("previous").onclick = () => goOn(-1);
-byId("next").onclick = () => goOn(1);
-byId("previous").parentElement.hidden = !stops.length;
-follow(["stop", "run", "screen"], () => {
-  const { stop, run } = state;
-  const parts = stop?.run === run ? stop.said.querySelectorAll(":scope > span") : [];
-  byId("current").replaceChildren(...[...parts].map((part) => part.cloneNode(true)));
-  document.documentElement.style.scrollPaddingTop = `${byId("toolbar").offsetHeight + 8}px`;
-});
+onChange(["range"], () => chosenSteps().forEach((step, at) => {
+  if (fields[at] !== typedIn && fields[at].value !== String(step)) fields[at].value = step;
+}));
 
 // Keys
 
 const after = (items, item) => items[(items.indexOf(item) + 1) % items.length];
+
+function typeIn(field) {
+  field.focus({ preventScroll: true });
+  field.select();
+}
+
+function nextMeasure() {
+  change({ measure: after(measures(), state.measure) });
+  reveal(byId("heat").closest("section"));
+}
+
+/** The rows that are found need room too. */
+function startSearch() {
+  const { top } = byId("search").getBoundingClientRect();
+  if (top < byId("toolbar").offsetHeight || top > innerHeight / 2) reveal(table.closest("section"), "start");
+  typeIn(byId("search"));
+}
+
 const KEYS = new Map(Object.entries({
   n: () => goOn(1),
   p: () => goOn(-1),
@@ -94,16 +85,20 @@ const KEYS = new Map(Object.entries({
   "[": () => pan(-0.5),
   "]": () => pan(0.5),
   0: showAll,
-  s: () => fields[0].select(),
+  s: () => typeIn(fields[0]),
   r: () => change({ run: after(runs, state.run) }),
-  m: () => change({ measure: after(measures, state.measure) }),
-  "/": () => byId("search").select(),
+  m: nextMeasure,
+  "/": startSearch,
   "?": () => byId("keys").togglePopover(),
 }));
 
 document.onkeydown = (event) => {
-  const isTyping = event.target.matches("input, select");
-  if (isTyping && event.key === "Escape") return event.target.blur();
+  if (!state.run) return;
+  const isTyping = event.target.matches("input:not([type=checkbox]), select");
+  if (event.key === "Escape" && !byId("keys").matches(":popover-open")) {
+    if (isTyping) event.target.blur();
+    if (state.search && (!isTyping || event.target.id === "search")) change({ search: "" });
+  }
   // Many keyboards need AltGr for a bracket, which Windows reports as Ctrl and Alt.
   const isCommand = (event.ctrlKey || event.metaKey) && !event.getModifierState("AltGraph");
   if (isTyping || isCommand || !KEYS.has(event.key)) return;
@@ -111,39 +106,13 @@ document.onkeydown = (event) => {
   KEYS.get(event.key)();
 };
 
-// The address holds the run, the steps and the measure, so a reload keeps them and a link passes them on.
-
-function fromAddress() {
-  const given = new URLSearchParams(location.hash.slice(1));
-  const [, first, last] = /^(\d+)-(\d+)$/.exec(given.get("steps")) ?? [];
-  return {
-    run: runs.find(({ label }) => label === given.get("run")) ?? runs[0],
-    range: first ? rangeOf(+first, +last) : EXTENT,
-    measure: measures.find((key) => key === given.get("measure")) ?? "norm",
-  };
-}
-
-follow(["run", "range", "measure"], () => {
-  const { run, range, measure } = state;
-  const given = [run.at > 0 && ["run", run.label], range !== EXTENT && ["steps", chosenSteps().join("-")], measure !== "norm" && ["measure", measure]];
-  try {
-    history.replaceState(null, "", `${location.href.split("#")[0]}#${new URLSearchParams(given.filter(Boolean))}`.replace(/#$/, ""));
-  } catch {
-    // A page in a sandboxed frame, as in a notebook, may not change its address.
-  }
-});
-
-onhashchange = () => change(fromAddress());
-
 // The screen. Plotly's own resizing forgets the heights of the plots, and those that are hidden.
 
-let [drawnWidth, resizing] = [byId("total").clientWidth, null];
+let [drawnWidth, resizing] = [null, null];
+onChange(["screen"], () => (drawnWidth = byId("total").clientWidth));
 new ResizeObserver(() => {
   clearTimeout(resizing);
-  resizing = setTimeout(() => {
-    if (drawnWidth !== byId("total").clientWidth) change({ screen: (drawnWidth = byId("total").clientWidth) });
-  }, 100);
-}).observe(byId("findings"));
-matchMedia("(prefers-color-scheme: dark)").onchange = (screen) => change({ screen });
-
-change({ ...state, ...fromAddress() });
+  resizing = setTimeout(() => state.run && drawnWidth !== byId("total").clientWidth && change({ screen: {} }), 100);
+}).observe(byId("total"));
+new ResizeObserver(([{ target }]) => document.body.style.setProperty("--toolbar", `${target.offsetHeight}px`)).observe(byId("toolbar"));
+matchMedia("(prefers-color-scheme: dark)").onchange = () => state.run && change({ screen: {} });

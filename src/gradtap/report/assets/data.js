@@ -1,12 +1,4 @@
-// Reads what summary.py put into #data. Names are set with textContent, or go through `plain` on their way to Plotly.
-
-const byId = (id) => document.getElementById(id);
-
-function element(tag, parent, properties = {}) {
-  const made = Object.assign(document.createElement(tag), properties);
-  parent?.append(made);
-  return made;
-}
+// Reads what page.py and summary.py have written.
 
 const positive = (values) => values.filter((value) => value > 0);
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
@@ -62,6 +54,8 @@ class Stretch {
     const tables = ({ rows, layers }) => ({ rows: new Peaks(rows, indexes.rows), layers: new Peaks(layers, indexes.layers) });
     Object.assign(this, { records: data.records, edges: data.edges, total: new Peaks(data.total, indexes.total), norm: tables(data) });
     for (const ratio of RATIOS) this[ratio] = data[ratio] && tables(data[ratio]);
+    this.activations = Object.fromEntries(Object.entries(data.activations).map(([key, table]) => [key, new Peaks(table, indexes.modules)]));
+    this.signals = data.signals;
   }
 
   /** The first span that reaches into the range, and the one after the last. */
@@ -80,12 +74,12 @@ class Stretch {
 
 class Run {
   constructor(data, at) {
-    const { label, signals, experts, events, flags, latest, latestStep } = data;
-    Object.assign(this, { at, label, signals, experts, events, flags, latest, latestStep });
-    for (const table of ["total", "rows", "layers"]) {
+    const { label, key = label, facts, experts, events, flags, latest, latestStep } = data;
+    Object.assign(this, { at, label, key, facts, experts, events, flags, latest, latestStep });
+    for (const table of ["total", "rows", "layers", "modules"]) {
       this[table] = { names: data[table].names, medians: data[table].medians, index: indexOf(data[table].names) };
     }
-    const indexes = { total: this.total.index, rows: this.rows.index, layers: this.layers.index };
+    const indexes = { total: this.total.index, rows: this.rows.index, layers: this.layers.index, modules: this.modules.index };
     this.whole = new Stretch(data, indexes);
     this.closeUps = data.closeUps.map((closeUp) => new Stretch(closeUp, indexes));
   }
@@ -97,9 +91,18 @@ class Run {
   }
 }
 
-const data = JSON.parse(byId("data").textContent);
-const { badges } = data;
-const runs = data.runs.map((run, at) => new Run(run, at));
+/** All of these are set anew when a job that is followed has gone on. `extent` is the range that shows all runs. */
+let badges, unfolded, runs, messages, extent;
 
-/** The range of the step axis that shows all runs. */
-const EXTENT = [least(runs.map((run) => run.whole.edges[0])) - 0.5, most(runs.map((run) => run.whole.edges.at(-1))) - 0.5];
+function readData(data) {
+  ({ badges, unfolded } = data);
+  runs = data.runs.map((run, at) => new Run(run, at));
+  extent = [least(runs.map((run) => run.whole.edges[0])) - 0.5, most(runs.map((run) => run.whole.edges.at(-1))) - 0.5];
+  const counts = new Map();
+  messages = data.messages.map((message) => {
+    const run = runs[message.run];
+    const alike = JSON.stringify([run.key, message.kind, message.step]);
+    counts.set(alike, (counts.get(alike) ?? 0) + 1);
+    return { ...message, run, key: `${alike}${counts.get(alike)}` };
+  });
+}

@@ -2,12 +2,6 @@
 
 const SMALL = { l: 56, r: 12, t: 6, b: 24 };
 
-function captioned(parent, className, caption) {
-  const frame = element("figure", parent, { className: `for-${className}` });
-  element("figcaption", frame, { textContent: caption });
-  return element("div", frame, { className });
-}
-
 function drawCurves(box, name, table, height) {
   const curves = runs.flatMap((run) => {
     const peaks = run.stretch(state.range)[table]?.rows;
@@ -28,30 +22,31 @@ function drawHistogram(box, histogram) {
   return plot(box, bars, { height: 200, margin: { ...SMALL, t: 24 }, barmode: "stack", showlegend: true, yaxis: { exponentformat: "SI" } });
 }
 
-/** Fills `plots`, which must be on the page. Its boxes stay, unless another run has other things to show. */
-function drawParameter(name, plots) {
-  const { run } = state;
-  const { histogram } = run.latest[run.rows.index.get(name)] ?? {};
-  const ratios = RATIOS.filter((ratio) => run.whole[ratio]);
-  if (plots.dataset.run !== String(run.at)) {
-    clearPlots(plots);
-    plots.dataset.run = run.at;
-    captioned(plots, "curve", "Norm");
-    if (histogram) captioned(plots, "histogram", `log₂ of the magnitudes at step ${run.latestStep}`);
-    for (const ratio of ratios) captioned(plots, ratio, MEASURES[ratio].title);
+function newPlots(parent) {
+  const plots = element("div", parent, { className: "plots" });
+  for (const className of ["curve", "histogram", ...RATIOS]) {
+    const frame = element("figure", plots, { className: `for-${className}` });
+    element("figcaption", frame, { textContent: MEASURES[className]?.title ?? "Norm" });
+    element("div", frame, { className });
   }
+}
+
+/** A plot is there if any run has it, so that choosing another run moves nothing. */
+function drawParameter(name, plots) {
   const box = (className) => plots.querySelector(`.${className}`);
+  const histogramOf = (run) => run.latest[run.rows.index.get(name)]?.histogram;
+  const [histogram, hasHistogram] = [histogramOf(state.run), runs.some(histogramOf)];
+  box("for-histogram").hidden = !hasHistogram;
+  for (const ratio of RATIOS) box(`for-${ratio}`).hidden = !hasRatio(ratio);
+  setText(box("histogram").previousSibling, histogram ? `log₂ of the magnitudes at step ${state.run.latestStep}` : "This run has no histogram");
   return Promise.all([
     drawCurves(box("curve"), name, "norm", 200),
-    histogram && drawHistogram(box("histogram"), histogram),
-    ...ratios.map((ratio) => drawCurves(box(ratio), name, ratio, 130)),
+    hasHistogram && drawHistogram(box("histogram"), histogram ?? {}),
+    ...RATIOS.filter(hasRatio).map((ratio) => drawCurves(box(ratio), name, ratio, 130)),
   ]);
 }
 
-function clearPlots(plots) {
-  plots.querySelectorAll("figure > div").forEach((box) => Plotly.purge(box));
-  plots.replaceChildren();
-}
+const clearPlots = (parent) => parent.querySelectorAll("figure > div").forEach((box) => Plotly.purge(box));
 
 /** Every point is drawn, however many share a pixel, so a spike shows at this size too. */
 function drawSparkline(name, canvas, colours) {

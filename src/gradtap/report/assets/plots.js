@@ -7,18 +7,30 @@ const runColour = (run) => colour(runVariable(run));
 
 /** Plotly reads tags in its labels. */
 const plain = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
-const shortened = (name) => (name.length > 60 ? `…${name.slice(-59)}` : name);
 const FONT = { family: getComputedStyle(document.body).fontFamily, size: 12 };
+const ruler = Object.assign(element("canvas").getContext("2d"), { font: `${FONT.size}px ${FONT.family}` });
+const widthOf = (text) => ruler.measureText(text).width;
+
+/** The end of a name tells most. It is cut after a dot if it can be. */
+function shortened(name, width) {
+  if (widthOf(name) <= width) return name;
+  let end = name.slice(-80);
+  while (end.length > 1 && widthOf(`…${end}`) > width) end = end.slice(1);
+  return `…${name.at(-end.length - 1) === "." ? end : end.replace(/^[^.]*\.(?=.*\D)/, "")}`;
+}
 
 /** The wide plots share their margins, so that one step is one vertical line down the page. */
-const MARGIN = (() => {
-  const pen = Object.assign(element("canvas").getContext("2d"), { font: `${FONT.size}px ${FONT.family}` });
-  const widths = runs.flatMap((run) => run.layers.names.map((name) => pen.measureText(name).width));
-  return { l: Math.min(Math.max(most(widths) + 12, 72), 240), r: 76, t: 8, b: 24 };
-})();
+const MARGIN = { l: 0, r: 0, t: 8, b: 24 };
+
+onChange(["screen"], () => {
+  const [names, width] = [runs.flatMap((run) => [...run.layers.names, ...run.modules.names]), byId("total").clientWidth];
+  MARGIN.l = Math.max(Math.ceil(most(names.map((name) => widthOf(shortened(name, 48 + width / 12))))) + 12, 64);
+  MARGIN.r = 56;
+});
 
 function plot(target, traces, { xaxis, yaxis, ...layout }, tools = false) {
   const axis = { gridcolor: colour("line"), linecolor: colour("edge"), zeroline: false, exponentformat: "e", fixedrange: true };
+  target.style.height = `${layout.height}px`;
   return Plotly.react(target, traces, {
     font: { ...FONT, color: colour("soft") }, paper_bgcolor: colour("card"), plot_bgcolor: colour("card"),
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("edge"), font: { ...FONT, color: colour("ink") } },
@@ -51,9 +63,24 @@ function stepPlot(target, traces, { xaxis, ...layout }, tools) {
   return drawn;
 }
 
-/** A logarithmic axis that fits the points in range, and those just outside, to which the lines run. */
-function logAxis(traces, headroom = 0.08) {
-  const values = positive(traces.flatMap(({ x, y }) => y.slice(Math.max(firstFrom(x, state.range[0]) - 1, 0), firstFrom(x, state.range[1]) + 1)));
+/** The points in range, and those just outside, to which the lines run. */
+const valuesInRange = (traces) => traces.flatMap(({ x, y }) => y.slice(Math.max(firstFrom(x, state.range[0]) - 1, 0), firstFrom(x, state.range[1]) + 1));
+
+function linearAxis(traces, headroom) {
+  const values = valuesInRange(traces);
+  const [low, high] = values.length ? [least(values), most(values)] : [0, 1];
+  const span = high - low || Math.abs(high) || 1;
+  return { type: "linear", range: [low - 0.06 * span, high + headroom * span], nticks: 6 };
+}
+
+/** For a figure that may have any sign. One that spans decades would be flat but for its top. */
+function fittingAxis(traces, headroom) {
+  const values = valuesInRange(traces);
+  return (least(values) > 0 && most(values) > 30 * least(values) ? logAxis : linearAxis)(traces, headroom);
+}
+
+function logAxis(traces, headroom) {
+  const values = positive(valuesInRange(traces));
   if (!values.length) return { type: "linear", range: [-0.05, 1] };
   const [low, high] = [Math.log10(least(values)), Math.log10(most(values))];
   const decades = Math.max(high - low, 0.3);
@@ -78,21 +105,9 @@ function logTicks(low, high, count) {
 /** The chosen run is drawn in full colour, and the others fainter. */
 function line(run, { steps, norms }) {
   return {
-    x: steps, y: norms, name: plain(run.label), showlegend: runs.length > 1, opacity: run === state.run ? 1 : 0.5,
+    x: steps, y: norms, name: plain(run.label), showlegend: false, opacity: run === state.run ? 1 : 0.5,
     mode: steps.filter(inRange).length < 70 ? "lines+markers" : "lines",
     line: { color: runColour(run), width: 1.4 }, marker: { size: 4 },
     hovertemplate: `step %{x}: %{y:.4g}<extra>${runs.length > 1 ? "%{fullData.name}" : ""}</extra>`,
-  };
-}
-
-/** What has no height, such as a norm that is not finite, is marked along the top. */
-const STRIP = () => ({ overlaying: "y", range: [0, 1], visible: false, fixedrange: true });
-const SYMBOLS = { nonfinite: ["x", 0.97], overflow: ["x", 0.97], skipped: ["triangle-down", 0.91], audit: ["diamond", 0.97] };
-
-function strip(kind, steps, labels) {
-  const [symbol, height] = SYMBOLS[kind];
-  return {
-    x: steps, y: steps.map(() => height), yaxis: "y2", name: badges[kind], text: labels, mode: "markers", showlegend: true,
-    marker: { symbol, size: 9, color: colour(kind) }, cliponaxis: false, hovertemplate: `step %{x}: ${badges[kind]}%{text}<extra></extra>`,
   };
 }

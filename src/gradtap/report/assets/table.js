@@ -1,28 +1,25 @@
 // The table of parameters. It is one stop for Tab, and the arrow keys move within it.
 
-const hasRatio = (ratio) => runs.some((run) => run.whole[ratio]);
 const COLUMNS = [
   { title: "Name", key: "name" },
   { title: "Norm over time" },
   { title: "Peak", key: "peak", format: figure, hint: "The highest norm in the chosen steps" },
   { title: "Rise", key: "rise", format: times, hint: "That peak over the row's median in this run" },
   { title: "At step", key: "peakStep", format: String, hint: "The step of that peak" },
-  hasRatio("update") && { title: "Update ÷ weight", key: "update", format: figure, hint: "The highest in the chosen steps" },
-  hasRatio("surprise") && { title: "Surprise", key: "surprise", format: times, hint: "The highest in the chosen steps" },
+  { title: "Update ÷ weight", key: "update", format: figure, isShown: () => hasRatio("update"), hint: "The highest in the chosen steps" },
+  { title: "Surprise", key: "surprise", format: times, isShown: () => hasRatio("surprise"), hint: "The highest in the chosen steps" },
   { title: "Last norm", key: "norm", format: figure },
-  runs.some((run) => run.latest.some((row) => "ratio" in row)) && { title: "Norm ÷ weight", key: "ratio", format: figure },
+  { title: "Norm ÷ weight", key: "ratio", format: figure, isShown: () => runs.some((run) => run.latest.some((row) => "ratio" in row)) },
   { title: "Zeros", key: "zeroShare", format: (share) => `${+(100 * share).toFixed(1)}%` },
   { title: "Elements", key: "numel", format: whole },
-].filter(Boolean);
-
-/** A rise from here on is marked. It is what makes a spike of the total norm. */
-const HIGH_RISE = 5;
+];
 
 const table = byId("parameters");
 const body = table.tBodies[0];
 /** By name, the rows on the page and the plots under the open ones. They outlast a sort, and so does the focus. */
 const [lines, openings] = [new Map(), new Map()];
-let currentName = null;
+/** The row, or the plots under one, that Tab leads to. */
+let current = null;
 
 function peakIn(peaks, name, spans) {
   const { norms = [], steps } = peaks?.curve(name, ...spans) ?? {};
@@ -38,6 +35,7 @@ function allRows() {
   if (figures.run === run && figures.range === range) return figures.rows;
   const stretch = run.stretch(range);
   const spans = stretch.spansIn(range);
+  const spikes = run.events.filter(({ kind }) => kind === "spike");
   const rows = [...new Set([run, ...runs].flatMap((each) => each.rows.names))].map((name) => {
     const at = run.rows.index.get(name);
     const [latest, flags] = [run.latest[at] ?? {}, run.flags[at] ?? []];
@@ -45,6 +43,8 @@ function allRows() {
     return {
       ...latest, name, flags, peak, peakStep, rise: peak / (run.rows.medians[at] ?? NaN), zeroShare: latest.zeros / latest.numel,
       ...Object.fromEntries(RATIOS.map((ratio) => [ratio, peakIn(stretch[ratio]?.rows, name, spans).peak])),
+      // Healthy norms rise far above their median too, above all in the first steps.
+      isSpike: flags.includes("spike") && spikes.some(({ first, last }) => first <= peakStep && peakStep <= last),
       words: [name, ...flags.map((flag) => badges[flag])].join(" ").toLowerCase(),
     };
   });
@@ -68,24 +68,27 @@ function newLine(name) {
   line.dataset.name = name;
   COLUMNS.forEach(() => element("td", line));
   element("code", line.cells[0]).append(...name.split(/(?<=\.)/).flatMap((part) => [part, element("wbr")]));
+  element("span", line.cells[0]);
   element("canvas", line.cells[1]);
   return line;
 }
 
-function fillLine(line, row, colours) {
+function fillLine(line, row, colours, hidden) {
   const marks = row.flags.map((flag) => element("span", null, { className: `badge ${flag}`, textContent: badges[flag] }));
-  line.cells[0].replaceChildren(line.cells[0].firstChild, ...marks.flatMap((mark) => [" ", mark]));
+  line.cells[0].lastChild.replaceChildren(...marks.flatMap((mark) => [" ", mark]));
   drawSparkline(row.name, line.cells[1].firstChild, colours);
   COLUMNS.forEach(({ key, format }, at) => {
-    if (format) line.cells[at].textContent = Number.isFinite(row[key]) ? format(row[key]) : "–";
-    if (key === "rise") line.cells[at].className = row.rise >= HIGH_RISE ? "high" : "";
+    line.cells[at].hidden = hidden[at];
+    if (format) setText(line.cells[at], Number.isFinite(row[key]) ? format(row[key]) : "–");
+    if (key === "rise") line.cells[at].className = row.isSpike ? "high" : "";
   });
   line.ariaExpanded = String(state.open.has(row.name));
 }
 
-function newOpening() {
-  const opening = element("tr");
-  element("div", element("td", opening, { colSpan: COLUMNS.length }), { className: "plots" });
+function newOpening(name) {
+  const opening = element("tr", null, { className: "opening", ariaLabel: `The plots of ${name}` });
+  opening.dataset.name = name;
+  newPlots(element("td", opening));
   return opening;
 }
 
@@ -98,34 +101,42 @@ function drawTable() {
   for (const name of lines.keys()) if (!names.has(name)) lines.delete(name);
   for (const [name, opening] of openings) {
     if (names.has(name) && open.has(name)) continue;
-    clearPlots(opening.querySelector(".plots"));
+    clearPlots(opening);
     openings.delete(name);
   }
   const colours = { nonfinite: colour("nonfinite"), runs: runs.map(runColour) };
-  body.replaceChildren(...rows.flatMap((row) => {
-    if (!lines.has(row.name)) lines.set(row.name, newLine(row.name));
-    if (open.has(row.name) && !openings.has(row.name)) openings.set(row.name, newOpening());
-    fillLine(lines.get(row.name), row, colours);
-    return [lines.get(row.name), openings.get(row.name) ?? []].flat();
+  const hidden = COLUMNS.map(({ isShown }) => isShown?.() === false);
+  arrange(body, rows.flatMap((row) => {
+    const line = cached(lines, row.name, () => newLine(row.name));
+    fillLine(line, row, colours, hidden);
+    return open.has(row.name) ? [line, cached(openings, row.name, () => newOpening(row.name))] : line;
   }));
-  makeCurrent(lines.get(currentName) ?? body.firstElementChild);
-  if (focused) lines.get(currentName)?.focus({ preventScroll: true });
+  for (const opening of openings.values()) opening.cells[0].colSpan = hidden.filter((isHidden) => !isHidden).length;
+  makeCurrent(current?.isConnected ? current : lines.get(current?.dataset.name) ?? body.firstElementChild);
+  if (focused) current?.focus({ preventScroll: true });
 
   COLUMNS.forEach(({ key }, at) => {
+    table.tHead.rows[0].cells[at].hidden = hidden[at];
     table.tHead.rows[0].cells[at].ariaSort = key && key === state.sort ? (state.descending ? "descending" : "ascending") : null;
   });
   const stretch = run.stretch(state.range);
   const latest = run.latestStep === null ? "" : `, and the last figures of step ${run.latestStep}`;
-  byId("table-note").textContent = `${whole(matching.length)} of ${whole(allRows().length)}. Peaks are of steps `
-    + `${chosenSteps().join(" to ")}${latest}.${stretch.note(stretch.norm.rows)}`;
+  setText(byId("table-note"), `${whole(matching.length)} of ${whole(allRows().length)}. Peaks are of steps `
+    + `${chosenSteps().join(" to ")}${latest}.${stretch.note(stretch.norm.rows)}`);
   const left = matching.length - rows.length;
   Object.assign(byId("more"), { hidden: !left, textContent: `Show more (${whole(left)} left)` });
-  return Promise.all([...openings].map(([name, opening]) => drawParameter(name, opening.querySelector(".plots"))));
+  return Promise.all([...openings].map(([name, opening]) => drawParameter(name, opening)));
 }
 
-function makeCurrent(line) {
-  for (const other of lines.values()) other.tabIndex = other === line ? 0 : -1;
-  currentName = line?.dataset.name ?? null;
+function makeCurrent(row) {
+  for (const other of body.rows) other.tabIndex = other === row ? 0 : -1;
+  current = row;
+}
+
+/** The browser's own scrolling would put the row in the middle, and leave one that is partly in sight as it is. */
+function focusRow(row) {
+  row?.focus({ preventScroll: true });
+  row?.scrollIntoView({ block: "nearest" });
 }
 
 function setOpen(name, isOpen) {
@@ -138,7 +149,7 @@ function setOpen(name, isOpen) {
 function showMore() {
   const next = matchingRows()[state.shown].name;
   change({ shown: state.shown * 3 });
-  queueMicrotask(() => lines.get(next).focus());
+  queueMicrotask(() => focusRow(lines.get(next)));
 }
 
 for (const { title, key, hint } of COLUMNS) {
@@ -148,18 +159,18 @@ for (const { title, key, hint } of COLUMNS) {
   else cell.textContent = title;
 }
 
-body.addEventListener("focusin", ({ target }) => target.matches(".row") && makeCurrent(target));
+body.addEventListener("focusin", ({ target }) => target.matches("tr") && makeCurrent(target));
 body.onclick = ({ target }) => {
   const name = target.closest(".row")?.dataset.name;
   // A reader who drags over a name wants to copy it.
   if (name !== undefined && !(getSelection().toString() && target.contains(getSelection().anchorNode))) setOpen(name, !state.open.has(name));
 };
 body.onkeydown = (event) => {
-  if (!event.target.matches(".row") || event.ctrlKey || event.metaKey || event.altKey) return;
-  const [{ name }, all] = [event.target.dataset, [...body.querySelectorAll(".row")]];
+  if (!event.target.matches("tr") || event.ctrlKey || event.metaKey || event.altKey) return;
+  const [{ name }, all] = [event.target.dataset, [...body.rows]];
   const move = { ArrowDown: 1, ArrowUp: -1, PageDown: 10, PageUp: -10, End: Infinity, Home: -Infinity }[event.key];
   const isOpen = { Enter: !state.open.has(name), " ": !state.open.has(name), ArrowRight: true, ArrowLeft: false }[event.key];
-  if (move) all[Math.min(Math.max(all.indexOf(event.target) + move, 0), all.length - 1)].focus();
+  if (move) focusRow(all[Math.min(Math.max(all.indexOf(event.target) + move, 0), all.length - 1)]);
   else if (isOpen !== undefined) setOpen(name, isOpen);
   else return;
   event.preventDefault();
@@ -169,7 +180,8 @@ byId("search").oninput = ({ target }) => change({ search: target.value, shown: P
 byId("search").onkeydown = (event) => {
   if (!["ArrowDown", "Enter"].includes(event.key)) return;
   event.preventDefault();
-  body.firstElementChild?.focus();
+  focusRow(body.firstElementChild);
 };
 
-follow(["run", "range", "search", "sort", "shown", "open", "screen"], drawTable);
+onChange(["search"], () => byId("search").value === state.search || (byId("search").value = state.search));
+onChange(["run", "range", "search", "sort", "shown", "open", "screen"], drawTable);
