@@ -208,17 +208,20 @@ def overlaps(page, plot):
     ]  # fmt: skip
 
 
-def test_labels_keep_clear_of_crowded_marks_and_of_each_other(browser, tmp_path):
-    sizes = {40: 50.0, 42: 60.0, 44: 55.0, 47: 58.0, 97: 70.0, 99: math.nan}
+def test_a_crowded_plot_keeps_its_labels_apart_and_each_spike_in_the_heat_map(browser, tmp_path):
+    sizes = {240: 50.0, 251: 60.0, 262: 55.0, 283: 58.0, 580: 70.0, 599: math.nan}
     records = [
-        record(step, {"w": sizes.get(step, 1.0)}, largest=Largest(step, 1, sizes.get(step, 1.0), 1.0))
-        for step in range(100)
+        record(step, {"w": sizes.get(step, 1.0)}, largest=Largest(step % 100, 1, sizes.get(step, 1.0), 1.0))
+        for step in range(600)
     ]
     with opened(browser, write_log(tmp_path / "a", records)) as page:
         assert labels(page, "#largest")[0] == "rank 99, micro-batch 1" and len(labels(page, "#largest")) > 2
         for size in WIDE, NARROW:
             resize(page, size)
             assert overlaps(page, "#largest") == overlaps(page, "#total") == []
+            (powers,) = traces(page, "#heat")[0]["z"]
+            assert len(powers) <= page.locator("#heat .nsewdrag").bounding_box()["width"]
+            assert [10**power for power in powers if power] == pytest.approx([50, 60, 55, 58, 70])
 
 
 def heat_colours(page, *steps):

@@ -25,7 +25,7 @@ CELLS = 1_100_000
 EXPERT_CELLS = CLOSE_UP_CELLS = CELLS // 4
 TOTAL_POINTS = 20_000
 ROW_POINTS = 600
-"""Few enough that each column of the heat map gets a pixel, or the screen would drop what thinning kept."""
+"""About as many as a heat map has pixels."""
 AROUND = 15
 """How many records are shown on each side of a finding."""
 

@@ -47,7 +47,7 @@ function drawFindings() {
   byId("facts").replaceChildren(...runs.map((run) => {
     const about = element("p", null, { textContent: run.label });
     paintSwatch(about, run);
-    element("small", about, { textContent: run.facts });
+    element("small", about, { textContent: run.facts.replaceAll(" ·", "\u00a0·") });
     return about;
   }));
   const hasFindings = messages.some(({ when }) => when);

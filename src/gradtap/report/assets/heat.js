@@ -49,11 +49,32 @@ function colouring([zmin, zmax], isRatio) {
   };
 }
 
+/** Columns narrower than a pixel are joined, and the highest stands for them. The screen would drop any of them. */
+function joinedToPixels(target, { curves, z, edges }) {
+  const pixels = ((target.clientWidth - MARGIN.l - MARGIN.r) * (edges.at(-1) - edges[0])) / (state.range[1] - state.range[0]);
+  const each = Math.ceil((edges.length - 1) / Math.max(pixels, 1));
+  if (each === 1) return { curves, z, edges };
+  const starts = [...edges.keys()].slice(0, -1).filter((at) => at % each === 0);
+  const highest = z.map((powers) => starts.map((start) => {
+    const some = powers.slice(start, start + each).map((power) => power ?? -Infinity);
+    return start + some.indexOf(most(some));
+  }));
+  return {
+    edges: [...starts.map((at) => edges[at]), edges.at(-1)],
+    z: highest.map((columns, row) => columns.map((at) => z[row][at])),
+    curves: curves.map(({ norms, steps, broken }, row) => ({
+      norms: highest[row].map((at) => norms[at]), steps: highest[row].map((at) => steps[at]),
+      broken: starts.map((start) => broken.slice(start, start + each).includes(true)),
+    })),
+  };
+}
+
 /**
  * `curves` has a line for each of the `labels`, and `z` the powers to colour them by. The rows are numbered, because
  * Plotly's category axes lose some names, such as __proto__. The height has `room` for so many rows.
  */
-function heatMap(target, { labels, curves, z, words, edges, records, colours, rows = null, zoomable = false, shapes = [], marks = [], room }) {
+function heatMap(target, { labels, words, records, colours, rows = null, zoomable = false, shapes = [], marks = [], room, ...columns }) {
+  const { curves, z, edges } = joinedToPixels(target, columns);
   const isThinned = records > edges.length - 1;
   const half = isThinned ? 0.5 : least(edges.slice(1).map((edge, at) => edge - edges[at])) / 2;
   const x = edges.map((edge) => edge - half);
