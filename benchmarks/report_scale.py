@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from gradtap.logs.format import FILE_NAME, format_step
 from gradtap.logs.record import Record
 from gradtap.logs.writer import LogWriter
 from gradtap.ops.statistics import Stat
+from gradtap.report.following import Follower
 
 SPIKES, HEIGHT, DISTINCT_STEPS = 50, 100.0, 97
 
@@ -66,6 +68,19 @@ def count_kept(page, planted):
     return sum(np.isclose(values[row][steps[row] == step], norm).any() for row, step, norm in planted)
 
 
+def time_update(directory, step):
+    """The CPU time that --follow takes for one more step."""
+    follower = Follower([directory])
+    with (directory / FILE_NAME).open("r+") as file:
+        file.readline()
+        rest = file.readline().split(",", 1)[1]
+        file.seek(0, os.SEEK_END)
+        file.write(f'{{"step":{step},{rest}')
+    start = time.process_time()
+    follower.refresh()
+    return time.process_time() - start
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parameters", type=int, default=1000)
@@ -87,6 +102,7 @@ def main():
         print(f"peak memory  {usage.ru_maxrss * 1024 / 1e6:,.0f} MB")
         print(f"report       {report.stat().st_size / 1e6:.1f} MB")
         print(f"spikes kept  {count_kept(report.read_text(encoding='utf-8'), planted)} of {len(planted)}")
+        print(f"one update   {time_update(directory, arguments.steps):.1f} s of CPU time")
 
 
 if __name__ == "__main__":
