@@ -125,6 +125,10 @@ class Module(Owner):
     parameters = Name("_parameters")
     modules = Name("_modules")
     apply = Name("_apply")
+    compiled_call = Name("_compiled_call_impl", None)
+    hooks = Name("_forward_hooks")
+    pre_hooks = Name("_forward_pre_hooks")
+    named_pre_hooks = Name("_forward_pre_hooks_with_kwargs")
 
 
 class BatchNorm(Owner):
@@ -330,6 +334,7 @@ class Schedule(Owner):
     stages = Name("_stages", None)
     micro_batches = Name("_n_microbatches")
     has_backward = Name("_has_backward")
+    compute_loss = Name("_compute_loss")
     infer_shapes = Name("_initialize_pp_stages", since="2.12")
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-_OURS = (str(Path(__file__).parents[1]) + os.sep, str(Path(torch.__file__).parent) + os.sep, "<frozen", "<eval_with")
+_OURS = (str(Path(__file__).parent) + os.sep, str(Path(torch.__file__).parent) + os.sep, "<frozen", "<eval_with")
 _ENGINES = re.compile(
     r"/(torch/(distributed|amp|optim|nn/parallel)|deepspeed/(runtime|comm|utils)|colossalai/(zero|amp|booster|tensor)"
     r"|megatron/core/(distributed|optimizer|pipeline_parallel))/"
@@ -56,6 +56,17 @@ def here(module: str = "") -> Place:
         if author is Author.LIBRARY and not inside:
             inside = f"{Path(file).name}:{line}"
     return Place(module, inside)
+
+
+def users_line() -> tuple[str, int]:
+    """The file and the line that a warning is about. On a thread of gradtap's own, that is only gradtap's."""
+    frames = list(_frames())
+    return next((frame for frame in frames if frame[0] is Author.USER), frames[0])[1:]
+
+
+def stack_level() -> int:
+    """The same line, for `warnings.warn`."""
+    return next((level for level, frame in enumerate(_frames()) if frame[0] is Author.USER), 2)
 
 
 def is_engine_calling() -> bool:

@@ -36,9 +36,9 @@ def become_worker(orders, folder):
     importlib.import_module("sitecustomize")._tell("ranks_joined")
 
 
-def checked(script, ranks=2, *, against=None, flags=()):
-    """`script` and `against` are functions. The second runs on one rank."""
-    jobs = {"script": (script, ranks), "against": (against, 1)}
+def checked(script, ranks=2, *, against=None, resumed=None, resumed_ranks=None, flags=()):
+    """The commands are functions. `against` runs on one rank."""
+    jobs = {"script": (script, ranks), "against": (against, 1), "resumed": (resumed, resumed_ranks or ranks)}
 
     def run(command, orders, folder, timeout):
         function, size = jobs[command[0]]
@@ -51,7 +51,8 @@ def checked(script, ranks=2, *, against=None, flags=()):
         run_on_ranks(body, size)
         return read_trial(folder, orders, 0, timeout)
 
-    words = ["check", *map(str, flags), *(["--against", "against"] if against else []), "--", "script"]
+    second = ["--against", "against"] if against else ["--resumed", "resumed"] if resumed else []
+    words = ["check", *map(str, flags), *second, "--", "script"]
     return check_script.examine(cli.parse(words), run)
 
 

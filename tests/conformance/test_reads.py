@@ -88,7 +88,7 @@ def test_reads_match_one_process(setup):
     run = Run(setup)
     grads = run.grads
     assert grads.names == list(grads) == list(run.parameters)
-    audit, watches = gradtap.audit(grads), Watches(grads)
+    audit, watches = gradtap.audit(grads), Watches(run)
 
     def between():
         run.check_gradients()

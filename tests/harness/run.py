@@ -1,6 +1,7 @@
 """An engine and one process, trained in step on the same data."""
 
 import dataclasses
+from collections import Counter
 
 import torch
 
@@ -51,6 +52,7 @@ class Run:
         self.optimizer = self.job.reference_optimizer(self.model)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.steps, self.losses, self.grads = 0, [], None
+        self.reference_losses, self.is_reference_training = Counter(), False
         LATE.clear()
         if attach:
             self.attach(keep=keep, timeout=timeout)
@@ -146,9 +148,12 @@ class Run:
             )
 
     def _reference_backward(self, micro):
+        self.is_reference_training = True
         for rank in range(self.job.data_size):
             loss = self.job.loss(self.model, self.job.batch((self.steps, micro, rank)))
-            (loss / (self.job.data_size * self.recipe.accumulation)).backward()
+            (share := loss / (self.job.data_size * self.recipe.accumulation)).backward()
+            self.reference_losses[self.steps] += float(share.detach())
+        self.is_reference_training = False
 
     def _record(self, loss):
         self.losses.append(None if loss is None else float(loss.detach()))

@@ -20,4 +20,5 @@ def all_checks(base: type[T]) -> list[type[T]]:
     package = importlib.import_module(base.__module__.rpartition(".")[0])
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    return sorted(subclasses(base)[1:], key=operator.attrgetter("priority"))
+    found = [check for check in subclasses(base)[1:] if check.__module__.startswith(f"{package.__name__}.")]
+    return sorted(found, key=operator.attrgetter("priority"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -21,25 +22,43 @@ from gradtap.verify.files import saved_steps
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 _STEPS = 3
+_WATCH_OPTIONS = ("activations", "by", "to", "updates", "ratios", "histograms", "noise", "background")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "gradtap run [--watch DIRECTORY] [--audit] [--every N] [--save DIRECTORY [--steps N]] -- COMMAND ..."
+    parser.usage = "gradtap run [--watch DIRECTORY [options]] [--audit] [--guard] [--save DIRECTORY] -- COMMAND ..."
     parser.epilog = "Example: gradtap run --watch runs/a -- torchrun --nproc-per-node 8 train.py"
     add = parser.add_argument
     add("--watch", metavar="DIRECTORY", type=Path, help="where the log goes")
     add("--audit", action="store_true", help="keep the audit on, and tell of what it finds")
+    add("--guard", action="store_true", help="skip the steps whose gradient spikes or is not finite")
     add("--every", default=1, metavar="N", type=int, help="record and audit every Nth step (default: 1)")
     add("--save", metavar="DIRECTORY", type=Path, help="save the first steps' gradients there, for `gradtap diff`")
     add("--steps", metavar="N", type=values.positive_int, help=f"how many steps to save (default: {_STEPS})")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="what starts the training")
+    add = parser.add_argument_group("with --watch", argument_default=argparse.SUPPRESS).add_argument
+    about = "also the outputs of the layers, or of the modules that match, and so the origin's module and sample"
+    add("--activations", nargs="?", const="", action="append", metavar="GLOB", help=about)
+    add("--by", type=_grouping, help="log groups in place of parameters: layer, group, or a depth such as 2")
+    add("--to", action="append", choices=("tensorboard", "wandb", "trainer"), help="send the figures there too")
+    add("--updates", action="store_true", help="also the size of each update, and Adam's surprise")
+    add("--ratios", action="store_true", help="also the gradient's norm over the weight's")
+    add("--histograms", action="store_true", help="also counts by sign and power of two")
+    add("--noise", type=values.positive, metavar="N", help="also the noise scale, for N samples in a micro-batch")
+    add("--foreground", dest="background", action="store_false", help="measure and write on the training thread")
+
+
+def _grouping(text: str) -> str | int:
+    if text not in ("layer", "group") and not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not layer, group, or a depth from 1")
+    return int(text) if text.isdecimal() else text
 
 
 def main(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
         raise BadValueError("no command to run. Put it after --, as in: gradtap run --watch runs/a -- python train.py")
-    orders = _orders(arguments)
+    orders = _orders(arguments, command)
     with tempfile.TemporaryDirectory(prefix="gradtap-run-", ignore_cleanup_errors=True) as folder:
         try:
             with launching(command, orders, Path(folder)) as launch:
@@ -47,7 +66,8 @@ def main(arguments: argparse.Namespace) -> int:
         except OSError as error:
             _say(f"cannot start {command[0]!r}: {error.strerror}.")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-        lost = f"no gradients were {'logged' if orders.watch else 'saved' if orders.save else 'audited'}"
+        verb = "logged" if orders.watch else "saved" if orders.save else "audited" if orders.audit else "guarded"
+        lost = f"no gradients were {verb}"
         if Path(folder, FINDINGS).exists():
             _say("the audit found a fault in this job. It is printed above.")
         elif Path(folder, ATTACHED).exists():
@@ -59,9 +79,15 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _orders(arguments: argparse.Namespace) -> Orders:
-    if not (arguments.watch or arguments.audit or arguments.save):
-        raise BadValueError("nothing to do. Pass --watch DIRECTORY, --audit or --save DIRECTORY.")
+def _orders(arguments: argparse.Namespace, command: list[str]) -> Orders:
+    options = {name: value for name, value in vars(arguments).items() if name in _WATCH_OPTIONS}
+    if options and not arguments.watch:
+        flag = next(iter(options)).replace("background", "foreground")
+        raise BadValueError(f"--{flag} says what to log. Pass --watch DIRECTORY too, or leave it out.")
+    if "activations" in options:
+        options["activations"] = list(filter(None, options["activations"])) or True
+    if not (arguments.watch or arguments.audit or arguments.save or arguments.guard):
+        raise BadValueError("nothing to do. Pass --watch DIRECTORY, --audit, --guard or --save DIRECTORY.")
     if arguments.every < 1:
         raise BadValueError(f"--every must be a whole number of steps from 1, not {arguments.every}.")
     if arguments.steps and not arguments.save:
@@ -71,7 +97,16 @@ def _orders(arguments: argparse.Namespace) -> Orders:
         LogWriter(watch).require_ours()
     if save and saved_steps(save):
         raise BadValueError(f"{save} holds saved gradients already, which these would mix with. Choose another.")
-    return Orders(str(watch or ""), arguments.every, arguments.audit, str(save or ""), arguments.steps or _STEPS)
+    return Orders(
+        watch=str(watch or ""),
+        every=arguments.every,
+        watch_options=options,
+        command=shlex.join(command)[:2000],
+        guard=arguments.guard,
+        audit=arguments.audit,
+        save=str(save or ""),
+        steps=arguments.steps or _STEPS,
+    )
 
 
 def _writable(directory: Path) -> Path:

@@ -30,6 +30,7 @@ from gradtap.comm.clock import Time
 from gradtap.comm.proposals import Proposal, Verdict, Votes, abort, judge
 from gradtap.comm.rounds import Generation, Round
 from gradtap.errors import GradtapWarning, RankMismatchError
+from gradtap.places import stack_level
 from gradtap.text import name_ranks, plural
 
 WARN_AFTER = 5.0
@@ -98,7 +99,7 @@ class _Wait:
         warnings.warn(
             f"{self._call()} has waited {WARN_AFTER:g} s for {absent}, and gives up after {self._timeout:g} s. {_MEND}",
             GradtapWarning,
-            stacklevel=2,
+            stacklevel=stack_level(),
         )
 
     def not_joined(self, absent: str) -> RankMismatchError:

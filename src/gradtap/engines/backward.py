@@ -13,11 +13,13 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from gradtap import cuda
+from gradtap.catching import catching
 from gradtap.engines.arithmetic import Arithmetic
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.inplace import Buffers, Kind, Offered
 from gradtap.engines.leaves import NO_TASK, HookState, Leaf, current_node, current_task, takes_hooks, will_accumulate
+from gradtap.engines.losses import Losses
 from gradtap.internals import CompiledAutograd, Tensor, Variable
 from gradtap.layout.catalog import Slot
 
@@ -74,6 +76,8 @@ class Backward(Generic[S]):
         self.window = 0
         """Counts the gradients that were consumed or thrown away."""
         self.recorder: Recorder | None = None
+        self.losses: Losses | None = None
+        """Set it to have them noted."""
         self._handles: dict[Leaf, RemovableHandle] = {}
         """The hook on what autograd accumulates into. `.to()` cannot swap a tensor that has a weak reference."""
         self._hooks = hooks
@@ -175,6 +179,9 @@ class Backward(Generic[S]):
             return
         self._began_in = task = current_task()
         self.on_begin()
+        if self.losses and task != NO_TASK:
+            with catching():
+                self.losses.note_running()
         if self._engine_calls or not self.ends_with_autograd:
             self.report(Event.BACKWARD_BEGAN)
         elif task == NO_TASK:  # Something other than autograd is calling the parameters' hooks.
@@ -221,6 +228,8 @@ class Backward(Generic[S]):
         self._buffers.clear()
         self._arrivals, self.withheld, self._began_in = Counter(), {}, None
         self.window += 1
+        if self.losses:
+            self.losses.clear()
 
     def _is_sampling(self) -> bool:
         return not _under_compiled_autograd() and not self.window and self.arithmetic.wants_more

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from gradtap.internals import Tensor
+from gradtap.internals import Module, Tensor
 
 T = TypeVar("T")
 
@@ -76,6 +76,30 @@ class Hooks:
         self._put(target, name, wrapper)
         # If someone has wrapped the wrapper since, it stays in place and passes calls through.
         self._undo.append(active.clear)
+
+    def before_forward(self, module: torch.nn.Module, hook: Callable[[Any, Any], None]) -> None:
+        """`hook` is given the arguments, by position and by name."""
+
+        def run(_: object, args: Any, kwargs: Any) -> None:
+            hook(args, kwargs)
+
+        self._add_to_module(module, run, module.register_forward_pre_hook(run, with_kwargs=True))
+
+    def after_forward(self, module: torch.nn.Module, hook: Callable[[Any], Any]) -> None:
+        """`hook` is given the result, and returns what takes its place. It stays outside of `module.compile()`."""
+
+        def run(_: object, __: object, result: Any) -> Any:
+            return hook(result)
+
+        if Module.compiled_call(module) is None:
+            self._add_to_module(module, run, module.register_forward_hook(run))
+        else:
+            self.wrap(module, Module.compiled_call.text, lambda call, *args, **kwargs: hook(call(*args, **kwargs)))
+
+    def _add_to_module(self, module: torch.nn.Module, hook: Any, handle: Removable) -> None:
+        hook.gradtap_hook = True
+        self.add(handle)
+        self.keep_alive(module, None)  # That makes a copy of the module leave the hook out.
 
     def keep_alive(self, target: object, value: object) -> None:
         """Make `target` hold `value`, where no hook does."""
@@ -151,6 +175,10 @@ def without_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
         state[name] = _beneath(state[name])
         if state[name] is None:
             del state[name]
+    for table in (Module.hooks.text, Module.pre_hooks.text) if Module.hooks.text in state else ():
+        ours = {key for key, hook in state[table].items() if hasattr(hook, "gradtap_hook")}
+        for name in table, Module.named_pre_hooks.text:
+            state[name] = type(state[name])(item for item in state[name].items() if item[0] not in ours)
     return state
 
 

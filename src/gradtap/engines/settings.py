@@ -11,6 +11,7 @@ from typing import Any
 from gradtap import text
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.errors import GradtapWarning
+from gradtap.places import stack_level
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Settings:
                 f"{self.owner} does to the gradient, and goes on as if it did nothing. To be sure, run the job under "
                 "`gradtap check --against`, or install a newer gradtap.",
                 GradtapWarning,
-                stacklevel=2,
+                stacklevel=stack_level(),
             )
 
 

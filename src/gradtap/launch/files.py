@@ -96,6 +96,10 @@ class Protection:
 
         return sorted(str(path) for path in self._noted(NEW) if matters(path))
 
+    def changed_files(self) -> list[str]:
+        """Those that existed, and that the job has written to as far as it can tell."""
+        return sorted(str(path.with_name(path.name[1:].removesuffix(self._suffix))) for path in self._noted(STAND_IN))
+
     def clean_up(self) -> None:
         with _inside(self._thread):
             for path in self._noted(STAND_IN):

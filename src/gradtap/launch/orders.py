@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 SPARE_STEPS = 40
 """How many steps of a trial may overflow or be skipped. A loss scale that starts at 2**32 takes about half as many."""
@@ -17,6 +18,8 @@ PROGRESS, RESULT = "progress.json", "result.json"
 """A trial's state after each step, and after its last."""
 CRASHES = "crash-*"
 """The start-up module sends one for each process that ends with an exception. Their names sort by time."""
+BATCHES = "batches"
+"""The folder of the data that a trial's steps computed with."""
 NEW_FILES = "files-*"
 """One from each host."""
 
@@ -31,6 +34,10 @@ class Orders:
     watch: str = ""
     """The directory of the log."""
     every: int = 1
+    watch_options: dict[str, Any] = field(default_factory=dict)
+    command: str = ""
+    """As the user has typed it, for the watch's warnings."""
+    guard: bool = False
     audit: bool = False
     save: str = ""
     """The directory for the gradients of the first `steps` steps."""
@@ -41,6 +48,14 @@ class Orders:
     """The step at which a trial begins to look, if the user has named one."""
     record: bool = False
     """Whether a trial is to be compared with another, and so runs without dropout and notes down its steps."""
+    feed: str = ""
+    """The folder with the other trial's batches, for this one to train on."""
+    states: bool = False
+    """Whether a trial notes down what a checkpoint should hold, for a resume to be compared with."""
+    probes: bool = True
+    """False if a trial must take no step after the audited ones, since it might save a later checkpoint in it."""
+    files: str = ""
+    """Trials with the same one see each other's writes to existing files, and leave the cleaning up to their caller."""
     sketch_above: float = 0
     """The number of values above which that record holds only sketches."""
     skip: dict[str, list[int]] = field(default_factory=dict)
@@ -49,4 +64,4 @@ class Orders:
     @property
     def attach_early(self) -> bool:
         """Whether the first forward must be seen already."""
-        return self.audit or bool(self.save)
+        return self.audit or bool(self.save or self.watch_options.get("activations") or self.watch_options.get("noise"))

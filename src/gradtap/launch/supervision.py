@@ -67,9 +67,10 @@ def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float
                 status = _wait(job, folder, timeout)
         finally:
             end_job(job, launch.variable)
-            files = Protection(launch.variable)
+            files = Protection(orders.files or launch.variable)
             (folder / NEW_FILES.replace("*", "here")).write_text(json.dumps(files.new_files()), "utf-8")
-            files.clean_up()
+            if not orders.files:
+                files.clean_up()
     return read_trial(folder, orders, status, timeout)
 
 

@@ -38,6 +38,14 @@ def with_gap(line: str, gap: int) -> str:
     return f'{line[:-2]},"gap":{gap}}}\n' if gap > 0 else line
 
 
+def with_figures(line: str, figures: Mapping[str, float]) -> str:
+    """For those that the script gives only after the line was written. A loss of its own replaces the measured one."""
+    step = json.loads(line)
+    others = step.get("figures", {}) | plain({name: value for name, value in figures.items() if name != "loss"})
+    added = ({"figures": others} if others else {}) | ({"loss": plain(figures["loss"])} if "loss" in figures else {})
+    return _compact(step | added) + "\n"
+
+
 def format_step(
     record: Record, stats: Mapping[str, Stat], ratios: Mapping[str, float], histograms: Mapping[str, Histogram]
 ) -> str:

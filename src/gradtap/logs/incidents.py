@@ -91,11 +91,11 @@ class Incident:
     def _sentences(self) -> list[str]:
         back = f"{len(self.ended)} of them had one again later." if self.ended else ""
         if self.kind == "spike":
-            source = in_words(self.origin) if self.origin else self._source_of_spike()
+            source = self._own_words() or self._source_of_spike()
             return [f"Spike at {self.when}: {self.detail}", source, self.where]
         if self.kind in ("nonfinite", "overflow"):
             what = "Real NaN or infinity" if self.kind == "nonfinite" else "Routine fp16 overflow"
-            source = in_words(self.origin) if self.origin else self._source_of_nan()
+            source = self._own_words() or self._source_of_nan()
             return [f"{what} at {self.when}, {self._extent()}.", source, self.detail]
         if self.kind == "expert":
             what = f"Dead expert{'s' * (len(self.names) > 1)} at {self.when}"
@@ -110,7 +110,14 @@ class Incident:
         (what, advice), count = _IDLE[self.kind], plural(len(self.names), "parameter")
         return [f"{what} at {self.when}, for {count} with requires_grad=True: {listed(self.names)}.", back, advice]
 
+    def _own_words(self) -> str:
+        """The contributions say more than an origin that has only the rank."""
+        origin = self.origin
+        return in_words(origin) if origin and (origin.direction or origin.inputs or not self.source) else ""
+
     def _extent(self) -> str:
+        if not self.names:
+            return "in the loss"
         count, origin = plural(len(self.names), "parameter"), listed(self.names[: self.began_in])
         if self.spread_until is None:
             return f"in {count}; in backward order: {origin}"
@@ -162,14 +169,15 @@ class Incident:
 
 def in_words(origin: Origin) -> str:
     if origin.weight:
-        what = f"The optimizer's {printable(origin.state)} for " * bool(origin.state) + printable(origin.weight)
-        return f"{what} was not finite before this step."
+        state = f", or the optimizer's {printable(origin.state)} for it," * bool(origin.state)
+        return f"The weight {printable(origin.weight)}{state} was not finite before this step."
     numbers = {"rank": origin.rank, "micro-batch": origin.micro_batch, "sample": origin.sample}
     places = [f"{noun} {number}" for noun, number in numbers.items() if number is not None]
     within = f"the {printable(origin.direction)} pass" if origin.direction else ""
     within += f"{' of ' * bool(within)}{printable(origin.module)}" * bool(origin.module)
     saved = f" Its inputs are in {printable(origin.inputs)}." * bool(origin.inputs)
-    return f"It began in {', '.join(filter(None, [within, *places])) or 'this step'}.{saved}"
+    found = ", ".join(filter(None, [within, *places]))
+    return f"It began in {found}.{saved}" if found else ""
 
 
 def split_expert(name: str) -> tuple[str, int] | None:

@@ -8,15 +8,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from gradtap.logs.incidents import Incident, Kind, Source, split_expert
-from gradtap.logs.record import Record
+from gradtap.logs.record import Origin, Record
+from gradtap.logs.spikes import ABOVE_NOISE, ENOUGH, WINDOW, Totals, excess, first_to_rise
 from gradtap.text import listed, plural, printable
 
-WINDOW, ENOUGH = 50, 10
-"""A norm is compared with the last WINDOW records, once ENOUGH of them have one."""
-TOTAL_SPIKE, ROW_SPIKE = 5.0, 20.0
-"""How many times its median a norm must be. One parameter is noisier than the total."""
-ABOVE_NOISE = 3.0
-"""It must also be this many times the upper decile, or a run with heavy tails would be all spikes."""
+ROW_SPIKE = 20.0
+"""How many times its median a row's norm must be. One parameter is noisier than the total."""
 TAKES_PART = 2.0
 """Once there is a spike, a row is in it if its norm is this many times its upper decile."""
 PATIENCE = 10
@@ -35,10 +32,11 @@ class Judge:
 
     def __init__(self) -> None:
         self._seen = 0
-        self._totals: deque[float] = deque(maxlen=WINDOW)
+        self._totals = Totals()
         self._recent: deque[Record] = deque(maxlen=WINDOW)
         self._spike: Incident | None = None
         self._streak: Incident | None = None
+        self._bad_loss: Incident | None = None
         self._scales: deque[float] = deque(maxlen=STUCK)
         self._scale_that_worked = 0.0
         self._idle: dict[Kind, dict[str, tuple[int, int]]] = {"absent": {}, "zero": {}, "expert": {}}
@@ -46,14 +44,30 @@ class Judge:
         self._flagged: dict[Kind, dict[str, Incident]] = {kind: {} for kind in self._idle}
         self._previous_step = 0
 
-    def see(self, record: Record) -> list[Incident]:
-        """The findings that begin with this record. An overflow comes a second time if it turns out to be real."""
-        if not math.isfinite(record.norm):
-            return list(self._nonfinite(record))
+    def see(self, record: Record, completes: bool = False) -> list[Incident]:
+        """The findings that begin with this record. An overflow comes a second time if it turns out to be real.
+
+        With `completes`, the record's origin is what the step alone has shown, and stays only if a finding begins.
+        """
+        if completes and record.origin:
+            record.origin = self._completed(record, record.origin)
+        found = self._finite(record) if math.isfinite(record.norm) else list(self._nonfinite(record))
+        if completes and not any(one.origin is record.origin and one.kind != "overflow" for one in found):
+            record.origin = None
+        return found
+
+    def _completed(self, record: Record, origin: Origin) -> Origin:
+        if origin.rank is None and not origin.weight and (source := _source(record)) and source.stands_out:
+            origin = origin._replace(rank=source.largest.rank, micro_batch=source.largest.micro_batch)
+        if record.nonfinite and record.activations and origin.direction == "backward" and origin.sample is None:
+            return origin._replace(module=origin.module or record.nonfinite[0].rpartition(".")[0])
+        return origin
+
+    def _finite(self, record: Record) -> list[Incident]:
         self._seen += 1
         self._streak, self._scale_that_worked = None, record.loss_scale
         self._scales.clear()
-        found = list(self._spikes(record))
+        found = list(self._spikes(record) if math.isfinite(record.loss or 0) else self._nonfinite_loss(record))
         for kind, names in _idle_names(record).items():
             found += self._idleness(kind, names, record)
         self._previous_step = record.step
@@ -85,6 +99,14 @@ class Judge:
                 streak.names, streak.began_in, streak.spread_until = names, len(names), None
             yield streak
 
+    def _nonfinite_loss(self, record: Record) -> Iterator[Incident]:
+        if self._bad_loss and self._bad_loss.last == self._previous_step:
+            self._bad_loss.last = record.step
+        else:
+            detail = "The gradient is finite. Look for a micro-batch without labels, whose mean divides by zero."
+            self._bad_loss = Incident("nonfinite", record.step, record.step, (), detail, origin=record.origin)
+            yield self._bad_loss
+
     def _why_real(self, record: Record) -> str:
         """Empty as long as the loss scale explains it. A NaN alone proves nothing: backward makes one of inf - inf."""
         scale, worked = record.loss_scale, self._scale_that_worked
@@ -92,11 +114,13 @@ class Judge:
         has_spread = self._streak and self._streak.began_in < len(record.nonfinite)
         where = (
             "Every gradient is NaN, so look at the batch, the forward pass and the loss."
-            if everywhere and not has_spread
+            if everywhere and not has_spread and not math.isfinite(math.nan if record.loss is None else record.loss)
             else "Look at the first one named, and at what follows it in the forward pass."
         )
-        if scale == 1 and not self._streak and worked <= 1:
-            return f"There is no loss scale to blame. {where}"
+        if scale == 1 and worked <= 1 and max(self._scales) == 1:
+            return where
+        if math.isnan(record.loss or 0):
+            return "The loss is NaN too, which no loss scale explains. Look at the batch and the forward pass."
         if scale <= 1 or scale * FUTILE_CUT <= worked:
             return f"Lowering the loss scale to {scale:g} did not help. {where}"
         if self._scales.count(scale) == STUCK:
@@ -108,19 +132,27 @@ class Judge:
     def _spikes(self, record: Record) -> Iterator[Incident]:
         if self._recent and self._recent[-1].names != record.names:
             self._recent.clear()
-        total = _excess(record.norm, self._totals, TOTAL_SPIKE, ABOVE_NOISE)
+        total, of_loss = self._totals.see(record.norm, record.loss, record.lr)
         alone = self._spiking_rows(record)
-        risen = self._rises(record, range(len(record.names)), 1, TAKES_PART) if total or alone else {}
-        self._totals.append(record.norm)
+        risen = self._rises(record, range(len(record.names)), 1, TAKES_PART) if total or alone or of_loss else {}
+        if record.origin and record.activations and not record.origin.direction and (total or alone or of_loss):
+            module, direction = first_to_rise(record, self._recent)
+            record.origin = record.origin._replace(module=module, direction=direction)
+        loss = f"the loss rose from about {self._totals.usual_loss:.3g} to {record.loss:.3g}." if of_loss else ""
         self._recent.append(record)
         ranked = sorted(risen, key=risen.__getitem__, reverse=True)
         if total:
             size, names = (True, total), self._largest_rows(record)
-            detail = f"the total norm reached {record.norm:.3g}, {total:,.0f} times its recent median."
+            detail = f"the total norm reached {record.norm:.3g}, which is {total:,.0f} times its recent median."
             where = f"Most of it is in {listed(names, 3 if len(names) <= 3 else 1)}." if names else ""
             if len(ranked) > 1:
                 count = plural(len(ranked), "group" if record.grouped else "parameter")
-                where += f" Of {count} that rose, {printable(ranked[0])} rose most, {risen[ranked[0]]:,.0f} times."
+                most = f"{printable(ranked[0])} rose most, to {risen[ranked[0]]:,.0f} times its median"
+                where += f" Of {count} that rose, {most}."
+            where = f"{loss.capitalize()} {where}".strip()
+        elif of_loss:
+            size, names, detail = (False, of_loss), [], loss
+            where = f"The gradient rose most in {listed(ranked, 3)}." if ranked else ""
         elif alone:
             top = max(alone, key=alone.__getitem__)
             size, names, others = (False, alone[top]), [top], [name for name in ranked if name != top]
@@ -149,11 +181,16 @@ class Judge:
             return {}
         # Only a row that has just doubled is worth a median.
         pairs = enumerate(zip(record.norms, self._recent[-1].norms, strict=True))
-        return self._rises(record, [at for at, (norm, before) in pairs if norm > 2 * before], ROW_SPIKE, ABOVE_NOISE)
+        return self._rises(
+            record,
+            [at for at, (norm, before) in pairs if norm > 2 * before],
+            ROW_SPIKE * self._totals.doubt,
+            ABOVE_NOISE,
+        )
 
     def _rises(self, record: Record, rows: Iterable[int], medians: float, deciles: float) -> dict[str, float]:
         sizes = (
-            (at, _excess(record.norms[at], [old.norms[at] for old in self._recent], medians, deciles)) for at in rows
+            (at, excess(record.norms[at], [old.norms[at] for old in self._recent], medians, deciles)) for at in rows
         )
         return {record.names[at]: size for at, size in sizes if size}
 
@@ -244,12 +281,3 @@ def _idle_names(record: Record) -> dict[Kind, Sequence[str]]:
 
 def _source(record: Record) -> Source | None:
     return Source(record.step, record.largest) if record.largest else None
-
-
-def _excess(norm: float, history: Iterable[float], medians: float, deciles: float) -> float:
-    """How many times the median `norm` is, if it is above both limits; else 0. Steps with no gradient do not count."""
-    usual = sorted(value for value in history if value > 0)
-    if len(usual) < ENOUGH:
-        return 0.0
-    median, decile = usual[len(usual) // 2], usual[(len(usual) - 1) * 9 // 10]
-    return norm / median if norm > medians * median and norm > deciles * decile else 0.0

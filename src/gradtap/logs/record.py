@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     weight: str = ""
     """The first parameter that was not finite before the step."""
     state: str = ""
-    """The key of the optimizer's state that was not finite for that parameter, if its weight was."""
+    """The key of the optimizer's state that was not finite for that parameter, if there is one."""
     inputs: str = ""
     """The name of the file beside the log that holds the micro-batch."""
 

@@ -57,6 +57,15 @@ class LogWriter:
         finally:
             self._left = os.fstat(file.fileno())
 
+    def replace_last(self, old: str, new: str) -> None:
+        """Unless the file ends otherwise by now."""
+        file, data = self._opened(), old.encode()
+        start = file.seek(max(file.seek(0, os.SEEK_END) - len(data), 0))
+        if start and file.read() == data:
+            file.truncate(start)
+            self._left = os.fstat(file.fileno())
+            self.append(new, {})
+
     def close(self) -> None:
         if self._file:
             self._close()

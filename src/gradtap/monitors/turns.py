@@ -53,11 +53,12 @@ class _Splitter(Handle):
             for monitor in self.makers:
                 monitor.give_way()
             names: list[str] = []
+            losses = engine.backward.losses.values[-1:] if engine.backward.losses else ()
             for at, side in enumerate(sides):
                 own = self._attach(engine, side)
                 names.append(unused(name_of_turn(own), names))
                 self._move_monitors(own, names[-1])
-                missed_backward(own if at == bool(engine.stepping.stepped_alone) else None)
+                missed_backward(own if at == bool(engine.stepping.stepped_alone) else None, losses)
 
     def _attach(self, engine: TorchEngine, optimizers: list[Any]) -> Tap:
         waiting = (one for one in engine.optimizers if one not in optimizers)

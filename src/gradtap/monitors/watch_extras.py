@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -11,6 +11,7 @@ from gradtap.api.contributions import tally
 from gradtap.api.view import View
 from gradtap.comm.call import Call
 from gradtap.errors import UnsupportedError
+from gradtap.logs.record import Activation, Origin
 from gradtap.ops.contributions import Tallied
 from gradtap.ops.statistics import Moments, Norms, Stats
 from gradtap.record.queue import Action
@@ -27,6 +28,12 @@ class Extras:
     """Adam's, before this step has added to them: what it expects of the squared gradient."""
     bias_correction: float = 1.0
     update_norms: Sequence[float] = ()
+    loss: float | None = None
+    rates: Sequence[float] = ()
+    figures: dict[str, float] = field(default_factory=dict)
+    """The script's own. These and the rates may be unread."""
+    activations: Mapping[str, Activation] = field(default_factory=dict)
+    origin: Origin | None = None
 
     def measure_contributions(self, view: View, call: Call) -> Action:
         counting = tally(view, call)

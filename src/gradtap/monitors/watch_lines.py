@@ -46,6 +46,9 @@ def make_line(measured: StepRecord, labels: Sequence[str] | None, *, with_ratios
 def add_extras(
     record: Record, extras: Extras, labels: Sequence[str], weight_norms: Sequence[float], batch_size: float | None
 ) -> None:
+    figures = {name: float(value) for name, value in extras.figures.items()}
+    record.loss, record.lr, record.figures = figures.pop("loss", extras.loss), list(map(float, extras.rates)), figures
+    record.activations, record.origin = extras.activations, extras.origin
     if tallied := extras.contributions:
         record.largest = largest_of(tallied.rows)
         if batch_size and math.isfinite(record.norm) and len(tallied.rows) > 1:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gradtap.catching import catching
 from gradtap.findings.warning import warn
 from gradtap.kernels.blocks import HOST
-from gradtap.logs.format import format_step, with_gap
+from gradtap.logs.format import format_step, with_figures, with_gap
 from gradtap.logs.incidents import Incident
 from gradtap.logs.judge import Judge
 from gradtap.logs.loggers import PREFIX, Logger
@@ -22,6 +22,7 @@ from gradtap.logs.record import Record
 from gradtap.logs.writer import LogWriter
 from gradtap.ops.histograms import Histogram
 from gradtap.ops.statistics import Stats
+from gradtap.places import users_line
 from gradtap.record.queue import BackgroundQueue
 
 MANY_KEYS = 1000
@@ -51,6 +52,7 @@ class Outputs:
 
     def __init__(self, log: LogWriter, loggers: Sequence[Logger], every: int, background: bool, turn: str) -> None:
         self._log, self._loggers, self._judge, self._every = log, loggers, Judge(), every
+        self.folder, self.command, self._line, self._last_text = log.path.parent, "COMMAND", users_line(), ""
         self._prefix = PREFIX + f"{turn}/" * bool(turn)
         self._is_new, self._lines = not os.path.lexists(log.path), 0
         self._writing = BackgroundQueue(self, HOST) if background else None
@@ -77,6 +79,20 @@ class Outputs:
         self.catch_up(math.inf)
         self._do(self._log.close)
 
+    def amend(self, step: int, figures: Mapping[str, float]) -> None:
+        """Add to the last line."""
+
+        def replace() -> None:
+            with self._excused(self._log, str(self._log.path), step):
+                old, self._last_text = self._last_text, with_figures(self._last_text, figures)
+                self._log.replace_last(old, self._last_text)
+
+        self._do(replace)
+
+    def judge(self, record: Record) -> list[Incident]:
+        """The record keeps its origin only if something begins with it."""
+        return self._judge.see(record, completes=True)
+
     def withdraw_first_line(self) -> None:
         """Once it has finished, and only from a log that holds nothing else."""
         if self._is_new and self._lines == 1:
@@ -95,14 +111,14 @@ class Outputs:
         if lines:
             with self._excused(self._log, str(path), lines[0].step):
                 self._log.append("".join(texts), facts)
-                self.last_count = last
+                self.last_count, self._last_text = last, texts[-1]
         if self._log.path != path:
-            warn(f"another watch or job writes to {path}. This watch goes on in {self._log.path}.")
+            self._warn(f"another watch or job writes to {path}. This watch goes on in {self._log.path}.")
 
     def tell_of_gap(self, step: int, error: Exception) -> None:
         self._occurrences["gap"] += 1
         if self._occurrences["gap"] == 1:
-            warn(
+            self._warn(
                 f"watch could not measure step {step} ({type(error).__name__}: {error}) Training goes on, and later "
                 "steps are tried again. The log counts such gaps, and they are not warned of again."
             )
@@ -110,7 +126,7 @@ class Outputs:
     def tell_of_omission(self, what: str, step: int, error: Exception) -> None:
         self._occurrences[what] += 1
         if self._occurrences[what] == 1:
-            warn(f"watch leaves {what} out of step {step}, and of any like it: {error}")
+            self._warn(f"watch leaves {what} out of step {step}, and of any like it: {error}")
 
     def catch_up(self, steps: float) -> None:
         """On the training thread: send the figures of some steps to the loggers that the script itself uses."""
@@ -118,7 +134,7 @@ class Outputs:
             for send in self._postponed.popleft():
                 send()
 
-    def announce(self, line: Line) -> None:
+    def announce(self, line: Line, incidents: Sequence[Incident]) -> None:
         """Tell the loggers, and warn of what is found."""
         record, rows, ratios, histograms = line
         if self._loggers:
@@ -130,6 +146,10 @@ class Outputs:
             for key, values in (("update", record.updates), ("surprise", record.surprises)):
                 named = zip(record.names, values, strict=False)
                 figures.update((f"{self._prefix}{key}/{name}", value) for name, value in named if not math.isnan(value))
+            own = {"loss": record.loss} | {f"lr/{at}": rate for at, rate in enumerate(record.lr)} | dict(record.figures)
+            for name, activation in record.activations.items():
+                own |= {f"activation_{key}/{name}": value for key, value in activation._asdict().items()}
+            figures.update((self._prefix + key, value) for key, value in own.items() if value is not None)
             if record.noise:
                 figures.update((f"{self._prefix}noise/{key}", value) for key, value in asdict(record.noise).items())
             tagged = {f"{self._prefix}histogram/{name}": histogram for name, histogram in histograms.items()}
@@ -143,7 +163,7 @@ class Outputs:
                     self._do(send)
             if postponed:
                 self._postponed.append(postponed)
-        for finding in self._judge.see(record):
+        for finding in incidents:
             self._tell(finding)
 
     def _send(self, logger: Logger, step: int, figures: dict[str, float], histograms: dict[str, Histogram]) -> None:
@@ -153,7 +173,7 @@ class Outputs:
     def _warn_of_keys(self, count: int) -> None:
         if count >= MANY_KEYS and not self._occurrences["keys"]:
             self._occurrences["keys"] += 1
-            warn(
+            self._warn(
                 f"watch is about to send {count:,} keys a step to {' and '.join(one.name for one in self._loggers)}, "
                 "which slows the step and the dashboard. Pass by='layer' or a depth such as by=2, or a larger every=."
             )
@@ -163,7 +183,7 @@ class Outputs:
             self._occurrences[output] += 1
             if math.log10(count := self._occurrences[output]).is_integer():
                 lost = f", the {count:,}th that is lost" if count > 1 else ""
-                warn(
+                self._warn(
                     f"watch could not write step {step} to {name}{lost} ({type(error).__name__}: {error}). Training "
                     "goes on, and later steps are tried again."
                 )
@@ -173,10 +193,15 @@ class Outputs:
     def _tell(self, finding: Incident) -> None:
         self._occurrences[finding.kind] += 1
         count = self._occurrences[finding.kind]
+        closer = f" To look closer: gradtap check --from {finding.first} -- {self.command}"
+        closer *= finding.kind in ("nonfinite", "spike")
         if finding.kind == "overflow":
             if count == 1:
-                warn(f"{finding} Later routine overflows go to the log alone.")
+                self._warn(f"{finding} Later routine overflows go to the log alone.")
         elif count < 8:
-            warn(str(finding))
+            self._warn(f"{finding}{closer}")
         elif count.bit_count() == 1:
-            warn(f"{finding} That makes {count} of this kind; the next warning comes at {2 * count}.")
+            self._warn(f"{finding} That makes {count} of this kind; the next warning comes at {2 * count}.{closer}")
+
+    def _warn(self, message: str) -> None:
+        warn(message, self._line)

@@ -8,6 +8,7 @@ from gradtap.api.view import View
 from gradtap.catching import reason_of
 from gradtap.comm.call import Call
 from gradtap.findings.warning import warn
+from gradtap.places import users_line
 from gradtap.record.recorder import Recorder
 from gradtap.record.step import Needs, StepRecord
 from gradtap.step.callbacks import Callback, Callbacks, Handle
@@ -32,7 +33,7 @@ class Monitor(Handle):
 
     def __init__(self, view: View, *callbacks: tuple[Callbacks, Callback]) -> None:
         super().__init__(*callbacks)
-        self.view, self._has_failed = view, False
+        self.view, self._has_failed, self._line = view, False, users_line()
         self.turns: list[Any] = []
         """The monitors that have taken over from this one, for optimizers that take turns."""
         self.recorder = Recorder.of(view)
@@ -74,4 +75,4 @@ class Monitor(Handle):
 
     def warn(self, message: str) -> None:
         if self.view.tap.binding.ranks.rank == 0:
-            warn(message)
+            warn(message, self._line)

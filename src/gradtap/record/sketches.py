@@ -15,11 +15,12 @@ from gradtap.api.view import View
 from gradtap.catching import catching, reason_of
 from gradtap.engines.base import Engine
 from gradtap.engines.events import Phase
+from gradtap.engines.groups import settings_by_group
 from gradtap.errors import GradtapError, PhaseError
 from gradtap.kernels import measure
 from gradtap.kernels.blocks import numbers_on
 from gradtap.kernels.sketch import Term, sketches
-from gradtap.layout.catalog import Entry, group_label
+from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import Pieces, is_reduced
 from gradtap.layout.placement import Placement
 from gradtap.record.inputs import InputGradients
@@ -209,8 +210,7 @@ class SketchCollector:
 
     def _rates(self, entries: Sequence[Entry]) -> list[float]:
         """The learning rate of each entry. Where its group cannot be told, that is the least of all."""
-        groups = [group for optimizer in self._tap.engine.torch_optimizers() for group in optimizer.param_groups]
-        rates = {group_label(at, group): float(group.get("lr") or 0) for at, group in enumerate(groups)}
+        rates = {label: group.get("lr", 0.0) for label, group in settings_by_group(self._tap.engine).items()}
         least = min(rates.values(), default=0.0)
         return [rates.get(entry.group or "", least) for entry in entries]
 

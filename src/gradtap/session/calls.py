@@ -7,13 +7,14 @@ adds would miss this very call.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from gradtap.engines.backward import inside_backward
+from gradtap.layout.catalog import Entry
 from gradtap.trace.tracer import Tracer
 from gradtap.verify import samples
 
@@ -28,8 +29,10 @@ class ModuleCalls:
         """They are told of each outermost call that may lead to a backward."""
         self.dtypes: set[torch.dtype] = set()
         """What modules have returned, while there were listeners."""
-        self.inputs: list[tuple[nn.Module, torch.Tensor]] = []
+        self._inputs: list[tuple[nn.Module, torch.Tensor]] = []
         """The calls that `note_input` has seen, each with the digest of what it was given."""
+        self.around: Callable[..., Any] | None = None
+        """It is given what makes an outermost call, the module and its arguments."""
         self._tracer: Tracer | None = None
         thread = threading.local()
 
@@ -38,13 +41,12 @@ class ModuleCalls:
                 return _original(module, *args, **kwargs)
             is_inner, thread.is_inside = getattr(thread, "is_inside", False), True
             try:
-                if not is_inner and torch.is_grad_enabled() and not inside_backward():
-                    for listener in list(self.listeners):
-                        listener(module, args, kwargs)
-                if self._tracer and self._tracer.is_on:
-                    result = self._tracer.call_module(_original, module, args, kwargs)
+                if is_inner or not torch.is_grad_enabled() or inside_backward():
+                    result = self._run(module, args, kwargs)
+                elif self.around:
+                    result = self.around(self._run_outermost, module, args, kwargs)
                 else:
-                    result = _original(module, *args, **kwargs)
+                    result = self._run_outermost(module, args, kwargs)
             finally:
                 thread.is_inside = is_inner
             if isinstance(result, torch.Tensor):
@@ -52,6 +54,16 @@ class ModuleCalls:
             return result
 
         self._call = call
+
+    def _run_outermost(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for listener in list(self.listeners):
+            listener(module, args, kwargs)
+        return self._run(module, args, kwargs)
+
+    def _run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._tracer and self._tracer.is_on:
+            return self._tracer.call_module(_original, module, args, kwargs)
+        return _original(module, *args, **kwargs)
 
     def listen(self, listener: Listener) -> None:
         self.listeners[listener] = None
@@ -73,4 +85,11 @@ class ModuleCalls:
 
     def note_input(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if (digest := samples.digest(args, kwargs)) is not None:
-            self.inputs.append((module, digest))
+            self._inputs.append((module, digest))
+
+    def take_inputs(self, entries: Sequence[Entry]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The digest of what went into the first layer of a model here, and 1 if anything did."""
+        first = {site.module for site in entries[0].slot.sites} if entries[0].slot else set()
+        digests = [digest for module, digest in self._inputs if not first.isdisjoint(module.modules())]
+        self._inputs = [(module, digest) for module, digest in self._inputs if first.isdisjoint(module.modules())]
+        return sum(digests, samples.nothing()), torch.tensor([float(bool(digests))], device="cpu")

@@ -12,7 +12,7 @@ from gradtap.api.view import View
 from gradtap.catching import catching, reason_of
 from gradtap.comm.call import Call
 from gradtap.record.monitor import Monitor
-from gradtap.record.step import StepRecord
+from gradtap.record.step import Needs, StepRecord
 from gradtap.session.notes import Notes
 from gradtap.step.keep import Kept
 from gradtap.step.tap import Tap
@@ -37,11 +37,21 @@ class Capture(Monitor, Generic[T]):
 
     request, is_patient = "capturing the gradient", True
 
-    def __init__(self, tap: Tap, notes: Notes, take: Callable[[], T], use: Callable[[Captured[T]], None]) -> None:
-        self._notes, self._take, self._use = notes, take, use
+    def __init__(
+        self,
+        tap: Tap,
+        notes: Notes,
+        take: Callable[[], T],
+        use: Callable[[Captured[T]], None],
+        is_due: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._notes, self._take, self._use, self._is_due = notes, take, use, is_due
         self._taken: T | None = None
         places = (tap.callbacks.settled, self._forget), (tap.callbacks.clipping, self._clipping_begins)
         super().__init__(View(tap, tap.gradients), *places, (tap.callbacks.released, self._forget))
+
+    def needs(self) -> Needs | None:
+        return Needs() if self._is_due() else None
 
     def prepare(self, call: Call) -> None:
         self._taken = self._take() if self._taken is None else self._taken
@@ -57,7 +67,7 @@ class Capture(Monitor, Generic[T]):
 
     def _clipping_begins(self) -> None:
         with catching():  # The same error will be met at the step.
-            self._taken = self._take() if self._taken is None else self._taken
+            self._taken = self._take() if self._taken is None and self._is_due() else self._taken
 
     def _forget(self) -> None:
         self._taken = None

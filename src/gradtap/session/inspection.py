@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from gradtap.checks import all_checks
 from gradtap.checks.base import AuditedStep
@@ -19,6 +19,8 @@ from gradtap.trace.flow import Flow
 from gradtap.trace.origins import Origins
 from gradtap.trace.tracer import Tracer
 
+C = TypeVar("C", bound=ModelCheck)
+
 THE_MODEL = "the model and the loss"
 
 
@@ -28,7 +30,7 @@ class Inspection:
         self.trace = Trace(self.tracer, Flow(self.tracer), Origins(self.tracer), looks_closer)
         self._checks = [check(self._own, self.trace) for check in all_checks(ModelCheck)]
         self.observers: list[Observer] = []
-        """Others that are shown the audited steps."""
+        """Others, which are shown every step."""
         self._active: Sequence[ModelCheck] = self._checks
         self.has_begun = self._has_traced = self._has_run_eagerly = False
         self._wanted: set[int] = set()
@@ -48,15 +50,16 @@ class Inspection:
         self.tracer.names.follow(tap)
         Handle((tap.callbacks.announced, lambda: self._step_begins(tap)))
 
-    def add(self, check: Callable[[Verdict, Trace], ModelCheck]) -> None:
+    def add(self, make: Callable[[Verdict, Trace], C]) -> C:
         """For one that only some trials have. All ranks must add it, before the first step."""
-        self._checks.append(check(self._own, self.trace))
+        self._checks.append(check := make(self._own, self.trace))
         self._checks.sort(key=lambda one: one.priority)
+        return check
 
     def _start(self, checks: Sequence[ModelCheck], *, is_eager: bool) -> None:
         self._active = checks
-        shared = [self.trace.flow, self.trace.origins, *self.observers] if checks is self._checks else []
-        self.tracer.start([*shared, *checks], is_eager=is_eager)
+        shared = [self.trace.flow, self.trace.origins] if checks is self._checks else []
+        self.tracer.start([*self.observers, *shared, *checks], is_eager=is_eager)
         self._calls.trace(self.tracer if self.tracer.is_on else None)
 
     def _step_begins(self, tap: Tap) -> None:

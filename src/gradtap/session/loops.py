@@ -86,7 +86,7 @@ class Loops:
                 elif len(loops) == 1:
                     _follow_new_scaler(tap, scaler)
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, losses: Sequence[Any]) -> None:
         """A loop that has not been attached yet is attached here, where its first gradient has not been clipped."""
         scaler = next((scaler for scaler in self._scalers if scaler.is_enabled()), None)
         self._scalers.clear()
@@ -109,9 +109,9 @@ class Loops:
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
             if self._awaits_attaching(self._session.optimizers.get(key)):
-                missed_backward(self._attach(key, scaler, after_backward=True))
+                missed_backward(self._attach(key, scaler, after_backward=True), losses)
         for tap in filter(_is_plain_loop, self._session.bound()):
-            self._split(tap, scaler)
+            self._split(tap, scaler, losses)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})
 
     def _awaits_attaching(self, optimizer: Any) -> bool:
@@ -121,14 +121,14 @@ class Loops:
     def _optimizers_of(self, modules: Iterable[nn.Module]) -> list[Any]:
         return finding.optimizers_of(modules, list(self._session.optimizers.values()))
 
-    def _split(self, tap: Tap, scaler: Any) -> None:
+    def _split(self, tap: Tap, scaler: Any, losses: Sequence[Any]) -> None:
         """Optimizers that turn out to take turns each get an attachment of their own."""
         if not isinstance(engine := tap.engine, TorchEngine) or len(engine.optimizers) < 2 or tap in attached():
             return
         if sides := self._turns.split(tap):
             self._session.monitoring.give_up(tap)
             attachments = [self._attach(id(side[0]), scaler) for side in sides]
-            missed_backward(attachments[bool(engine.stepping.stepped_alone)])
+            missed_backward(attachments[bool(engine.stepping.stepped_alone)], losses)
         elif self._turns.overlap(tap):
             self._session.monitoring.give_up(tap, FIRST_STEPS)
             raise UnsupportedError(

@@ -19,6 +19,7 @@ from gradtap.findings.finding import Finding
 from gradtap.launch.orders import ATTACHED, FINDINGS, Orders
 from gradtap.logs.format import FILE_NAME
 from gradtap.monitors.auditing import Audit
+from gradtap.monitors.guarding import guard
 from gradtap.monitors.watching import watch
 from gradtap.session import capture
 from gradtap.session.notes import Notes
@@ -88,8 +89,11 @@ class Monitoring:
             Handle((tap.callbacks.released, lambda: model.count(tap)))
             if orders.save:
                 self._save(tap, model)
+            if orders.guard:
+                guard(Gradients(tap))
             if orders.watch:
-                watch(Gradients(tap), model.folder(orders.watch), orders.every, background=True)
+                options = {"background": True, **orders.watch_options}
+                watch(Gradients(tap), model.folder(orders.watch), orders.every, **options).name_command(orders.command)
             if orders.audit:
                 self._audit(tap, model)
         finally:
@@ -147,6 +151,7 @@ class Monitoring:
             model.announced, orders = True, self._orders
             self._notes.send(ATTACHED)
             verb = "watching" if orders.watch else "auditing" if orders.audit else "saving the gradients of"
+            verb = verb if orders.watch or orders.audit or orders.save else "guarding"
             place = f", in {model.folder(orders.watch or orders.save)}" * bool(orders.watch or orders.save)
             self._notes.say(f"{verb} {plural(len(Gradients(tap)), 'parameter')} under {tap.engine.name}{place}")
 

@@ -28,7 +28,8 @@ from gradtap.monitors.auditing import Audit
 from gradtap.session.calls import ModuleCalls
 from gradtap.session.inspection import Inspection
 from gradtap.session.notes import Notes, speaks
-from gradtap.session.recording import Recording
+from gradtap.session.recording import Recordings
+from gradtap.session.states import States
 from gradtap.step.callbacks import Handle
 from gradtap.step.tap import Tap
 from gradtap.text import listed
@@ -72,18 +73,27 @@ class Trial:
         self, command: Command, orders: Orders, notes: Notes, calls: ModuleCalls, never_stepped: Callable[[], list[str]]
     ) -> None:
         """A trial must not outlive its command, which cannot reach other hosts, and may be killed."""
-        self._command, self._orders, self._notes, self._files = command, orders, notes, Protection(command.variable)
+        self._command, self._orders, self._notes, self._files = (
+            command,
+            orders,
+            notes,
+            Protection(orders.files or command.variable),
+        )
         self._models: dict[int, _Model] = {}
         self._never_stepped, self._waiting = never_stepped, list[str]()
         self._findings: list[Finding] = []
         """Those that were made without an attachment."""
-        self._calls, self.inspection = calls, Inspection(calls, orders.start is not None)
+        self.inspection = Inspection(calls, orders.start is not None)
         self._audited: dict[str, Any] | None = None
         """The audit's result, once the probes have begun."""
         self._leading: _Model | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
-        self._recordings: list[Recording] = []
+        self._recording: Recordings | States | None = None
+        if orders.record:
+            self._recording = Recordings(orders, notes, calls, self.inspection)
+        elif orders.states:
+            self._recording = States(notes, calls, self.inspection.tracer.names)
         if command.address is None:
             print(
                 f"gradtap check: this worker cannot reach the command on {command.host}, at port {command.port} of "
@@ -112,8 +122,8 @@ class Trial:
     def _begin(self, number: int, name: str, tap: Tap) -> None:
         names = [entry.name for entry in tap.catalog.trainable]
         model = self._models.setdefault(number, _Model(name, tap.engine.name, tap.binding.ranks.size, names))
-        if self._orders.record and self._audited is None:
-            self._recordings.append(Recording(tap, name, self._orders, self._notes, self._calls))
+        if self._recording:
+            self._recording.follow(tap, name)
         model.audits.append(Audit(View(tap, tap.gradients), 1, patient=True, tell=lambda finding: None))
         self.inspection.follow(tap)
         self.inspection.begin()
@@ -153,9 +163,9 @@ class Trial:
         if not done or (result := self._audit_result())["findings"] or self.inspection.verdict.findings:
             return done
         self._audited, self._leading = result, model
-        for recording in self._recordings:
-            recording.end()
-        return not self.inspection.begin_probe()
+        if self._recording:
+            self._recording.end_audit()
+        return not (self._orders.probes and self.inspection.begin_probe())
 
     def found(self, finding: Finding) -> None:
         """For a fault that leaves nothing to attach to."""

@@ -13,8 +13,9 @@ from torch import nn
 
 from gradtap.engines.backward import inside_backward
 from gradtap.launch import client
+from gradtap.layout.batches import tensors_in
 from gradtap.layout.names import derives_from
-from gradtap.session import dropout, notes
+from gradtap.session import notes
 from gradtap.session.frameworks import Frameworks
 from gradtap.session.loops import Loops
 from gradtap.session.session import Session
@@ -56,9 +57,6 @@ class Worker:
             self._by_hand.end()
         if session.orders.attach_early:
             session.calls.listen(self._module_called)
-        if session.orders.record:
-            session.calls.listen(dropout.turn_off)
-            session.calls.listen(session.calls.note_input)
 
     def forward_begins(self, module: Any) -> None:
         self._loops.give_up_inside(module)
@@ -74,12 +72,13 @@ class Worker:
         if trial := self._session.trial:
             trial.inspection.tracer.backward_begins(tensors)
 
-    def backward_ended(self, *_: object, **__: object) -> None:
+    def backward_ended(self, _: None, tensors: Any, *__: object, **___: object) -> None:
         if not inside_backward():
             if trial := self._session.trial:
                 trial.inspection.tracer.backward_ended()
             with self._ending_trial():
-                self._by_hand.around(functools.partial(self._in_backward.around, self._loops.backward_ended))
+                attach = functools.partial(self._loops.backward_ended, tensors_in([tensors]))
+                self._by_hand.around(functools.partial(self._in_backward.around, attach))
 
     @contextlib.contextmanager
     def _ending_trial(self) -> Iterator[None]:

@@ -33,6 +33,8 @@ class StepCallbacks:
 
     def __init__(self) -> None:
         self.after_backward, self.before_step, self.after_step = Callbacks(), Callbacks(), Callbacks()
+        self.bound = Callbacks()
+        """Observers of the moment at which an engine is first followed."""
         self.settled = Callbacks()
         """Observers of the gradient as backward and the engine have left it."""
         self.clipping = Callbacks()

@@ -14,6 +14,7 @@ from gradtap.engines.base import Engine
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.errors import GradtapWarning
 from gradtap.layout.catalog import Slot
+from gradtap.places import stack_level
 from gradtap.sources.base import Source
 from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
@@ -146,7 +147,7 @@ class Lifecycle:
         if self._phase in (Phase.BEFORE_STEP, *_IN_STEP, Phase.DETACHED):
             return
         if cuda.is_capturing():
-            warnings.warn(_CAPTURED_STEP, GradtapWarning, stacklevel=2)
+            warnings.warn(_CAPTURED_STEP, GradtapWarning, stacklevel=stack_level())
             return
         self._engine.backward.poll()
         if self._phase in (Phase.BACKWARD, Phase.CLOSING):  # the schedule takes the step itself, or is not known
@@ -196,6 +197,11 @@ class Lifecycle:
     def _missed(self) -> int:
         """The steps that other ranks took after this one had run out of input. A trainer's own count stays its own."""
         return 0 if self._counter else self.clock.missed
+
+    @property
+    def has_counter(self) -> bool:
+        """Whether the count is an engine's or a trainer's own, which its checkpoints should restore."""
+        return self._counter is not None
 
     def count_steps_by(self, counter: Callable[[], int]) -> None:
         self._counter = counter
@@ -256,5 +262,5 @@ class Lifecycle:
                 "the step, so the step does not see it. Unless the loss does not depend on it, hand the late gradient "
                 "over with grads.deliver(...) or `with grads.delivering():`.",
                 GradtapWarning,
-                stacklevel=2,
+                stacklevel=stack_level(),
             )

@@ -9,6 +9,7 @@ from gradtap.comm.call import Call
 from gradtap.engines.base import Engine, where
 from gradtap.errors import GradtapError, GradtapWarning
 from gradtap.layout.catalog import Slot
+from gradtap.places import stack_level
 from gradtap.sources.engine import STEPPING_APART
 from gradtap.sources.replicas import step_apart
 
@@ -40,4 +41,4 @@ class ReductionCheck:
         if self.steps_apart and not self._warned and not unreduced.method:
             self._warned = True
             message = f"{STEPPING_APART.format(where=where(engine))}: {unreduced.cause}"
-            warnings.warn(message, GradtapWarning, stacklevel=2)
+            warnings.warn(message, GradtapWarning, stacklevel=stack_level())

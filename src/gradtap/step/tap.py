@@ -108,6 +108,7 @@ class Tap:
             self._update_contribution_log()
             if self._observes_clipping:
                 clipping.observe(engine)
+            self.callbacks.bound.run()
         except BaseException as error:
             self.unbind()
             if isinstance(error, AttributeError):

@@ -63,9 +63,11 @@ def name_of_turn(tap: Tap) -> str:
     return common_module(names) or type(tap.engine.optimizers[0]).__name__.lower()
 
 
-def missed_backward(tap: Tap | None) -> None:
+def missed_backward(tap: Tap | None, losses: Sequence[Any] = ()) -> None:
     """For an attachment that is made just after its first backward."""
     if tap:
         tap.binding.contribution_log.missed_beginning()
+        if tap.engine.backward.losses:
+            tap.engine.backward.losses.note(losses)
         tap.lifecycle.report(Event.BACKWARD_BEGAN)
         tap.lifecycle.report(Event.BACKWARD_ENDED)

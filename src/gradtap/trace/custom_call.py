@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from gradtap.trace.events import Operation, distance, is_plain, some_of
 from gradtap.places import definition_of
+from gradtap.trace.events import Operation, distance, is_plain, some_of
 from gradtap.trace.slopes import Replay
 
 

@@ -12,8 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtap.internals import Tensor
 from gradtap.layout.catalog import Slot
-from gradtap.trace.events import Graph, Observer, Operation
 from gradtap.places import Place
+from gradtap.trace.events import Graph, Observer, Operation
 from gradtap.trace.tracer import Tracer
 
 _NO_VALUES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like")

@@ -13,8 +13,8 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtap.engines.leaves import current_node
-from gradtap.trace.events import Graph, Observer, Operation, values_of
 from gradtap.places import Place, is_engine_calling
+from gradtap.trace.events import Graph, Observer, Operation, values_of
 from gradtap.trace.tracer import Tracer
 
 _UNINITIALISED = ("empty", "new_empty", "resize")

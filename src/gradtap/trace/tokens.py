@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from gradtap.trace.events import Operation, is_plain
 from gradtap.places import Place
+from gradtap.trace.events import Operation, is_plain
 
 _OFFSETS = (1, 0, 2, 3, -1)
 """The likeliest first, since a repeating text fits several."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from gradtap.text import listed
 from gradtap.verify import samples
 from gradtap.verify.comparison import TOLERANCES, Comparison, Pair, Words, causes_between
 from gradtap.verify.files import step_path
+from gradtap.verify.updates import Stepped, Updates, differing
 
 SKETCH_SIZE = 2048
 """Counters for each parameter, where the gradients are too large to keep. They give a distance to within 5%."""
@@ -24,6 +26,15 @@ SKETCH_SIZE = 2048
 # How many times the relative drift of the weights may show in the gradient.
 _SENSITIVITY = 50
 _MOST_DRIFT = 2e-3
+
+_ROUNDINGS = 4
+"""How many times the measured rounding two gradients may differ by."""
+_MOST_TOLERANCE = 0.4
+
+_OTHER_SAMPLES = (
+    "they see other samples at step {}, so their gradients say nothing about each other. Give both a global batch of "
+    "the same size, and best the same one."
+)
 
 _WORDS = Words("the gradient", "that of the other command", "there is no gradient, unlike in the other command, for")
 _FLAWED = "Adam and clipping hide most of a constant factor, but the threshold for clipping no longer means the same."
@@ -55,6 +66,11 @@ class Recorded:
     is_scaled: bool
     mixes_samples: bool
     """Whether the model normalises over the batch."""
+    probe: int
+    """1 or 2 for the steps that measure the rounding, and else 0."""
+    has_counts: bool
+    misses_labels: bool
+    """See `Feeder` for these two."""
 
     @property
     def is_finite(self) -> bool:
@@ -79,7 +95,13 @@ class Against:
 
     errors: dict[int, float] = field(default_factory=dict)
     """By step, the largest relative error of any parameter."""
+    update_errors: dict[int, float] = field(default_factory=dict)
     tolerance: float = 0.0
+    rounding: float | None = None
+    """The relative error that rounding makes in this model, if it could be measured."""
+    was_fed: bool = False
+    """Whether the other command was given this one's batches."""
+    wants_feeding: bool = False
     by_sketches: bool = False
     findings: list[Finding] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -94,20 +116,34 @@ def joined(by_model: Mapping[str, Against]) -> Against:
         label = f"in the training of {name or 'the first model'}, " * (len(by_model) > 1)
         whole.errors |= {step: max(error, whole.errors.get(step, 0.0)) for step, error in one.errors.items()}
         whole.tolerance, whole.by_sketches = max(whole.tolerance, one.tolerance), whole.by_sketches or one.by_sketches
+        whole.update_errors |= {
+            step: max(x, whole.update_errors.get(step, 0.0)) for step, x in one.update_errors.items()
+        }
+        whole.rounding = whole.rounding if one.rounding is None else max(one.rounding, whole.rounding or 0.0)
+        whole.was_fed, whole.wants_feeding = one.was_fed, whole.wants_feeding or one.wants_feeding
         whole.findings += [dataclasses.replace(found, message=label + found.message) for found in one.findings]
         whole.left_out |= one.left_out
         whole.obstacle = whole.obstacle or (one.obstacle and label + one.obstacle)
     return whole
 
 
-def compare(own: Path, other: Path, tolerance: float | None) -> Against:
+def compare(own: Path, other: Path, tolerance: float | None, *, was_fed: bool) -> Against:
     """Step by step, until there is a finding or the weights have drifted apart."""
-    steps, result = list(zip(read_steps(own), read_steps(other), strict=False)), Against()
+    pairs, result, updates = zip(read_steps(own), read_steps(other), strict=False), Against(was_fed=was_fed), Updates()
+    steps = list(itertools.takewhile(lambda pair: not (pair[0].probe or pair[1].probe), pairs))
     if not steps:
         return Against(obstacle="one of the commands took no step whose gradient could be recorded.")
-    result.tolerance = tolerance or max(TOLERANCES[step.precision] for step in steps[0])
+    usual, measured = max(TOLERANCES[step.precision] for step in steps[0]), [_rounding(own), _rounding(other)]
+    result.rounding = None if None in measured else max(filter(None, measured), default=0.0)
+    least = max(usual / _ROUNDINGS, TOLERANCES["fp32"])
+    result.tolerance = tolerance or (usual if result.rounding is None else max(_ROUNDINGS * result.rounding, least))
     result.by_sketches = steps[0][0].sketches is not None
     result.obstacle = _other_model(*steps[0]) or _other_weights(*steps[0])
+    if result.tolerance > _MOST_TOLERANCE and not tolerance:
+        result.obstacle = (
+            f"rounding alone changes this model's gradient by {result.rounding:.2g} of its norm, which would hide a "
+            "fault. Compare the two in a wider format."
+        )
     for number, (a, b) in enumerate(steps if not result.obstacle else ()):
         drift = max(_weights_apart(a, b) - _weights_apart(*steps[0]), 0.0) if a.shapes == b.shapes else 1.0
         if drift > _MOST_DRIFT:
@@ -119,6 +155,18 @@ def compare(own: Path, other: Path, tolerance: float | None) -> Against:
         _compare_step(result, a, b, Comparison(_pairs(a, b, *paths), result.tolerance + _SENSITIVITY * drift))
         if result.findings or result.obstacle:
             break
+        if (ours := Stepped.read(own, number)) and (theirs := Stepped.read(other, number)):
+            has_skipped = not all(one.is_finite for one, _ in steps[:number])
+            if has_skipped and differing(ours.settings[0], theirs.settings[0])[:1] == ["lr"]:
+                result.left_out["the update"] = "an overflow has held up one command's schedule, and not the other's"
+            elif finding := updates.compare(ours, theirs, a.origin.step):
+                result.findings.append(finding)
+                break
+    result.update_errors, hidden = (
+        updates.errors,
+        "too small to be told from the rounding of the weights or the gradient",
+    )
+    result.left_out |= {f"the update of {name}": hidden for name in updates.left_out() if name not in result.left_out}
     if not (result.errors or result.obstacle):
         result.obstacle = (
             "there is no step at which both have the same weights and a finite gradient. If the second command "
@@ -127,12 +175,33 @@ def compare(own: Path, other: Path, tolerance: float | None) -> Against:
     return result
 
 
+def _rounding(directory: Path) -> float | None:
+    """How far apart the gradients of the two probes lie. A count of tokens may be another in the second."""
+    probes = [(at, step) for at, step in enumerate(read_steps(directory)) if step.probe and step.is_finite]
+    if [step.probe for _, step in probes] != [1, 2]:
+        return None
+    (first_at, first), (second_at, second) = probes
+    if first.misses_labels or first.shapes != second.shapes or _weights_apart(first, second):
+        return None
+    if first.samples is None or second.samples is None or not samples.are_same(first.samples, second.samples):
+        return None
+    pairs = _pairs(first, second, step_path(directory, first_at), step_path(directory, second_at))
+    factor = sum(pair.dot for pair in pairs) / max(sum(pair.reference_norm**2 for pair in pairs), 1e-300)
+    comparison = Comparison(pairs, 0.0)
+    return max(comparison.error(pair, factor) for pair in pairs) if factor > 0 else None
+
+
 def _compare_step(result: Against, a: Recorded, b: Recorded, comparison: Comparison) -> None:
     findings = comparison.findings(_WORDS, causes_between(_counts(b), _counts(a), ("the other command", "this one")))
     if a.is_scaled or b.is_scaled:
         result.left_out["a factor that clipping by hand may hide"] = (
             "the script shrinks the gradient after backward, and not to a round norm, so that counts as part of it"
         )
+    if findings and result.was_fed and (b.has_counts or a.misses_labels or b.misses_labels):
+        result.obstacle = (
+            f"{_OTHER_SAMPLES.format(a.origin.step)} The other could not be given this one's labels or counts."
+        )
+        return
     # A factor or a weighting that fits proves by itself that the samples are the same.
     if any(finding.kind != "factor" for finding in findings):
         if weighting := _weighting(a, b, comparison.tolerance):
@@ -140,12 +209,9 @@ def _compare_step(result: Against, a: Recorded, b: Recorded, comparison: Compari
         elif a.samples is None or b.samples is None:
             result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
         elif not samples.are_same(a.samples, b.samples):
-            result.obstacle = (
-                f"they see other samples at step {a.origin.step}, so their gradients say nothing about each other. "
-                "Give both the same global batch in the same order, with no random augmentation."
-            )
+            result.obstacle, result.wants_feeding = _OTHER_SAMPLES.format(a.origin.step), not result.was_fed
             return
-        else:
+        elif not result.was_fed:
             result.left_out["whether both commands have the same labels"] = "only the model's first input is compared"
     result.errors[a.origin.step] = comparison.worst()
     small = "too small beside the largest tensor to be told from rounding"

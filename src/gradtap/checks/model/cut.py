@@ -13,11 +13,11 @@ from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import common_module
+from gradtap.places import Place
 from gradtap.step.tap import Tap
 from gradtap.text import listed
 from gradtap.trace.events import Graph, Operation, is_plain
 from gradtap.trace.flow import Cut
-from gradtap.places import Place
 
 NO_LABELS = "no labels"
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from gradtap.checks.model.base import ModelCheck, TracedStep
+from gradtap.engines.groups import settings_by_group
 from gradtap.findings.finding import Finding
-from gradtap.layout.catalog import Slot, group_label
+from gradtap.layout.catalog import Slot
 from gradtap.text import listed
 
 
@@ -12,12 +13,11 @@ class Decay(ModelCheck):
     subject = "weight decay"
 
     def judge(self, step: TracedStep) -> None:
-        groups = [group for optimizer in step.tap.engine.torch_optimizers() for group in optimizer.param_groups]
-        decays = {group_label(at, group): float(group.get("weight_decay") or 0) for at, group in enumerate(groups)}
+        decays = {label: group.get("weight_decay") for label, group in settings_by_group(step.tap.engine).items()}
         slots = [slot for slot in step.tap.engine.slots if slot.group in decays and slot.parameter.requires_grad]
         # One group with a decay is the optimizer's default, and says nothing of what the script means.
         spares_vectors = any(len(slot.placement.shape) == 1 and not decays[slot.group or ""] for slot in slots)
-        is_empty = any(not group["params"] and not group.get("weight_decay") for group in groups)
+        is_empty = any(not decays[label] for label in decays.keys() - {slot.group for slot in slots})
         names = [slot.names[0] for slot in slots if decays[slot.group or ""] and _is_gain(slot)]
         if names and (spares_vectors or is_empty):
             message = (

@@ -14,10 +14,10 @@ from gradtap.catching import catching, reason_of
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
+from gradtap.places import Author, author_of
 from gradtap.text import printable
 from gradtap.trace.custom_call import CustomCall, backward_of
 from gradtap.trace.events import ModuleCall, Operation, is_plain
-from gradtap.places import Author, author_of
 from gradtap.trace.slopes import Outcome, Slope
 
 _MOST_CALLS = 6

@@ -10,8 +10,8 @@ from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.engines import clipping
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
-from gradtap.trace.events import Graph, values_of
 from gradtap.places import Place, here
+from gradtap.trace.events import Graph, values_of
 
 _SPENT = "A generator such as model.parameters() is spent after one use, so make a list of it."
 _CAUSES = {

@@ -9,9 +9,9 @@ from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.internals import BatchNorm, Dropout
 from gradtap.layout.catalog import Slot
+from gradtap.places import Place
 from gradtap.text import listed
 from gradtap.trace.events import ModuleCall
-from gradtap.places import Place
 
 _BATCH_NORM, _DROPOUT = BatchNorm.base(nn.modules.batchnorm), Dropout.base(nn.modules.dropout)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +19,10 @@ from gradtap.api.attach import world
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
+from gradtap.places import Place
 from gradtap.text import plural
 from gradtap.trace import tokens
 from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
-from gradtap.places import Place
 from gradtap.trace.tokens import Embedded, Prediction, Scored
 
 _FAINT = 1e-5
@@ -143,7 +143,7 @@ class NextToken(ModelCheck):
             if block.shape == shape:
                 self._watch(block.given, functools.partial(self._at_block, probe, block.place))
 
-    def _watch(self, edge: GradientEdge, look: Any) -> None:
+    def _watch(self, edge: GradientEdge, look: Callable[[torch.Tensor], torch.Tensor]) -> None:
         def excused(gradient: torch.Tensor) -> torch.Tensor:
             with self.tracer.excusing(self):
                 gradient = look(gradient)
@@ -222,7 +222,7 @@ def _leaks(norms: torch.Tensor, probe: _Probe, first_hidden: int) -> dict[str, f
     return {what: size for what, size in sizes.items() if size > _FAINT}
 
 
-def _on_gradient(edge: GradientEdge, change: Any) -> None:
+def _on_gradient(edge: GradientEdge, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
     def hook(gradients: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(
             change(one) if at == edge.output_nr and one is not None else one for at, one in enumerate(gradients)

@@ -13,9 +13,9 @@ from gradtap.engines.backward import inside_backward
 from gradtap.engines.leaves import current_node
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
+from gradtap.places import Place
 from gradtap.trace import randomness
 from gradtap.trace.events import Graph, ModuleCall, distance, some_of, values_of
-from gradtap.places import Place
 
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-2, 5e-2
 _MOST_CALLS = 256

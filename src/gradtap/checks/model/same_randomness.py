@@ -6,11 +6,11 @@ from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.layout.axes import joint_index
+from gradtap.places import Place
 from gradtap.step.tap import Tap
 from gradtap.text import name_ranks
 from gradtap.trace import randomness
 from gradtap.trace.events import Operation
-from gradtap.places import Place
 
 _RANDOM = ("dropout", "rand", "bernoulli", "normal", "gumbel", "scaled_dot_product", "multi_head_attention")
 

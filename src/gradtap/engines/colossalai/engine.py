@@ -21,6 +21,7 @@ from gradtap.errors import BadValueError, GradtapWarning, PhaseError
 from gradtap.kernels.scales import scale_in
 from gradtap.layout.catalog import Slot, group_label
 from gradtap.layout.pieces import Piece, Reduction
+from gradtap.places import stack_level
 
 _BARE_BACKWARD = (
     "backward ran without ColossalAI, which then neither scales nor reduces the gradient, and silently leaves "
@@ -218,7 +219,7 @@ class Colossal(Engine[ColossalSlot]):
             return step(*args, **kwargs)
         if self.bare and not self._warned:
             self._warned = True
-            warnings.warn(_BARE_BACKWARD.format(where(self)), GradtapWarning, stacklevel=3)
+            warnings.warn(_BARE_BACKWARD.format(where(self)), GradtapWarning, stacklevel=stack_level())
         if self.listener.phase is Phase.UNPROVEN:
             self.listener.report(Event.GRADIENT_FOUND)  # Whatever the buffers hold, this step consumes it.
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -18,6 +19,7 @@ from gradtap.engines.pytorch.slots import TorchSlot
 from gradtap.engines.refusals import unsupported
 from gradtap.errors import BadValueError
 from gradtap.internals import Schedule
+from gradtap.layout.batches import tensors_in
 from gradtap.layout.catalog import Slot
 from gradtap.layout.pieces import Pieces, Reduction
 
@@ -66,6 +68,7 @@ class PipelineEngine(TorchEngine):
         else:
             self.backward.fixed_count = int(Schedule.micro_batches(self._schedule))
             self.hooks.wrap(self._schedule, "step", self._run)
+            self.hooks.wrap(self._schedule, Schedule.compute_loss.text, self._compute_loss)
             if Schedule.infer_shapes.is_on(self._schedule):
                 self.hooks.wrap(self._schedule, Schedule.infer_shapes.text, self._infer_shapes)
 
@@ -100,6 +103,14 @@ class PipelineEngine(TorchEngine):
             return initialize(*args, **kwargs)
         finally:
             self.backward.muted = muted
+
+    def _compute_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A zero-bubble schedule takes the loss's gradient in a backward that reaches no parameter."""
+        loss, losses = compute(*args, **kwargs), self.backward.losses
+        if losses and self._running and not self.backward.muted and torch.is_grad_enabled():
+            losses.is_told = True
+            losses.note(tensors_in([loss])[:1])
+        return loss
 
     def _run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not Schedule.has_backward(self._schedule):  # The schedule is only evaluating.

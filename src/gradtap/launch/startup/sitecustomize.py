@@ -134,7 +134,7 @@ def _begin_trial(command: Any) -> None:
     def without_run(init: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(init)(lambda *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
 
-    sys.excepthook, files = note_crash, _load("files").Protection(command.variable)
+    sys.excepthook, files = note_crash, _load("files").Protection(command.orders["files"] or command.variable)
     files.install()
     _WRAPS.update({"torch.serialization": ("save", files.saving), "safetensors": ("serialize_file", files.saving)})
     _WRAPS["wandb"] = "init", without_run

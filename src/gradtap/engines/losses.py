@@ -1,0 +1,89 @@
+"""What backward was called on. Autograd tells no hook, so it is read from the frame that has called autograd."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from gradtap.engines.leaves import current_task
+from gradtap.internals import Autograd, DTensor
+
+_TORCHS, _MEGATRONS = Autograd.run_backward(torch.autograd).__code__, "custom_backward"
+
+
+class Losses:
+    """Those of the backwards that make up the present gradient."""
+
+    def __init__(self) -> None:
+        self.values: list[torch.Tensor | None] = []
+        """With the loss scale, and on the device. None for a backward from a stage's output, and the like."""
+        self.is_told = False
+        """Whether the adapter calls `note` itself."""
+        self._last: weakref.ref[torch.Tensor] | None = None
+        self._task: int | None = None
+
+    def clear(self) -> None:
+        self.values, self._last, self._task = [], None, None
+
+    def note_running(self) -> int:
+        """From inside a backward. Returns which micro-batch it is of."""
+        if not self.is_told and (task := current_task()) != self._task:
+            self._task = task
+            self.note(*_running())
+        return max(len(self.values) - 1, 0)
+
+    def note(self, roots: Sequence[Any], gradients: Sequence[Any] = ()) -> None:
+        roots = [root for root in roots if isinstance(root, torch.Tensor)]
+        if not roots or (self._last and self._last() is roots[0]):  # Reentrant checkpointing runs several tasks.
+            return
+        self._last = weakref.ref(roots[0])
+        weights = [*gradients, *[None] * len(roots)]
+        terms = [_term(root, weight) for root, weight in zip(roots, weights, strict=False) if _is_loss(root, weight)]
+        self.values.append(sum(terms[1:], terms[0]) if terms else None)
+
+
+def _is_loss(root: torch.Tensor, gradient: torch.Tensor | None) -> bool:
+    """Megatron leaves one element of a stage's output."""
+    return root.numel() == 1 and (gradient is None or gradient.numel() == 1)
+
+
+def _term(root: Any, gradient: Any) -> torch.Tensor:
+    value, factor = (getattr(one, DTensor.local.text, one) for one in (root, gradient))
+    term: torch.Tensor = value.detach().reshape(()).to(torch.float32, copy=True)
+    for at, placement in enumerate(getattr(root, "placements", ())):
+        if placement.is_partial() and placement.reduce_op == "sum":  # The ranks' losses are averaged later.
+            term *= root.device_mesh.size(at)
+    return term if factor is None else term.mul_(factor.detach().reshape(()))
+
+
+def _running() -> tuple[Sequence[Any], Sequence[Any]]:
+    """The roots and their gradients. For an accelerator, autograd has a thread of its own."""
+    calls = list(_calls(sys._getframe()))
+    if not calls or not _is_from_script(calls[-1]):
+        others = [found[-1] for frame in sys._current_frames().values() if (found := list(_calls(frame)))]
+        calls = [call for call in others if _is_from_script(call)]
+        calls = calls if len(calls) == 1 else []
+    if not calls:
+        return (), ()
+    names = calls[-1].f_locals
+    if calls[-1].f_code is _TORCHS:
+        return names["t_outputs"], names["args"][0] if names["args"] else ()
+    return [names.get("output")], [names.get("grad_output")]
+
+
+def _calls(frame: Any) -> Iterator[Any]:
+    while frame:
+        if frame.f_code is _TORCHS or frame.f_code.co_name == _MEGATRONS:
+            yield frame
+        frame = frame.f_back
+
+
+def _is_from_script(frame: Any) -> bool:
+    """A stack that autograd has begun ends in a custom function's backward."""
+    while frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_name not in ("apply", "apply_boxed")

@@ -1,0 +1,132 @@
+"""Running the commands of one `gradtap check`, and putting what they found together."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradtap.findings.finding import Finding
+from gradtap.launch.files import Protection
+from gradtap.launch.orders import BATCHES, Orders, recording_of
+from gradtap.launch.supervision import Trial
+from gradtap.verify import against, resume
+from gradtap.verify.against import Against
+from gradtap.verify.resume import Resume
+
+Runner = Callable[[Sequence[str], Orders, Path, float], Trial]
+
+
+@dataclass
+class Result:
+    trial: Trial
+    other: Trial | None = None
+    comparison: Against | None = None
+    resume: Resume | None = None
+    flag: str = "--against"
+    """The one that has given the other command."""
+
+    @property
+    def error(self) -> str:
+        if self.trial.error or self.other is None:
+            return self.trial.error
+        if self.other.error and not (self.resume and self.resume.obstacle):
+            return f"under {self.flag}, {self.other.error}"
+        if self.findings:  # A fault such as `duplicates` is itself the reason why the commands differ.
+            return ""
+        if self.resume and self.resume.obstacle:
+            return f"the resume cannot be checked: {self.resume.obstacle}"
+        obstacle = self.comparison.obstacle if self.comparison else ""
+        return obstacle and f"the commands cannot be compared: {obstacle}"
+
+    @property
+    def findings(self) -> list[Finding]:
+        own_kinds = {finding.kind for finding in self.trial.findings}
+        theirs = [one for one in (self.other.findings if self.other else ()) if one.kind not in own_kinds]
+        which = "other" if self.flag == "--against" else "resumed"
+        return [
+            *self.trial.findings,
+            *(finding for part in (self.comparison, self.resume) if part for finding in part.findings),
+            *(dataclasses.replace(one, message=f"in the {which} command, {one.message}") for one in theirs),
+        ]
+
+    @property
+    def new_files(self) -> list[str]:
+        return sorted({*self.trial.new_files, *(self.other.new_files if self.other else ())})
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        found = dict(self.trial.left_out)
+        for part in filter(None, (self.comparison, self.resume, self.resume and self.other)):
+            found |= part.left_out
+        if self.comparison and not self.comparison.errors:
+            found["the comparison"] = self.comparison.obstacle
+        return found
+
+
+class Examination:
+    """A `with` block, which holds the trials' notes."""
+
+    def __init__(self, run: Runner, orders: Orders, timeout: float) -> None:
+        self._run, self._orders, self._timeout = run, orders, timeout
+        self._home = tempfile.TemporaryDirectory(prefix="gradtap-check-", ignore_cleanup_errors=True)
+
+    def __enter__(self) -> Examination:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._home.cleanup()
+
+    def alone(self, command: Sequence[str]) -> Result:
+        return Result(self._try(command)[0])
+
+    def against(self, command: Sequence[str], second: Sequence[str], tolerance: float | None) -> Result:
+        """The second command keeps its own data unless that turns out to be other, since a fault may lie there."""
+        trial, own = self._try(command, record=True)
+        result = Result(trial)
+        if trial.error or not trial.steps:
+            return result
+        steps = {name: against.read_steps(own / recording_of(name)) for name in trial.models}
+        overflows = {name: [at for at, step in enumerate(steps[name]) if not step.is_finite] for name in steps}
+        for feed in "", str(own / BATCHES):
+            result.other, other = self._try(second, record=True, skip=overflows, feed=feed)
+            if result.other.error:
+                break
+            folders = _paired(trial, own, result.other, other)
+            each = {name: against.compare(*pair, tolerance, was_fed=bool(feed)) for name, pair in folders.items()}
+            result.comparison = against.joined(each)
+            if not result.comparison.wants_feeding or trial.findings:
+                break
+        return result
+
+    def resumed(self, command: Sequence[str], second: Sequence[str]) -> Result:
+        files = Protection(token := secrets.token_hex(4).upper())
+        try:
+            trial, own = self._try(command, states=True, files=token, probes=False)
+            result = Result(trial, flag="--resumed")
+            if trial.error or not trial.steps:
+                return result
+            written = [*trial.new_files, *files.changed_files()]
+            result.other, other = self._try(second, states=True, files=token, start=None)
+        finally:
+            files.clean_up()
+        if result.other.error and not written:  # It has most likely failed to open what is not there.
+            result.resume = Resume(obstacle=resume.no_checkpoint(trial.steps))
+        elif not result.other.error:
+            each = [resume.compare(*pair, written) for pair in _paired(trial, own, result.other, other).values()]
+            result.resume = max(each, key=lambda one: (bool(one.findings), bool(one.obstacle)))
+        return result
+
+    def _try(self, command: Sequence[str], **changes: object) -> tuple[Trial, Path]:
+        folder = Path(tempfile.mkdtemp(dir=self._home.name))
+        orders = dataclasses.replace(self._orders, **changes)  # type: ignore[arg-type]
+        return self._run(command, orders, folder, self._timeout), folder
+
+
+def _paired(first: Trial, own: Path, second: Trial, other: Path) -> dict[str, tuple[Path, Path]]:
+    """The models' recordings, in their order, since two scripts may call them differently."""
+    theirs = map(recording_of, [*second.models, *["?"] * len(first.models)])
+    return {name: (own / recording_of(name), other / next(theirs)) for name in first.models}

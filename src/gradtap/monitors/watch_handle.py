@@ -1,0 +1,243 @@
+"""The monitor behind `watch`: all ranks measure, and the first alone writes the log and warns of what it shows."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from gradtap import waiting
+from gradtap.api.view import View
+from gradtap.catching import catching, reason_of
+from gradtap.comm.call import Call
+from gradtap.engines.events import Phase
+from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.join import may_leave_steps_out
+from gradtap.errors import BadValueError
+from gradtap.kernels.scales import scale_in
+from gradtap.logs.record import Activation
+from gradtap.monitors.watch_extras import Extras
+from gradtap.monitors.watch_lines import add_extras, make_line
+from gradtap.monitors.watch_origins import Origins, loss_of
+from gradtap.monitors.watch_outputs import Outputs
+from gradtap.monitors.watch_passes import PassWatch, Step
+from gradtap.ops import statistics
+from gradtap.ops.contributions import TOO_FEW_CONTRIBUTIONS
+from gradtap.ops.statistics import By
+from gradtap.record.monitor import Monitor
+from gradtap.record.queue import Action, at_exit
+from gradtap.record.step import Needs, StepRecord
+
+_IN_STEP = (Phase.BEFORE_STEP, Phase.READY, Phase.STEPPING)
+
+
+class Options(NamedTuple):
+    every: int
+    by: By
+    histograms: bool
+    ratios: bool
+    updates: bool
+    noise: float | None
+    background: bool
+    activations: tuple[str, ...] | None
+
+
+class Watch(Monitor):
+    """The handle of a watch."""
+
+    def __init__(self, view: View, outputs: Outputs, options: Options) -> None:
+        self.options, self.in_background, self.has_begun = options, options.background, False
+        self.request = (
+            f"watch({', '.join(f'{key}={value}' for key, value in options._asdict().items() if key != 'by')})"
+        )
+        self._outputs, self._findings = outputs, len(view.tap.findings)
+        self._shift: int | None = None
+        """How far the first rank's step is ahead of this one's, as a checkpoint can leave it. None asks again."""
+        self._open: tuple[StepRecord, Extras] | None = None
+        """The step whose line has not been written yet."""
+        self._passes: PassWatch | None = None
+        self._measured: Step | None = None
+        self._origins, self._figures = Origins(outputs.folder), dict[str, float]()
+        self._last_written: StepRecord | None = None
+        self._holds_back = False
+        """Whether the script logs its figures after the step, so that each line waits for them."""
+        callbacks = view.tap.callbacks
+        places = (callbacks.concluded, self._step_ended), (callbacks.after_step, self._emit_unless_held)
+        super().__init__(view, *places, (callbacks.unbound, self._finish), (callbacks.bound, self._follow_passes))
+        if view.tap.is_bound:
+            self._follow_passes()
+        self._order(True)
+        at_exit(self._finish)
+
+    def remove(self) -> None:
+        """End the watch. In the background, this waits until the steps so far are in the log."""
+        self._finish()
+        super().remove()
+        self._order(False)
+        if self._passes:
+            self._passes.remove()
+
+    def log(self, **figures: float | torch.Tensor) -> None:
+        """Add numbers of your own to the line of the step under way, or of the one that has just ended.
+
+        Local, at any moment; the first rank's count. A tensor is not waited for. `loss` replaces the measured loss.
+        """
+        known = {name: _figure(name, value) for name, value in figures.items()}
+        tap, passes = self.view.tap, self._passes
+        is_late = tap.is_bound and tap.lifecycle.phase is Phase.STEPPED and passes and passes.forwards == 0
+        self._holds_back |= bool(is_late)
+        if self._open and (is_late or (tap.is_bound and tap.lifecycle.phase in _IN_STEP)):
+            self._open[1].figures.update(known)
+        elif is_late and (record := self._last_written) and record.count + 1 == tap.binding.clock.steps:
+            self._later(lambda: self._outputs.amend(record.step, {name: float(known[name]) for name in known}))
+        else:
+            self._figures.update(known)
+
+    def name_command(self, command: str) -> None:
+        """For the warnings, which end with how to look closer."""
+        self._outputs.command = command
+
+    def _follow_passes(self) -> None:
+        def tell(error: Exception) -> None:
+            self.warn(f"watch leaves the loss and the activations out: {reason_of(error)}")
+
+        self._passes = None
+        with catching(tell):
+            self._passes = PassWatch(self.view, self.options.activations)
+
+    def prepare(self, call: Call) -> None:
+        call.require_same(self._passes is None)
+        self._measured = self._passes.measure(call) if self._passes else None
+
+    def give_way(self) -> None:
+        """The line of a first step would be of all the parameters, where only some were stepped."""
+        self.remove()
+        self._outputs.withdraw_first_line()
+
+    def needs(self) -> Needs | None:
+        options, tap = self.options, self.view.tap
+        is_due = self._shift is None or (tap.step + self._shift) % options.every == 0
+        if is_due or may_leave_steps_out(tap.engine):
+            return Needs(True, options.histograms, True, options.ratios or options.updates)
+        return None
+
+    def on_step(self, record: StepRecord) -> None:
+        self._emit()
+        self._outputs.catch_up(2)
+        self._note_first(record)
+        own_step, self._shift, self._open = self.view.tap.step, self._shift or 0, (record, extras := Extras())
+        extras.figures, self._figures, step, self._measured = self._figures, {}, self._measured, None
+        if step:
+            self._later(
+                functools.partial(self._conclude_passes, record, extras, step, self.view.tap.binding.ranks.rank)
+            )
+
+        def follow_first_rank() -> None:
+            self._shift = record.step - own_step if record.gradient else self._shift
+
+        follow_first_rank() if record.gradient else self.recorder.later(follow_first_rank)
+        if self.view.tap.records_norms:
+            self._add("the contributions", extras.measure_contributions, record, 1)
+        if self.options.updates:  # An optimizer may have no second moment, and none has one at first.
+            self._add("", extras.measure_second_moments, record, 2)
+
+    def _conclude_passes(self, record: StepRecord, extras: Extras, step: Step, rank: int) -> None:
+        """On all ranks."""
+        with catching(functools.partial(self._outputs.tell_of_omission, "the origin", record.step)):
+            if record.gradient:
+                extras.loss, extras.rates = loss_of(step.passes.suspects(), step.data_size), step.rates
+                extras.activations = {name: Activation(*figures) for name, *figures in step.passes.activations()}
+                norm = record.gradient.norm
+                extras.origin = self._origins.see(record.step, norm, record.loss_scale, step, rank)
+        step.batches.clear()
+
+    def _later(self, action: Action) -> None:
+        self.recorder.later(action) if self.in_background else action()
+
+    def on_release(self, record: StepRecord) -> None:
+        if not self.options.updates and not self.view.tap.records_sketches:  # Else the line waits for the step's end.
+            self._emit_unless_held()
+
+    def on_failure(self, record: StepRecord, error: Exception) -> None:
+        self._note_first(record)
+        self._shift = self._shift if self.in_background else None
+        self._outputs.tell_of_gap(record.step, error)
+
+    def _note_first(self, record: StepRecord) -> None:
+        if not self.has_begun:
+            self.has_begun, self._outputs.last_count = True, record.count - 1
+
+    def _order(self, is_due: bool) -> None:
+        """What has to be recorded while the next step goes by."""
+        if self.options.noise:
+            self.view.tap.record(self, norms=is_due)
+        if self.options.updates:
+            self.view.tap.record_updates(self, is_due)
+
+    def _step_ended(self) -> None:
+        if self._open and self.options.updates:
+            self._add("the updates", self._open[1].measure_updates, self._open[0], 3)
+        self._order(is_due := self.needs() is not None)
+        if self._passes:
+            self._passes.step_ended(is_due)
+
+    def _add(self, what: str, measure: Callable[[View, Call], Action], record: StepRecord, turn: int) -> None:
+        """`what` is for the warning, if there should be one."""
+        is_first_rank = self.view.tap.binding.ranks.rank == 0
+
+        def failed(error: Exception) -> None:
+            if what and is_first_rank and record.gradient and record.step % self.options.every == 0:
+                self._outputs.tell_of_omission(what, record.step, error)
+
+        self.recorder.run(f"watch(), part {turn}", functools.partial(measure, self.view), failed, turn)
+
+    def _emit_unless_held(self) -> None:
+        if not self._holds_back:
+            self._emit()
+
+    def _emit(self) -> None:
+        opened, self._open, tap = self._open, None, self.view.tap
+        if opened is None or not tap.is_bound or tap.binding.ranks.rank:
+            return
+        (record, extras), options, outputs = opened, self.options, self._outputs
+        facts = {"engine": tap.engine.name, "engine_version": tap.engine.version, "world_size": tap.binding.ranks.size}
+        known, self._last_written = len(tap.findings), record if record.step % options.every == 0 else None
+
+        def write() -> None:
+            if record.gradient is None or record.step % options.every:
+                return
+            with catching(functools.partial(outputs.tell_of_gap, record.step)):
+                labels = list(map(str, statistics.labels(record.gradient.entries, options.by)))
+                line = make_line(record, None if options.by is None else labels, with_ratios=options.ratios)
+                add_extras(line.record, extras, labels, record.weight_norms, options.noise)
+                clip = line.record.clip * (record.trainer_clip() if math.isfinite(line.record.norm) else 1)
+                findings, self._findings = tuple(tap.findings[self._findings : known]), known
+                incidents = outputs.judge(line.record)
+                logged = replace(line.record, clip=clip, skipped=record.skipped, findings=findings)
+                outputs.log(line._replace(record=logged), record.count, facts)
+                outputs.announce(line, incidents)
+                if options.noise and extras.contributions and len(extras.contributions.rows) < 2:
+                    outputs.tell_of_omission("the noise scale", record.step, BadValueError(TOO_FEW_CONTRIBUTIONS))
+
+        self._later(write)
+
+    def _finish(self) -> None:
+        self.recorder.drain()
+        self._emit()
+        self.recorder.drain()
+        self._outputs.finish()
+        self._shift = None
+
+
+def _figure(name: str, value: object) -> float:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        with waiting.forbidden():
+            return scale_in(dtensor.local_tensor(value))
+    if not isinstance(value, numbers.Real):
+        raise BadValueError(f"log({name}=...) takes a number or a tensor of one element, not {type(value).__name__}.")
+    return float(value)

@@ -1,0 +1,133 @@
+"""The part of a watch that follows forward and backward: the loss, the rates, activations and the batches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradtap import waiting
+from gradtap.api.view import View
+from gradtap.catching import catching
+from gradtap.comm.call import Call
+from gradtap.engines.hooks import Hooks
+from gradtap.engines.losses import Losses
+from gradtap.engines.state import per_element_keys
+from gradtap.errors import GradtapError
+from gradtap.kernels import measure
+from gradtap.kernels.scales import scale_in
+from gradtap.layout.catalog import Entry
+from gradtap.record.activations import Activations, module_names
+from gradtap.record.batches import MOST_BYTES, Batch, Batches
+from gradtap.record.passes import Passes
+from gradtap.sources.base import Source
+from gradtap.sources.state import OptimizerState
+
+
+class Step(NamedTuple):
+    passes: Passes
+    batches: dict[int, Batch]
+    rates: list[float]
+    """Those on the device are unread."""
+    data_size: int
+    """How many ranks add up their gradients, those of one sequence included."""
+    parameters: Sequence[Entry]
+    state_keys: Sequence[str]
+
+
+class PassWatch:
+    """It belongs to one engine."""
+
+    def __init__(self, view: View, patterns: Sequence[str] | None) -> None:
+        """Without `patterns` there are no activations, and with none those of the layers."""
+        self._tap, engine, self._hooks = view.tap, view.tap.engine, Hooks()
+        entries = self._tap.catalog.entries
+        names = [] if patterns is None else module_names(entries if patterns else view.entries, patterns)
+        self._losses = engine.backward.losses = engine.backward.losses or Losses()
+        self._activations = Activations(engine, entries, names, self._hooks) if names else None
+        self._batches = Batches(engine, self._hooks, self._forward_begins)
+        self._waiting: deque[dict[int, Batch]] = deque()
+        self._has_looked = False
+        self.forwards: int | None = None
+        """Since the last step. None as long as none has been seen."""
+        engine.hooks.on_removal(self.remove)
+
+    def remove(self) -> None:
+        self._hooks.remove()
+
+    def step_ended(self, is_next_due: bool) -> None:
+        self._batches.take()
+        self._batches.is_on, self.forwards = is_next_due, self.forwards and 0
+        if self._activations:
+            self._activations.take()
+            self._activations.is_on = is_next_due
+
+    def _forward_begins(self, batch_size: int) -> None:
+        self.forwards = (self.forwards or 0) + 1
+        if self._activations:
+            self._activations.batch_size = batch_size
+
+    def measure(self, call: Call) -> Step:
+        engine, batches = self._tap.engine, self._keep(self._batches.take())
+        names, measured = (self._activations.names, self._activations.take()) if self._activations else ((), ())
+        losses, entries, keys = list(self._losses.values), self._tap.catalog.entries, list[str]()
+        look: Callable[[], dict[str, float]] = dict
+        if not self._has_looked or _is_known_to_be_broken(losses):
+            with catching():
+                keys, self._has_looked = per_element_keys(engine.state_records()), True
+                sources = [self._tap.weights, *(OptimizerState(self._tap, key) for key in keys)]
+                look = functools.partial(_first_broken, [_squares(source, entries) for source in sources])
+        scale, data_size = engine.loss_scale(), math.prod(group.size() for group in engine.data_groups)
+        averaging: float = data_size
+        with catching(kind=GradtapError):  # Experts are averaged over fewer ranks, and no less.
+            averaging = engine.averaging(next(entry.slot for entry in entries if entry.slot))
+
+        def own() -> dict[str, float]:
+            kept = next(at for at in range(len(batches) + 1) if at not in batches or not batches[at].is_whole)
+            return look() | {"kept": kept}
+
+        passes = Passes(call, losses, names, measured, lambda: float(scale) * float(averaging), own)
+        rates = [group.get("lr") for optimizer in engine.torch_optimizers() for group in optimizer.param_groups]
+        known = [scale_in(rate) if isinstance(rate, torch.Tensor) else rate for rate in rates if rate is not None]
+        return Step(passes, batches, known, data_size, entries, keys)
+
+    def _keep(self, batches: dict[int, Batch]) -> dict[int, Batch]:
+        """In the background, several steps may be waiting. Whoever has judged one clears its batches."""
+        while self._waiting and not self._waiting[0]:
+            self._waiting.popleft()
+        self._waiting.append(batches)
+        if (
+            len(self._waiting) > 8
+            or sum(one.nbytes for some in self._waiting for one in list(some.values())) > MOST_BYTES
+        ):
+            self._waiting.popleft().clear()
+        return batches
+
+
+def _is_known_to_be_broken(losses: Sequence[torch.Tensor | None]) -> bool:
+    """A weight that is not finite spoils the loss. A pass over the weights is spared until that can be seen."""
+    readable = (loss for loss in losses if loss is not None and (loss.is_cpu or not waiting.is_forbidden()))
+    return not all(math.isfinite(loss.tolist()) for loss in readable)  # type: ignore[arg-type]
+
+
+def _squares(source: Source, entries: Sequence[Entry]) -> torch.Tensor:
+    squares = torch.zeros(len(entries), device="cpu")
+    with catching(kind=GradtapError):  # Some state is quantized or factored.
+        found = [some[0].values if some else None for some in source.pieces(entries)]
+        tensors = [one if one is not None and one.is_floating_point() else squares[:0] for one in found]
+        squares = measure.squares(tensors, next((one.device for one in tensors if one.numel()), squares.device))
+    return squares
+
+
+def _first_broken(squares: Sequence[torch.Tensor]) -> dict[str, float]:
+    """Given the weights' squares, and then those of each key of the state."""
+    broken = torch.stack([~some.isfinite().cpu() for some in squares])
+    if not broken.any():
+        return {}
+    parameter = int((broken[0] if broken[0].any() else broken.any(0)).nonzero()[0])
+    states = broken[1:, parameter].nonzero()[:, 0].tolist()
+    return {"parameter": parameter, "state": states[0] if states else -1}

@@ -1,0 +1,125 @@
+"""Noting the data that each micro-batch computes with, and giving a later one that data in place of its own.
+
+Data is what the outermost modules are given, and what meets their results outside any module, as labels do.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradtap.internals import map_only
+from gradtap.layout.batches import tensors_in
+from gradtap.places import is_engine_calling
+from gradtap.trace.events import Observer, Operation, is_plain
+from gradtap.trace.tracer import Tracer
+
+MOST_BYTES = 1 << 28
+"""Of one rank's step."""
+
+Data = dict[str, torch.Tensor]
+"""One micro-batch's, by where each tensor is used."""
+
+
+class Feeder(Observer):
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self.micro_batches: list[Data] = []
+        """Since the last `take`, as they were used."""
+        self.replace: Callable[[int, str, torch.Tensor], torch.Tensor] | None = None
+        """Is given the number of the micro-batch, the place and the script's own tensor."""
+        self.has_counts = False
+        """Whether the loss may be divided by something that the script has counted in its own batch."""
+        self.misses_labels = False
+        """Whether a loss was computed where it could not be seen."""
+        self._data: Data = {}
+        self._uses: Counter[str] = Counter()
+        self._nbytes, self._has_loss = 0, False
+
+    def take(self) -> list[Data]:
+        taken, self.micro_batches, self._nbytes = self.micro_batches, [], 0
+        return taken
+
+    def call(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Around an outermost call. It needs no tracer, and so serves a compiled model too."""
+        args, kwargs = self._through("the model", (args, dict(sorted(kwargs.items()))))
+        result = run(module, args, kwargs)
+        self._has_loss |= any(one.requires_grad and not one.dim() for one in tensors_in([result]))
+        return result
+
+    def before(self, operation: Operation) -> None:
+        is_outside = not self._tracer.running and not self._tracer.functions.running and not operation.is_custom
+        needs = [one.requires_grad for one in operation.inputs] if is_outside else []
+        if any(needs) and not all(needs) and not is_engine_calling():
+            operation.args, operation.kwargs = self._through(operation.name, (operation.args, operation.kwargs))
+
+    def backward_ended(self) -> None:
+        self.misses_labels |= not (self._tracer.has_seen_forward or self._has_loss)
+        self.micro_batches.append(self._data)
+        self._data, self._uses, self._has_loss = {}, Counter(), False
+
+    def _through(self, user: str, arguments: Any) -> Any:
+        changed: list[torch.Tensor] = []
+
+        def through(tensor: torch.Tensor) -> torch.Tensor:
+            if not is_plain(tensor) or tensor.requires_grad:
+                return tensor
+            place, self._uses[user] = f"{user} {self._uses[user]}", self._uses[user] + 1
+            used = self.replace(len(self.micro_batches), place, tensor) if self.replace else tensor
+            self.has_counts |= not used.dim() or (used.dtype is torch.int64 and bool((used < 0).any()))
+            self._nbytes += used.numel() * used.itemsize
+            if self._nbytes <= MOST_BYTES:
+                self._data[place] = used.to("cpu", copy=True)
+            changed.extend([used] * (used is not tensor))
+            return used
+
+        replaced = map_only(torch.Tensor, through, arguments)
+        return replaced if changed else arguments
+
+
+def again(micro_batches: Sequence[Data]) -> Callable[[int, str, torch.Tensor], torch.Tensor]:
+    """For this rank's own micro-batches of an earlier step."""
+
+    def replace(number: int, place: str, own: torch.Tensor) -> torch.Tensor:
+        earlier = micro_batches[number].get(place) if number < len(micro_batches) else None
+        return own if earlier is None else earlier.to(own.device, copy=True)
+
+    return replace
+
+
+def path_of(folder: Path, step: int, data_rank: object) -> Path:
+    return folder / f"batches-{step}-{data_rank}.pt"
+
+
+class Pool:
+    """All samples of another command's step, to be dealt out in this one's micro-batches. Each rank takes a share."""
+
+    def __init__(self, folder: Path, step: int, share: Callable[[], tuple[int, int]]) -> None:
+        paths = sorted(folder.glob(path_of(folder, step, "*").name), key=lambda path: (len(path.name), path.name))
+        self._parts: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
+        for data in (data for path in paths for data in torch.load(path, weights_only=True)):
+            for place, tensor in data.items():
+                self._parts[place].append(tensor)
+        self._share, self._dealt = share, Counter[str]()
+
+    def __call__(self, _: int, place: str, own: torch.Tensor) -> torch.Tensor:
+        parts = self._parts.get(place, [])
+        if not own.dim() or not parts or any(part.dim() != own.dim() for part in parts):
+            return own
+        if all(part.shape == own.shape and torch.equal(part, parts[0]) for part in parts) and len(parts) > 1:
+            return own  # A mask or the weights of classes, and no samples.
+        widths = {part.shape[1:2] for part in parts}
+        is_time_first = len(widths) == 1 and len(own) == len(parts[0]) and own.shape[1:2] not in widths
+        samples = [sample for part in parts for sample in part.unbind(int(is_time_first))]
+        rank, size = self._share()
+        start, count = len(samples) // size * rank + self._dealt[place], own.shape[is_time_first]
+        chosen = samples[start : start + count]
+        if len(chosen) < count or len({sample.shape for sample in chosen}) > 1:
+            return own
+        self._dealt[place] += count
+        return torch.stack(chosen, int(is_time_first)).to(own.device, own.dtype)

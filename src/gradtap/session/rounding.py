@@ -1,0 +1,48 @@
+"""Two probes that measure a gradient's rounding: one batch twice, and rounded otherwise the second time."""
+
+from __future__ import annotations
+
+import torch
+
+from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.findings.verdict import Verdict
+from gradtap.session.feeding import Feeder, again
+from gradtap.trace import randomness
+from gradtap.trace.events import ModuleCall, Operation, is_plain
+
+_PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "einsum", "conv1d", "conv2d", "conv3d", "embedding", "lstm"}
+
+
+class Rounding(ModelCheck):
+    """It finds nothing. The recording notes the two gradients down, and has the first step skipped."""
+
+    priority, subject, most_probes = 80, "the model's own rounding", 2
+
+    def __init__(self, verdict: Verdict, trace: Trace, feeder: Feeder) -> None:
+        super().__init__(verdict, trace)
+        self._feeder, self.wants_probe = feeder, True
+        self._random: dict[int, randomness.State] = {}
+        """By micro-batch, as its forward began."""
+        self._restored: set[int] = set()
+
+    def module_begins(self, call: ModuleCall) -> None:
+        number = len(self._feeder.micro_batches)
+        if self.is_probing and self.probes == 1 and number not in self._random:
+            self._random[number] = randomness.state()
+        elif self.is_probing and self.probes == 2 and number in self._random.keys() - self._restored:
+            self._restored.add(number)
+            randomness.restore(self._random[number])
+
+    def after(self, operation: Operation) -> None:
+        """Each product moves by up to half its last bit. A sum saves nothing for backward."""
+        result = operation.result
+        if not (self.is_probing and self.probes == 2 and is_plain(result) and result.is_floating_point()):
+            return
+        if operation.name in _PRODUCTS and not operation.is_custom:
+            generator = torch.Generator(result.device).manual_seed(result.numel())
+            noise = torch.rand(result.shape, generator=generator, device=result.device).sub_(0.5)
+            operation.result = result + (result.detach() * noise * torch.finfo(result.dtype).eps).to(result.dtype)
+
+    def judge(self, step: TracedStep) -> None:
+        if self.is_probing:
+            self._feeder.replace = again(self._feeder.take()) if self.probes == 1 else None
