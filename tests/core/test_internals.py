@@ -79,8 +79,10 @@ def test_no_other_module_reads_a_private_name_of_torch():
     listed = {name.text for owner in OWNERS for name in names_of(owner)}
     own = {name for tree in trees.values() for name in own_names(tree)} - listed
     own |= {"_replace", "_asdict", "_fields", "_exit", "_register_atexit", "_NormalAccessor"}  # Python's
+    own |= {"_getframe", "_current_frames"}
     own |= {
         "_gradtap_",
+        "_tied_weights_keys",
         "_forward_module",
         "_is_sharded",
         "_BaseDataParallel",

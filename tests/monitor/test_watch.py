@@ -70,7 +70,7 @@ def test_one_agreement_a_recorded_step_and_none_between(tmp_path, monkeypatch):
             with without_piggybacking(), traffic() as seen:
                 run.job.step()
             counts.append((len(proposals), len(seen.names)))
-        assert counts == [(1, 4), (0, 0), (1, 4)]
+        assert counts == [(1, 5), (0, 0), (1, 5)]
 
     run_on_ranks(body, 2)
 

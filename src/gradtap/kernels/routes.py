@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from gradtap import waiting
 from gradtap.internals import Tensor
 from gradtap.kernels import fused
 from gradtap.kernels.blocks import Tensors, in_memory_order, moved, numbers_on
@@ -82,3 +83,8 @@ def _kinds(tensors: Tensors) -> Iterator[object]:
     return zip(
         map(_KIND, tensors), map(torch.Tensor.is_contiguous, tensors), map(_IS_ZERO_TENSOR, tensors), strict=True
     )
+
+
+def may_read(tensor: torch.Tensor) -> bool:
+    """Whether this thread may look at its values now."""
+    return _IS_ON_HOST(tensor) or not waiting.is_forbidden()

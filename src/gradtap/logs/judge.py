@@ -119,15 +119,13 @@ class Judge:
         )
         if scale == 1 and worked <= 1 and max(self._scales) == 1:
             return where
-        if math.isnan(record.loss or 0):
-            return "The loss is NaN too, which no loss scale explains. Look at the batch and the forward pass."
         if scale <= 1 or scale * FUTILE_CUT <= worked:
             return f"Lowering the loss scale to {scale:g} did not help. {where}"
         if self._scales.count(scale) == STUCK:
             return f"The loss scale stays at {scale:g}, so no step is applied. If it is fixed, lower it. {where}"
         if everywhere and scale <= worked:
             return f"The loss scale of {scale:g} has worked before. {where}"
-        return ""
+        return "The loss is NaN too, so look at the batch and the forward pass." * math.isnan(record.loss or 0)
 
     def _spikes(self, record: Record) -> Iterator[Incident]:
         if self._recent and self._recent[-1].names != record.names:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from gradtap import waiting
 from gradtap.api.view import View
 from gradtap.catching import catching
 from gradtap.comm.call import Call
@@ -19,6 +18,7 @@ from gradtap.engines.losses import Losses
 from gradtap.engines.state import per_element_keys
 from gradtap.errors import GradtapError
 from gradtap.kernels import measure
+from gradtap.kernels.routes import may_read
 from gradtap.kernels.scales import scale_in
 from gradtap.layout.catalog import Entry
 from gradtap.record.activations import Activations, module_names
@@ -51,7 +51,7 @@ class PassWatch:
         self._activations = Activations(engine, entries, names, self._hooks) if names else None
         self._batches = Batches(engine, self._hooks, self._forward_begins)
         self._waiting: deque[dict[int, Batch]] = deque()
-        self._has_looked = False
+        self._has_measured = False
         self.forwards: int | None = None
         """Since the last step. None as long as none has been seen."""
         engine.hooks.on_removal(self.remove)
@@ -76,9 +76,9 @@ class PassWatch:
         names, measured = (self._activations.names, self._activations.take()) if self._activations else ((), ())
         losses, entries, keys = list(self._losses.values), self._tap.catalog.entries, list[str]()
         look: Callable[[], dict[str, float]] = dict
-        if not self._has_looked or _is_known_to_be_broken(losses):
+        if self._may_be_broken([loss for loss in losses if loss is not None]):
             with catching():
-                keys, self._has_looked = per_element_keys(engine.state_records()), True
+                keys = per_element_keys(engine.state_records())
                 sources = [self._tap.weights, *(OptimizerState(self._tap, key) for key in keys)]
                 look = functools.partial(_first_broken, [_squares(source, entries) for source in sources])
         scale, data_size = engine.loss_scale(), math.prod(group.size() for group in engine.data_groups)
@@ -95,6 +95,13 @@ class PassWatch:
         known = [scale_in(rate) if isinstance(rate, torch.Tensor) else rate for rate in rates if rate is not None]
         return Step(passes, batches, known, data_size, entries, keys)
 
+    def _may_be_broken(self, losses: Sequence[torch.Tensor]) -> bool:
+        """A weight that is not finite spoils the loss. Where that cannot be read, only the first step is looked at."""
+        is_first, self._has_measured = not self._has_measured, True
+        if losses and all(map(may_read, losses)):
+            return not math.isfinite(sum(loss.tolist() for loss in losses))  # type: ignore[misc]
+        return is_first
+
     def _keep(self, batches: dict[int, Batch]) -> dict[int, Batch]:
         """In the background, several steps may be waiting. Whoever has judged one clears its batches."""
         while self._waiting and not self._waiting[0]:
@@ -106,12 +113,6 @@ class PassWatch:
         ):
             self._waiting.popleft().clear()
         return batches
-
-
-def _is_known_to_be_broken(losses: Sequence[torch.Tensor | None]) -> bool:
-    """A weight that is not finite spoils the loss. A pass over the weights is spared until that can be seen."""
-    readable = (loss for loss in losses if loss is not None and (loss.is_cpu or not waiting.is_forbidden()))
-    return not all(math.isfinite(loss.tolist()) for loss in readable)  # type: ignore[arg-type]
 
 
 def _squares(source: Source, entries: Sequence[Entry]) -> torch.Tensor:

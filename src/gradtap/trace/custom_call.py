@@ -24,6 +24,8 @@ class CustomCall:
         self.identical: dict[int, int] = {}
         """If each result is an argument: by the argument's position, the result's."""
         self.is_clamp = False
+        self.is_differentiated = False
+        """Whether its backward has run with `create_graph`."""
         tensors = {at: one for at, one in enumerate(operation.args) if isinstance(one, torch.Tensor)}
         self._positions = [
             at if one.requires_grad and not _adds_by_itself(one) else None for at, one in tensors.items()

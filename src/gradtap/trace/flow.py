@@ -20,11 +20,14 @@ _NO_VALUES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "ran
 _FIRST_VALUES = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside"}
 _LINEAR = {"add", "sub", "neg", "sum", "mean", "stack", "to", "float", "clone", "view", "reshape", "squeeze", "getitem"}
+_LOSSES = ("_loss", "cross_entropy", "with_logits", "kl_div")
+_CONSTANT = 1
+"""In the place of parameters, for a loss that depends on none."""
 _SCALAR_NODES = ("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Clone", "ToCopy")
 
 
 class Cut(NamedTuple):
-    """An operation whose result depends on parameters, and passes them no gradient."""
+    """An operation whose result depends on parameters, and passes them no gradient. Or a loss of constants."""
 
     parameters: int
     operation: str
@@ -113,6 +116,9 @@ class Flow(Observer):
             return
         inputs = [*operation.inputs[: 1 if name in _FIRST_VALUES else None], *filter(_is_followed, operation.args)]
         sources = [(one, found) for one in inputs if (found := self._of(one)).values]
+        if not sources and name.endswith(_LOSSES) and not operation.outputs[0].requires_grad:
+            bit = self._cut(operation, 0, True)
+            self._known[operation.outputs[0]] = Dependence(_CONSTANT, 0, bit, bit)
         if not sources:
             return
         if name == "item":
@@ -182,7 +188,7 @@ class Flow(Observer):
             slot = names.slot_of(value, self._tracer.running) if value.requires_grad else None
         if slot is None:
             return _NOTHING if (base := Tensor.base(value)) is None else self._of(base)
-        bit = self._bits.setdefault(slot, 1 << len(self._bits)) if slot.parameter.requires_grad else 0
+        bit = self._bits.setdefault(slot, 2 << len(self._bits)) if slot.parameter.requires_grad else 0
         return Dependence(bit, bit)
 
 

@@ -38,6 +38,9 @@ class Names:
         """A model's root has the empty name."""
         return self._modules.get(module, type(module).__name__)
 
+    def knows(self, module: nn.Module) -> bool:
+        return module in self._modules
+
     def slot_of(self, tensor: torch.Tensor, running: Sequence[nn.Module] = ()) -> Slot | None:
         """An engine may show other tensors in each forward. The innermost running module is asked first."""
         for modules in running[-1:], self._slots:

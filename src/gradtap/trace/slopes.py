@@ -80,6 +80,27 @@ class Replay:
         if not self._repeats():
             raise UnsupportedError("it gives another result when it is called again with the same inputs")
 
+    def differentiate(self, positions: Sequence[int]) -> dict[int, torch.Tensor]:
+        """From now on it stands for its own backward, as under `create_graph`. Returns the gradients of that."""
+        function, incoming = self._function, self._incoming
+
+        def backward(*args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
+            result = function(*args, **kwargs)
+            outputs = [(result if isinstance(result, list | tuple) else [result])[at] for at in incoming]
+            given = [one.to(output.dtype) for one, output in zip(incoming.values(), outputs, strict=True)]
+            return torch.autograd.grad(outputs, [args[at] for at in positions], given, create_graph=True)
+
+        with self._as_recorded():
+            args = self._with_gradients([self._widened(one) for one in self.args])
+            first, generator = backward(*args, **self._kwargs), torch.Generator(self._device).manual_seed(0)
+            weights = [torch.randn(one.shape, generator=generator, device=one.device).to(one.dtype) for one in first]
+            inputs = [args[at] for at in positions]
+            terms = [(one * weight).sum() for one, weight in zip(first, weights, strict=True)]
+            # The inputs are added times zero, since a backward that keeps no graph would leave none.
+            second = torch.autograd.grad(torch.stack(terms + [one.sum() * 0 for one in inputs]).sum(), inputs)
+        self._function, self._incoming = backward, dict(enumerate(weights))
+        return dict(zip(positions, second, strict=True))
+
     @property
     def is_coarse(self) -> bool:
         given: list[Any] = [*self.args, *self._samples]
@@ -123,7 +144,7 @@ class Replay:
                 if values.dim() > 1 and values.shape[-1] == values.shape[-2] and torch.allclose(values, values.mT):
                     change = (change + change.mT) / math.sqrt(2)  # It may be defined for symmetric matrices alone.
             else:
-                change = gradient.sign() * values.sign()
+                change = torch.where(gradient < 0, -1, 1) * values.sign()
             args[at] = _copy(values).add_(values.nan_to_num(0, 0, 0) * change * step)
         return args
 
@@ -148,12 +169,12 @@ class Replay:
         is_narrow = self._wide and value.is_floating_point() and 1 < value.itemsize < self._wide.itemsize
         return value.detach().to(self._wide) if is_narrow else value.detach() if _is_weight(value) else _copy(value)
 
+    def _with_gradients(self, args: Sequence[Any]) -> list[Any]:
+        return [_with_gradient(one) if needs else one for one, needs in zip(args, self._needs_gradient, strict=True)]
+
     def _run(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
         with self._as_recorded():
-            given = [
-                _with_gradient(one) if needs else one for one, needs in zip(args, self._needs_gradient, strict=True)
-            ]
-            result = self._function(*given, **self._kwargs)
+            result = self._function(*self._with_gradients(args), **self._kwargs)
         outputs = result if isinstance(result, list | tuple) else [result]
         return {at: outputs[at].detach() for at in self._incoming}
 
@@ -169,7 +190,7 @@ def _errors(measured: torch.Tensor, other: torch.Tensor | None = None) -> tuple[
     """Along the gradient, and in random directions: how far the slopes lie from backward's, or from other slopes."""
     slopes, claimed, sizes = measured.double().unbind(1)
     errors = slopes - claimed if other is None else (slopes - claimed) - (other[:, 0] - other[:, 1])
-    size = max(float(sizes[0]), float(slopes[1:].square().mean().sqrt()) / 2, 1e-300)
+    size = max(float(sizes[0]), float(slopes[1:].square().mean().sqrt()), 1e-300)
     along = float(errors[0].abs()) / max(abs(float(slopes[0])), abs(float(claimed[0])), size)
     across = float(errors[1:].square().mean().sqrt()) / size
     return (along, across) if math.isfinite(along + across) else (math.inf, math.inf)

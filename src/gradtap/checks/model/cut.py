@@ -120,7 +120,7 @@ class CutGradient(ModelCheck):
 
     def _judge_terms(self) -> None:
         for term, cut in self.trace.flow.dead_terms():
-            if term.value:
+            if term.value or not cut.parameters:
                 message = (
                     f"a term of {term.value:.4g} is added to the loss {term.place}, and carries no gradient: "
                     f"{_how(cut)}. It is reported, and never trained on. Add the tensor that has the graph."
@@ -147,6 +147,8 @@ class CutGradient(ModelCheck):
 
 
 def _how(cut: Cut) -> str:
+    if not cut.parameters:
+        return f"{cut.operation} {cut.place} is given nothing that is trained"
     if cut.has_no_graph:
         return f"{cut.operation} {cut.place} runs without a graph"
     return f"{cut.operation} {cut.place} {'makes a discrete choice' if cut.is_discrete else 'passes none on'}"

@@ -88,6 +88,7 @@ class Derivatives(ModelCheck):
         """Only now does the engine have the function's weights gathered."""
         if pending and self.is_probing:
             call, self.is_probing = pending.pop(), False
+            call.is_differentiated = torch.is_grad_enabled()
             with self._leaving_out(call.name), torch.no_grad():
                 self._examine(call, call.gradients(results))
             self.is_probing, call.incoming, call.replay.args = True, [], []
@@ -102,8 +103,20 @@ class Derivatives(ModelCheck):
             apart = [{at: gradient} for at, gradient in gradients.items()]
             for some in apart if len(apart) <= _MOST_APART else [gradients]:
                 self.tell_of(call, call.replay.judge(some), list(some))
+            if call.is_differentiated and call.name not in self._findings | self._methods:
+                self._examine_second_derivative(call, list(gradients))
         elif call.changes_gradient(gradients):
             self._note_method(call, "the identity")
+
+    def _examine_second_derivative(self, call: CustomCall, arguments: list[int]) -> None:
+        slope = call.replay.judge(call.replay.differentiate(arguments))
+        if slope.outcome is Outcome.WRONG:
+            message = (
+                f"the script differentiates the backward of {self.title(call.name)} {call.place}, and that second "
+                f"derivative is off by {slope.error:.1%} of its norm. What forward has saved is a constant there, so "
+                "compute the backward from the inputs. Hold it against torch.autograd.gradgradcheck."
+            )
+            self._findings[call.name] = Finding("backward", message, **call.place.fields)
 
     def tell_of(self, call: CustomCall, slope: Slope, arguments: Sequence[int]) -> None:
         if slope.outcome is Outcome.STEP or (slope.outcome is Outcome.WRONG and call.is_clamp):

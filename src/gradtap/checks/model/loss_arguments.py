@@ -1,0 +1,59 @@
+"""Notes: one of torch's losses is given something else than it is defined for."""
+
+from __future__ import annotations
+
+import torch
+
+from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.findings.finding import Finding
+from gradtap.findings.verdict import Verdict
+from gradtap.trace.events import Operation, values_of
+
+_BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")
+_RESHAPING = ("View", "Reshape", "Unsafe", "Squeeze", "Unsqueeze", "Transpose", "Permute", "Slice", "Clone", "ToCopy")
+
+
+class LossArguments(ModelCheck):
+    subject = "the arguments of the loss"
+
+    def __init__(self, verdict: Verdict, trace: Trace) -> None:
+        super().__init__(verdict, trace)
+        self._notes: dict[str, Finding] = {}
+
+    def after(self, operation: Operation) -> None:
+        is_loss = operation.name.endswith(("_loss", "cross_entropy", "with_logits", "kl_div"))
+        given, target = operation.argument(0, "input"), operation.argument(1, "target")
+        if not is_loss or operation.is_custom or not all(isinstance(one, torch.Tensor) for one in (given, target)):
+            return
+        if given.grad_fn and (mistake := _mistake(operation.name, given, target)):
+            message = f"{operation.name} {operation.place} is given {mistake}"
+            self._notes.setdefault(operation.place.location, Finding("loss", message, **operation.place.fields))
+
+    def judge(self, step: TracedStep) -> None:
+        for location, note in self._notes.items():
+            self.verdict.note(f"arguments at {location}", note)
+
+
+def _mistake(name: str, given: torch.Tensor, target: torch.Tensor) -> str:
+    source = _source(given)
+    if name in _BY_ELEMENT and (pairs := torch.broadcast_shapes(given.shape, target.shape)) not in (
+        given.shape,
+        target.shape,
+    ):
+        return (
+            f"shapes {list(given.shape)} and {list(target.shape)}, which broadcast to {list(pairs)}. Each prediction "
+            "is held against every target, so the model learns their mean. Give both the same shape."
+        )
+    if (name, source) in (("cross_entropy", "Softmax"), ("binary_cross_entropy_with_logits", "Sigmoid")):
+        return f"the result of a {source.lower()}, and takes that again, which flattens the loss. Pass the logits."
+    if name in ("nll_loss", "kl_div") and (values := values_of(given)) is not None and values.max() > 1e-2:
+        return "positive values, where it takes the logarithms of probabilities. Pass the result of log_softmax."
+    return ""
+
+
+def _source(tensor: torch.Tensor) -> str:
+    """The last operation that has computed it."""
+    node = tensor.grad_fn
+    while node is not None and node.name().startswith(_RESHAPING):
+        node = node.next_functions[0][0]
+    return "" if node is None else node.name().partition("Backward")[0]

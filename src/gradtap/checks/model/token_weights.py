@@ -1,0 +1,91 @@
+"""What counts in a mean over tokens: padding (`labels`), and micro-batches with unequal numbers of them (a note)."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.findings.finding import Finding
+from gradtap.findings.verdict import Verdict
+from gradtap.places import Place
+from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
+
+_UNEVEN = 1.25
+_LEAST_PADDING = 6
+
+
+class TokenWeights(ModelCheck):
+    subject = "what each token counts for"
+
+    def __init__(self, verdict: Verdict, trace: Trace) -> None:
+        super().__init__(verdict, trace)
+        self._given: list[torch.Tensor] = []
+        """The integers and flags that this forward's model was given, by sample and position."""
+        self._means: dict[Place, list[tuple[int, float]]] = {}
+        """For each micro-batch, the number of its labels and the weight of their mean."""
+        self._padding: tuple[float, Place] | None = None
+
+    def module_begins(self, call: ModuleCall) -> None:
+        if call.depth == 0 and self.tracer.is_in_forward:
+            self._given += [
+                one for one in call.inputs if is_plain(one) and one.dim() == 2 and not one.is_floating_point()
+            ]
+
+    def after(self, operation: Operation) -> None:
+        if operation.name != "cross_entropy" or (loss := operation.result).dim() or not loss.requires_grad:
+            return
+        targets = operation.argument(1, "target")
+        if not is_plain(targets) or targets.is_floating_point():
+            return
+        counts = targets != operation.argument(4, "ignore_index", -100)
+        if operation.argument(6, "reduction", "mean") == "mean":
+            loss.register_hook(functools.partial(self._weighted, operation.place, int(counts.sum())))
+        if share := self._share_of_padding(targets, counts):
+            self._padding = self._padding or (share, operation.place)
+
+    def _weighted(self, place: Place, count: int, gradient: torch.Tensor) -> None:
+        with self.tracer.excusing(self):
+            if count and is_plain(gradient):
+                self._means.setdefault(place, []).append((count, float(gradient)))
+
+    def _share_of_padding(self, targets: torch.Tensor, counts: torch.Tensor) -> float:
+        """Padding is one token, where a mask hides the end of a row. The first of it may stand for the text's end."""
+        for mask in self._given:
+            (rows, length), hidden = mask.shape, mask.bool() != mask[:, :1].bool()
+            is_mask = 0 <= mask.min() <= mask.max() <= 1 and bool((hidden[:, 1:] >= hidden[:, :-1]).all())
+            if not is_mask or targets.numel() not in (rows * length, rows * (length - 1)):
+                continue
+            hidden = hidden[:, : targets.numel() // rows].flatten().to(targets.device) & counts.flatten()
+            if hidden.sum() >= _LEAST_PADDING and len(targets.flatten()[hidden].unique()) == 1 < len(targets.unique()):
+                return float(hidden.sum() / counts.sum())
+        return 0.0
+
+    def backward_begins(self, graph: Graph) -> None:
+        self._given = []
+
+    def share(self) -> list[tuple[str, list[tuple[int, float]]]]:
+        return [(place.location, means) for place, means in self._means.items()]
+
+    def judge(self, step: TracedStep) -> None:
+        if self._padding:
+            share, place = self._padding
+            message = (
+                f"{share:.0%} of the labels of the cross-entropy {place} are padding, which the model's own mask hides. "
+                "That much of the training goes into predicting padding. Set those labels to -100."
+            )
+            self.verdict.find("padding", Finding("labels", message, **place.fields, rank=step.rank))
+        own, self._means = self._means, {}
+        for place in own:
+            means = [
+                mean for shared in step.shared for line, some in shared or () if line == place.location for mean in some
+            ]
+            counts, weights = zip(*means, strict=True)
+            if max(counts) > _UNEVEN * min(counts) and max(weights) <= 1.001 * min(weights):
+                message = (
+                    f"the cross-entropy {place} is a mean over {min(counts)} labels in one micro-batch and over "
+                    f"{max(counts)} in another, and each mean counts the same. So a token in a short batch counts "
+                    "for more. Sum the losses, and divide by the labels of the whole step."
+                )
+                self.verdict.note("mean of means", Finding("weighting", message, **place.fields))
