@@ -126,6 +126,7 @@ class Module(Owner):
     modules = Name("_modules")
     apply = Name("_apply")
     compiled_call = Name("_compiled_call_impl", None)
+    unsaved_buffers = Name("_non_persistent_buffers_set", ())
     hooks = Name("_forward_hooks")
     pre_hooks = Name("_forward_pre_hooks")
     named_pre_hooks = Name("_forward_pre_hooks_with_kwargs")

@@ -13,7 +13,6 @@ from torch import nn
 from gradtap.catching import catching
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.groups import settings_by_group
-from gradtap.engines.pytorch import dtensor
 from gradtap.engines.state import per_element_keys
 from gradtap.errors import GradtapError
 from gradtap.launch.orders import recording_of
@@ -26,7 +25,7 @@ from gradtap.session.notes import Notes
 from gradtap.sources.state import OptimizerState
 from gradtap.step.tap import Tap
 from gradtap.trace import randomness
-from gradtap.trace.events import is_plain, some_of
+from gradtap.trace.events import digest
 from gradtap.trace.names import Names
 from gradtap.verify.resume import WEIGHTS, State
 
@@ -65,8 +64,8 @@ class States:
             for inner in module.modules():
                 for name, buffer in inner.named_buffers(recurse=False):
                     if (inner, name) not in self._buffers:
-                        self._buffers[inner, name] = _digest(buffer)
-            self._batch += [_digest(one) for one in tensors_in([args, kwargs]) if not one.requires_grad]
+                        self._buffers[inner, name] = digest(buffer)
+            self._batch += [digest(one) for one in tensors_in([args, kwargs]) if not one.requires_grad]
 
     def _write(self, tap: Tap, name: str, gradient: torch.Tensor) -> None:
         """Collective."""
@@ -81,7 +80,7 @@ class States:
             rest: defaultdict[str, float] = defaultdict(float)
             for key, value in (item for record in records for item in record.state.items()):
                 if key not in own and key != "step" and isinstance(value, torch.Tensor | float):
-                    rest[str(key)] += _digest(torch.as_tensor(value))
+                    rest[str(key)] += digest(torch.as_tensor(value))
             inputs, has_inputs = self._calls.take_inputs(entries)
             facts = self._facts(tap) | {"shares": {key: float(rows.sum()) for key, rows in own.items()}, "rest": rest}
         by_rank = [theirs for _, theirs in ranks.exchange((ranks.rank, facts))]
@@ -118,12 +117,3 @@ class States:
             "draws": bool(self._random) and self._random != randomness.digests(),
             "batch": self._batch,
         }
-
-
-def _digest(tensor: torch.Tensor) -> float:
-    """One number that depends on the values and on their order."""
-    local = dtensor.local_tensor(tensor)
-    if not is_plain(local) or not local.numel() or local.is_complex() or not local.untyped_storage().nbytes():
-        return 0.0
-    values = some_of(local, 1 << 16).cpu().double().nan_to_num(1, 2, 3)
-    return float(values.dot(torch.arange(len(values), dtype=torch.float64, device="cpu").sin_().add_(1.5)))

@@ -125,3 +125,12 @@ def distance(values: torch.Tensor, reference: torch.Tensor) -> float:
     """Relative to the larger of the two. A mask's infinities do not count."""
     a, b = (tensor.double().nan_to_num(0, 0, 0) for tensor in (values, reference))
     return float((a - b).norm() / torch.maximum(a.norm(), b.norm()).clamp(min=1e-300))
+
+
+def digest(tensor: torch.Tensor) -> float:
+    """One number that depends on the values and on their order."""
+    local: torch.Tensor = getattr(tensor, DTensor.local.text, tensor).detach()
+    if not is_plain(local) or not local.numel() or local.is_complex() or not local.untyped_storage().nbytes():
+        return 0.0
+    values = some_of(local, 1 << 16).cpu().double().nan_to_num(1, 2, 3)
+    return float(values.dot(torch.arange(len(values), dtype=torch.float64, device="cpu").sin_().add_(1.5)))

@@ -1,4 +1,4 @@
-"""What counts in a mean over tokens: padding (`labels`), and micro-batches with unequal numbers of them (a note)."""
+"""What counts in a mean over tokens: padding (`labels`), and micro-batches' means that are badly weighted (notes)."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import functools
 
 import torch
 
+from gradtap.catching import catching
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.errors import GradtapError
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
+from gradtap.layout.axes import joint_size
 from gradtap.places import Place
+from gradtap.step.tap import Tap
 from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
 
 _UNEVEN = 1.25
@@ -25,6 +29,8 @@ class TokenWeights(ModelCheck):
         """The integers and flags that this forward's model was given, by sample and position."""
         self._means: dict[Place, list[tuple[int, float]]] = {}
         """For each micro-batch, the number of its labels and the weight of their mean."""
+        self._whole = 0.0
+        """The weight with which a micro-batch's loss would count as the whole of this rank's."""
         self._padding: tuple[float, Place] | None = None
 
     def module_begins(self, call: ModuleCall) -> None:
@@ -65,6 +71,12 @@ class TokenWeights(ModelCheck):
     def backward_begins(self, graph: Graph) -> None:
         self._given = []
 
+    def step_begins(self, tap: Tap) -> None:
+        engine, self._whole = tap.engine, 0.0
+        with catching(kind=GradtapError):
+            divisor = engine.averaging(engine.slots[0]) / joint_size(engine.data_axes)
+            self._whole = float(engine.loss_scale()) * divisor
+
     def share(self) -> list[tuple[str, list[tuple[int, float]]]]:
         return [(place.location, means) for place, means in self._means.items()]
 
@@ -78,6 +90,12 @@ class TokenWeights(ModelCheck):
             self.verdict.find("padding", Finding("labels", message, **place.fields, rank=step.rank))
         own, self._means = self._means, {}
         for place in own:
+            if self.tracer.micro_batch == len(own[place]) > 1 and all(one == self._whole for _, one in own[place]):
+                message = (
+                    f"the cross-entropy {place} is a mean in each of {len(own[place])} micro-batches, and these are "
+                    "added up. That multiplies the gradient, for the clipping and for SGD. Divide by their number."
+                )
+                self.verdict.note("sum of means", Finding("factor", message, **place.fields))
             means = [
                 mean for shared in step.shared for line, some in shared or () if line == place.location for mean in some
             ]
@@ -85,7 +103,7 @@ class TokenWeights(ModelCheck):
             if max(counts) > _UNEVEN * min(counts) and max(weights) <= 1.001 * min(weights):
                 message = (
                     f"the cross-entropy {place} is a mean over {min(counts)} labels in one micro-batch and over "
-                    f"{max(counts)} in another, and each mean counts the same. So a token in a short batch counts "
-                    "for more. Sum the losses, and divide by the labels of the whole step."
+                    f"{max(counts)} in another, and each mean counts the same. So a token in a short batch "
+                    "counts for more. Sum the losses, and divide by the labels of the whole step."
                 )
                 self.verdict.note("mean of means", Finding("weighting", message, **place.fields))
