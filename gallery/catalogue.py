@@ -11,6 +11,8 @@ class Fault(NamedTuple):
     """Whether it shows only against the same script on one process."""
     needs: str = ""
     """The library that it trains with, besides torch."""
+    resumed: bool = False
+    """Whether it shows only beside the same script with `--resume`."""
 
 
 FAULTS = {
@@ -36,7 +38,17 @@ FAULTS = {
     "factor_hidden_by_clipping": Fault("factor", "3 times that of the other command", against=True),
     "mean_of_means": Fault("weighting", "with other weights", against=True),
     "contrastive_all_gather": Fault("differs", "all_gather", against=True),
-    "checkpointing_cuts_the_graph": Fault("zero", "blocks.0.norm.weight", against=True),
+    "checkpointing_cuts_the_graph": Fault("cut", "use_reentrant=False"),
+    "wrong_backward": Fault("backward", "the backward of Silu at gallery/wrong_backward.py"),
+    "autocast_around_the_loop": Fault("stale", "cache_enabled=False"),
+    "tied_by_data": Fault("untied", "embed.weight, head.weight are separate parameters"),
+    "clipping_nothing": Fault("clipping", "is given no parameters"),
+    "no_causal_mask": Fault("leak", "depends on later tokens"),
+    "labels_not_shifted": Fault("labels", "shifted not at all"),
+    "root_of_zero": Fault("nonfinite", "the backward of sqrt (SqrtBackward0) at gallery/root_of_zero.py"),
+    "schedule_steps_for_each_rank": Fault("update", "another learning rate: 0.00064 here, and 0.0008", against=True),
+    "deepspeed_scale_grows": Fault("update", "The loss scale has grown", against=True, needs="deepspeed"),
+    "resume_without_optimizer": Fault("resume", "the optimizer's exp_avg is missing", resumed=True),
     "deepspeed_zero0_fp16": Fault("factor", "1/128 of the mean", needs="deepspeed"),
     "deepspeed_autocast_clipping": Fault("clipping", "(the loss scale)", needs="deepspeed"),
     "deepspeed_accumulation": Fault("batches", "only micro-batch 3 of 3 counts", needs="deepspeed==0.17.6"),

@@ -41,6 +41,28 @@ class Model(nn.Module):
         return self.head(self.blocks(self.embed(tokens)))
 
 
+class Decoder(Model):
+    """Each position sees those before it, unless `causal` is False."""
+
+    def __init__(self, causal=True):
+        super().__init__()
+        self.causal, self.qkv = causal, nn.Linear(WIDTH, 3 * WIDTH)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        x = x + nn.functional.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=self.causal)
+        return self.head(self.blocks(x))
+
+
+def train(model, loss, optimizer=None):
+    """`loss` is given this rank's tokens and labels."""
+    optimizer = optimizer or adamw(model.parameters())
+    for batch in batches():
+        loss(*mine(batch)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def adamw(parameters):
     return torch.optim.AdamW(parameters, lr=1e-3)
 

@@ -5,6 +5,7 @@ import importlib
 import os
 import runpy
 import sys
+import tempfile
 
 import torch.distributed as dist
 
@@ -71,12 +72,20 @@ def gallery_script(name, *arguments):
 
 
 def check_fault_and_twin(name, fault):
-    faulty, twin = gallery_script(name), gallery_script(name, "--sound")
-    result = checked(faulty, against=faulty if fault.against else None)
+    def check(*arguments):
+        script, resumed = gallery_script(name, *arguments), gallery_script(name, *arguments, "--resume")
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder if fault.resumed else "."):
+            return checked(
+                script, against=script if fault.against else None, resumed=resumed if fault.resumed else None
+            )
+
+    result = check()
     assert kinds(result)[:1] == [fault.kind], result.findings
     assert fault.says in result.findings[0].message, result.findings
     assert len(result.findings) == 1 + (name == "zero_grad_before_the_step"), result.findings
-    result = checked(twin, against=twin if fault.against else None)
+    result = check("--sound")
     assert kinds(result) == [] and result.trial.steps >= 3, result
     if fault.against:
-        assert len(result.comparison.errors) >= 3, result
+        assert len(result.comparison.errors) >= 3 and result.comparison.update_errors, result
+    if fault.resumed:
+        assert (result.resume.joins_at, result.resume.steps) == (1, 2), result

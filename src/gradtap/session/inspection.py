@@ -68,9 +68,9 @@ class Inspection:
             with self.tracer.excusing(check):
                 check.step_begins(tap)
 
-    def step_ended(self, tap: Tap, audited: AuditedStep | None, *, is_last: bool) -> None:
+    def step_ended(self, tap: Tap, step: int, audited: AuditedStep | None, *, is_last: bool) -> None:
         """Collective."""
-        self._own.begin(tap.step - 1)
+        self._own.begin(step)
         traced, self.tracer.passes = self.tracer.passes, 0
         shared = _from_each_rank(tap, [self._excused(check, check.share) for check in self._active])
         for at, check in enumerate(self._active):
@@ -109,6 +109,11 @@ class Inspection:
     def unfinished(self) -> list[str]:
         """That, and what the probe that is under way checks."""
         return [*filter(None, [self._under_way]), *self.pending]
+
+    @property
+    def is_probe_over(self) -> bool:
+        """After a backward."""
+        return any(one.is_probing and one.ends_with == self.tracer.micro_batch - 1 for one in self._active)
 
     def begin_probe(self) -> bool:
         """False if none is left. A script that compiles is traced only now, when running out of memory loses little."""

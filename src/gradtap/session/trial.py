@@ -86,7 +86,7 @@ class Trial:
         self.inspection = Inspection(calls, orders.start is not None)
         self._audited: dict[str, Any] | None = None
         """The audit's result, once the probes have begun."""
-        self._leading: _Model | None = None
+        self._leading: tuple[_Model, Tap] | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
         self._recording: Recordings | States | None = None
@@ -132,14 +132,21 @@ class Trial:
     def forget(self, number: int) -> None:
         self._models.pop(number, None)
 
+    def backward_ended(self) -> None:
+        self.inspection.tracer.backward_ended()
+        if self._leading and self.inspection.is_probe_over and (tap := self._leading[1]).is_bound:
+            with contextlib.suppress(RankMismatchError):
+                self.inspection.step_ended(tap, tap.step, None, is_last=True)
+                self.report(done=True)
+
     def _step_ended(self, model: _Model, tap: Tap) -> None:
         done = False
         # Each host may have a command of its own, and the first to end its ranks would cut the others' audit short.
         with contextlib.suppress(RankMismatchError):
             if self._audited is None:
                 done = self._audited_step_ended(model, tap)
-            elif model is self._leading:
-                self.inspection.step_ended(tap, None, is_last=True)
+            elif self._leading and model is self._leading[0]:
+                self.inspection.step_ended(tap, tap.step - 1, None, is_last=True)
                 done = bool(self.inspection.verdict.findings) or not self.inspection.begin_probe()
         self.report(done=done)
 
@@ -157,12 +164,12 @@ class Trial:
                 with tap.call("ending the trial", optional=True) as call:
                     goes_on = call.share([not done])
                 done = not goes_on.mask
-        self.inspection.step_ended(tap, model.audits[-1].last_step, is_last=done)
+        self.inspection.step_ended(tap, tap.step - 1, model.audits[-1].last_step, is_last=done)
         if self.inspection.verdict.has(NONFINITE):  # All that follows is its effect.
             return True
         if not done or (result := self._audit_result())["findings"] or self.inspection.verdict.findings:
             return done
-        self._audited, self._leading = result, model
+        self._audited, self._leading = result, (model, tap)
         if self._recording:
             self._recording.end_audit()
         return not (self._orders.probes and self.inspection.begin_probe())

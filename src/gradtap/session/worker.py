@@ -75,7 +75,7 @@ class Worker:
     def backward_ended(self, _: None, tensors: Any, *__: object, **___: object) -> None:
         if not inside_backward():
             if trial := self._session.trial:
-                trial.inspection.tracer.backward_ended()
+                trial.backward_ended()
             with self._ending_trial():
                 attach = functools.partial(self._loops.backward_ended, tensors_in([tensors]))
                 self._by_hand.around(functools.partial(self._in_backward.around, attach))

@@ -79,6 +79,18 @@ class Graph:
                     queue.append(earlier)
         return found
 
+    def depending_on(self, source: Any) -> set[Any]:
+        """The nodes whose gradient goes on to this one, and itself."""
+        users: dict[Any, list[Any]] = {}
+        for node in self.nodes:
+            for earlier, _ in node.next_functions:
+                users.setdefault(earlier, []).append(node)
+        found = {source}
+        for node in (queue := [source]):
+            queue += [user for user in users.get(node, ()) if user not in found]
+            found.update(users.get(node, ()))
+        return found
+
 
 class Observer:
     """Its errors never reach the script. After the first it is told nothing more."""

@@ -88,6 +88,7 @@ class Prediction:
                 # A mask by blocks shows only where a target is in the same block as its prediction.
                 half = columns[: len(columns) // 2 + 1]
                 half = half[:-1] if len(half) > 1 and int(half[-1]) % 2 else half
+                half = half[1:] if len(half) > 1 else half  # What reaches the first shows that the model looks back.
                 if len(half) and (best is None or (first > 0, len(half)) > (best[2] > 0, len(best[1]))):
                     best = row, half, first
         return best
@@ -111,7 +112,7 @@ def embedded(operation: Operation, batch_size: int) -> list[Embedded]:
     if ids is None or not is_plain(ids) or ids.dim() not in (1, 2) or ids.numel() < _LEAST_TARGETS:
         return []
     output = operation.result
-    edge: Any = get_gradient_edge(output) if output.requires_grad else None
+    edge: Any = get_gradient_edge(output) if output.requires_grad else None  # Only a probe needs it.
     rows = len(ids) if ids.dim() == 2 else batch_size if 0 < batch_size < len(ids) and len(ids) % batch_size == 0 else 1
     return [Embedded(ids.reshape(rows, -1).to("cpu", copy=True), edge, output.shape, operation.place)]
 

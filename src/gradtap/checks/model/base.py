@@ -49,6 +49,8 @@ class ModelCheck(Observer):
     probes_compiled = False
     """Whether its probe is of what the script compiles. Any other runs with the compiler off."""
     most_probes = 1
+    ends_with: int | None = None
+    """The micro-batch with whose backward its probe ends the trial, if the script must not see that gradient."""
 
     def __init__(self, verdict: Verdict, trace: Trace) -> None:
         self.verdict, self.trace, self.tracer = verdict, trace, trace.tracer

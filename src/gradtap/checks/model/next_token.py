@@ -73,11 +73,12 @@ class _Probe:
 
 
 class NextToken(ModelCheck):
-    priority, subject = 90, "what a next-token prediction sees"  # Its probe spoils the weights, so it comes last.
+    priority, subject = 90, "what a next-token prediction sees"  # Its probe spoils the gradient, so it comes last.
 
     def __init__(self, verdict: Verdict, trace: Trace) -> None:
         super().__init__(verdict, trace)
         self._probe: _Probe | None = None
+        self.ends_with = 0
         self._forget()
 
     def _forget(self) -> None:
@@ -119,13 +120,16 @@ class NextToken(ModelCheck):
         if graph.is_nested:
             return
         prediction = tokens.next_token_prediction(self._embedded, self._scored)
-        self.wants_probe |= prediction is not None
-        if self.is_probing:
+        if prediction and not self.wants_probe:
+            self.wants_probe, self.ends_with = True, self.tracer.micro_batch
+        if self.is_probing and self.tracer.micro_batch >= (self.ends_with or 0):
             for root in graph.roots:
                 if root.grad_fn:
                     root.grad_fn.register_prehook(_zeros)
             # Under context parallelism, the other ranks' probes would arrive here.
             if prediction and not self._probe and not ((group := world()) and group.rank()):
+                downstream = graph.depending_on(prediction.embedded.edge.node)  # An encoder sees all that it is given.
+                self._blocks = [block for block in self._blocks if block.given.node in downstream]
                 self._begin_probe(prediction)
         self._forget()
 
@@ -177,7 +181,8 @@ class NextToken(ModelCheck):
         leaks = [*probe.leaks, *((*leak, probe.first_block) for leak in _leaks(norms, probe, probe.target).items())]
         sees_ahead = last > probe.target or any(what == _LATER for what, *_ in probe.leaks)
         is_own_input = last >= probe.target and row[probe.target] > row.max() / 10
-        if prediction.offset < 1 and sees_ahead and not prediction.is_sparse:
+        looks_back = bool(row[: int(probe.columns[0])].any())
+        if prediction.offset == 0 and (not looks_back or (sees_ahead and not prediction.is_sparse)):
             return  # It reconstructs its input, as an autoencoder does.
         if ((prediction.offset < 1 or prediction.slack) and is_own_input and not sees_ahead) or prediction.offset < 0:
             how = "the wrong way" if prediction.offset < 0 else "not at all"

@@ -84,7 +84,7 @@ class TokenWeights(ModelCheck):
         if self._padding:
             share, place = self._padding
             message = (
-                f"{share:.0%} of the labels of the cross-entropy {place} are padding, which the model's own mask hides. "
+                f"{share:.0%} of the labels of the cross-entropy {place} are padding, which the model's mask hides. "
                 "That much of the training goes into predicting padding. Set those labels to -100."
             )
             self.verdict.find("padding", Finding("labels", message, **place.fields, rank=step.rank))

@@ -1,0 +1,122 @@
+"""`check` goes from a NaN to the operation, the line and the sample, and `--from` looks closer at a step."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gallery.common import adamw
+from tests.cli.forked import checked, kinds
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 8), nn.Linear(8, 8)
+
+    def forward(self, x, divisors, hidden):
+        scores = self.first(x).masked_fill(hidden, -torch.inf).softmax(-1)
+        return self.second(scores) / divisors  # The line that divides.
+
+
+LINE = f"tests/cli/test_nonfinite.py:{Net.forward.__code__.co_firstlineno + 2}"
+
+
+def batch(spoil=None):
+    given = {"x": torch.randn(6, 4), "divisors": torch.ones(6, 1), "hidden": (torch.arange(8) > 5).repeat(6, 1)}
+    if spoil:
+        given[spoil[0]][4] = spoil[1]
+    return given
+
+
+def train(spoil=None, at=12, scaler=None, prepare=lambda model: model):
+    """The second micro-batch of the last rank is spoilt, in its sample 4."""
+    torch.manual_seed(0)
+    model, rank, last = prepare(Net()), *((dist.get_rank(), 1) if dist.is_initialized() else (0, 0))
+    model, scaler = DistributedDataParallel(model) if last else model, scaler or torch.amp.GradScaler(enabled=False)
+    optimizer = adamw(model.parameters())
+    torch.manual_seed(rank)
+    for step in range(50):
+        for micro in range(2):
+            with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
+                output = model(**batch(spoil if (step, micro, rank) == (at, 1, last) else None))
+            scaler.scale(output.float().square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("flags", [("--steps", 20), ("--from", 12)])
+def test_a_late_nan_is_followed_to_its_line_and_its_sample(flags):
+    result = checked(lambda: train(("divisors", 0)), flags=flags)
+    (found,) = result.findings
+    assert (found.kind, found.step, found.rank, found.micro_batch, found.sample) == ("nonfinite", 12, 1, 1, 4)
+    assert found.location == LINE and "It begins in div at" in found.message and " and 0. " in found.message
+
+
+@pytest.mark.parametrize(
+    ("spoil", "says"),
+    [(("hidden", True), "It begins in softmax"), (("x", torch.nan), "the batch or a buffer: linear in first")],
+    ids=["a row that is masked whole", "the data"],
+)
+def test_a_mask_is_not_blamed(spoil, says):
+    (found,) = checked(lambda: train(spoil, at=1), 0).findings
+    assert (found.kind, found.sample) == ("nonfinite", 4) and says in found.message
+
+
+def test_a_weight_that_starts_as_nan_is_named():
+    def spoil(model):
+        model.second.weight.data[3, 1] = torch.nan
+        return model
+
+    (found,) = checked(lambda: train(prepare=spoil), 0).findings
+    assert found.parameters == ["second.weight"] and "nan at [3, 1]" in found.message
+
+
+def test_a_routine_overflow_is_not_blamed_and_a_scale_that_never_works_is():
+    result = checked(lambda: train(scaler=torch.amp.GradScaler("cpu", 2.0**30)), 0)
+    assert kinds(result) == [] and result.trial.steps == 3 and "the gradient at step 0" in str(result.left_out)
+    (found,) = checked(lambda: train(scaler=torch.amp.GradScaler("cpu", 2.0**30, backoff_factor=0.999)), 0).findings
+    assert found.kind == "nonfinite" and "No step has been finite" in found.message
+
+
+def test_a_compiled_model_is_traced_from_the_step_that_is_named():
+    def script():
+        train(("divisors", 0), at=1, prepare=lambda model: torch.compile(model, backend="aot_eager"))
+
+    assert checked(script, 0).findings[0].message.endswith("gradtap check --from 1.")
+    assert checked(script, 0, flags=("--from", 1)).findings[0].location == LINE
+
+
+def test_a_finite_step_has_its_samples_listed():
+    def script():
+        train(("divisors", 0.01))
+
+    (note,) = (result := checked(script, flags=("--from", 12))).trial.notes
+    assert kinds(result) == [] and (note.kind, note.step, note.rank, note.micro_batch, note.sample) == (
+        "samples",
+        12,
+        1,
+        1,
+        4,
+    )
+    assert "of 24 samples" in note.message
+    assert "ended before step 99" in checked(script, 0, flags=("--from", 99)).error
+
+
+def test_a_samples_norm_is_that_of_its_own_gradient():
+    torch.manual_seed(0)
+    model, tokens = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3, bias=False)), torch.randint(9, (5, 7))
+    each = [torch.autograd.grad(model(row).square().sum(), list(model.parameters())) for row in tokens]
+    norms = [float(nn.utils.get_total_norm(gradients)) for gradients in each]
+
+    def script():
+        optimizer = adamw(model.parameters())
+        for _ in range(4):
+            model(tokens).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (note,) = checked(script, 0, flags=("--from", 0)).trial.notes
+    assert all(f"sample {sample}: {norm:.3g}" in note.message for sample, norm in enumerate(norms)), (note, norms)
