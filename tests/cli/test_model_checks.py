@@ -431,6 +431,19 @@ class Awkward(nn.Module):
         return self.attention(x, x, x)[0].flatten(1)
 
 
+class OneExpert(nn.Module):
+    """Its router learns only from a balance term. Its attention runs along the samples, and its positions do not."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions, self.router, self.attention = nn.Embedding(2, 4), nn.Linear(8, 3), nn.MultiheadAttention(4, 1)
+
+    def forward(self, x):
+        gate = (gates := self.router(x).softmax(-1)).topk(1).values
+        x = (x * (gate / gate.sum(-1, keepdim=True))).view(-1, 2, 4) + self.positions(torch.arange(2))
+        return self.attention(x, x, x)[0].square().mean() + gates.square().mean()
+
+
 def plainly(model):
     return lambda: small(lambda model, x, y: functional.cross_entropy(model(x), y), model())
 
@@ -462,6 +475,7 @@ def plainly(model):
         (lambda: means_of_micro_batches(1), ["factor"]),
         (lambda: means_of_micro_batches(2, first_has=4), ["weighting"]),
         (plainly(Awkward), ["buffer", "leak", "zero"]),
+        (lambda: small(lambda model, x, _: model(x), OneExpert()), ["leak", "zero"]),
     ],
 )
 def test_a_sound_script_gets_a_note_at_most(script, notes):

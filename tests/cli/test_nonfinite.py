@@ -106,13 +106,16 @@ def test_a_finite_step_has_its_samples_listed():
 
 
 def test_a_samples_norm_is_that_of_its_own_gradient():
-    torch.manual_seed(0)
-    model, tokens = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3, bias=False)), torch.randint(9, (5, 7))
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 3, bias=False))
+
+    model, tokens = build(), torch.randint(9, (5, 7))
     each = [torch.autograd.grad(model(row).square().sum(), list(model.parameters())) for row in tokens]
     norms = [float(nn.utils.get_total_norm(gradients)) for gradients in each]
 
     def script():
-        optimizer = adamw(model.parameters())
+        optimizer = adamw((model := build()).parameters())
         for _ in range(4):
             model(tokens).square().sum().backward()
             optimizer.step()

@@ -43,9 +43,11 @@ def test_a_sound_model_gets_no_finding(family, precision):
     is_encoder = family in ("bert", "roberta")
     head = "MaskedLM" if is_encoder else "Seq2SeqLM" if family in ("t5", "bart") else "CausalLM"
     config = AutoConfig.for_model(family, **FAMILIES[family])
-    model = getattr(transformers, f"AutoModelFor{head}").from_config(config).train()
+    build = getattr(transformers, f"AutoModelFor{head}").from_config
+    build(config)  # Imports the family once.
 
     def train():
+        model = build(config).train()
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
         for _ in range(8):
             tokens, mask = torch.randint(3, 64, (3, 20)), torch.arange(20) < torch.tensor([[20], [15], [18]])

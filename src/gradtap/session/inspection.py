@@ -43,7 +43,7 @@ class Inspection:
 
     def begin(self) -> None:
         if not self.has_begun:
-            self.has_begun = True
+            self.has_begun, self.tracer.micro_batch = True, 0
             self._start(self._checks, is_eager=self.trace.looks_closer)
 
     def follow(self, tap: Tap) -> None:

@@ -58,6 +58,8 @@ class Operation(Invocation):
     is_custom: bool = False
     node: Any = None
     """Of a custom function that autograd records: what will run its backward. Its outputs get that only later."""
+    awaits_context: bool = False
+    """Of one that has a `setup_context`: whether autograd records it shows only after its forward."""
 
 
 @dataclass(eq=False)

@@ -125,11 +125,12 @@ class Flow(Observer):
             if type(operation.result) is float:
                 operation.result = _Number(operation.result, self._result(operation, sources, False, True))
             return
-        is_recorded = any(one.node for one in (operation, *self._tracer.functions.running))
+        is_recorded = any(one.node or one.awaits_context for one in (operation, *self._tracer.functions.running))
         for output in operation.outputs:
             if cuts_before is not None and (own := self._known.get(output)):
                 is_inner = is_recorded and operation.node  # Where it has a backward, its forward needs no graph.
-                self._known[output] = own._replace(cuts=own.cuts % (1 << cuts_before)) if is_inner else own
+                own = own._replace(cuts=own.cuts % (1 << cuts_before)) if is_inner else own
+                self._known[output] = own if is_recorded else self._result(operation, [(output, own)], False, True)
                 continue
             has_gradient = is_recorded or (output.requires_grad and name not in _STEPS)
             is_float = output.is_floating_point()

@@ -45,6 +45,7 @@ class CustomFunctions:
                 return original(*args, **kwargs)
             operation = self._begin(cls if context is None else Autograd.function(context), args[context is not None :])
             operation.node = context if context is not None and context.next_functions else None
+            operation.awaits_context = context is None
             self.running.append(operation)
             try:
                 operation.result = original(*args, **kwargs)
@@ -63,6 +64,7 @@ class CustomFunctions:
             operation, self._without_context = self._without_context, None
             if operation:
                 operation.node = context if getattr(context, "next_functions", ()) else None
+                operation.awaits_context = False
                 self._end(operation)
             return original(context, *args, **kwargs)
 

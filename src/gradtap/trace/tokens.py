@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gradtap.places import Place
-from gradtap.trace.events import Operation, is_plain
+from gradtap.trace.events import Graph, Operation, is_plain
 
 _OFFSETS = (1, 0, 2, 3, -1)
 """The likeliest first, since a repeating text fits several."""
@@ -137,14 +137,15 @@ def scored(operation: Operation) -> list[Scored]:
     return [Scored(flat, get_gradient_edge(scores), classes_at, operation.place, is_fused)]
 
 
-def next_token_prediction(embeddings: Sequence[Embedded], losses: Sequence[Scored]) -> Prediction | None:
-    found = [one for loss in losses if (one := min(_readings(embeddings, loss), key=_rank, default=None))]
-    best = min(found, key=_rank, default=None)
+def next_token_prediction(embeddings: Sequence[Embedded], losses: Sequence[Scored], graph: Graph) -> Prediction | None:
+    def rank(one: Prediction) -> tuple[int, bool]:
+        """The same ids may be embedded several times."""
+        edge = one.embedded.edge
+        return _OFFSETS.index(one.offset), not (edge and one.scored.edge.node in graph.depending_on(edge.node))
+
+    found = [one for loss in losses if (one := min(_readings(embeddings, loss), key=rank, default=None))]
+    best = min(found, key=rank, default=None)
     return best and replace(best, has_other_offsets=len({one.offset for one in found}) > 1)
-
-
-def _rank(prediction: Prediction) -> int:
-    return _OFFSETS.index(prediction.offset)
 
 
 def _readings(embeddings: Sequence[Embedded], loss: Scored) -> Iterator[Prediction]:

@@ -2,38 +2,46 @@
 
 from __future__ import annotations
 
+import torch
+
 from gradtap.checks.model.base import ModelCheck, TracedStep
 from gradtap.findings.finding import Finding
 from gradtap.places import Place
-from gradtap.trace.events import Graph, ModuleCall, Operation
+from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
 
 
 class BatchFirst(ModelCheck):
-    """A model may well be given its time first. A loss with one row for each of those tells that they are samples."""
+    """A model may well be given its time first. Its loss or its positions tell which axis holds the samples."""
 
     subject = "which axis holds the samples"
     _suspect: Place | None = None
-    _found: tuple[Place, int] | None = None
+    _positions = 0
+    _found: tuple[Place, str] | None = None
 
     def module_begins(self, call: ModuleCall) -> None:
         shape, size = call.inputs[0].shape if call.inputs else (), self.tracer.batch_size
         if getattr(call.module, "batch_first", None) is False and len(shape) == 3 and shape[0] == size != shape[1] > 1:
             self._suspect = self._suspect or call.place
+            if shape[1] == self._positions:
+                self._found = self._suspect, f"the model embeds {shape[1]} positions for each of {size} samples"
 
     def after(self, operation: Operation) -> None:
-        if self._suspect and operation.name.endswith(("_loss", "cross_entropy", "with_logits")) and operation.inputs:
+        if operation.name == "embedding" and is_plain(ids := operation.inputs[0]) and ids.dim():
+            if torch.equal(ids.flatten().cpu().long(), torch.arange(ids.shape[-1], device="cpu")):
+                self._positions = ids.shape[-1]
+        elif self._suspect and operation.name.endswith(("_loss", "cross_entropy", "with_logits")) and operation.inputs:
             scores = operation.inputs[0]
             if 0 < scores.dim() < 3 and len(scores) == self.tracer.batch_size > 1:
-                self._found = self._suspect, len(scores)
+                self._found = self._suspect, f"the loss has a row for each of {len(scores)} samples"
 
     def backward_begins(self, graph: Graph) -> None:
-        self._suspect = None
+        self._suspect, self._positions = None, 0
 
     def judge(self, step: TracedStep) -> None:
         if self._found:
-            place, size = self._found
+            place, evidence = self._found
             message = (
-                f"the loss has a row for each of {size} samples, and a layer with batch_first=False takes those for "
-                f"its sequence, {place}. So each sample sees the others, and not itself. Pass batch_first=True."
+                f"{evidence}, and a layer with batch_first=False takes the samples for its sequence, {place}. So "
+                "each sample sees the others, and not itself. Pass batch_first=True."
             )
             self.verdict.note("batch first", Finding("leak", message, **place.fields))

@@ -119,7 +119,7 @@ class NextToken(ModelCheck):
     def backward_begins(self, graph: Graph) -> None:
         if graph.is_nested:
             return
-        prediction = tokens.next_token_prediction(self._embedded, self._scored)
+        prediction = tokens.next_token_prediction(self._embedded, self._scored, graph)
         if prediction and not self.wants_probe:
             self.wants_probe, self.ends_with = True, self.tracer.micro_batch
         if self.is_probing and self.tracer.micro_batch >= (self.ends_with or 0):
