@@ -18,6 +18,9 @@ import gradtap
 from benchmarks.workload import llama, say, start, wrap
 from gradtap.engines.hooks import WeakHook, weak
 from gradtap.engines.leaves import Leaf
+from gradtap.record import activations
+from gradtap.record.activations import Activations
+from gradtap.record.batches import Batches
 from gradtap.step.lifecycle import Lifecycle
 
 inside, depth = 0.0, 0
@@ -44,6 +47,7 @@ MODES = {
     "idle": lambda grads, directory: None,
     "watch": gradtap.watch,
     "watch in the background": functools.partial(gradtap.watch, background=True),
+    "watch with activations": functools.partial(gradtap.watch, background=True, activations=True),
     "audit": lambda grads, directory: gradtap.audit(grads),
     "between audits": lambda grads, directory: gradtap.audit(grads, 100),
 }
@@ -76,6 +80,8 @@ if __name__ == "__main__":
     arguments = start(__doc__, ["fsdp2", "zero3", "ddp"], repeats=1)
     WeakHook.__call__, Lifecycle.end_step = clocked(WeakHook.__call__), clocked(Lifecycle.end_step, synchronize=True)
     Leaf.offered, Leaf.accumulated = weak(clocked(Leaf.offered)), weak(clocked(Leaf.accumulated))
+    Activations._returned, activations._arrived = clocked(Activations._returned), clocked(activations._arrived)
+    Batches._forward_begins = clocked(Batches._forward_begins)
     # The end of a backward is where `watch` measures.
     Lifecycle.report = clocked(Lifecycle.report)
     Lifecycle.begin_step = clocked(Lifecycle.begin_step, synchronize=True)

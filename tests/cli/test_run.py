@@ -19,6 +19,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from examples import muon_fsdp2
 from gradtap import cli
+from gradtap.cli import run
 from gradtap.launch import client
 from gradtap.launch.orders import Orders
 from gradtap.report.summary import summarise
@@ -27,7 +28,7 @@ from tests.cli.forked import become_worker
 from tests.harness import ranks as harness
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks
-from tests.monitor.common import read_log
+from tests.monitor.common import read_log, strict_lines, told
 from tests.trainers import script as scripts
 from tests.trainers import unaware
 from tests.trainers.hugging_face import make_accelerator, make_trainer
@@ -199,6 +200,38 @@ def test_a_loop_with_new_scalers_whose_model_grows(tmp_path):
     assert logged_norms(tmp_path) == pytest.approx(norms)
 
 
+@on_ranks(0)
+def test_the_options_of_watch_and_the_guard(tmp_path, capfd):
+    flags = [
+        "--guard",
+        "--activations",
+        "1",
+        "--by",
+        "layer",
+        "--updates",
+        "--ratios",
+        "--histograms",
+        "--foreground",
+        "--",
+        "python",
+        "a.py",
+    ]
+    arguments = cli.parse(["run", "--watch", str(tmp_path / "log"), *flags])
+    become_worker(run._orders(arguments, flags[-2:]), tmp_path)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with told() as texts:
+        for step in range(4):
+            model(torch.full((3, 2), torch.nan if step == 2 else 1.0)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    exit_as_worker()
+    *_, skipped, last = strict_lines(tmp_path / "log")
+    assert skipped["skipped"] and list(last["stats"]) == ["0", "1"] and list(last["activations"]) == ["1"]
+    assert {"ratio", "histogram", "update"} <= set(last["stats"]["0"]) and model[0].weight.isfinite().all()
+    assert "gradtap check --from 2 -- python a.py" in str([texts, capfd.readouterr().err])
+
+
 def test_a_loop_with_fsdp1(tmp_path):
     def body():
         start_as_worker(tmp_path)
@@ -347,6 +380,7 @@ def test_bad_input_gets_one_line_and_starts_nothing(tmp_path, capfd):
     for status, message, directory, command, options in [
         (2, "no command to run", tmp_path / "a", [], []),
         (2, "--every must be", tmp_path / "a", ["touch", started], ["--every", "0"]),
+        (2, "--steps says", tmp_path / "a", ["touch", started], ["--steps", "2"]),
         (2, "not a writable directory", tmp_path / "gradients.jsonl" / "a", ["touch", started], []),
         (2, "gradients.jsonl", tmp_path, ["touch", started], []),
         (127, "cannot start", tmp_path / "a", [tmp_path / "missing"], []),

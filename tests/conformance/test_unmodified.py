@@ -12,22 +12,47 @@ SOUND = [setup for setup in SETUPS if not setup.faults and setup.ranks]
 FIRST = {(setup.engine.split()[0], setup.pipeline): setup for setup in reversed(SOUND)}.values()
 
 
-@pytest.mark.parametrize(
-    "setup", [pytest.param(setup, id=setup.name, marks=[pytest.mark.long] * (setup not in FIRST)) for setup in SOUND]
-)
-def test_a_sound_job_gets_no_finding(setup):
-    def train():
-        job = setup.job(recipe := Recipe(**{"clip": 0.05, **setup.recipe}))
-        for step in range(5):
-            batches = [job.batch((step, micro, job.data_rank)) for micro in range(recipe.accumulation)]
-            if setup.pipeline:
-                job.window(batches)
-            for at, batch in enumerate(batches if not setup.pipeline else (), start=1):
-                job.backward(batch, at == len(batches))
-            if not setup.opaque:
-                job.step()
+def cases(setups, usual):
+    marked = (pytest.param(one, id=one.name, marks=[pytest.mark.long] * (one not in usual)) for one in setups)
+    return pytest.mark.parametrize("setup", list(marked))
 
-    result = checked(train, setup.ranks)
+
+def train(setup, saves=None, loads=None, **recipe):
+    job = setup.job(recipe := Recipe(**{"clip": 0.05, **setup.recipe, **recipe}))
+    if loads:
+        job.load(loads)
+    for step in range(2 * bool(loads), 6):
+        batches = [job.batch((step, micro, job.data_rank)) for micro in range(recipe.accumulation)]
+        if setup.pipeline:
+            job.window(batches)
+        for at, batch in enumerate(batches if not setup.pipeline else (), start=1):
+            job.backward(batch, at == len(batches))
+        if not setup.opaque:
+            job.step()
+        if saves and step == 1:
+            job.save(saves)
+
+
+RESUMING = [setup for setup in SOUND if "resume" not in setup.lacks and setup.depth > -2]
+
+
+@cases(RESUMING, FIRST)
+def test_the_engines_own_checkpoint_resumes(setup, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # ColossalAI's hybrid checkpoints fail on a padded vocabulary.
+    recipe = {"unused": False} | ({"sizes": (128, 7, 13)} if setup.engine.startswith("ColossalAI hybrid") else {})
+    result = checked(
+        lambda: train(setup, saves=tmp_path, **recipe),
+        setup.ranks,
+        resumed=lambda: train(setup, loads=tmp_path, **recipe),
+        flags=("--steps", 4),
+    )
+    assert kinds(result) == [] and (result.resume.joins_at, result.resume.steps) == (2, 2), result.findings
+
+
+@cases(SOUND, FIRST)
+def test_a_sound_job_gets_no_finding(setup):
+    result = checked(lambda: train(setup), setup.ranks)
     assert kinds(result) == [], result.findings
     assert (result.trial.ran, result.trial.steps) == (setup.engine, 3)
     assert all("by design" in why for why in result.trial.left_out.values()), result.trial.left_out

@@ -22,14 +22,17 @@ def train(rank, ranks):
     model = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Tanh(), torch.nn.Linear(9, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     model = torch.nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
+    norms = []
     for _ in range(STEPS):
         model(torch.randn(12, 6).chunk(ranks)[rank]).square().mean().backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         optimizer.step()
         optimizer.zero_grad()
+        norms.append(float(norm))
         if rank == 0:
             print(f"norm {float(norm)}", flush=True)
     Path("finished").touch()
+    return norms
 
 
 if __name__ == "__main__":

@@ -160,3 +160,14 @@ def test_skips_and_the_audit_are_listed_once_and_not_warned_of_again():
     ]
     judge = Judge()
     assert not any(judge.see(one) for one in records)
+
+
+def test_a_jump_of_the_loss_is_a_spike_and_a_norm_that_rises_alone_in_the_warm_up_is_none():
+    def records(loss, norm):
+        noise = random.Random(0).gauss
+        for step in range(120):
+            usual, is_odd = 2.7 + 2 * 0.95**step + noise(0, 0.03), step == 80
+            yield record(step, {"a": norm if is_odd else 1.0}, loss=usual + loss * is_odd, lr=(1e-5 * (step + 1),))
+
+    assert found(records(0.9, 1.0)) == [("spike", 80, 80)]
+    assert found(records(0.0, 8.0)) == found(records(0.0, 1.0)) == []

@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from gradtap import network
+from gradtap.launch.orders import BATCHES
 
-_NOTE = re.compile(r"/((recording-\w*/)?\w[\w.-]*)")
+_NOTE = re.compile(rf"/(((recording-\w*|{BATCHES})/)?\w[\w.-]*)")
 
 
 @contextlib.contextmanager

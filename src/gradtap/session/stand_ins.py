@@ -33,7 +33,7 @@ _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 
 class StandIn(torch.optim.Optimizer):
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
-        super().__init__(list(parameters), {"lr": 0.0})
+        super().__init__(list(parameters), {})
 
     def step(self) -> None:  # type: ignore[override]
         """Its hooks are all that it is for."""

@@ -114,6 +114,6 @@ class States:
             "precision": tap.origin().precision,
             "buffers": {f"{self._names.of_module(at[0])}.{at[1]}".lstrip("."): one for at, one in buffers.items()},
             "random": self._random,
-            "draws": bool(self._random) and self._random != randomness.digests(),
+            "draws": randomness.has_drawn_since(self._random),
             "batch": self._batch,
         }

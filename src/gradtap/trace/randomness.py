@@ -34,5 +34,15 @@ def replaying(saved: State) -> Iterator[None]:
 
 
 def digests() -> list[str]:
-    data = (ctypes.string_at(part.data_ptr(), part.nbytes) for part in state())
-    return [hashlib.blake2b(part, digest_size=8).hexdigest() for part in data]
+    return list(map(_digest, state()))
+
+
+def has_drawn_since(earlier: list[str]) -> bool:
+    """Seeding draws nothing. DeepSpeed's pipelines can do it for each layer."""
+    devices = "cpu", "cuda"
+    seeded = (_digest(torch.Generator(device).manual_seed(torch.initial_seed()).get_state()) for device in devices)
+    return any(now not in others for now, *others in zip(digests(), earlier, seeded, strict=False))
+
+
+def _digest(part: torch.Tensor) -> str:
+    return hashlib.blake2b(ctypes.string_at(part.data_ptr(), part.nbytes), digest_size=8).hexdigest()

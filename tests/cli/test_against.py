@@ -1,0 +1,95 @@
+"""`check --against` on scripts that were not written for it, and the comparison of their updates."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from gallery.common import LENGTH, VOCABULARY, Model, batches, loss_of, mine
+from tests.cli.forked import checked, kinds
+
+
+def drawing_its_own_batches(divisor=1):
+    """Each rank has a seed of its own, and fewer ranks accumulate more."""
+    torch.manual_seed(0)
+    model, count = DistributedDataParallel(Model()), 4 // dist.get_world_size()
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(1 + dist.get_rank())
+    for _ in range(6):
+        for _ in range(count):
+            loss = loss_of(model, torch.randint(VOCABULARY, (2, 3, LENGTH)))
+            (loss / count / (divisor if count == 2 else 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_the_reference_is_fed_the_batches_that_the_ranks_drew():
+    result = checked(drawing_its_own_batches, against=drawing_its_own_batches)
+    assert kinds(result) == [] and result.comparison.was_fed, result
+    assert len(result.comparison.errors) == 3 and max(result.comparison.errors.values()) < 1e-5
+    (found,) = checked(lambda: drawing_its_own_batches(2), against=drawing_its_own_batches).findings
+    assert found.factor == pytest.approx(0.5, rel=1e-3)
+
+
+def stepping(make_optimizer, wrap=DistributedDataParallel):
+    def train():
+        torch.manual_seed(0)
+        optimizer = make_optimizer(list((model := wrap(Model())).parameters()), dist.get_world_size())
+        for batch in batches():
+            loss_of(model, mine(batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return checked(train, against=train)
+
+
+class ByNorm(torch.optim.Optimizer):
+    """It scales each tensor's step by the norms of what this rank holds."""
+
+    def step(self):
+        for parameter in (one for one in self.param_groups[0]["params"] if one.grad is not None):
+            weights, gradient = parameter.to_local().detach(), parameter.grad.to_local()
+            weights -= 0.01 * gradient / gradient.norm()
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "wrap", "says"),
+    [
+        (lambda some, size: torch.optim.AdamW(some, 1e-3 * size), DistributedDataParallel, "learning rate"),
+        (lambda some, size: torch.optim.AdamW(some, weight_decay=size - 1), DistributedDataParallel, "weight_decay"),
+        (lambda some, _: ByNorm(some, {"lr": 0.01}), fully_shard, "a shard or a flat partition"),
+    ],
+    ids=["rate", "setting", "norm"],
+)
+def test_another_update_is_found_with_its_cause(make_optimizer, wrap, says):
+    result = stepping(make_optimizer, wrap)
+    assert kinds(result) == ["update"] and says in result.findings[0].message, result
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.T5Config(vocab_size=VOCABULARY, d_model=32, d_kv=8, d_ff=48, num_layers=1, dropout_rate=0),
+        transformers.OPTConfig(vocab_size=VOCABULARY, hidden_size=48, ffn_dim=48, num_hidden_layers=4, dropout=0.0),
+    ],
+    ids=["t5", "opt"],
+)
+def test_the_tolerance_follows_the_models_own_rounding(config):
+    config.decoder_start_token_id = 0
+    build = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    build.from_config(config)  # Imports the family once.
+
+    def train(is_16_bit):
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(build.from_config(config))).parameters(), 1e-5)
+        for batch in batches():
+            with torch.autocast("cpu", torch.bfloat16, enabled=is_16_bit):
+                model(input_ids=(tokens := mine(batch)[0]), labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    coarse, fine = (checked(lambda: train(bits), against=lambda: train(bits)) for bits in (True, False))  # noqa: B023
+    assert kinds(coarse) == kinds(fine) == [] and len(coarse.comparison.errors) == 3, (coarse, fine)
+    assert fine.comparison.rounding < 1e-4 < 1e-3 < coarse.comparison.rounding < coarse.comparison.tolerance

@@ -1,0 +1,170 @@
+"""`check --resumed`: what it names, on plain loops, on the trainers' own resumes, and on another number of ranks."""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+
+from gallery.common import Model, adamw, batches, loss_of, mine
+from gradtap import cli
+from tests.cli.forked import checked, kinds
+from tests.trainers import hugging_face
+from tests.trainers.lightning_engines import pl
+
+PARTS = "model", "optimizer", "schedule", "scaler", "random", "step"
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path):
+    with contextlib.chdir(tmp_path):
+        yield
+
+
+def plain(load=None, saves_after=2, spoil=lambda saved: None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+    optimizer, scaler = adamw(model.parameters()), torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+    schedule, data, first = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), torch.randn(20, 6, 4), 0
+    parts = dict(zip(PARTS, (model, optimizer, schedule, scaler), strict=False))
+    if load:
+        spoil(saved := torch.load("last.pt"))
+        for name in parts.keys() & load:
+            parts[name].load_state_dict(saved[name])
+        torch.set_rng_state(saved["random"] if "random" in load else torch.get_rng_state())
+        first = saved["step"] * ("step" in load)
+    for step in range(first, 20):
+        scaler.scale(model(data[step]).square().mean()).backward()
+        scaler.step(optimizer), scaler.update(), schedule.step(), optimizer.zero_grad()
+        if step + 1 == saves_after:
+            states = {name: part.state_dict() for name, part in parts.items()}
+            torch.save(states | {"random": torch.get_rng_state(), "step": step + 1}, "last.pt")
+
+
+def resuming(first, second, ranks=0, **options):
+    return checked(first, ranks, resumed=second, flags=("--steps", 4), **options)
+
+
+def assert_joins(result):
+    assert kinds(result) == [] and (result.resume.joins_at, result.resume.steps) == (2, 2), result
+
+
+@pytest.mark.quick
+def test_a_whole_resume_passes():
+    assert_joins(resuming(plain, lambda: plain(PARTS)))
+
+
+def set_steps(saved):
+    for state in saved["optimizer"]["state"].values():
+        state["step"].zero_()
+
+
+@pytest.mark.parametrize(
+    ("lost", "spoil", "says"),
+    [
+        ("", lambda saved: saved["model"]["3.weight"].normal_(), "the weights differ"),
+        ("", lambda saved: saved["optimizer"]["state"][0]["exp_avg_sq"].mul_(2), "exp_avg_sq differs"),
+        ("", set_steps, "the optimizer's step count is 0, and was 2"),
+        (
+            "",
+            lambda saved: saved["optimizer"]["param_groups"][0].update(lr=1),
+            "the learning rate is 1, and was 0.00025",
+        ),
+        ("", lambda saved: saved["model"]["1.running_mean"].zero_(), "a buffer differs: 1.running_mean"),
+        ("scaler", None, "the loss scale is 4, and was 16"),
+        ("random", None, "the random state differs"),
+        ("step", None, "the batch is another"),
+    ],
+)
+def test_the_first_thing_that_differs_is_named(lost, spoil, says):
+    result = resuming(plain, lambda: plain(set(PARTS) - {lost}, spoil=spoil or len))
+    assert kinds(result) == ["resume"] and says in result.findings[0].message, result
+
+
+def test_a_resume_that_cannot_be_checked_says_why():
+    assert "wrote no checkpoint in its 4 steps" in resuming(lambda: plain(saves_after=9), plain).error
+
+
+def distributed_checkpoint(resumes):
+    torch.manual_seed(0)
+    optimizer = adamw((model := fully_shard(Model())).parameters())
+    if resumes:
+        dcp.load(state := dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id="saved")
+        set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    for step, batch in list(enumerate(batches()))[2 * resumes :]:
+        loss_of(model, mine(batch)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 1:
+            dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id="saved")
+
+
+def test_a_distributed_checkpoint_on_another_number_of_ranks():
+    result = resuming(lambda: distributed_checkpoint(False), lambda: distributed_checkpoint(True), 2, resumed_ranks=3)
+    assert_joins(result)
+    assert list(result.left_out) == ["the random state, and each rank's batch"]
+
+
+class Scored(Model):
+    def forward(self, tokens, labels):
+        return {"loss": loss_of(super().forward, (tokens, labels))}
+
+
+ROWS = [{"tokens": row, "labels": labels} for batch in batches() for row, labels in zip(*batch, strict=True)]
+
+
+def trainer(resume=None, **options):
+    torch.manual_seed(0)
+    options |= {"max_steps": 9, "save_strategy": "steps", "save_steps": 2, "lr_scheduler_type": "linear"}
+    (model := Scored()).blocks[0].drop.p = 0.1
+    hugging_face.Trainer(model, hugging_face.arguments("out", **options), train_dataset=ROWS).train(resume)
+
+
+def test_the_resume_of_transformers():
+    assert_joins(resuming(trainer, lambda: trainer("out/checkpoint-2"), 2))
+    (found,) = resuming(trainer, lambda: trainer("out/checkpoint-2", ignore_data_skip=True)).findings
+    assert "the batch" in found.message
+
+
+def lightning(rows, resume=None):
+    class Module(pl.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch)["loss"]
+
+        def configure_optimizers(self):
+            return adamw(self.parameters())
+
+    torch.manual_seed(0)
+    (module := Module()).model = Scored()
+    saving = pl.callbacks.ModelCheckpoint("out", "{step}", save_top_k=-1, every_n_train_steps=2 * (rows > 8) or None)
+    fit = pl.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False, callbacks=saving, max_steps=9).fit
+    fit(module, torch.utils.data.DataLoader(ROWS[:rows], 4), ckpt_path=resume)
+
+
+def test_the_resume_of_lightning():
+    assert_joins(resuming(lambda: lightning(4), lambda: lightning(4, "out/step=2.ckpt")))
+
+
+@pytest.mark.parametrize("rows", [8, 40], ids=["between epochs", "within an epoch"])
+def test_lightning_repeats_batches_of_a_plain_loader(rows):
+    (found,) = resuming(lambda: lightning(rows), lambda: lightning(rows, "out/step=2.ckpt")).findings
+    assert "the batch is another" in found.message
+
+
+def test_the_second_command_reads_what_the_first_wrote_and_no_file_is_changed(monkeypatch, capfd):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    (kept := Path("checkpoint.pt")).write_text("a week of training")
+    command = f"{sys.executable} -m gallery.resume_without_optimizer --sound"
+    status = cli.main(["check", "--json", "--resumed", f"{command} --resume", "--", *command.split()])
+    assert status == 0 and json.loads(capfd.readouterr().out)["resumed"]["joins_at"] == 1
+    assert cli.main(["check", "--resumed", command, "--", *command.split()]) == 2
+    assert "the second command loaded nothing" in "".join(capfd.readouterr())
+    assert kept.read_text() == "a week of training" and list(Path().iterdir()) == [kept] and not dist.is_initialized()

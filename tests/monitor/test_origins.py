@@ -1,0 +1,198 @@
+"""The loss, the user's figures, activations, and the way from a NaN or a spike to its module and its sample."""
+
+import copy
+import json
+import math
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import gradtap
+from tests.harness.ranks import on_ranks, run_on_ranks
+from tests.monitor.common import Loop, read_log, strict_lines, told
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+class Layer(nn.Linear):
+    def forward(self, x, under_root):
+        y = super().forward(x)
+        return y.tanh() + (y * 0 + under_root).sqrt()
+
+
+class Net(nn.Module):
+    def __init__(self, call=lambda layer, *inputs: layer(*inputs)):
+        super().__init__()
+        torch.manual_seed(0)
+        self.call, self.layers = call, nn.ModuleList(Layer(8, 8) for _ in range(3))
+
+    def forward(self, x, roots):
+        for layer, under_root in zip(self.layers, roots.unbind(1), strict=True):
+            x = self.call(layer, x, under_root[:, None])
+        return x
+
+
+def batch(step, rank, micro):
+    generator = torch.Generator().manual_seed(100 * step + 10 * rank + micro)
+    return {"x": torch.randn(6, 8, generator=generator).requires_grad_(), "roots": torch.ones(6, 3)}
+
+
+def train(folder, steps, spoil=lambda *_: None, model=None, wrap=lambda model: model, **options):
+    """Two micro-batches a step. Returns the warnings."""
+    model, rank = wrap(model or Net()), dist.get_rank() if dist.is_initialized() else 0
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    with told() as texts:
+        watch = gradtap.watch(grads := gradtap.attach(model, optimizer), folder, **{"activations": True, **options})
+        for step in range(steps):
+            for micro in range(2):
+                given = batch(step, rank, micro)
+                given["x"].requires_grad_(False)
+                spoil((step, rank, micro), given, optimizer)
+                (model(given["x"].requires_grad_(), roots=given["roots"]).square().mean() / 2).backward()
+            if not math.isfinite(grads.norm()):
+                grads.skip_step()
+            optimizer.step()
+            optimizer.zero_grad()
+        watch.remove()
+    return texts
+
+
+def sharded(model):
+    for unit in (*model.layers, model):
+        fully_shard(unit)
+    return model
+
+
+def saved_inputs(path):
+    with safe_open(path, "pt") as file:
+        return {key: file.get_tensor(key) for key in file.keys()}, json.loads(file.metadata()["gradtap"])  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "direction", "wrap", "background"),
+    [
+        (-1.0, "nonfinite", "forward", DistributedDataParallel, False),
+        (0.0, "nonfinite", "backward", sharded, True),
+        (1e4, "spike", "forward", DistributedDataParallel, True),
+        (1e4, "spike", "forward", sharded, False),
+    ],
+)
+def test_the_origin_has_the_module_the_pass_and_the_sample(value, kind, direction, wrap, background, tmp_path):
+    def spoil(where, given, _):
+        if where == (14, 1, 1):
+            given["roots"][4, 2 if kind == "spike" else 1] = value
+
+    texts, others = run_on_ranks(lambda: train(tmp_path, 15, spoil, wrap=wrap, background=background), 2)
+    *before, line = strict_lines(tmp_path)[1:]
+    module, name = f"layers.{2 if kind == 'spike' else 1}", "inputs-000014.safetensors"
+    assert line["origin"] == {
+        "module": module,
+        "pass": direction,
+        "rank": 1,
+        "micro_batch": 1,
+        "sample": 4,
+        "inputs": name,
+    }
+    assert not any("origin" in one for one in before) and not others
+    (text,) = texts
+    assert module in text and "sample 4" in text and text.rstrip(".").endswith("gradtap check --from 14 -- COMMAND"), (
+        text
+    )
+    tensors, facts = saved_inputs(tmp_path / name)
+    assert facts == {"format_version": 1, "kind": "inputs", "step": 14, "rank": 1, "micro_batch": 1}
+    assert torch.equal(tensors["x"], batch(14, 1, 1)["x"]) and value in tensors["roots"][4]
+
+
+def test_version_1_of_the_inputs_stays_readable():
+    tensors, facts = saved_inputs(SAMPLES / "inputs-v1.safetensors")
+    assert facts == {"format_version": 1, "kind": "inputs", "step": 1, "rank": 0, "micro_batch": 1}
+    assert tensors["x"].shape == (6, 8) and tensors["roots"][4].tolist() == [1, -1, 1]
+
+
+@on_ranks(0)
+def test_the_inputs_are_saved_eight_times_at_most(tmp_path):
+    train(tmp_path, 24, lambda where, given, _: where[0] % 2 and given["roots"].neg_(), activations=False)
+    assert sorted(path.name for path in tmp_path.glob("inputs-*")) == [
+        f"inputs-{step:06d}.safetensors" for step in range(1, 17, 2)
+    ]
+    assert sum("origin" in line for line in strict_lines(tmp_path)) == 12
+
+
+@on_ranks(0)
+def test_a_state_that_spoils_a_weight_is_named(tmp_path):
+    def spoil(where, _, optimizer):
+        if where == (1, 0, 0):
+            optimizer.state[model.layers[1].bias]["exp_avg_sq"][2] = torch.nan
+
+    (text,) = train(tmp_path, 3, spoil, model := Net())
+    origin = strict_lines(tmp_path)[-1]["origin"]
+    assert (origin["weight"], origin["state"]) == ("layers.1.bias", "exp_avg_sq") and "exp_avg_sq" in text
+
+
+def compile_layers(model):
+    for layer in model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    return model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"model": Net(lambda *call: checkpoint(*call, use_reentrant=False))},
+        lambda: {"model": Net(lambda *call: checkpoint(*call, use_reentrant=True))},
+        lambda: {"wrap": lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)},
+        lambda: {"wrap": compile_layers},
+    ],
+    ids=["checkpointing", "reentrant", "one graph", "a graph for each layer"],
+)
+def test_activations_are_those_of_a_plain_run(options, tmp_path):
+    def body():
+        train(tmp_path / "plain", 2), train(tmp_path / "other", 2, **options())
+
+    run_on_ranks(body, 0)
+    for plain, other in zip(*(read_log(tmp_path / name).records for name in ("plain", "other")), strict=True):
+        assert list(other.activations) == ["layers.0", "layers.1", "layers.2"]
+        assert other.loss == pytest.approx(plain.loss)
+        for name, figures in plain.activations.items():
+            assert other.activations[name] == pytest.approx(figures, rel=1e-4)
+
+
+@on_ranks(0)
+def test_a_copy_of_a_watched_model_has_no_hooks(tmp_path):
+    loop = Loop()
+    gradtap.watch(loop.grads, tmp_path, activations="*")
+    for twin in copy.deepcopy(loop.model), pickle.loads(pickle.dumps(loop.model)):
+        assert not any(module._forward_hooks or module._forward_pre_hooks for module in twin.modules())
+    with pytest.raises(gradtap.GradtapError, match="matches no module"):
+        gradtap.watch(loop.grads, tmp_path / "other", activations="mlp")
+
+
+@pytest.mark.parametrize("background", [False, True])
+@on_ranks(0)
+def test_the_users_figures_go_to_their_step(background, tmp_path):
+    loop = Loop()
+    watch = gradtap.watch(loop.grads, tmp_path, background=background)
+    for step in range(3):
+        watch.log(before=step)
+        loop.model(torch.ones(4)).sum().backward()
+        watch.log(between=torch.tensor(step + 0.5), loss=7)
+        loop.optimizer.step()
+        loop.optimizer.zero_grad()
+        watch.log(after=10 * step)
+        loop.model(torch.ones(4))  # The next step has begun.
+    watch.remove()
+    records = read_log(tmp_path).records
+    assert [dict(one.figures) for one in records] == [
+        {"before": step, "between": step + 0.5, "after": 10 * step} for step in range(3)
+    ]
+    assert [(one.loss, list(one.lr)) for one in records] == [(7, [1e-3])] * 3
+    with pytest.raises(gradtap.GradtapError, match="takes a number"):
+        watch.log(text="a")
