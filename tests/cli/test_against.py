@@ -49,7 +49,7 @@ class ByNorm(torch.optim.Optimizer):
     """It scales each tensor's step by the norms of what this rank holds."""
 
     def step(self):
-        for parameter in (one for one in self.param_groups[0]["params"] if one.grad is not None):
+        for parameter in self.param_groups[0]["params"]:
             weights, gradient = parameter.to_local().detach(), parameter.grad.to_local()
             weights -= 0.01 * gradient / gradient.norm()
 

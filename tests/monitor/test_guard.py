@@ -137,3 +137,21 @@ def test_a_compiled_optimizer_is_compiled_once():
         loop.optimizer.zero_grad()
     histories = [history for text in saved for history in json.loads(text)["guards"].values()]
     assert len(graphs) == 1 and [len(history["applied"]) for history in histories] == [1, 2, 3, 4]
+
+
+@on_ranks(0)
+def test_an_optimizer_that_needs_every_gradient_sits_a_skipped_step_out():
+    class Strict(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter -= self.param_groups[0]["lr"] * parameter.grad
+
+    optimizer = Strict((model := torch.nn.Linear(1, 1, bias=False)).parameters(), {"lr": 1.0})
+    guard, start = gradtap.guard(grads := gradtap.attach(model, optimizer)), model.weight.item()
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with told():
+        for value in 1.0, torch.nan, 1.0:
+            model(torch.tensor([value])).backward()
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+    assert (list(guard.skipped), grads.step, model.weight.item()) == ([1], 3, pytest.approx(start - 1.25))

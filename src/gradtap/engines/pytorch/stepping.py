@@ -27,7 +27,8 @@ class _Skipped(BaseException):
 class Stepping:
     """Leaves are followed through their own hooks, since LR schedulers and Accelerate replace `step` at will.
 
-    Hooks cannot cancel a step, so a skipped leaf runs on gradients of None, which torch optimizers pass over.
+    Hooks cannot cancel a step, so a skipped leaf runs on gradients of None, which torch optimizers pass over. Others
+    may not, so their `step` is wrapped too, for a hook to raise into.
     """
 
     def __init__(
@@ -44,6 +45,8 @@ class Stepping:
         """During a step of optimizers that take turns: the ids of the parameters that it does not consume."""
         self._depth = 0
         """How many calls of a wrapper's or the scaler's `step` are under way. The step cannot end inside them."""
+        self._cancellable: set[Optimizer] = set()
+        """The leaves that are inside that wrapper."""
         self._counters: dict[Optimizer, list[Any]] = {}
         self._hidden: dict[Optimizer, list[tuple[torch.Tensor, Any]]] = {}
         # As decorators, these would make `import gradtap` import the compiler.
@@ -56,6 +59,8 @@ class Stepping:
             hooks.add(leaf.register_step_pre_hook(torch.compiler.disable(self._leaf_begins)))
             hooks.add(leaf.register_step_post_hook(torch.compiler.disable(self._leaf_ended)))
             hooks.add(leaf.register_load_state_dict_post_hook(self.count_steps))
+            if not type(leaf).step.__module__.startswith("torch."):
+                hooks.wrap(leaf, "step", functools.partial(self._leaf_step, leaf))
         for wrapper in self._optimizers.wrappers:
             hooks.wrap(wrapper, "step", functools.partial(self._wrapper_step, wrapper))
             if hasattr(wrapper, "state_dict"):
@@ -125,6 +130,18 @@ class Stepping:
                 return skipped.args[0]
             return None
 
+    def _leaf_step(self, leaf: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._cancellable.add(leaf)
+        try:
+            return step(*args, **kwargs)
+        except _Skipped as skipped:
+            if self._depth:
+                raise
+            self._finish([leaf])
+            return skipped.args[0]
+        finally:
+            self._cancellable.discard(leaf)
+
     @contextlib.contextmanager
     def _turn_of(self, optimizer: Any) -> Iterator[None]:
         leaves = self._optimizers.leaves_of(optimizer)
@@ -177,7 +194,7 @@ class Stepping:
     def _begin_leaf(self, leaf: Optimizer, loss: object) -> None:
         if self._begin():
             return
-        if self._depth:
+        if self._depth or leaf in self._cancellable:
             raise _Skipped(loss)
         # Fused optimizers from Apex and its relatives count steps by group, with or without gradients.
         self._counters[leaf] = [_copy(group.get("step")) for group in leaf.param_groups]
