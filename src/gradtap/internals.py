@@ -84,11 +84,16 @@ class Core(Owner):
 
 
 class Autograd(Owner):
-    places = "torch.autograd torch.autograd.graph:Node torch.autograd.function:FunctionMeta"
+    places = "torch.autograd torch.autograd.graph:Node torch.autograd.function:FunctionMeta torch._C:_FunctionBase"
     run_backward = Name("_engine_run_backward")
     next_number = Name("_get_sequence_nr")
     number = Name("_sequence_nr")
     function = Name("_forward_cls")
+
+    @staticmethod
+    def saved(node: object, argument: str) -> Any:
+        """What one of torch's own nodes has kept of an argument, if anything."""
+        return getattr(node, f"_saved_{argument}", None)
 
 
 class Dispatch(Owner):

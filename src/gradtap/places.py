@@ -66,7 +66,8 @@ def users_line() -> tuple[str, int]:
 
 def stack_level() -> int:
     """The same line, for `warnings.warn`."""
-    return next((level for level, frame in enumerate(_frames()) if frame[0] is Author.USER), 2)
+    frames = list(_frames())  # The first is this function's.
+    return next((level for level, frame in enumerate(frames) if frame[0] is Author.USER), 2)
 
 
 def is_engine_calling() -> bool:

@@ -165,7 +165,6 @@ def test_on_each_engine(engine, options, found, tmp_path):
         ({"shift": 2}, "labels", "shifted twice"),
         ({"shift": 0}, "labels", "shifted not at all"),
     ],
-    ids=str,
 )
 def test_a_fault_of_the_decoder(options, kind, says):
     result = checked(lambda: loop(Decoder(**options)), 0)
@@ -482,6 +481,19 @@ def test_a_sound_script_gets_a_note_at_most(script, notes):
     result = checked(script, 2 * (script is same_dropout))
     assert kinds(result) == [] and sorted(note.kind for note in result.trial.notes) == notes, result
     assert "no gradient is cut off" in result.trial.passed and not result.left_out, result
+
+
+def test_a_backward_that_sums_over_the_ranks_is_left_out():
+    def backward(x, incoming):
+        dist.all_reduce(gradient := incoming * x.cos())
+        return gradient
+
+    def script():
+        torch.manual_seed(0)
+        with_function(torch.sin, backward)()
+
+    result = checked(script)
+    assert "backward" not in kinds(result) and "it communicates" in result.left_out["the backward of Custom"], result
 
 
 def test_a_replay_that_runs_out_of_memory_is_left_out():

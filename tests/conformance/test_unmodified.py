@@ -55,4 +55,5 @@ def test_a_sound_job_gets_no_finding(setup):
     result = checked(lambda: train(setup), setup.ranks)
     assert kinds(result) == [], result.findings
     assert (result.trial.ran, result.trial.steps) == (setup.engine, 3)
-    assert all("by design" in why for why in result.trial.left_out.values()), result.trial.left_out
+    reasons = result.trial.left_out
+    assert all("by design" in why or why.startswith("it communicates") for why in reasons.values()), reasons

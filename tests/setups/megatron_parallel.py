@@ -130,7 +130,9 @@ class MultiToken(Gpt):
 
     def loss(self, model, batch):
         tokens, targets = batch
-        return super().loss(model, batch) + 0.5 * loss_of(model.predict_second(tokens), targets[:, 1:])
+        first, second = model.predict_two(tokens)
+        second = 0.5 * loss_of(second, targets[:, 1:])
+        return loss_of(first, targets) + (second - second.detach())  # Megatron adds only its gradient.
 
 
 def fsdp(strategy="optim_grads_params", **settings):

@@ -127,7 +127,7 @@ class Gpt(nn.Module):
     def forward(self, tokens):
         return self.output_layer(self.hidden(tokens))
 
-    def predict_second(self, tokens):
-        """The logits of the token after the next, at each position but the last."""
-        embedded = self.embedding.word_embeddings(tokens.roll(-1, -1))
-        return self.output_layer(self.mtp.layers[0](embedded, self.hidden(tokens)))[:, :-1]
+    def predict_two(self, tokens):
+        """The logits of the next token, and at each position but the last those of the one after it."""
+        hidden, embedded = self.hidden(tokens), self.embedding.word_embeddings(nn.functional.pad(tokens[:, 1:], (0, 1)))
+        return self.output_layer(hidden), self.output_layer(self.mtp.layers[0](embedded, hidden))[:, :-1]

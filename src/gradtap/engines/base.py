@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -177,6 +178,10 @@ class Engine(ABC, Generic[S]):
     def averaging(self, slot: S) -> float:
         """What the engine divides the sum of all ranks' and micro-batches' contributions by."""
         raise unsupported(self, "telling the contributions apart", _NOT_ADAPTED)
+
+    def loss_terms(self, slot: S) -> tuple[int, float]:
+        """The gradient is that of the sum of so many ranks' losses, over this divisor."""
+        return math.prod(group.size() for group in self.data_groups), self.averaging(slot)
 
     @property
     def data_axes(self) -> Sequence[Axis]:

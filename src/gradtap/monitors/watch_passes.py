@@ -84,7 +84,7 @@ class PassWatch:
         scale, data_size = engine.loss_scale(), math.prod(group.size() for group in engine.data_groups)
         averaging: float = data_size
         with catching(kind=GradtapError):  # Experts are averaged over fewer ranks, and no less.
-            averaging = engine.averaging(next(entry.slot for entry in entries if entry.slot))
+            data_size, averaging = engine.loss_terms(next(entry.slot for entry in entries if entry.slot))
 
         def own() -> dict[str, float]:
             kept = next(at for at in range(len(batches) + 1) if at not in batches or not batches[at].is_whole)

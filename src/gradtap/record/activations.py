@@ -137,12 +137,18 @@ def _modules_by_name(engine: Engine[Any], entries: Sequence[Entry]) -> dict[str,
             paths.setdefault(module, (chunk, prefix.split(".")[:-1]))
     found: dict[str, set[nn.Module]] = {}
     for slot in filter(None, (entry.slot for entry in entries)):
-        for name, site in zip(slot.names, slot.sites, strict=False):
+        for name, site in itertools.product(slot.names, slot.sites):
             (chunk, local), parts = paths.get(site.module, (0, [])), name.split(".")[:-1]
-            for up in range(min(len(local), len(parts))):
+            for up in range(min(len(local), len(parts)) if _is_named(local, parts, len(slot.sites) > 1) else 0):
                 module = outermost[chunk, ".".join(local[: len(local) - up])]
                 found.setdefault(".".join(parts[: len(parts) - up]), set()).add(module)
     return found
+
+
+def _is_named(local: Sequence[str], parts: Sequence[str], is_shared: bool) -> bool:
+    """A tied weight has names for other modules too, and on the last stage it goes by the embedding's."""
+    pairs = list(zip(reversed(local), reversed(parts), strict=False))
+    return all(a == b for a, b in pairs) if is_shared else all(a == b or a.isdigit() for a, b in pairs[:1])
 
 
 def _replaced(result: Any, old: torch.Tensor, new: torch.Tensor) -> Any:

@@ -122,7 +122,7 @@ class Passes:
     def suspects(self) -> list[Suspects]:
         """By rank."""
         rows = self._table[4 * len(self.names) : self._width].view(self._ranks.size, -1)
-        return list(map(Suspects._make, rows.tolist()))
+        return [Suspects(*row) for row in rows.tolist()]
 
     def activations(self) -> Iterator[tuple[str, float, float, float]]:
         """Ratios of sums need no account of which ranks hold the same values."""

@@ -13,6 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtap.engines.leaves import current_node
+from gradtap.internals import Autograd
 from gradtap.places import Place, is_engine_calling
 from gradtap.trace.events import Graph, Observer, Operation, values_of
 from gradtap.trace.tracer import Tracer
@@ -134,7 +135,7 @@ class Origins(Observer):
         words = [f"a gradient of {_describe(incoming[:1], result.shape, index)}"] if incoming else []
         for saved, noun in ("self", "an input"), ("other", "a second input"), ("result", "a result"):
             with contextlib.suppress(RuntimeError):  # Checkpointing gives a tensor out only once.
-                if isinstance(tensor := getattr(node, f"_saved_{saved}", None), torch.Tensor):
+                if isinstance(tensor := Autograd.saved(node, saved), torch.Tensor):
                     words.append(f"{noun} of {_describe([values_of(tensor)], result.shape, index)}")
         return Origin(
             f"{name} ({node.name()})" if name else node.name(),

@@ -25,6 +25,9 @@ _CLEAR = 4
 """How many times the disagreement between two steps an error must be."""
 
 
+COMMUNICATES = "it communicates, so one rank cannot replay it"
+
+
 class Outcome(enum.Enum):
     RIGHT = enum.auto()
     WRONG = enum.auto()
@@ -44,7 +47,7 @@ class Slope(NamedTuple):
 class _Alone(Dispatch.module().TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in getattr(func, "namespace", ""):
-            raise UnsupportedError("it communicates, so one rank cannot replay it")
+            raise UnsupportedError(COMMUNICATES)
         return func(*args, **(kwargs or {}))
 
 
@@ -100,6 +103,17 @@ class Replay:
             second = torch.autograd.grad(torch.stack(terms + [one.sum() * 0 for one in inputs]).sum(), inputs)
         self._function, self._incoming = backward, dict(enumerate(weights))
         return dict(zip(positions, second, strict=True))
+
+    def communicates(self, incoming: Sequence[torch.Tensor | None]) -> bool:
+        """Whether its backward does, as where tensor parallelism sums an input's gradient over the ranks."""
+        errors: list[Exception] = []
+        with catching(errors.append), self._as_recorded():
+            args = self._with_gradients([self._widened(one) for one in self.args])
+            result = self._function(*args, **self._kwargs)
+            outputs = zip(result if isinstance(result, list | tuple) else [result], incoming, strict=False)
+            total = sum((one * given).sum() for one, given in outputs if given is not None)
+            torch.autograd.grad(total, list(itertools.compress(args, self._needs_gradient)), allow_unused=True)  # type: ignore[arg-type]
+        return any(str(error).startswith(COMMUNICATES) for error in errors)
 
     @property
     def is_coarse(self) -> bool:

@@ -158,7 +158,7 @@ class Tracer(TorchFunctionMode):
         return operation.result
 
     def _function_begins(self, cls: Any, args: tuple[Any, ...]) -> Operation:
-        name = cls.__name__.removeprefix("GeneratedBackwardFor_").removesuffix("_default")
+        name = re.sub(r"^GeneratedBackwardFor_(.*?)(_default)?$", r"\1", cls.__name__)
         self._tell("before", operation := Operation(args, {}, self._module_name(), name, cls, is_custom=True))
         return operation
 

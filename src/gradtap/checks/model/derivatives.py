@@ -18,7 +18,7 @@ from gradtap.places import Author, author_of
 from gradtap.text import printable
 from gradtap.trace.custom_call import CustomCall, backward_of
 from gradtap.trace.events import ModuleCall, Operation, is_plain
-from gradtap.trace.slopes import Outcome, Slope
+from gradtap.trace.slopes import COMMUNICATES, Outcome, Slope
 
 _MOST_CALLS = 6
 """Of one function, each from another line or with other shapes or settings."""
@@ -105,7 +105,7 @@ class Derivatives(ModelCheck):
                 self.tell_of(call, call.replay.judge(some), list(some))
             if call.is_differentiated and call.name not in self._findings | self._methods:
                 self._examine_second_derivative(call, list(gradients))
-        elif call.changes_gradient(gradients):
+        elif call.changes_gradient(gradients) and not call.replay.communicates(call.incoming):
             self._note_method(call, "the identity")
 
     def _examine_second_derivative(self, call: CustomCall, arguments: list[int]) -> None:
@@ -119,7 +119,9 @@ class Derivatives(ModelCheck):
             self._findings[call.name] = Finding("backward", message, **call.place.fields)
 
     def tell_of(self, call: CustomCall, slope: Slope, arguments: Sequence[int]) -> None:
-        if slope.outcome is Outcome.STEP or (slope.outcome is Outcome.WRONG and call.is_clamp):
+        if slope.outcome is Outcome.WRONG and call.replay.communicates(call.incoming):
+            self._leave_out(call.name, COMMUNICATES)
+        elif slope.outcome is Outcome.STEP or (slope.outcome is Outcome.WRONG and call.is_clamp):
             self._note_method(call, "a step or a clamp")
         elif slope.outcome is Outcome.NOISY:
             self._leave_out(call.name, "its slope is lost in rounding")

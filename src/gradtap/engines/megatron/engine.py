@@ -137,6 +137,9 @@ class MegatronEngine(Engine[MegatronSlot]):
     def averaging(self, slot: MegatronSlot) -> float:
         return 1 / float(self._token_factor) if self._per_token else self._groups.samples.size()
 
+    def loss_terms(self, slot: MegatronSlot) -> tuple[int, float]:
+        return (size := self._groups.data.size()), self.averaging(slot) if self._per_token else size
+
     @property
     def data_axes(self) -> Sequence[Axis]:
         return [Axis.of("data", self._groups.samples)]
@@ -148,7 +151,7 @@ class MegatronEngine(Engine[MegatronSlot]):
 
     def reduction(self, slot: MegatronSlot) -> Reduction:
         data, tensor, stages = slot.share.data_group, slot.share.across_tensor, slot.share.across_stages
-        divisor = self.loss_scale() * (self.averaging(slot) if self._per_token else self._groups.data.size())
+        divisor = self.loss_scale() * self.loss_terms(slot)[1]
         if stages.partial and slot.progress is Progress.FINALIZED:
             raise unsupported(
                 self,
