@@ -17,7 +17,7 @@ FUNCTIONS = {
     "audit": "(grads, every=1)",
     "guard": "(grads, *, sigma=6.0, window=128)",
     "watch": "(grads, directory, every=1, *, to=(), by=None, histograms=False, ratios=False, updates=False, "
-    "noise=None, background=False)",
+    "noise=None, background=False, activations=False)",
 }
 ERRORS = ["PhaseError", "RankMismatchError", "UnsupportedError"]
 PROPERTIES = ["names", "state_keys", "step", "updates", "weights"]

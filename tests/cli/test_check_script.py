@@ -163,12 +163,11 @@ def test_clipping_by_hand_hides_no_factor_even_from_sketches():
     assert kinds(result) == ["factor"] and result.findings[0].factor == 0.5 and result.comparison.by_sketches
 
 
-@pytest.mark.parametrize(
-    ("other", "reason"), [({"seed": 1}, "start from other weights"), ({"shift": 1}, "other samples")]
-)
-def test_the_gradient_is_not_blamed_for_another_start(other, reason):
-    result = checked(script(), 2, against=script(**other))
-    assert result.findings == [] and reason in result.error
+def test_the_gradient_is_not_blamed_for_another_start():
+    result = checked(script(), 2, against=script(seed=1))
+    assert result.findings == [] and "start from other weights" in result.error
+    result = checked(script(), 2, against=script(shift=1))
+    assert kinds(result) == [] and result.comparison.was_fed and len(result.comparison.errors) == 3, result
 
 
 def test_the_first_backward_is_audited():

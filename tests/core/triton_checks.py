@@ -19,6 +19,7 @@ from gradtap.kernels.fused import launch, programs
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement
+from gradtap.monitors import watch_passes
 from gradtap.record import measurement
 from tests.core import test_measure, test_sketch
 from tests.core.test_measure import draw
@@ -124,6 +125,7 @@ def check_the_background():
         patch.setattr(launch._Table, "launch", noted)
         patch.setattr(measurement, "_COPIED_VALUES", 0)
         patch.setattr(routes.Routes, "on_host", routes.Routes.on_accelerator)
+        patch.setattr(watch_passes, "may_read", lambda _: False)
         for is_checked in False, True:
             handle = gradtap.watch(grads, home, histograms=True, background=True)
             scaler.scale(model(draw(4, 30)).square().sum()).backward()
@@ -136,10 +138,11 @@ def check_the_background():
             for thread in threading.enumerate():
                 if "Triton" in thread.name:
                     thread.join()
-            assert set(launching) == {is_checked}
+            assert set(launching) == {is_checked}, (is_checked, launching)
             launching.clear()
         _, first, second = map(json.loads, Path(home, "gradients.jsonl").read_text().splitlines())
-    assert found == set() and first["stats"] == second["stats"] and first["stats"]["bias"]["histogram"]
+    assert found == set(), found
+    assert first["stats"] == second["stats"] and first["stats"]["bias"]["histogram"]
 
 
 def interpret(checked):

@@ -111,7 +111,8 @@ def test_two_real_runs(browser, tmp_path):
         loops["wild"].train(factor=math.nan)
     with opened(browser, tmp_path / "calm/run", tmp_path / "wild/run") as page:
         assert "No NaN or infinity" in page.inner_text(".finding:has-text('calm/run')")
-        assert len(live) == 2 and all(text in page.text_content("#findings") for text in live)
+        shown = page.text_content("#findings")
+        assert len(live) == 2 and all(text.partition(" To look closer")[0] in shown for text in live), (live, shown)
         total = traces(page, "#total")
         assert [trace["name"] for trace in total] == ["calm/run", "wild/run", "NaN / inf", "spike"]
         assert total[0]["y"] == pytest.approx([math.hypot(*norms.values()) for norms in loops["calm"].norms])

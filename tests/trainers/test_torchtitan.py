@@ -87,9 +87,11 @@ def test_run_and_check_on_each_kind_of_parallelism(case, tmp_path, capfd):
         faulthandler.cancel_dump_traceback_later()  # A fork would wait forever for the thread that it has lost.
         importlib.import_module("tests.trainers.titan")  # Its stand-ins must not get into other tests.
         run_on_ranks(watched, ranks)
+        os.write(1, b"check begins")
+        os.environ["TITAN_STEPS"] = "7"  # The checks of the model take steps of their own.
         result = checked(script, ranks)
         assert (result.error, result.findings, result.trial.steps) == ("", [], 3)
         assert result.trial.left_out == {}
 
     run_on_ranks(both, 0)
-    assert_logged_as_printed(tmp_path, capfd.readouterr().out)
+    assert_logged_as_printed(tmp_path, capfd.readouterr().out.partition("check begins")[0])

@@ -96,7 +96,7 @@ def config_with(flavor, build_layers, parallelism):
             num_tokens_per_microbatch_per_dp_rank=2 * LENGTH,
             num_tokens_per_train_step=16 * LENGTH,
             max_context_length=LENGTH,
-            steps=STEPS,
+            steps=int(os.environ.get("TITAN_STEPS", STEPS)),
             disable_cuda_graphs=True,
             mixed_precision_param="float32",  # A CPU cannot multiply in bf16 into an fp32 gradient.
         ),

@@ -91,7 +91,10 @@ class PassWatch:
             return look() | {"kept": kept}
 
         passes = Passes(call, losses, names, measured, lambda: float(scale) * float(averaging), own)
-        rates = [group.get("lr") for optimizer in engine.torch_optimizers() for group in optimizer.param_groups]
+        rates = []
+        with catching(kind=GradtapError):  # An engine may step with no torch optimizer.
+            groups = (group for one in engine.torch_optimizers() for group in getattr(one, "param_groups", ()))
+            rates = [group.get("lr") for group in groups]
         known = [scale_in(rate) if isinstance(rate, torch.Tensor) else rate for rate in rates if rate is not None]
         return Step(passes, batches, known, data_size, entries, keys)
 

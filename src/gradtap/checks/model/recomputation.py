@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap.catching import catching
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.leaves import current_node
@@ -42,11 +43,12 @@ class Recomputation(ModelCheck):
         self._look(call, "output", call.outputs)
 
     def _look(self, call: ModuleCall, side: str, tensors: list[torch.Tensor]) -> None:
-        if (
-            self._difference
-            or (values := next((one for one in map(values_of, tensors) if one is not None), None)) is None
-        ):
-            return
+        with catching(kind=RuntimeError):  # What is not recomputed may have a placeholder, which refuses any read.
+            values = next((one for one in map(values_of, tensors) if one is not None), None)
+            if values is not None and not self._difference:
+                self._compare(call, side, values)
+
+    def _compare(self, call: ModuleCall, side: str, values: torch.Tensor) -> None:
         seen = self._seen[call.module, side]
         if not inside_backward():
             if len(seen) < _MOST_CALLS:

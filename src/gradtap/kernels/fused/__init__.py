@@ -30,6 +30,8 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 _Key = tuple[str, torch.device, tuple[torch.dtype, ...]]
 _passed: dict[_Key, bool] = {}
+_one_at_a_time = threading.Lock()
+"""Triton's interpreter patches its own modules while it runs."""
 
 
 def is_on_gpu(tensor: torch.Tensor) -> bool:
@@ -57,7 +59,8 @@ def has_passed(name: str, device: torch.device, dtypes: tuple[torch.dtype, ...],
 
 def _check_in_thread(key: _Key, check: Callable[[], None]) -> None:
     cuda.set_up_thread(key[1])
-    _check(key, check)
+    with _one_at_a_time:
+        _check(key, check)
 
 
 def _check(key: _Key, check: Callable[[], None]) -> None:
