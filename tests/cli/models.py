@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.verify.model import Model, make_batch
+from gradtap.sample.model import Model, make_batch
 
 
 def regression():

@@ -109,7 +109,7 @@ def test_a_16_bit_master_weight_may_stay_if_its_update_is_below_its_rounding(tmp
 def test_16_bit_master_weights_that_all_stay_are_a_finding(tmp_path):
     stop = after_start(lambda driver: driver.optimizer.param_groups[0].update(lr=0.0))
     (message,) = messages(with_16_bit_masters(tmp_path, sabotage=stop))
-    assert message.startswith("these weights never moved: embed.weight")
+    assert message.startswith("these weights never moved: blocks.0.norm.bias, blocks.0.down.weight")
 
 
 def test_a_value_that_deepspeed_refuses_is_named_by_its_key(tmp_path):
@@ -170,7 +170,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_is_named(message):
-    assert messages(checked("--engine", "ddp", sabotage=FAULTS[message]))[0] == message
+    assert messages(checked("--engine", "ddp", sabotage=FAULTS[message]))[0].partition(". ")[0] == message
 
 
 def test_a_mean_of_means_shows():
@@ -210,5 +210,5 @@ def test_a_bad_model_is_bad_input_and_no_finding(factory, complaint):
 
 
 def test_a_factory_may_be_in_a_file(tmp_path):
-    (tmp_path / "my model.py").write_text("from gradtap.verify.model import build\n")
+    (tmp_path / "my model.py").write_text("from gradtap.sample.model import build\n")
     assert_passes(checked("--engine", "fsdp2", "--ranks", 1, "--model", f"{tmp_path}/my model.py:build"), "FSDP2")

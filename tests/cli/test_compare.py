@@ -6,7 +6,7 @@ import pytest
 
 import tests.setups.deepspeed  # noqa: F401 - imports, once, what each rank would
 from gradtap.cli import compare, main
-from gradtap.verify.estimate import estimate
+from gradtap.sample.estimate import estimate
 from tests.cli.trials import MODELS, assert_estimate_holds, command
 
 

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from gradtap.cli import main
-from gradtap.verify.config import Config
+from gradtap.sample.config import Config
 from tests.cli.trials import CONFIGS, plan_of
 
 pytestmark = pytest.mark.quick

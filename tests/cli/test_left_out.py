@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gradtap.cli import compare, main
-from gradtap.verify.launch import Launcher, Outcome, Step
+from gradtap.sample.launch import Launcher, Outcome, Step
 from tests.cli.trials import CONFIGS, plan_of
 
 pytestmark = pytest.mark.quick

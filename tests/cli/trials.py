@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from gradtap.cli import check
-from gradtap.verify import worker
-from gradtap.verify.estimate import estimate
-from gradtap.verify.verifier import Probe
-from gradtap.verify.workload import Workload
+from gradtap.sample import worker
+from gradtap.sample.estimate import estimate
+from gradtap.sample.probe import Probe
+from gradtap.sample.workload import Workload
 from tests.harness.ranks import run_on_ranks
 
 ROOT = Path(__file__).parents[2]

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.quick
 SOURCE = Path(gradtap.__file__).parent
 LAYERS = """
     errors catching internals cuda network places text waiting findings layout kernels comm engines sources ops step
-    trainers api record trace verify checks logs monitors report launch session cli
+    trainers api record trace verify checks logs monitors report launch session sample cli
 """.split()  # noqa: SIM905
 TREES = {
     ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

@@ -14,10 +14,10 @@ from gradtap.cli import check_script, options, values
 from gradtap.errors import BadValueError
 from gradtap.findings import left_out as verdict
 from gradtap.findings.as_json import jsonable
+from gradtap.sample.launch import Launcher, Outcome
+from gradtap.sample.omissions import omissions
+from gradtap.sample.plan import ENGINES, Plan
 from gradtap.text import plural, printable
-from gradtap.verify.launch import Launcher, Outcome
-from gradtap.verify.omissions import omissions
-from gradtap.verify.plan import ENGINES, Plan
 
 _NOT_SETUP = ("changes", "notes", "left_out", "measure")
 

@@ -17,8 +17,7 @@ from gradtap.launch.orders import Orders
 from gradtap.launch.supervision import Trial, try_out
 from gradtap.text import listed, plural, printable
 from gradtap.verify.comparison import TOLERANCES
-
-SKETCH_ABOVE = 50e6
+from gradtap.verify.recorded import SKETCH_ABOVE
 
 _OWN_LOOP_FLAGS = ("config", "engine", "trainer", "model", "ranks", "device", "accumulation", "batch_size", "clip")
 

@@ -10,11 +10,11 @@ from gradtap.cli import options, values
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.findings import left_out as verdict
 from gradtap.findings.as_json import jsonable
+from gradtap.sample.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
+from gradtap.sample.launch import Launcher, Outcome
+from gradtap.sample.omissions import omissions
+from gradtap.sample.plan import ENGINES, Plan
 from gradtap.text import format_bytes, plural, printable, table
-from gradtap.verify.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
-from gradtap.verify.launch import Launcher, Outcome
-from gradtap.verify.omissions import omissions
-from gradtap.verify.plan import ENGINES, Plan
 
 _TIE = 1.05  # step times or peaks this close are within the noise of a few steps
 

@@ -12,14 +12,14 @@ import torch
 
 from gradtap.cli import values
 from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.sample.accelerate_config import AccelerateConfig, is_accelerate
+from gradtap.sample.config import Config
+from gradtap.sample.deepspeed_keys import is_deepspeed
+from gradtap.sample.fit import fit
+from gradtap.sample.launch import joined_ranks
+from gradtap.sample.plan import ACCUMULATION, BATCH_SIZE, CLIP, ENGINES, Plan
 from gradtap.text import listed, plural
-from gradtap.verify.accelerate_config import AccelerateConfig, is_accelerate
 from gradtap.verify.comparison import TOLERANCES
-from gradtap.verify.config import Config
-from gradtap.verify.deepspeed_keys import is_deepspeed
-from gradtap.verify.fit import fit
-from gradtap.verify.launch import joined_ranks
-from gradtap.verify.plan import ACCUMULATION, BATCH_SIZE, CLIP, ENGINES, Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser, default_precision: str) -> None:

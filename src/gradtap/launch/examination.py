@@ -15,6 +15,7 @@ from gradtap.launch.orders import BATCHES, Orders, recording_of
 from gradtap.launch.supervision import Trial
 from gradtap.verify import against, resume
 from gradtap.verify.against import Against
+from gradtap.verify.recorded import read_steps
 from gradtap.verify.resume import Resume
 
 Runner = Callable[[Sequence[str], Orders, Path, float], Trial]
@@ -89,7 +90,7 @@ class Examination:
         result = Result(trial)
         if trial.error or not trial.steps:
             return result
-        steps = {name: against.read_steps(own / recording_of(name)) for name in trial.models}
+        steps = {name: read_steps(own / recording_of(name)) for name in trial.models}
         overflows = {name: [at for at, step in enumerate(steps[name]) if not step.is_finite] for name in steps}
         for feed in "", str(own / BATCHES):
             result.other, other = self._try(second, record=True, skip=overflows, feed=feed)

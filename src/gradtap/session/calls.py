@@ -87,9 +87,9 @@ class ModuleCalls:
         if (digest := samples.digest(args, kwargs)) is not None:
             self._inputs.append((module, digest))
 
-    def take_inputs(self, entries: Sequence[Entry]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The digest of what went into the first layer of a model here, and 1 if anything did."""
+    def take_inputs(self, entries: Sequence[Entry]) -> tuple[torch.Tensor, bool]:
+        """The digest of what went into the first layer of a model here, and whether anything did."""
         first = {site.module for site in entries[0].slot.sites} if entries[0].slot else set()
         digests = [digest for module, digest in self._inputs if not first.isdisjoint(module.modules())]
         self._inputs = [(module, digest) for module, digest in self._inputs if first.isdisjoint(module.modules())]
-        return sum(digests, samples.nothing()), torch.tensor([float(bool(digests))], device="cpu")
+        return sum(digests, samples.nothing()), bool(digests)

@@ -21,7 +21,7 @@ from gradtap.logs.format import FILE_NAME
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.guarding import guard
 from gradtap.monitors.watching import watch
-from gradtap.session import capture
+from gradtap.record import capture
 from gradtap.session.notes import Notes
 from gradtap.session.presence import GRACE, Presence
 from gradtap.session.trial import Trial
@@ -123,7 +123,7 @@ class Monitoring:
             capture.save(tap, captured.taken, captured.divisor, step_path(model.folder(self._orders.save), tap.step))
 
         if model.saved < self._orders.steps:
-            saving = capture.Capture(tap, self._notes, lambda: capture.copy_of(tap), write)
+            saving = capture.Capture(tap, self._notes.not_recorded, lambda: capture.copy_of(tap), write)
 
     def _audit(self, tap: Tap, model: _Model) -> None:
         if self._trial:

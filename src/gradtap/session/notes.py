@@ -45,6 +45,9 @@ class Notes:
             self._complaints.add(message)
             self.say(message)
 
+    def not_recorded(self, error: Exception) -> None:
+        self.complain(f"a step was not recorded, and training goes on: {reason_of(error)}")
+
     def attaching(self) -> contextlib.AbstractContextManager[None]:
         """If that fails, it must not stop the training."""
 

@@ -18,8 +18,8 @@ from gradtap.errors import GradtapError
 from gradtap.launch.orders import recording_of
 from gradtap.layout.axes import joint_index, joint_size
 from gradtap.layout.batches import tensors_in
+from gradtap.record import capture
 from gradtap.record.sketches import look
-from gradtap.session import capture
 from gradtap.session.calls import ModuleCalls
 from gradtap.session.notes import Notes
 from gradtap.sources.state import OptimizerState
@@ -53,7 +53,7 @@ class States:
         def write(captured: capture.Captured[torch.Tensor]) -> None:
             self._write(tap, name, captured.taken / captured.divisor)
 
-        capture.Capture(tap, self._notes, take, write, lambda: self._is_on)
+        capture.Capture(tap, self._notes.not_recorded, take, write, lambda: self._is_on)
 
     def end_audit(self) -> None:
         self._is_on = False
@@ -83,9 +83,10 @@ class States:
                     rest[str(key)] += digest(torch.as_tensor(value))
             inputs, has_inputs = self._calls.take_inputs(entries)
             facts = self._facts(tap) | {"shares": {key: float(rows.sum()) for key, rows in own.items()}, "rest": rest}
+            facts["has_inputs"] = has_inputs
         by_rank = [theirs for _, theirs in ranks.exchange((ranks.rank, facts))]
         keys = sorted({key for theirs in by_rank for key in theirs["shares"]})
-        inputs, holders = ranks.sum(inputs).cpu(), float(ranks.sum(has_inputs))
+        inputs, holders = ranks.sum(inputs).cpu(), sum(theirs["has_inputs"] for theirs in by_rank)
         state = State(
             step=tap.step,
             names=[entry.name for entry in entries],

@@ -1,12 +1,9 @@
-"""`update`: two commands have the same weights and gradients, and their optimizers make other steps of them."""
+"""Whether two runs' optimizers make the same steps of the same weights and gradients, and why not."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +11,8 @@ import torch
 from gradtap.findings.finding import Finding
 from gradtap.internals import leaves_of
 from gradtap.text import listed
+from gradtap.verify.comparison import Pair
+from gradtap.verify.recorded import Stepped
 
 # Optimizers that treat each element by itself. Others, such as Muon, may amplify the gradient's rounding at will.
 _BY_ELEMENT = re.compile(r"adam|sgd|rmsprop|adagrad|adadelta|lion", re.IGNORECASE)
@@ -25,71 +24,57 @@ _OUTLIERS = 0.05
 """The share of the elements that may differ at will, as where a momentum near zero changes its sign."""
 _FEWEST = 4
 
-
-@dataclass
-class Stepped:
-    """One step of one command, by some elements of each parameter."""
-
-    names: list[str]
-    gradient: torch.Tensor
-    weights: torch.Tensor
-    update: torch.Tensor
-    precisions: list[float]
-    """Of the master weights, which an update is the difference of."""
-    settings: list[dict[str, Any]]
-    optimizer: str
-    loss_scales: list[float]
-    """Before the step and after it."""
-    is_sharded: bool
-
-    def write(self, directory: Path, number: int) -> Path:
-        torch.save(vars(self), path := directory / f"update-{number}.pt")
-        return path
-
-    @classmethod
-    def read(cls, directory: Path, number: int) -> Stepped | None:
-        path = directory / f"update-{number}.pt"
-        return cls(**torch.load(path, weights_only=True)) if path.exists() else None
+_SKETCH_ROUNDING = 2e-7
+"""A sketch adds some values up in fp32."""
 
 
-@dataclass
+def is_proportional(step: Stepped) -> bool:
+    """Whether the update is a multiple of the gradient: under plain SGD, or Adam with no moments and a vast `eps`."""
+
+    def holds(group: dict[str, Any]) -> bool:
+        is_plain_sgd = step.optimizer == "SGD" and group.get("momentum") == 0
+        is_flat_adam = group.get("betas") == [0, 0] and group.get("eps", 0) >= 1
+        return (is_plain_sgd or is_flat_adam) and not group.get("weight_decay")
+
+    return any(step.settings) and all(map(holds, filter(None, step.settings)))
+
+
+def update_pairs(a: Stepped, b: Stepped) -> list[Pair]:
+    """For updates that are as exact as their gradients, but for the rounding of the weights. Every element counts."""
+    places, pairs = {name: at for at, name in enumerate(b.names)}, []
+    for own, name in enumerate(a.names):
+        other, size = places[name], float(a.weight_sketches[own].norm())
+        slack = ((a.precisions[own] + b.precisions[other]) / 2 + _SKETCH_ROUNDING) * size
+        # On a GPU, two sketches of the same weights differ in their last bits.
+        updates = (one * (one.norm() > 1e-12 * size) for one in (a.update_sketches[own], b.update_sketches[other]))
+        pairs.append(Pair.of(name, next(updates), next(updates), slack))
+    return pairs
+
+
 class Updates:
-    """Is shown the steps in order, since an update depends on the gradients before it."""
+    """For all other optimizers. It is shown the steps in order, since an update depends on the gradients before it."""
 
-    errors: dict[int, float] = field(default_factory=dict)
-    compared: set[str] = field(default_factory=set)
-    unseen: dict[str, None] = field(default_factory=dict)
-    _agreeing: dict[str, torch.Tensor] = field(default_factory=dict)
-    _has_scale_grown: bool = False
+    def __init__(self) -> None:
+        self._agreeing: dict[str, torch.Tensor] = {}
 
-    def compare(self, a: Stepped, b: Stepped, step: int) -> Finding | None:
-        self._has_scale_grown |= any(after > before for before, after in (a.loss_scales, b.loss_scales))
-        by_element = all(_BY_ELEMENT.search(one.optimizer) for one in (a, b))
-        wrong, places = {}, {name: at for at, name in enumerate(b.names)}
-        for own, name in enumerate(a.names):
-            if (found := self._error(name, a, own, b, places[name], by_element)) is None:
-                self.unseen[name] = None
-                continue
-            self.compared.add(name)
-            self.errors[step] = max(self.errors.get(step, 0.0), found[0])
-            if found[1]:
-                wrong[name] = found[0], own, places[name]
-        if not wrong:
-            return None
-        names = sorted(wrong, key=lambda name: -wrong[name][0])
-        error, own, other = wrong[names[0]]
-        factor = float(a.update[own].norm() / b.update[other].norm())
+    def compare(self, a: Stepped, b: Stepped) -> tuple[float | None, list[str], list[Finding]]:
+        """The largest error, the parameters in which rounding would hide any, and what was found."""
+        places = {name: at for at, name in enumerate(b.names)}
+        each = {name: self._error(name, a, own, b, places[name]) for own, name in enumerate(a.names)}
+        known = {name: found for name, found in each.items() if found}
+        worst = max((error for error, _ in known.values()), default=None)
+        small = [name for name in each if name not in known]
+        if not (names := sorted((name for name in known if known[name][1]), key=lambda name: -known[name][0])):
+            return worst, small, []
+        factor = float(a.update[a.names.index(names[0])].norm() / b.update[places[names[0]]].norm())
         size = f", and is {factor:.3g} times as long" * (math.isfinite(factor) and abs(factor - 1) > _TOLERANCE)
-        cause = _of_settings(a.settings[own], b.settings[other]) or self._cause(a, b, by_element)
         message = (
-            f"the weights and the gradients are the same, but the update differs from that of the other command by up "
-            f"to {error:.2g} of its norm{size}, in {listed(names)}. {cause}"
+            f"the update differs from that of the other command by up to {known[names[0]][0]:.2g} of its norm{size}, "
+            f"in {listed(names)}"
         )
-        return Finding("update", message, names, factor if size else None, step)
+        return worst, small, [Finding("differs", message, names, factor if size else None)]
 
-    def _error(
-        self, name: str, a: Stepped, own: int, b: Stepped, other: int, by_element: bool
-    ) -> tuple[float, bool] | None:
+    def _error(self, name: str, a: Stepped, own: int, b: Stepped, other: int) -> tuple[float, bool] | None:
         """The relative error, and whether that is too much. None if rounding would hide any."""
         apart = ((a.gradient[own] - b.gradient[other]) / b.gradient[other]).abs().nan_to_num(0, math.inf)
         counts = self._agreeing[name] = (apart <= _AGREES) & self._agreeing.get(name, True)
@@ -101,30 +86,33 @@ class Updates:
             return None
         kept = (ours - theirs).abs().sort().values[: len(ours) - int(_OUTLIERS * len(ours))]
         error, noise = max(float(kept.norm()) - slack, 0.0) / size, float(apart[counts].quantile(0.75))
-        if by_element:
+        if _are_by_element(a, b):
             return error, error > _TOLERANCE + 3 * noise
         longer = (abs(float(ours.norm() - theirs.norm())) - slack) / size
         return error, longer > _TOLERANCE_OF_NORMS + 3 * noise or (noise < 1e-4 and error > _TOLERANCE_OF_OTHERS)
 
-    def _cause(self, a: Stepped, b: Stepped, by_element: bool) -> str:
-        if self._has_scale_grown:
-            return (
-                "The loss scale has grown in this step or an earlier one, so the engine may unscale by the new scale, "
-                "which halves that gradient. Fix the scale, or try another release of the engine."
-            )
-        if not by_element and (a.is_sharded or b.is_sharded):
-            return (
-                f"{a.optimizer} looks at whole tensors, and is likely given a shard or a flat partition, so it takes "
-                "its norms over that. Use the engine's own version of it, or do not shard the optimizer."
-            )
-        if a.optimizer != b.optimizer:
-            return f"One steps with {a.optimizer} and the other with {b.optimizer}. Look at how each decays weights."
-        return (
-            "Look at the clipping inside the step, and at an optimizer that is stepped more often or loses its state."
-        )
 
-    def left_out(self) -> Sequence[str]:
-        return [name for name in self.unseen if name not in self.compared]
+def cause_of(a: Stepped, b: Stepped, name: str, *, has_scale_grown: bool) -> str:
+    """What is likely to make a parameter's updates differ."""
+    if settings := _of_settings(a.settings[a.names.index(name)], b.settings[b.names.index(name)]):
+        return settings
+    if has_scale_grown:
+        return (
+            "The loss scale has grown in this step or an earlier one, so the engine may unscale by the new scale, "
+            "which halves that gradient. Fix the scale, or try another release of the engine."
+        )
+    if not _are_by_element(a, b) and (a.is_sharded or b.is_sharded):
+        return (
+            f"{a.optimizer} looks at whole tensors, and is likely given a shard or a flat partition, so it takes "
+            "its norms over that. Use the engine's own version of it, or do not shard the optimizer."
+        )
+    if a.optimizer != b.optimizer:
+        return f"One steps with {a.optimizer} and the other with {b.optimizer}. Look at how each decays weights."
+    return "Look at the clipping inside the step, and at an optimizer that is stepped more often or loses its state."
+
+
+def _are_by_element(a: Stepped, b: Stepped) -> bool:
+    return all(_BY_ELEMENT.search(one.optimizer) for one in (a, b))
 
 
 def differing(own: dict[str, Any], other: dict[str, Any]) -> list[str]:

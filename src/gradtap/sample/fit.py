@@ -6,11 +6,11 @@ import argparse
 import math
 
 from gradtap.errors import BadValueError
+from gradtap.sample.config import Config
+from gradtap.sample.deepspeed_keys import OUTPUTS, ZERO, list_unused, require_judgeable, require_runnable
+from gradtap.sample.plan import ACCUMULATION, BATCH_SIZE, CLIP, REPLACED, Plan
 from gradtap.text import plural
 from gradtap.verify.comparison import TOLERANCES
-from gradtap.verify.config import Config
-from gradtap.verify.deepspeed_keys import OUTPUTS, ZERO, list_unused, require_judgeable, require_runnable
-from gradtap.verify.plan import ACCUMULATION, BATCH_SIZE, CLIP, REPLACED, Plan
 
 _TOTAL, _MICRO, _ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfp16": "bf16", "bfloat16": "bf16"}

@@ -13,8 +13,8 @@ from typing import Any
 
 from gradtap.engines.deepspeed import settings
 from gradtap.errors import UnsupportedError
-from gradtap.verify.config import Config
-from gradtap.verify.plan import Plan
+from gradtap.sample.config import Config
+from gradtap.sample.plan import Plan
 
 ZERO = "zero_optimization"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradtap.verify.plan import ENGINES
+from gradtap.sample.plan import ENGINES
 
 LEAVES_OUT = (
     "activations, which grow with the batch and the sequence and are often the largest part",

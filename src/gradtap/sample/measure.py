@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from gradtap.verify.drivers.base import Driver
-from gradtap.verify.exchange import from_each_rank
-from gradtap.verify.plan import Plan
+from gradtap.sample.drivers.base import Driver
+from gradtap.sample.exchange import from_each_rank
+from gradtap.sample.plan import Plan
 
 WARM_UP = 2  # the optimizer's state appears in the first step, and DDP and ZeRO-3 rebuild their plans in the second
 

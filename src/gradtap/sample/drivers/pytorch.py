@@ -18,7 +18,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from gradtap.internals import Compiler, EarlyFsdp2
-from gradtap.verify.drivers.base import Driver, trainable
+from gradtap.sample.drivers.base import Driver, trainable
 
 Compiler.module()  # Optimizers import it on first use, which takes seconds and would look like a hang.
 
@@ -40,7 +40,6 @@ class _Torch(Driver):
             with contextlib.nullcontext() if number == len(batches) else self.accumulating():
                 self.scaler.scale(self.loss(batch) * (gain / len(batches))).backward()
         if self.clip:
-            self.before_clipping()
             self.scaler.unscale_(self.optimizer)
             self.clip_norm()
         self.scaler.step(self.optimizer)

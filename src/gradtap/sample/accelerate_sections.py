@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from gradtap.errors import BadValueError
-from gradtap.verify.config import Config
-from gradtap.verify.deepspeed_keys import ZERO
-from gradtap.verify.plan import Plan
+from gradtap.sample.config import Config
+from gradtap.sample.deepspeed_keys import ZERO
+from gradtap.sample.plan import Plan
 
 _NOT_APPLIED = "the check does not apply it"
 # In the order of the numbers by which older files name them.

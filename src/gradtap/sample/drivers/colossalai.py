@@ -15,9 +15,9 @@ from colossalai.nn.optimizer import HybridAdam
 from torch import nn
 
 from gradtap.errors import UnsupportedError
-from gradtap.verify.drivers.base import Driver, trainable
-from gradtap.verify.plan import Plan
-from gradtap.verify.workload import Workload
+from gradtap.sample.drivers.base import Driver, trainable
+from gradtap.sample.plan import Plan
+from gradtap.sample.workload import Workload
 
 _LOSS_SCALE = 2.0**16  # low-level ZeRO's own 2**32 would only add steps that overflow
 
@@ -58,7 +58,6 @@ class Ddp(_Boosted):
 
     def before_step(self) -> None:
         if self.clip:
-            self.before_clipping()
             self.optimizer.clip_grad_by_norm(self.clip)
 
 

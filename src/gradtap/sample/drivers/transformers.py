@@ -16,10 +16,10 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from gradtap.api.attach import attach
 from gradtap.api.gradients import Gradients
 from gradtap.errors import BadValueError, UnsupportedError
-from gradtap.verify.drivers.base import PATIENCE, Course, Driver
-from gradtap.verify.drivers.pytorch import layers
-from gradtap.verify.plan import Plan
-from gradtap.verify.workload import Workload
+from gradtap.sample.drivers.base import PATIENCE, Course, Driver
+from gradtap.sample.drivers.pytorch import layers
+from gradtap.sample.plan import Plan
+from gradtap.sample.workload import Workload
 
 
 class Transformers(Driver):
@@ -28,7 +28,7 @@ class Transformers(Driver):
     def __init__(self, plan: Plan, workload: Workload) -> None:
         super().__init__(plan, workload)
         if plan.config:
-            from gradtap.verify.drivers import deepspeed
+            from gradtap.sample.drivers import deepspeed
 
             self.clip, self._config = deepspeed.prepare(plan), deepspeed.with_optimizer
 

@@ -9,11 +9,10 @@ from typing import Generic, TypeVar
 
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
-from gradtap.catching import catching, reason_of
+from gradtap.catching import catching
 from gradtap.comm.call import Call
 from gradtap.record.monitor import Monitor
 from gradtap.record.step import Needs, StepRecord
-from gradtap.session.notes import Notes
 from gradtap.step.keep import Kept
 from gradtap.step.tap import Tap
 
@@ -40,12 +39,12 @@ class Capture(Monitor, Generic[T]):
     def __init__(
         self,
         tap: Tap,
-        notes: Notes,
+        failed: Callable[[Exception], None],
         take: Callable[[], T],
         use: Callable[[Captured[T]], None],
         is_due: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._notes, self._take, self._use, self._is_due = notes, take, use, is_due
+        self._failed, self._take, self._use, self._is_due = failed, take, use, is_due
         self._taken: T | None = None
         places = (tap.callbacks.settled, self._forget), (tap.callbacks.clipping, self._clipping_begins)
         super().__init__(View(tap, tap.gradients), *places, (tap.callbacks.released, self._forget))
@@ -63,7 +62,7 @@ class Capture(Monitor, Generic[T]):
         self._use(Captured(taken, divisor, record.gradient.is_rescaled))
 
     def on_failure(self, record: StepRecord, error: Exception) -> None:
-        self._notes.complain(f"a step was not recorded, and training goes on: {reason_of(error)}")
+        self._failed(error)
 
     def _clipping_begins(self) -> None:
         with catching():  # The same error will be met at the step.

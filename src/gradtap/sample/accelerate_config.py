@@ -10,10 +10,10 @@ import difflib
 from typing import Any
 
 from gradtap.errors import BadValueError
-from gradtap.verify.accelerate_sections import Section, deepspeed_config, set_fsdp, word
-from gradtap.verify.config import Config
-from gradtap.verify.deepspeed_keys import cannot_judge
-from gradtap.verify.plan import REPLACED, Plan
+from gradtap.sample.accelerate_sections import Section, deepspeed_config, set_fsdp, word
+from gradtap.sample.config import Config
+from gradtap.sample.deepspeed_keys import cannot_judge
+from gradtap.sample.plan import REPLACED, Plan
 
 _OTHER_DEVICES = ("MULTI_NPU", "MULTI_MLU", "MULTI_SDAA", "MULTI_MUSA", "MULTI_XPU", "MULTI_HPU", "MULTI_NEURON")
 _REPLICATED = ("NO", "MULTI_CPU", "MULTI_GPU", *_OTHER_DEVICES)

@@ -29,8 +29,8 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.findings.finding import Finding
+from gradtap.sample.plan import Plan
 from gradtap.text import name_ranks, printable
-from gradtap.verify.plan import Plan
 
 STARTING = "starting the ranks"
 _START_LIMIT = 600.0  # imports from a cold network disk are slow, and are no hang
@@ -140,7 +140,7 @@ class Launcher:
     def _started(self, plan: Plan, prefix: str, scratch: str) -> Iterator[Any]:
         handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-        command = ("-u", "-m", "gradtap.verify.worker", prefix, str(os.getpid()), str(self._timeout), scratch)
+        command = ("-u", "-m", "gradtap.sample.worker", prefix, str(os.getpid()), str(self._timeout), scratch)
         ranks = None
         try:
             ranks = start_processes(

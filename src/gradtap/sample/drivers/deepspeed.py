@@ -13,10 +13,10 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from torch import nn
 
 from gradtap.errors import BadValueError
-from gradtap.verify.config import Config
-from gradtap.verify.drivers.base import Driver, trainable
-from gradtap.verify.plan import Plan
-from gradtap.verify.workload import Workload
+from gradtap.sample.config import Config
+from gradtap.sample.drivers.base import Driver, trainable
+from gradtap.sample.plan import Plan
+from gradtap.sample.workload import Workload
 
 
 class DeepSpeed(Driver):

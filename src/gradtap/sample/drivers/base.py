@@ -12,8 +12,8 @@ from torch import nn
 
 from gradtap.api.attach import attach
 from gradtap.api.gradients import Gradients
-from gradtap.verify.plan import Plan
-from gradtap.verify.workload import Workload
+from gradtap.sample.plan import Plan
+from gradtap.sample.workload import Workload
 
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -38,7 +38,6 @@ class Driver(ABC):
     model: Any
     optimizer: Any
     scaler: Any = None
-    _grads: Gradients | None = None
 
     def __init__(self, plan: Plan, workload: Workload) -> None:
         self.plan, self.workload = plan, workload
@@ -56,13 +55,7 @@ class Driver(ABC):
         """All micro-batches, the clipping and the optimizer's step."""
 
     def attach(self) -> Gradients:
-        self._grads = attach(self.model, self.optimizer, scaler=self.scaler, timeout=PATIENCE)
-        return self._grads
-
-    def before_clipping(self) -> None:
-        """For a loop that clips by itself: run the `before_step` hooks now, as under a trainer."""
-        if self._grads is not None:
-            self._grads._view.tap.lifecycle.prepare_step()
+        return attach(self.model, self.optimizer, scaler=self.scaler, timeout=PATIENCE)
 
     def train(self, course: Course) -> None:
         for _ in range(course.most_attempts):

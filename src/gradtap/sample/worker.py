@@ -23,13 +23,13 @@ import torch.distributed as dist
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.findings.finding import Finding
 from gradtap.internals import C10d
+from gradtap.sample.course import Verification
+from gradtap.sample.drivers.base import Driver
+from gradtap.sample.launch import Outcome
+from gradtap.sample.measure import Meter
+from gradtap.sample.plan import ENGINES, Plan
+from gradtap.sample.workload import Workload, is_out_of_memory
 from gradtap.text import printable
-from gradtap.verify.drivers.base import Driver
-from gradtap.verify.launch import Outcome
-from gradtap.verify.measure import Meter
-from gradtap.verify.plan import ENGINES, Plan
-from gradtap.verify.verifier import Verifier
-from gradtap.verify.workload import Workload, is_out_of_memory
 
 _PR_SET_PDEATHSIG = 1
 
@@ -45,15 +45,16 @@ def run(plan: Plan, report: Callable[[str, Outcome], None] = lambda stage, outco
     meter = Meter(plan)
     progress("building the model")
     driver, model = kind(plan, workload), workload.build()
-    verifier = Verifier(driver, outcome, progress)
-    if not plan.measure:  # otherwise it would count in the first rank's memory
-        verifier.prepare()
-    progress("starting the engine")
-    driver.start(model, verifier.probe.adam)
-    if plan.measure:
-        outcome.seconds, outcome.peak_bytes = meter.measure(driver, progress)
-        verifier.prepare()
-    verifier.verify()
+    with tempfile.TemporaryDirectory(prefix="gradtap-check-") as folder:
+        course = Verification(driver, outcome, progress, Path(folder))
+        if not plan.measure:  # otherwise it would count in the first rank's memory
+            course.prepare()
+        progress("starting the engine")
+        driver.start(model, course.probe.adam)
+        if plan.measure:
+            outcome.seconds, outcome.peak_bytes = meter.measure(driver, progress)
+            course.prepare()
+        course.verify()
     progress("finishing")
     return outcome
 
@@ -62,9 +63,9 @@ def driver_class(plan: Plan) -> type[Driver]:
     """Imports the engine."""
     module, _, name = ("transformers:Transformers" if plan.trainer else ENGINES[plan.engine].driver).partition(":")
     try:
-        found: type[Driver] = getattr(importlib.import_module(f"gradtap.verify.drivers.{module}"), name)
+        found: type[Driver] = getattr(importlib.import_module(f"gradtap.sample.drivers.{module}"), name)
         if plan.config:
-            importlib.import_module("gradtap.verify.drivers.deepspeed")
+            importlib.import_module("gradtap.sample.drivers.deepspeed")
     except ImportError as error:
         raise UnsupportedError(f"{plan.engine} cannot be imported here: {error}") from error
     return found

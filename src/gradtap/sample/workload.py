@@ -19,8 +19,8 @@ from torch import nn
 
 from gradtap.errors import BadValueError
 from gradtap.internals import map_only
-from gradtap.verify.model import IGNORED, random_tokens
-from gradtap.verify.plan import Plan
+from gradtap.sample.model import IGNORED, random_tokens
+from gradtap.sample.plan import Plan
 
 _SHAPES = "(model, make_batch), (model, make_batch, loss) or a Transformers language model"
 _TOKENS = 32
@@ -33,13 +33,13 @@ class _Batch(dict[str, Any]):
 
 class Workload:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._spec = plan, plan.model or "gradtap.verify.model:build"
+        self._plan, self._spec = plan, plan.model or "gradtap.sample.model:build"
         with self.blamed("cannot be loaded"):
             self._factory = _load(self._spec)
         self._make_batch: Callable[[int], Any]
         self.own_loss: Callable[[nn.Module, Any], Any] | None = None
         self._shifts_labels = False
-        self._counts: dict[int, list[int]] = {}
+        self._shares: dict[int, list[float]] = {}
 
     def build(self) -> nn.Module:
         """A new model in fp32 on the CPU, without dropout, and with the same weights each time."""
@@ -61,17 +61,17 @@ class Workload:
 
     def batch(self, step: int, micro: int, rank: int) -> Any:
         batch = self._batch(step, micro, rank)
-        if isinstance(batch, _Batch) and self.is_uneven(step):
-            counts = self._counts[step]
-            batch.share = counts[micro * self._plan.ranks + rank] * len(counts) / sum(counts)
+        if isinstance(batch, _Batch):
+            batch.share = self.shares(step)[micro * self._plan.ranks + rank]
         return batch
 
-    def is_uneven(self, step: int) -> bool:
-        """Whether the step's micro-batches have unequal numbers of labels."""
-        if step not in self._counts:
+    def shares(self, step: int) -> list[float]:
+        """By micro-batch and then by rank. See `_Batch`."""
+        if step not in self._shares:
             places = itertools.product(range(self._plan.accumulation), range(self._plan.ranks))
-            self._counts[step] = [self._labels(self._batch(step, *place)) for place in places]
-        return len(set(self._counts[step])) > 1
+            counts = [self._labels(self._batch(step, *place)) for place in places]
+            self._shares[step] = [count * len(counts) / sum(counts) if any(counts) else 1.0 for count in counts]
+        return self._shares[step]
 
     def _labels(self, batch: Any) -> int:
         labels = batch.get("labels") if isinstance(batch, dict) and not self.own_loss else None

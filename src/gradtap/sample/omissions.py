@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from gradtap.sample.launch import Outcome
+from gradtap.sample.plan import Plan
 from gradtap.text import plural
-from gradtap.verify.launch import Outcome
-from gradtap.verify.plan import Plan
+from gradtap.verify.checker import on_every_step
 
 
 def omissions(plan: Plan, outcome: Outcome) -> dict[str, str]:
@@ -43,13 +42,8 @@ def _missed(plan: Plan, outcome: Outcome) -> dict[str, str]:
         found["clipping"] = "no step that was compared was clipped"
     if plan.precision == "fp16" and not any(step.overflows for step in outcome.steps):
         found["skipping a step that overflows"] = "no step that was compared followed an overflow"
-    for name in _on_every_step([step.small_gradients for step in outcome.steps]):
+    for name in on_every_step([step.small_gradients for step in outcome.steps]):
         found[f"the gradient of {name}"] = "too small beside the largest to be told from rounding"
-    for name in _on_every_step([step.small_updates for step in outcome.steps]):
+    for name in on_every_step([step.small_updates for step in outcome.steps]):
         found[f"the update of {name}"] = "too small to be told from rounding, such as that of the stored weights"
     return found
-
-
-def _on_every_step(names: Sequence[Sequence[str]]) -> list[str]:
-    common = set.intersection(*map(set, names)) if names else set()
-    return [name for name in (names[0] if names else ()) if name in common]
