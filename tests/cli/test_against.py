@@ -33,6 +33,35 @@ def test_the_reference_is_fed_the_batches_that_the_ranks_drew():
     assert found.factor == pytest.approx(0.5, rel=1e-3)
 
 
+class Noisy(torch.nn.Linear):
+    def forward(self, x, draw):
+        hidden = super().forward(x)
+        return (hidden + draw(hidden)).square().mean()
+
+
+def with_noise(micro_batches, draw):
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := Noisy(6, 5)).parameters())
+        for batch in torch.randn(8, 12, 6):
+            for part in batch.chunk(micro_batches):
+                (model(part, draw) / micro_batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return train
+
+
+def test_the_noise_of_a_forward_is_fed_or_else_named():
+    result = checked(with_noise(4, torch.randn_like), 1, against=with_noise(1, torch.randn_like))
+    assert kinds(result) == [] and result.comparison.was_fed and len(result.comparison.errors) == 3, result
+    result = checked(with_noise(4, torch.randn_like), 1, against=with_noise(1, lambda x: torch.randn_like(x).abs()))
+    assert kinds(result) == ["differs"], result
+    gumbel = torch.nn.functional.gumbel_softmax
+    result = checked(with_noise(4, lambda x: gumbel(x) * torch.rand(5)), 1, against=with_noise(1, gumbel))
+    assert not result.findings and "they draw other random numbers at step 0, by gumbel_softmax" in result.error
+
+
 def stepping(make_optimizer, wrap=DistributedDataParallel):
     def train():
         torch.manual_seed(0)
@@ -58,10 +87,11 @@ class ByNorm(torch.optim.Optimizer):
     ("make_optimizer", "wrap", "says"),
     [
         (lambda some, size: torch.optim.AdamW(some, 1e-3 * size), DistributedDataParallel, "learning rate"),
+        (lambda some, size: torch.optim.SGD(some, 0.1 + size / 1e3), DistributedDataParallel, "1.01 times that of"),
         (lambda some, size: torch.optim.AdamW(some, weight_decay=size - 1), DistributedDataParallel, "weight_decay"),
         (lambda some, _: ByNorm(some, {"lr": 0.01}), fully_shard, "a shard or a flat partition"),
     ],
-    ids=["rate", "setting", "norm"],
+    ids=["rate", "plain SGD", "setting", "norm"],
 )
 def test_another_update_is_found_with_its_cause(make_optimizer, wrap, says):
     result = stepping(make_optimizer, wrap)

@@ -6,7 +6,7 @@ import sys
 from gradtap import cli
 
 SCRIPT = """
-import bz2, os, pathlib, pickle, shutil, tempfile, torch, wandb, gradtap
+import bz2, glob, os, pathlib, pickle, shutil, tempfile, pandas, torch, wandb, gradtap
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch.utils.tensorboard import SummaryWriter
@@ -23,8 +23,17 @@ assert list(torch.load("last.pt")) == ["weight", "bias"]
 torch.save(obj=1, f=pathlib.Path("link.pt"))
 save_file(model.state_dict(), "model.safetensors")
 dcp.save(model.state_dict(), checkpoint_id="sharded")
+torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), "best.pt2")
+pandas.DataFrame({"loss": [1.0]}).to_parquet("losses.parquet")
+os.remove("old/a/b.pt")
+assert not (glob.glob("old/a/*") or list(pathlib.Path("old").rglob("*.pt")) or os.path.exists("old/a/b.pt"))
 shutil.rmtree("old")
+assert not os.access("old", os.R_OK) and "old" not in os.listdir()
 os.makedirs("old")
+assert os.listdir("old") == [] and not any("gradtap" in name for name in os.listdir())
+os.remove("latest")
+os.symlink("sharded", "latest")
+assert os.readlink("latest") == "sharded" and os.path.getsize("latest/.metadata") > len("precious")
 with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
     file.write("mine")
 os.replace(file.name, "state.json")
@@ -62,7 +71,7 @@ for step in range(100):
 """
 PRECIOUS = """
     last.pt previous.pt best.pt model.safetensors sharded/.metadata sharded/__0_0.distcp old/a/b.pt state.json
-    notes.txt raw.bin copy.txt
+    notes.txt raw.bin copy.txt best.pt2 losses.parquet
 """
 
 
@@ -75,6 +84,7 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("precious")
     (tmp_path / "link.pt").symlink_to("best.pt")
+    (tmp_path / "latest").symlink_to("old")
     (tmp_path / "log").mkdir()
     (tmp_path / "log" / "gradients.jsonl").write_text('{"format":"gradtap.gradients","version":1}\n')
     before = contents(tmp_path)
@@ -83,5 +93,5 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     out, err = capfd.readouterr()
     assert (status, json.loads(out)["audited_steps"]) == (0, 3), err
     after, new = contents(tmp_path), tmp_path / "fresh" / "deep" / "a.txt"
-    assert after.pop(new)[0] == b"2" and after == before
+    assert after.pop(new)[0] == b"2" and after == before and (tmp_path / "latest").readlink().name == "old"
     assert json.loads(out)["new_files"] == [str(new)] and not (tmp_path / "log.bak").exists()

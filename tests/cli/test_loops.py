@@ -57,6 +57,19 @@ def head_and_temperature(around=False, averaged=True):
     return {"": norms}
 
 
+def freezing_in_turn():
+    models = {"actor": Actor(), "critic": Critic()}
+    optimizers, norms = {name: adamw(one.parameters()) for name, one in models.items()}, {"actor": [], "critic": []}
+    for step in range(STEPS):
+        for name in "critic", "actor":
+            for other, model in models.items():
+                model.requires_grad_(other == name)
+            optimizers[name].zero_grad()
+            models["critic"](models["actor"](inputs(step))).square().mean().backward()
+            stepped(optimizers[name], norms[name])
+    return norms
+
+
 def actor_and_critic(every=1, forgets=False, mean=True, offset=0):
     actor, critic, log_alpha = Actor(), Critic(), torch.zeros(1, requires_grad=True)
     optimizers = {
@@ -349,6 +362,7 @@ def test_against_compares_every_model():
         (gan, 0, {}, 0),
         (gan, 0, {"generator_first": True}, 1),
         (gan, 2, {"generator_first": True, "toggles": True}, 0),
+        (freezing_in_turn, 0, {}, 0),
         (by_hand, 0, {}, 0),
         (in_backward, 0, {}, 0),
         (two_on_one_backward, 0, {}, 0),

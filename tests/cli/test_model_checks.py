@@ -1,5 +1,6 @@
 """The checks of the model and the loss: what they find, on each engine, and what they must leave alone."""
 
+import copy
 import functools
 import types
 
@@ -171,14 +172,15 @@ def test_a_fault_of_the_decoder(options, kind, says):
     assert kinds(result) == [kind] and says in result.findings[0].message, result
 
 
-def small(loss, model=None, steps=8):
+def small(loss, model=None, steps=8, wrap=lambda model: model):
     """`loss` is given the model, inputs and classes."""
     torch.manual_seed(0)
     model = model or nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 5))
-    loop(model, lambda model, _: loss(model, torch.randn(12, 8), torch.randint(5, (12,))), steps)
+    torch.manual_seed(dist.get_rank() if dist.is_initialized() else torch.initial_seed())
+    loop(wrap(model), lambda model, _: loss(model, torch.randn(12, 8), torch.randint(5, (12,))), steps)
 
 
-def with_function(forward, backward):
+def with_function(forward, backward, wrap=lambda model: model):
     """`backward` is given the input and the incoming gradient."""
 
     class Custom(torch.autograd.Function):
@@ -194,7 +196,7 @@ def with_function(forward, backward):
         def backward(ctx, incoming):
             return backward(*ctx.saved_tensors, incoming)
 
-    return lambda: small(lambda model, x, y: functional.cross_entropy(Custom.apply(model(x)), y))
+    return lambda: small(lambda model, x, y: functional.cross_entropy(Custom.apply(model(x)), y), wrap=wrap)
 
 
 def kernel_in_16_bits(error):
@@ -483,16 +485,76 @@ def test_a_sound_script_gets_a_note_at_most(script, notes):
     assert "no gradient is cut off" in result.trial.passed and not result.left_out, result
 
 
+class WithTwin(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.own = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+        self.twin, self.head = copy.deepcopy(self.own), nn.Linear(8, 5)
+
+
+def features(model, x, y):
+    with torch.no_grad():
+        hidden = model.twin(x)
+    return functional.cross_entropy(model.head(hidden.tanh() + model.own(x)), y)
+
+
+def taught(share):
+    def loss(model, x, y):
+        with torch.no_grad():
+            for theirs, own in zip(model.twin.parameters(), model.own.parameters(), strict=True):
+                theirs.lerp_(own, share)
+            targets = model.twin(x + 0.1)
+        return functional.cross_entropy(model.head(hidden := model.own(x)), y) + (hidden - targets).square().mean()
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("loss", "found", "notes"),
+    [(features, ["cut"], []), (taught(0.01), [], []), (taught(0.0), [], ["cut"])],
+    ids=["features", "moving teacher", "fixed teacher"],
+)
+def test_a_part_that_the_loop_runs_under_no_grad(loss, found, notes):
+    result = checked(lambda: small(loss, WithTwin()), 0)
+    assert (kinds(result), [note.kind for note in result.trial.notes]) == (found, notes), result
+    assert ("no gradient is cut off" in result.trial.passed) == (not found and not notes)
+    assert all(one.parameters[0] == "twin.0.weight" for one in (*result.findings, *result.trial.notes))
+
+
+class Rewriter(nn.Module):
+    """Its decoder is told of the whole text: by an encoder's last state, or by a noisy code."""
+
+    def __init__(self, is_variational):
+        super().__init__()
+        self.is_variational, self.embed, self.head = is_variational, nn.Embedding(TOKENS, 8), nn.Linear(8, TOKENS)
+        self.encoder, self.decoder = nn.GRU(8, 8, batch_first=True), nn.GRU(8, 8, batch_first=True)
+
+    def forward(self, text):
+        source = self.embed(text[:, :-1] if self.is_variational else text)
+        code = self.encoder(source)[1]
+        if self.is_variational:
+            states = self.decoder(source, code + torch.randn_like(code))[0]
+        else:
+            states = self.decoder(self.embed(text[:, :-1]), code)[0]
+        return functional.cross_entropy(self.head(states).flatten(0, 1), text[:, 1:].flatten())
+
+
+@pytest.mark.parametrize("is_variational", [False, True])
+def test_an_encoder_may_read_the_decoders_text(is_variational):
+    def script():
+        loop(Rewriter(is_variational), lambda model, _: model(torch.randint(TOKENS, (ROWS, LENGTH))))
+
+    result = checked(script, 0)
+    assert (kinds(result), [note.kind for note in result.trial.notes]) == ([], ["leak"] * is_variational), result
+    assert is_variational or "no prediction sees its target" in result.trial.passed
+
+
 def test_a_backward_that_sums_over_the_ranks_is_left_out():
     def backward(x, incoming):
         dist.all_reduce(gradient := incoming * x.cos())
         return gradient
 
-    def script():
-        torch.manual_seed(0)
-        with_function(torch.sin, backward)()
-
-    result = checked(script)
+    result = checked(with_function(torch.sin, backward, DistributedDataParallel))
     assert "backward" not in kinds(result) and "it communicates" in result.left_out["the backward of Custom"], result
 
 

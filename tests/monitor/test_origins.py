@@ -166,6 +166,26 @@ def test_activations_are_those_of_a_plain_run(options, tmp_path):
 
 
 @on_ranks(0)
+def test_only_the_models_own_backwards_count_and_an_unfrozen_layer_is_added(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
+    optimizer, expected = torch.optim.SGD(model.parameters(), 0.1), []
+    model[0].requires_grad_(False)
+    watch = gradtap.watch(gradtap.attach(model, optimizer), tmp_path, activations=True)
+    for step in range(4):
+        model[0].requires_grad_(step > 0)
+        x = torch.randn(8, 4, requires_grad=True)
+        (attack,) = torch.autograd.grad(100 * model(x).sum(), x)
+        (loss := (output := model(x.detach() + 0.1 * attack.sign())).square().mean()).backward()
+        expected.append((loss.item(), (2 * output / 8).square().mean().sqrt().item()))
+        optimizer.step()
+        optimizer.zero_grad()
+    watch.remove()
+    lines = strict_lines(tmp_path)[1:]
+    for line, figures in zip(lines, expected, strict=True):
+        assert (line["loss"], line["activations"]["2"]["grad_rms"]) == pytest.approx(figures, rel=1e-4)
+    assert (list(lines[0]["activations"]), list(lines[-1]["activations"])) == (["2"], ["0", "2"])
+
+
 def test_a_copy_of_a_watched_model_has_no_hooks(tmp_path):
     loop = Loop()
     gradtap.watch(loop.grads, tmp_path, activations="*")

@@ -15,6 +15,16 @@ from gradtap.internals import Autograd, DTensor
 _TORCHS, _MEGATRONS = Autograd.run_backward(torch.autograd).__code__, "custom_backward"
 
 
+class Pass:
+    """One call of autograd by the script. It may be of `torch.autograd.grad`, or another model's backward."""
+
+    def __init__(self, root: torch.Tensor) -> None:
+        self.root = weakref.ref(root)
+        self.micro_batch = 0
+        self.part_of: object = None
+        """The `Losses.values` that it has added to."""
+
+
 class Losses:
     """Those of the backwards that make up the present gradient."""
 
@@ -23,27 +33,41 @@ class Losses:
         """With the loss scale, and on the device. None for a backward from a stage's output, and the like."""
         self.is_told = False
         """Whether the adapter calls `note` itself."""
-        self._last: weakref.ref[torch.Tensor] | None = None
-        self._task: int | None = None
+        self._last: Pass | None = None
+        self._running: tuple[int, Pass | None] | None = None
+        self._noted_task: int | None = None
 
     def clear(self) -> None:
-        self.values, self._last, self._task = [], None, None
+        self.values, self._noted_task = [], None
 
-    def note_running(self) -> int:
-        """From inside a backward. Returns which micro-batch it is of."""
-        if not self.is_told and (task := current_task()) != self._task:
-            self._task = task
+    def running(self) -> Pass | None:
+        """From inside autograd. None if there is no telling."""
+        if self._running is None or self._running[0] != current_task():
+            self._running = current_task(), None if self.is_told else self._pass_of(_running()[0])
+        return self._running[1]
+
+    def note_running(self) -> None:
+        """From inside a backward that reaches the parameters."""
+        if not self.is_told and (task := current_task()) != self._noted_task:
+            self._noted_task = task
             self.note(*_running())
-        return max(len(self.values) - 1, 0)
 
     def note(self, roots: Sequence[Any], gradients: Sequence[Any] = ()) -> None:
         roots = [root for root in roots if isinstance(root, torch.Tensor)]
-        if not roots or (self._last and self._last() is roots[0]):  # Reentrant checkpointing runs several tasks.
+        if (found := self._pass_of(roots)) is None or found.part_of is self.values:
             return
-        self._last = weakref.ref(roots[0])
+        found.micro_batch, found.part_of = len(self.values), self.values
         weights = [*gradients, *[None] * len(roots)]
         terms = [_term(root, weight) for root, weight in zip(roots, weights, strict=False) if _is_loss(root, weight)]
         self.values.append(sum(terms[1:], terms[0]) if terms else None)
+
+    def _pass_of(self, roots: Sequence[Any]) -> Pass | None:
+        """Reentrant checkpointing runs several tasks in one."""
+        if (root := next((one for one in roots if isinstance(one, torch.Tensor)), None)) is None:
+            return None
+        if self._last is None or self._last.root() is not root:
+            self._last = Pass(root)
+        return self._last
 
 
 def _is_loss(root: torch.Tensor, gradient: torch.Tensor | None) -> bool:

@@ -1,8 +1,8 @@
 """Under `gradtap check`, keeping the job's Python processes from changing any file that existed before.
 
 A write to such a file goes to a *stand-in*: a hidden file beside it, which later reads get too. Removing it is only
-noted. So the original is never touched, even if the job is killed or a real job is writing to it. New files are made
-as usual. The processes of a host share their notes through a folder, with one small file for each.
+noted, and hides it. So the original is never touched, even if the job is killed or a real job is writing to it. New
+files are made as usual. The processes of a host share their notes through a folder, with one small file for each.
 
 It imports the standard library alone, since the start-up module loads it in every process.
 """
@@ -26,7 +26,10 @@ from pathlib import Path
 from typing import Any
 
 NEW, REMOVED, STAND_IN = "new", "removed", "stand-in"
+_CHANGES = "changes"
+"""Until this note is there, the job sees the files as they are."""
 
+_PATH_NAMES = {"f", "filename", "path", "where"}
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SYSTEM = re.compile("/(dev/(?!shm/)|proc/|sys/)")
 _CACHES = re.compile(r"/(__pycache__|\.cache|\.triton)/")
@@ -51,6 +54,8 @@ class Protection:
         arounds |= dict.fromkeys(("rename", "replace"), self._rename)
         arounds |= dict.fromkeys(("remove", "unlink", "rmdir"), self._remove)
         arounds |= dict.fromkeys(("chmod", "utime"), self._set_attribute)
+        arounds |= dict.fromkeys(("stat", "lstat", "readlink"), self._look)
+        arounds |= {"access": self._access, "listdir": self._list, "scandir": self._list}
         replacements = {getattr(os, name): (around, "os") for name, around in arounds.items()}
         # Some of the standard library keeps these under names of its own, as pathlib does in Python 3.10.
         holders = [
@@ -70,14 +75,12 @@ class Protection:
                 supported.update([replacement] * (original in supported))
 
     def saving(self, save: Callable[..., Any]) -> Callable[..., Any]:
-        """For torch's and safetensors' writers, which take a path second, and open it outside Python."""
+        """For writers that take a path second, and open it outside Python."""
 
         def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if len(args) > 1:
                 return original(args[0], self._target(args[1], os.O_CREAT | os.O_TRUNC), *args[2:], **kwargs)
-            paths = {
-                key: self._target(kwargs[key], os.O_CREAT | os.O_TRUNC) for key in ("f", "filename") if key in kwargs
-            }
+            paths = {key: self._target(kwargs[key], os.O_CREAT | os.O_TRUNC) for key in kwargs.keys() & _PATH_NAMES}
             return original(*args, **kwargs | paths)
 
         @functools.wraps(save)
@@ -121,6 +124,27 @@ class Protection:
     def _os_open(self, original: Callable[..., Any], path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         return original(self._target(path, flags, kwargs.get("dir_fd")), flags, *args, **kwargs)
 
+    def _look(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self._seen(path, kwargs.get("dir_fd")), *args, **kwargs)
+
+    def _access(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(FileNotFoundError):
+            return self._look(original, path, *args, **kwargs)
+        return False
+
+    def _list(self, original: Callable[..., Any], path: Any = None) -> Any:
+        if not self._has_changes():
+            return original(path)
+        given = f"/proc/self/fd/{path}" if isinstance(path, int) else self._seen("." if path is None else path)
+        folder, entries = Path(os.path.realpath(os.fsdecode(given))), original(path if isinstance(path, int) else given)
+
+        def is_shown(entry: Any) -> bool:
+            name = os.fsdecode(getattr(entry, "name", entry))
+            return not name.endswith(self._suffix) and not self._is_gone(folder / name)
+
+        shown = list(filter(is_shown, entries))
+        return shown if isinstance(entries, list) else _Entries(shown)
+
     def _truncate(self, original: Callable[..., Any], path: Any, length: int) -> Any:
         return original(self._target(path, os.O_WRONLY), length)
 
@@ -135,14 +159,16 @@ class Protection:
 
     def _link(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         full = _resolved(dst, kwargs.get("dir_fd", kwargs.get("dst_dir_fd")), follow=False)
-        if full and self._has(REMOVED, full):
-            return
+        if full and self._is_gone(full):
+            self._note(STAND_IN, self._stand_in(full))
+            dst, kwargs = self._stand_in(full), {key: kwargs[key] for key in kwargs.keys() - {"dir_fd", "dst_dir_fd"}}
+            full = dst
         source = _resolved(src, kwargs.get("src_dir_fd"), follow=True) if original.__name__ == "link" else None
         if full and source and self._existed(source) and not os.path.lexists(full):
             shutil.copy2(self._target(source, 0), full)  # A write under the new name would reach the old file.
         else:
             original(src, dst, *args, **kwargs)
-        if full:
+        if full and not full.name.endswith(self._suffix):
             self._note(NEW, full)
 
     def _set_attribute(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
@@ -152,6 +178,7 @@ class Protection:
 
     def _remove(self, original: Callable[..., Any], path: Any, *, dir_fd: int | None = None) -> None:
         if (full := _resolved(path, dir_fd, follow=False)) and self._existed(full):
+            self._seen(path, dir_fd)
             self._note(REMOVED, full)
             with contextlib.suppress(OSError):
                 self._stand_in(full).unlink()
@@ -190,8 +217,29 @@ class Protection:
 
     # Which file is meant
 
+    def _seen(self, given: Any, dir_fd: int | None = None, *, creates: bool = False) -> Any:
+        """What the job takes to be there: its own stand-in, also for a link on the way, or nothing."""
+        if not self._has_changes() or (path := _resolved(given, dir_fd, follow=False)) is None:
+            return given
+        whole = path if dir_fd is not None else Path(os.fsdecode(given)).absolute()
+        folder = next((one for one in reversed(whole.parents) if os.path.lexists(self._stand_in(one))), None)
+        if folder and (inside := _resolved(self._stand_in(folder) / whole.relative_to(folder), None, follow=False)):
+            given = path = inside
+        if os.path.lexists(stand_in := self._stand_in(path)):
+            return str(stand_in)
+        if not creates and self._has(REMOVED, path):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
+        return given
+
+    def _has_changes(self) -> bool:
+        return (self.folder / _CHANGES).exists()
+
+    def _is_gone(self, path: Path) -> bool:
+        return self._has(REMOVED, path) and not os.path.lexists(self._stand_in(path))
+
     def _target(self, given: Any, flags: int, dir_fd: int | None = None) -> Any:
         """What to open in the place of `given`."""
+        given = self._seen(given, dir_fd, creates=bool(flags & os.O_CREAT))
         if (path := _resolved(given, dir_fd, follow=True)) is None:
             return given
         stand_in = self._stand_in(path)
@@ -234,6 +282,8 @@ class Protection:
     def _note(self, kind: str, path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):  # The command has cleaned up, and this process is about to end.
             self._note_path(kind, path).write_bytes(os.fsencode(path))
+            if kind != NEW:
+                (self.folder / _CHANGES).write_bytes(b"")
 
     def _has(self, kind: str, path: Path) -> bool:
         return self._note_path(kind, path).exists()
@@ -244,6 +294,25 @@ class Protection:
             with contextlib.suppress(FileNotFoundError):
                 texts.append(note.read_bytes())
         return [Path(os.fsdecode(text)) for text in texts if text]
+
+
+class _Entries(contextlib.AbstractContextManager[Any]):
+    """As `os.scandir` returns them."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class _Replacement:

@@ -20,7 +20,7 @@ from gradtap.errors import GradtapError
 from gradtap.kernels import measure
 from gradtap.kernels.routes import may_read
 from gradtap.kernels.scales import scale_in
-from gradtap.layout.catalog import Entry
+from gradtap.layout.catalog import Catalog, Entry
 from gradtap.record.activations import Activations, module_names
 from gradtap.record.batches import MOST_BYTES, Batch, Batches
 from gradtap.record.passes import Passes
@@ -44,11 +44,11 @@ class PassWatch:
 
     def __init__(self, view: View, patterns: Sequence[str] | None) -> None:
         """Without `patterns` there are no activations, and with none those of the layers."""
-        self._tap, engine, self._hooks = view.tap, view.tap.engine, Hooks()
-        entries = self._tap.catalog.entries
-        names = [] if patterns is None else module_names(entries if patterns else view.entries, patterns)
+        self._view, self._tap, self._patterns, engine = view, view.tap, patterns, view.tap.engine
+        self._hooks, self._output_hooks = Hooks(), Hooks()
         self._losses = engine.backward.losses = engine.backward.losses or Losses()
-        self._activations = Activations(engine, entries, names, self._hooks) if names else None
+        self._activations: Activations | None = None
+        self._choose_modules(self._tap.catalog)
         self._batches = Batches(engine, self._hooks, self._forward_begins)
         self._waiting: deque[dict[int, Batch]] = deque()
         self._has_measured = False
@@ -58,8 +58,23 @@ class PassWatch:
 
     def remove(self) -> None:
         self._hooks.remove()
+        self._output_hooks.remove()
+
+    def _choose_modules(self, catalog: Catalog) -> None:
+        """Layers are added as they are unfrozen."""
+        self._catalog, known = catalog, set(self._activations.names if self._activations else ())
+        if self._patterns is None:
+            return
+        names = set(module_names(catalog.entries if self._patterns else self._view.entries_in(catalog), self._patterns))
+        if names - known:
+            self._output_hooks.remove()
+            ordered = [name for name in module_names(catalog.entries, self._patterns) if name in names | known]
+            self._activations = Activations(self._tap.engine, catalog.entries, ordered, self._output_hooks)
 
     def step_ended(self, is_next_due: bool) -> None:
+        if self._tap.binding.catalog is not self._catalog:
+            with catching():
+                self._choose_modules(self._tap.binding.catalog)
         self._batches.take()
         self._batches.is_on, self.forwards = is_next_due, self.forwards and 0
         if self._activations:

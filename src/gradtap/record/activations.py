@@ -18,6 +18,7 @@ from gradtap.catching import catching
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.base import Engine
 from gradtap.engines.hooks import Hooks
+from gradtap.engines.losses import Pass
 from gradtap.engines.pytorch import dtensor
 from gradtap.errors import BadValueError
 from gradtap.internals import Core, map_only
@@ -62,7 +63,7 @@ class Activations:
     def __init__(self, engine: Engine[Any], entries: Sequence[Entry], names: Sequence[str], hooks: Hooks) -> None:
         self.names, self.is_on, self.batch_size = names, True, 0
         self._engine = engine
-        self._measured: list[Measured] = []
+        self._measured: list[tuple[Measured, Pass | None]] = []
         self._counts: Counter[tuple[int, bool]] = Counter()
         self._number = next(_numbers)
         _by_number[self._number] = self
@@ -73,8 +74,14 @@ class Activations:
                 hooks.after_forward(module, functools.partial(self._returned, row, key))
 
     def take(self) -> list[Measured]:
+        """Only now is it known which of autograd's passes have gone into the gradient."""
         measured, self._measured, self._counts = self._measured, [], Counter()
-        return measured
+        losses = self._engine.backward.losses
+        return [
+            one._replace(micro_batch=its.micro_batch) if its else one
+            for one, its in measured
+            if its is None or (losses and its.part_of is losses.values)
+        ]
 
     def _returned(self, row: int, key: torch.Tensor, result: Any) -> Any:
         output = next((one for one in tensors_in([result]) if one.is_floating_point() and one.dim()), None)
@@ -111,13 +118,15 @@ class Activations:
     def _add(self, measured: Measured | None) -> None:
         if measured is None or len(self._measured) >= _MOST_CALLS:
             return
-        backward, key = self._engine.backward, (measured.row, measured.is_gradient)
+        backward, key, its = self._engine.backward, (measured.row, measured.is_gradient), None
         if self._engine.pipelined or backward.losses is None:
             micro_batch, self._counts[key] = self._counts[key], self._counts[key] + 1
+        elif inside_backward():
+            micro_batch, its = max(len(backward.losses.values) - 1, 0), backward.losses.running()
         else:
-            micro_batch = backward.losses.note_running() if inside_backward() else len(backward.losses.values)
+            micro_batch = len(backward.losses.values)
         if not backward.muted:
-            self._measured.append(measured._replace(micro_batch=micro_batch))
+            self._measured.append((measured._replace(micro_batch=micro_batch), its))
 
 
 def _arrived(reference: Callable[[], Activations | None], row: int, output: Measured | None, gradient: Any) -> None:

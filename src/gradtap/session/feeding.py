@@ -1,10 +1,12 @@
 """Noting the data that each micro-batch computes with, and giving a later one that data in place of its own.
 
-Data is what the outermost modules are given, and what meets their results outside any module, as labels do.
+Data is what the outermost modules are given, and what meets their results outside any module, as labels do. So is
+the noise that a forward draws.
 """
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,14 +15,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap.engines.backward import inside_backward
 from gradtap.internals import map_only
 from gradtap.layout.batches import tensors_in
 from gradtap.places import is_engine_calling
-from gradtap.trace.events import Observer, Operation, is_plain
+from gradtap.trace import randomness
+from gradtap.trace.events import ModuleCall, Observer, Operation, is_plain
 from gradtap.trace.tracer import Tracer
+from gradtap.verify import samples
 
 MOST_BYTES = 1 << 28
 """Of one rank's step."""
+
+_DRAWS = re.compile("rand|normal|uniform|bernoulli|multinomial|gumbel|exponential|poisson|gamma|dirichlet|rrelu")
 
 Data = dict[str, torch.Tensor]
 """One micro-batch's, by where each tensor is used."""
@@ -37,6 +44,8 @@ class Feeder(Observer):
         """Whether the loss may be divided by something that the script has counted in its own batch."""
         self.misses_labels = False
         """Whether a loss was computed where it could not be seen."""
+        self._draws, self._draws_at = samples.nothing(), ""
+        self._random: list[str] = []
         self._data: Data = {}
         self._uses: Counter[str] = Counter()
         self._nbytes, self._has_loss = 0, False
@@ -45,14 +54,45 @@ class Feeder(Observer):
         taken, self.micro_batches, self._nbytes = self.micro_batches, [], 0
         return taken
 
+    def take_draws(self) -> tuple[torch.Tensor, str]:
+        """The digest of the random numbers that the forwards have used, and where they first drew any."""
+        taken, self._draws, self._draws_at = (self._draws, self._draws_at), samples.nothing(), ""
+        return taken
+
     def call(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Around an outermost call. It needs no tracer, and so serves a compiled model too."""
         args, kwargs = self._through("the model", (args, dict(sorted(kwargs.items()))))
+        before = randomness.digests()
         result = run(module, args, kwargs)
+        if not self._tracer.is_in_forward and randomness.has_drawn_since(before):
+            self._note_draw(None, "in the model")
         self._has_loss |= any(one.requires_grad and not one.dim() for one in tensors_in([result]))
         return result
 
+    def module_begins(self, call: ModuleCall) -> None:
+        if inside_backward() and self._draws_at and self.replace:  # A recomputation draws its own again.
+            self._note_draw(None, self._draws_at)
+
+    def after(self, operation: Operation) -> None:
+        if operation.is_custom or not _DRAWS.search(operation.name) or randomness.digests() == self._random:
+            return
+        result = operation.result
+        is_data = is_plain(result) and not result.requires_grad and operation.name != "randperm"
+        is_by_sample = is_data and self._tracer.running and self._tracer.sample_dim(result.shape) is not None
+        if is_by_sample and (used := self._through("a draw", result)).shape == result.shape:
+            result.copy_(used)
+        self._note_draw(result if is_data else None, f"by {operation.name} {operation.place}")
+
+    def _note_draw(self, values: torch.Tensor | None, where: str) -> None:
+        """Where the numbers cannot be seen, the generators' states stand for them."""
+        if values is None:
+            values = torch.tensor([int(digest, 16) >> 1 for digest in randomness.digests()], device="cpu")
+        digest = samples.digest((values.reshape(-1),), {})
+        self._draws, self._draws_at = self._draws + (0 if digest is None else digest), self._draws_at or where
+
     def before(self, operation: Operation) -> None:
+        if _DRAWS.search(operation.name):
+            self._random = randomness.digests()
         is_outside = not self._tracer.running and not self._tracer.functions.running and not operation.is_custom
         needs = [one.requires_grad for one in operation.inputs] if is_outside else []
         if any(needs) and not all(needs) and not is_engine_calling():

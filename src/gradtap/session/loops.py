@@ -250,7 +250,7 @@ class Loops:
         if isinstance(tap.engine, TorchEngine) and tap.engine.scope.takes_turns:
             return name_of_turn(tap)
         others = [one for one in self._session.optimizers.values() if own.isdisjoint(map(id, parameters_of(one)))]
-        if not trained_by(one for one in others if one not in tap.engine.optimizers):
+        if all(one in tap.engine.optimizers for one in others):  # Another's parameters may be frozen just now.
             return ""
         return finding.name_of(modules[0] if modules else tap.engine.slots[0].parameter)
 

@@ -93,4 +93,5 @@ class _Recording(Recording):
 
     def forwards(self, entries: Sequence[Entry]) -> Forwards:
         calls, feeder = self._shared.calls, self._shared.feeder
-        return Forwards(*calls.take_inputs(entries), calls.dtypes, feeder.has_counts, feeder.misses_labels)
+        inputs, draws = calls.take_inputs(entries), feeder.take_draws()
+        return Forwards(*inputs, *draws, calls.dtypes, feeder.has_counts, feeder.misses_labels)

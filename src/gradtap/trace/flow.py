@@ -67,6 +67,8 @@ class Flow(Observer):
         self._tracer, self._known = tracer, WeakIdKeyDictionary()
         self._bits: dict[Slot, int] = {}
         self._cuts: list[Cut] = []
+        self._feeding = 0
+        """The cuts whose results go on into a layer."""
         self._cuts_before: dict[Operation, int] = {}
         self._losses: list[Dependence] = []
         self._reached: set[Any] = set()
@@ -91,6 +93,10 @@ class Flow(Observer):
         cuts = (cut for cut in self._cuts_in(chosen) if cut.parameters & self._bits[slot])
         return min(cuts, key=lambda cut: cut.is_discrete, default=None)
 
+    def is_target(self, slot: Slot) -> bool:
+        """Whether what it computes without a gradient goes into no further layer, as with a teacher."""
+        return not any(cut.parameters & self._bits[slot] for cut in self._cuts_in(self._feeding))
+
     def dead_terms(self) -> Iterator[tuple[Term, Cut]]:
         """A constant is no such term, if it is made of what the rest of the loss takes for its target."""
         for loss in self._losses:
@@ -101,6 +107,7 @@ class Flow(Observer):
 
     def step_ended(self) -> None:
         self._known, self._cuts, self._losses, self._reached = WeakIdKeyDictionary(), [], [], set()
+        self._feeding = 0
 
     # Following the forward
 
@@ -125,6 +132,9 @@ class Flow(Observer):
             if type(operation.result) is float:
                 operation.result = _Number(operation.result, self._result(operation, sources, False, True))
             return
+        # Reentrant checkpointing switches gradients off by itself.
+        if self._tracer.functions.running or (torch.is_grad_enabled() and any(map(self._is_weight, inputs))):
+            self._feeding |= _union(found.cuts for _, found in sources)
         is_recorded = any(one.node or one.awaits_context for one in (operation, *self._tracer.functions.running))
         for output in operation.outputs:
             if cuts_before is not None and (own := self._known.get(output)):
@@ -174,6 +184,10 @@ class Flow(Observer):
             Cut(parameters, operation.name, operation.place, not is_float, has_no_graph, frozenset(nodes))
         )
         return 1 << len(self._cuts) - 1
+
+    def _is_weight(self, value: Any) -> bool:
+        is_parameter = isinstance(value, torch.nn.Parameter) or self._tracer.names.known_slot_of(value) is not None
+        return is_parameter and value.numel() > 1
 
     def _cuts_in(self, chosen: int) -> list[Cut]:
         return [cut for at, cut in enumerate(self._cuts) if chosen >> at & 1]

@@ -41,6 +41,9 @@ class Names:
     def knows(self, module: nn.Module) -> bool:
         return module in self._modules
 
+    def slots_in(self, module: nn.Module) -> list[Slot]:
+        return [slot for inner in module.modules() for slot, _ in self._slots.get(inner, ())]
+
     def slot_of(self, tensor: torch.Tensor, running: Sequence[nn.Module] = ()) -> Slot | None:
         """An engine may show other tensors in each forward. The innermost running module is asked first."""
         for modules in running[-1:], self._slots:

@@ -138,10 +138,11 @@ def scored(operation: Operation) -> list[Scored]:
 
 
 def next_token_prediction(embeddings: Sequence[Embedded], losses: Sequence[Scored], graph: Graph) -> Prediction | None:
-    def rank(one: Prediction) -> tuple[int, bool]:
-        """The same ids may be embedded several times."""
+    def rank(one: Prediction) -> tuple[int, bool, int]:
+        """The same ids may be embedded several times, and an encoder may be given the whole of a decoder's text."""
         edge = one.embedded.edge
-        return _OFFSETS.index(one.offset), not (edge and one.scored.edge.node in graph.depending_on(edge.node))
+        is_upstream = edge and one.scored.edge.node in graph.depending_on(edge.node)
+        return _OFFSETS.index(one.offset), not is_upstream, one.slack
 
     found = [one for loss in losses if (one := min(_readings(embeddings, loss), key=rank, default=None))]
     best = min(found, key=rank, default=None)

@@ -18,6 +18,7 @@ from gradtap.catching import catching
 from gradtap.engines.backward import inside_backward
 from gradtap.internals import Core, Frames, Overrides
 from gradtap.layout.batches import batch_size_of, sample_dim, tensors_in
+from gradtap.layout.catalog import Slot
 from gradtap.layout.names import derives_from
 from gradtap.trace.events import Graph, ModuleCall, Observer, Operation
 from gradtap.trace.functions import COMPILED, CustomFunctions
@@ -42,6 +43,8 @@ class Tracer(TorchFunctionMode):
         self.has_seen_forward = False
         """Whether the coming or running backward is of a forward that was traced whole."""
         self.micro_batch = self.batch_size = self.passes = 0
+        self.not_learning: set[Slot] = set()
+        """Those that are stepped, and have had no gradient so far."""
         self._observers: dict[str, list[Observer]] = {}
         self.is_in_forward, self._thread = False, threading.get_ident()
         self._undo = contextlib.ExitStack()
@@ -87,7 +90,8 @@ class Tracer(TorchFunctionMode):
 
     def call_module(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         is_recomputed = inside_backward()
-        if not self.is_in_forward and not is_recomputed and not self.running and torch.is_grad_enabled():
+        is_outermost = not (self.is_in_forward or is_recomputed or self.running)
+        if is_outermost and (torch.is_grad_enabled() or (self.not_learning and self._is_not_learning(module))):
             self._begin_forward(module, args, kwargs)
         if not is_recomputed and not (self.is_in_forward and threading.get_ident() == self._thread):
             return run(module, *args, **kwargs)
@@ -113,6 +117,11 @@ class Tracer(TorchFunctionMode):
         self.micro_batch, self.has_seen_forward = self.micro_batch + 1, False
 
     # The forward
+
+    def _is_not_learning(self, module: nn.Module) -> bool:
+        """Any other call under `no_grad` is left alone, since it may be a whole evaluation."""
+        trainable = {slot for slot in self.names.slots_in(module) if slot.parameter.requires_grad}
+        return bool(trainable) and trainable <= self.not_learning
 
     def _begin_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if Frames.choose_compiler(Frames.module()) is None and derives_from(module, "OptimizedModule"):

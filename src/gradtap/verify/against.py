@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from gradtap.findings.finding import Finding
 from gradtap.record.terms import fitted
 from gradtap.text import listed
@@ -176,6 +178,13 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
         return
     # A factor or a weighting that fits proves by itself that the samples are the same.
     if any(finding.kind not in ("factor", "weighting") for finding in step.findings):
+        if not torch.allclose(a.draws, b.draws):
+            result.wants_feeding = not result.was_fed
+            result.obstacle = (
+                f"they draw other random numbers at step {a.origin.step}, {a.draws_at or b.draws_at}, which could not "
+                "be fed. Turn that noise off for the comparison, or draw it outside the model and pass it in."
+            )
+            return
         if a.samples is None or b.samples is None:
             result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
         elif not samples.are_same(a.samples, b.samples):

@@ -56,6 +56,9 @@ class Recorded:
     """A sketch of each gradient, in place of a file with its values."""
     terms: torch.Tensor | None
     samples: torch.Tensor | None
+    draws: torch.Tensor
+    """The digests of the inputs, and of the random numbers that forward has drawn."""
+    draws_at: str
     is_scaled: bool
     mixes_samples: bool
     """Whether the model normalises over the batch."""

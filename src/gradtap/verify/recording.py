@@ -33,7 +33,10 @@ class Forwards(NamedTuple):
 
     digest: torch.Tensor
     """Of their samples."""
-    has_digest: bool = False
+    has_digest: bool
+    draws: torch.Tensor
+    """A digest of the random numbers that they have drawn."""
+    draws_at: str = ""
     dtypes: Collection[torch.dtype] = ()
     has_counts: bool = False
     misses_labels: bool = False
@@ -77,7 +80,7 @@ class Recording(ABC):
         return False
 
     def forwards(self, entries: Sequence[Entry]) -> Forwards:
-        return Forwards(samples.nothing())
+        return Forwards(samples.nothing(), False, samples.nothing())
 
     def _take(self) -> _Taken:
         tap, entries = self.tap, self.tap.catalog.trainable
@@ -120,6 +123,8 @@ class Recording(ABC):
             else of_all_ranks(ranks, bucketed(terms.sketches, names), terms.data_axes),
             # Tensor-parallel ranks are all given the same samples.
             samples=digest * data_size / holders if holders >= data_size else None,
+            draws=ranks.sum(forwards.draws).cpu() * data_size / max(holders, data_size),
+            draws_at=forwards.draws_at,
             is_scaled=captured.is_scaled,
             mixes_samples=mixes_samples,
             probe=self.probe(),

@@ -25,6 +25,7 @@ _ONE_CLASS = (
     "The cross-entropy {} is over one class, whose probability is always 1. Give the model two outputs, or use "
     "binary_cross_entropy_with_logits."
 )
+_TARGET = "If they are a teacher, whose results are only targets, freeze them with requires_grad_(False)."
 _NO_ARRIVAL = (
     "Backward never reaches them. Look for a custom backward that returns None, or for a forward under no_grad inside "
     "the same autocast block, which caches the weights without a graph."
@@ -38,8 +39,12 @@ class CutGradient(ModelCheck):
         super().__init__(verdict, trace)
         self._moving: dict[Slot, Cut | None] = {}
         self._connected: set[Slot] = set()
+        self._feeding: set[Slot] = set()
         self._arrived: set[Slot] = set()
         self._learning: set[Slot] = set()
+        self._weights: dict[Slot, torch.Tensor] = {}
+        self._set_by_hand: set[Slot] = set()
+        """Those whose weights change without a gradient, as a teacher's do, and not just by decay."""
         self._steps: Counter[Slot] = Counter()
         self._labelled: list[tuple[bool, Place]] = []
         """For each cross-entropy of this forward, whether it has a label."""
@@ -73,6 +78,7 @@ class CutGradient(ModelCheck):
         for slot in (slot for tap in self.tracer.names.taps for slot in tap.engine.slots if flow.moves_loss(slot)):
             if flow.is_connected(slot):
                 self._connected.add(slot)
+            self._feeding.update([slot] * (not flow.is_target(slot)))
             self._moving[slot] = self._moving.get(slot) or (None if slot in self._connected else flow.cut_of(slot))
         is_zero = audited is not None and self._is_all_zero(audited)
         self._judge_labels(step, is_zero)
@@ -94,10 +100,15 @@ class CutGradient(ModelCheck):
     def _count(self, audited: AuditedStep) -> None:
         summary = audited.summary
         has_gradient = torch.cat([summary.settled, summary.released, summary.expected], 1).any(1).tolist()
-        for entry, learns in zip(audited.entries, has_gradient, strict=True):
+        each = zip(audited.entries, has_gradient, summary.weights, summary.weight_precisions, strict=True)
+        for entry, learns, weights, precision in each:
             if entry.slot and entry.group is not None:
                 self._steps[entry.slot] += 1
                 self._learning.update([entry.slot] * learns)
+                first = self._weights.setdefault(entry.slot, weights)
+                turned = weights - first * (weights @ first / (first @ first)).nan_to_num()
+                self._set_by_hand.update([entry.slot] * bool(turned.norm() > 2 * precision * weights.norm()))
+        self.tracer.not_learning = self._steps.keys() - self._learning
 
     def _judge_labels(self, step: TracedStep, is_zero: bool) -> None:
         unlabelled, self._unlabelled = self._unlabelled, None
@@ -129,20 +140,27 @@ class CutGradient(ModelCheck):
 
     def _judge_parameters(self, step: TracedStep) -> None:
         by_mend: defaultdict[str, dict[str, Cut | None]] = defaultdict(dict)
+        by_hand = self._set_by_hand - self._learning
+        teacher = common_module([slot.names[0] for slot in by_hand])  # Some of its weights may change too little.
         for slot, cut in self._moving.items():
             if slot in self._learning or self._steps[slot] < 2 - step.is_last:
+                continue
+            if cut and (not step.is_last or slot in by_hand or (teacher and slot.names[0].startswith(f"{teacher}."))):
                 continue
             if slot in self._connected and slot not in self._arrived:
                 by_mend[_NO_ARRIVAL][slot.names[0]] = None
             # Some routers have a bias that only steers their choice, and that is set by hand.
             elif slot not in self._connected and cut and not (cut.is_discrete and len(slot.placement.shape) < 2):
-                by_mend[_mend(cut)][slot.names[0]] = cut
+                is_target = cut.has_no_graph and slot not in self._feeding
+                by_mend[_TARGET if is_target else _mend(cut)][slot.names[0]] = cut
         for mend, cuts in by_mend.items():
             names, cut = list(cuts), next(iter(cuts.values()))
             how, place = (f": {_how(cut)}", cut.place) if cut else ("", Place(common_module(names)))
             message = f"the loss depends on {listed(names)}, and they get no gradient{how}. They never learn. {mend}"
-            self.verdict.find(mend, Finding("cut", message, names, **place.fields))
-        if self._connected and not by_mend:
+            (self.verdict.note if mend == _TARGET else self.verdict.find)(
+                mend, Finding("cut", message, names, **place.fields)
+            )
+        if self._connected and not by_mend and step.is_last:
             self.verdict.passes("no gradient is cut off")
 
 

@@ -79,6 +79,8 @@ class NextToken(ModelCheck):
         super().__init__(verdict, trace)
         self._probe: _Probe | None = None
         self.ends_with = 0
+        self._has_latent = False
+        """Whether the model draws normal noise, as a variational autoencoder does of a code for the whole text."""
         self._forget()
 
     def _forget(self) -> None:
@@ -108,6 +110,7 @@ class NextToken(ModelCheck):
             self._embedded += tokens.embedded(operation, self.tracer.batch_size)
         elif self._embedded:
             self._scored += tokens.scored(operation)
+            self._has_latent |= operation.name in ("randn", "randn_like", "normal")
         if operation.name in _MIXING:
             self._mixing = self._mixing or operation.place
             if self._blocks and self._blocks[-1].is_around(operation):
@@ -217,7 +220,9 @@ class NextToken(ModelCheck):
                     f"which it may see. They leak {place}{others}. The loss falls without the model learning to "
                     f"predict. {mend}"
                 )
-                self.verdict.find(f"leak {what}", Finding("leak", message, **place.fields, rank=0, sample=probe.row))
+                tell = self.verdict.note if what == _LATER and self._has_latent else self.verdict.find
+                message += " It is no fault if they go through a latent code." * (tell == self.verdict.note)
+                tell(f"leak {what}", Finding("leak", message, **place.fields, rank=0, sample=probe.row))
 
 
 def _leaks(norms: torch.Tensor, probe: _Probe, first_hidden: int) -> dict[str, float]:

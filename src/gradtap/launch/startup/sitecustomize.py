@@ -54,7 +54,18 @@ _MARKS = {
     },
 }
 
-# By module: a function, and what to wrap it in. Only a trial has any.
+# By module: what opens a file outside Python, to write it.
+_WRITERS = {
+    "torch.serialization": "save",
+    "torch.export": "save",
+    "torch.jit._script": "RecursiveScriptModule.save ScriptModule.save",
+    "torch.package.package_exporter": "PackageExporter.__init__",
+    "safetensors": "serialize_file",
+    "pandas.io.parquet": "to_parquet",
+    "pyarrow.parquet.core": "ParquetWriter.__init__",
+}
+
+# By module: functions, and what to wrap them in. Only a trial has any.
 _WRAPS: dict[str, tuple[str, Callable[..., Any]]] = {}
 
 # These are told of afterwards, with the result as their first argument.
@@ -104,16 +115,21 @@ def _mark(owner: Any, name: str, event: str) -> None:
     setattr(owner, name, functools.wraps(original)(marked))
 
 
+def _find(module: ModuleType, path: str) -> tuple[Any, str]:
+    cls, _, name = path.rpartition(".")
+    return getattr(module, cls) if cls else module, name
+
+
 def _imported(module: ModuleType) -> None:
     try:
         if module.__name__ == "torch.optim.optimizer":
             module.register_optimizer_step_pre_hook(lambda optimizer, *_: _tell("optimizer_steps", optimizer))
         for path, events in _MARKS.get(module.__name__, {}).items():
-            cls, _, name = path.rpartition(".")
             for event in events.split():
-                _mark(getattr(module, cls) if cls else module, name, event)
-        if wrap := _WRAPS.get(module.__name__):
-            setattr(module, wrap[0], wrap[1](getattr(module, wrap[0])))
+                _mark(*_find(module, path), event)
+        paths, wrap = _WRAPS.get(module.__name__, ("", callable))
+        for owner, name in (_find(module, path) for path in paths.split()):
+            setattr(owner, name, wrap(getattr(owner, name)))
     except AttributeError as error:
         print(f"gradtap run: this release of {module.__name__} is not known: {error}", file=sys.stderr)
 
@@ -136,7 +152,7 @@ def _begin_trial(command: Any) -> None:
 
     sys.excepthook, files = note_crash, _load("files").Protection(command.orders["files"] or command.variable)
     files.install()
-    _WRAPS.update({"torch.serialization": ("save", files.saving), "safetensors": ("serialize_file", files.saving)})
+    _WRAPS.update({module: (writer, files.saving) for module, writer in _WRITERS.items()})
     _WRAPS["wandb"] = "init", without_run
 
 
