@@ -18,18 +18,16 @@ _FSDP2 = "torch.distributed.fsdp._fully_shard"
 class Name(functools.partial[Any]):
     """Reads a private attribute. It is a `partial` because some are read for each parameter in every step.
 
-    With a `default`, not every object or release has it. `since` and `until` are the first release that does, and the
-    first that no longer does.
+    With a `default`, not every object or release has it. `since` is the first release that does.
     """
 
     text: str
     since: str
-    until: str
 
-    def __new__(cls, text: str, default: Any = _REQUIRED, *, since: str = "0", until: str = "99") -> Name:
+    def __new__(cls, text: str, default: Any = _REQUIRED, *, since: str = "0") -> Name:
         read: Any = operator.attrgetter(text) if default is _REQUIRED else lambda owner: getattr(owner, text, default)
         name = super().__new__(cls, read)
-        name.text, name.since, name.until = text, since, until
+        name.text, name.since = text, since
         return name
 
     def set(self, owner: object, value: object) -> None:

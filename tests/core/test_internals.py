@@ -46,7 +46,7 @@ def test_this_release_has_moved_no_private_name():
     moved = []
     for owner in (owner for owner in OWNERS if owner.since <= RELEASE):
         words = set().union(*map(words_in, owner.places.split()))
-        wanted = [name.text for name in names_of(owner) if name.since <= RELEASE < name.until] + owner.public.split()
+        wanted = [name.text for name in names_of(owner) if name.since <= RELEASE] + owner.public.split()
         moved += [f"{owner.__name__}: {text}" for text in wanted if text not in words]
         moved += [f"{owner.__name__}: {owner.places}"] * (not words)
     assert moved == [], f"torch {torch.__version__} has moved these"

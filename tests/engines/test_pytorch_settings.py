@@ -20,6 +20,7 @@ from torch.nn.parallel.distributed import _MixedPrecision
 import gradtap
 from gradtap.engines.hooks import subclasses
 from gradtap.engines.pytorch import settings
+from gradtap.engines.settings import arguments_of
 from tests.harness.ranks import on_ranks
 
 
@@ -31,15 +32,15 @@ def test_the_installed_torch_has_no_unclassified_setting():
     policies = fsdp.MixedPrecisionPolicy, *subclasses(fsdp.OffloadPolicy), fsdp.DataParallelMeshDims
     runners = subclasses(pipelining.schedules._PipelineSchedule) + subclasses(pipelining.stage._PipelineStageBase)
     found = {
-        "DDP": [*settings.arguments_of(DistributedDataParallel)],
-        "FSDP1": [*settings.arguments_of(fsdp.FullyShardedDataParallel), *fields(fsdp.MixedPrecision, fsdp.CPUOffload)],
+        "DDP": [*arguments_of(DistributedDataParallel, "torch")],
+        "FSDP1": [*arguments_of(fsdp.FullyShardedDataParallel, "torch"), *fields(fsdp.MixedPrecision, fsdp.CPUOffload)],
         "FSDP2": [
             *(name for wrap in (fsdp.fully_shard, replicate_with_fsdp) for name in inspect.signature(wrap).parameters),
             *(name for name in vars(fsdp.FSDPModule) if name.startswith("set_")),
             *settings.switches_of(FSDPParamGroup),
             *fields(*policies),
         ],
-        "PIPELINE": [name for runner in runners for name in settings.arguments_of(runner)],
+        "PIPELINE": [name for runner in runners for name in arguments_of(runner, "torch")],
     }
     assert {kind: getattr(settings, kind).unclassified(names) for kind, names in found.items()} == {
         k: [] for k in found

@@ -58,8 +58,8 @@ def test_idle_parameters_are_flagged_once_they_stay_so():
         return ("lora_A",) * (step < 2) + ("asleep",) * (5 <= step < 20) + ("dead",) * (step >= 30)
 
     asleep, dead = findings_of(record(step, FINE, zero=zero(step)) for step in range(45))
-    assert (asleep.names, asleep.when, asleep.recovered) == (["asleep"], "steps 5 to 19", {"asleep"})
-    assert (dead.names, dead.when, dead.recovered) == (["dead"], "steps 30 to 44", set())
+    assert (asleep.names, asleep.when, set(asleep.ended)) == (["asleep"], "steps 5 to 19", {"asleep"})
+    assert (dead.names, dead.when, set(dead.ended)) == (["dead"], "steps 30 to 44", set())
 
 
 def test_a_short_run_still_names_what_never_had_a_gradient():

@@ -8,7 +8,8 @@ from colossalai.booster.plugin import low_level_zero_plugin as zero
 from colossalai.zero import GeminiDDP, GeminiOptimizer
 
 import gradtap
-from gradtap.engines.colossalai.settings import SETTINGS, arguments
+from gradtap.engines.colossalai.settings import SETTINGS
+from gradtap.engines.settings import arguments_of
 from tests.harness.model import Recipe
 from tests.harness.ranks import on_ranks
 from tests.setups.colossalai import GeminiPlugin, TorchDDPPlugin, Zero
@@ -26,7 +27,7 @@ OPTIMIZERS = (
 
 def test_every_setting_is_in_one_class():
     for cls in (*PLUGINS, *MODELS, *OPTIMIZERS):
-        assert arguments(cls) and SETTINGS.unclassified(arguments(cls)) == [], cls
+        assert arguments_of(cls, "colossalai") and SETTINGS.unclassified(arguments_of(cls, "colossalai")) == [], cls
     names = [*SETTINGS.followed.split(), *SETTINGS.harmless.split(), *SETTINGS.refused]
     assert len(names) == len(set(names))
 

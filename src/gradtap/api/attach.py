@@ -206,7 +206,7 @@ def world() -> dist.ProcessGroup | None:
 
 
 def _require_replicas(call: Call, engine: Engine[Any]) -> None:
-    slots = engine.unwrapped()
+    slots = engine.unwrapped() if isinstance(engine, TorchEngine) else ()
     differ = replicas.differ(call, replicas.weights_of(engine, slots) if slots else None)
 
     def judge() -> None:

@@ -145,7 +145,7 @@ class Gradients(Editing):
 
         @contextlib.contextmanager
         def stand_in(parameters: Mapping[Slot, nn.Parameter]) -> Iterator[None]:
-            with view.tap.materializing(), binding.engine.standing_in(parameters):
+            with view.tap.materializing(), binding.engine.structure.standing_in(parameters):
                 yield
 
         return materialized(view.call, choose, view.tap.stand_ins, stand_in, binding.engine.device)

@@ -31,6 +31,11 @@ class Piggyback:
         table = self._table.contiguous()
         return base64.b64encode(ctypes.string_at(table.data_ptr(), table.nbytes)).decode()
 
+    def combined(self, sums: int) -> torch.Tensor:
+        """The first rows added up over the ranks, and the maxima of the others."""
+        tables = self.tables()
+        return torch.cat([tables[:, :sums].sum(0), tables[:, sums:].amax(0)])
+
     def tables(self) -> torch.Tensor:
         """Each rank's table, along the first dimension."""
         data = bytearray().join(map(base64.b64decode, self.received))

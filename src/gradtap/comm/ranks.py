@@ -71,6 +71,12 @@ class Ranks:
             for work in filter(None, works):
                 work.wait()
 
+    def combine_(self, table: torch.Tensor, sums: int) -> None:
+        """In place: the first rows become their sums over the ranks, and the others their maxima."""
+        for rows, reduce in (table[:sums], self.sum), (table[sums:], self.max):
+            if len(rows) and (reduced := reduce(rows)) is not rows:
+                rows.copy_(reduced)
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value; equal values come once."""
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
@@ -20,7 +19,6 @@ from gradtap.engines.hooks import Hooks
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.state import Record, records_of
 from gradtap.engines.structure import Structure
-from gradtap.internals import Module
 from gradtap.layout.axes import Axis
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
@@ -127,8 +125,8 @@ class Engine(ABC, Generic[S]):
         if not all(self.gradients(slots)):
             raise unsupported(self, "giving a gradient to a parameter that has none", "Leave it out with select(...).")
 
-    def gradient_copies(self, slots: Sequence[S]) -> list[Pieces]:
-        """Where the step reads more of a gradient than this rank's piece: the one tensor that the piece lies in."""
+    def wholes(self, slots: Sequence[S], key: str | None = None) -> list[Pieces]:
+        """Where the step reads more of a gradient, or a key of the state, than this rank's piece: what that lies in."""
         return [()] * len(slots)
 
     def gradients_written(self, slots: Sequence[S]) -> None:
@@ -136,19 +134,6 @@ class Engine(ABC, Generic[S]):
 
     def weights_written(self, slots: Sequence[S]) -> None:
         """Drop what the engine cached of the old weights."""
-
-    @contextlib.contextmanager
-    def standing_in(self, parameters: Mapping[S, nn.Parameter]) -> Iterator[None]:
-        """Make the modules show `parameters` in place of their own."""
-        self.structure.follow_moves(parameters)
-        originals = [(site, site.get(), parameters[slot]) for slot in parameters for site in slot.sites]
-        try:
-            for site, _, parameter in originals:
-                Module.parameters(site.module)[site.attribute] = parameter
-            yield
-        finally:
-            for site, original, _ in originals:
-                Module.parameters(site.module)[site.attribute] = original
 
     def torch_optimizers(self) -> Sequence[Any]:
         """The optimizers inside the engine's, which have `param_groups` and `state` for the master weights."""
@@ -161,10 +146,6 @@ class Engine(ABC, Generic[S]):
     def stepped_weights(self, slots: Sequence[S]) -> list[Piece]:
         """The part of each of `weights` that this rank's optimizer steps, and so keeps the state of."""
         return self.weights(slots)
-
-    def state_copies(self, slots: Sequence[S], key: str) -> list[Pieces]:
-        """As `gradient_copies`, for the optimizer's state."""
-        return [()] * len(slots)
 
     def state_written(self, slots: Sequence[S], key: str) -> None:
         """Refresh what the engine has derived from the old state ahead of the step."""
@@ -232,10 +213,6 @@ class Engine(ABC, Generic[S]):
     def unreduced(self) -> Unreduced[S] | None:
         """What a step that began now may consume as each rank has it, if anything."""
         return None
-
-    def unwrapped(self) -> Sequence[S]:
-        """The trainable slots that are taken for replicas although no wrapper says so."""
-        return ()
 
     def step_ended(self) -> None:
         """Forget what was noted about the gradient that has just been consumed."""

@@ -58,7 +58,9 @@ class Losses:
             return
         found.micro_batch, found.part_of = len(self.values), self.values
         weights = [*gradients, *[None] * len(roots)]
-        terms = [_term(root, weight) for root, weight in zip(roots, weights, strict=False) if _is_loss(root, weight)]
+        # Megatron leaves one element of a stage's output, whose gradient is whole.
+        scalars = ((root, weight) for root, weight in zip(roots, weights, strict=False) if root.numel() == 1)
+        terms = [_term(root, weight) for root, weight in scalars if weight is None or weight.numel() == 1]
         self.values.append(sum(terms[1:], terms[0]) if terms else None)
 
     def _pass_of(self, roots: Sequence[Any]) -> Pass | None:
@@ -68,11 +70,6 @@ class Losses:
         if self._last is None or self._last.root() is not root:
             self._last = Pass(root)
         return self._last
-
-
-def _is_loss(root: torch.Tensor, gradient: torch.Tensor | None) -> bool:
-    """Megatron leaves one element of a stage's output."""
-    return root.numel() == 1 and (gradient is None or gradient.numel() == 1)
 
 
 def _term(root: Any, gradient: Any) -> torch.Tensor:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import itertools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from gradtap import text
@@ -46,12 +49,36 @@ class Settings:
             )
 
 
+def arguments_of(cls: type, package: str) -> dict[str, Any]:
+    """The arguments that a package's own constructors in a class's ancestry take, with their defaults."""
+    own = (base for base in cls.__mro__[::-1] if base.__module__.startswith(f"{package}."))
+    return {
+        argument.name: argument.default
+        for constructor in filter(inspect.isfunction, (vars(base).get("__init__") for base in own))
+        for argument in list(inspect.signature(constructor).parameters.values())[1:]
+        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+    }
+
+
+def changed_attributes(owners: Iterable[object], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that some owner keeps under their name, with or without an underscore, and not at the default."""
+    found = {}
+    for kept, (name, default) in itertools.product(map(vars, owners), defaults.items()):
+        value = kept.get(name, kept.get(f"_{name}", default))
+        if default is not inspect.Parameter.empty and value is not default and (value == default) is not True:
+            found[name] = value
+    return found
+
+
+def changed_arguments(owners: Sequence[object], package: str) -> dict[str, Any]:
+    return changed_attributes(owners, arguments_of(type(owners[0]), package))
+
+
 def changed_fields(config: Any) -> dict[str, Any]:
     """The fields of a dataclass that have a default and differ from it."""
-    found = {}
-    for one in dataclasses.fields(config):
-        default = one.default if one.default_factory is dataclasses.MISSING else one.default_factory()
-        value = getattr(config, one.name, default)
-        if default is not dataclasses.MISSING and value is not default and (value == default) is not True:
-            found[one.name] = value
-    return found
+    defaults = {
+        one.name: one.default if one.default_factory is dataclasses.MISSING else one.default_factory()
+        for one in dataclasses.fields(config)
+    }
+    known = {name: default for name, default in defaults.items() if default is not dataclasses.MISSING}
+    return changed_attributes([SimpleNamespace(**{name: getattr(config, name, known[name]) for name in known})], known)

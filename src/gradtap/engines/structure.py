@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +37,8 @@ class Structure:
         """Frozen parameters that have left the model. They have no gradient, so only their weights are refused."""
         self.outside: Callable[[], str] = str
         """What has changed in the optimizers, in the manner of `changes`."""
+        self.making_way: Sequence[Callable[[Any], contextlib.AbstractContextManager[None]]] = ()
+        """What a wrapper has to do around `standing_in`, which gives each its argument."""
         self._remember([])
 
     def changes(self) -> str:
@@ -70,7 +73,22 @@ class Structure:
         self._remember([item.parameter for item in added])
         return self.outside()
 
-    def follow_moves(self, slots: Collection[Slot]) -> None:
+    @contextlib.contextmanager
+    def standing_in(self, parameters: Mapping[Slot, nn.Parameter]) -> Iterator[None]:
+        """Make the modules show `parameters` in place of their own."""
+        with contextlib.ExitStack() as stack:
+            for making_way in self.making_way:
+                stack.enter_context(making_way(parameters))
+            self._follow_moves(parameters)
+            for slot, parameter in parameters.items():
+                for site in slot.sites:
+                    stack.callback(
+                        operator.setitem, table := Module.parameters(site.module), site.attribute, site.get()
+                    )
+                    table[site.attribute] = parameter
+            yield
+
+    def _follow_moves(self, slots: Collection[Slot]) -> None:
         """Pruning all of a module's parameters leaves them in their order, so that `changes` sees nothing of it."""
         steady = (slot for slot in slots if slot.is_steady)
         moved = {id(slot.parameter): slot for slot in steady if any(site.get() is None for site in slot.sites)}

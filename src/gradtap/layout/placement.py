@@ -91,7 +91,7 @@ class Placement:
         parts = joint_size(axes)
         if chunk is None:
             chunk = -(-math.prod(self.region) // parts)
-        flat = FlatSplit(offset, chunk, parts, joint_index(axes))
+        flat = FlatSplit(int(offset), int(chunk), parts, joint_index(axes))  # Gemini has NumPy's, which overflow.
         return replace(self, flat=flat, split_over=_extended(self.split_over, axes))
 
     def replicated(self, *axes: Axis) -> Placement:

@@ -78,10 +78,6 @@ class Incident:
     def when(self) -> str:
         return f"step {self.first}" if self.first == self.last else f"steps {self.first} to {self.last}"
 
-    @property
-    def recovered(self) -> set[str]:
-        return set(self.ended)
-
     def include(self, names: Iterable[str]) -> None:
         self.names = list(dict.fromkeys([*self.names, *names]))
 

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, overload
+from typing import Any, Protocol
 
 import torch
 
@@ -41,28 +41,15 @@ class Contribution:
     """Without the loss scale, with whatever 1/accumulation the loss had, and before the ranks are averaged."""
 
 
-class Contributions(Sequence[Contribution]):
+class Contributions(list[Contribution]):
     """By rank, and then by micro-batch. Prints as a table."""
-
-    def __init__(self, rows: list[Contribution]) -> None:
-        self._rows = rows
-
-    @overload
-    def __getitem__(self, at: int) -> Contribution: ...
-    @overload
-    def __getitem__(self, at: slice) -> list[Contribution]: ...
-    def __getitem__(self, at: int | slice) -> Contribution | list[Contribution]:
-        return self._rows[at]
-
-    def __len__(self) -> int:
-        return len(self._rows)
 
     def to_json(self) -> list[dict[str, Any]]:
         """Plain values for `json.dumps`."""
-        return [plain(dataclasses.asdict(row)) for row in self._rows]
+        return [plain(dataclasses.asdict(row)) for row in self]
 
     def __repr__(self) -> str:
-        rows = [[str(row.rank), str(row.micro_batch), f"{row.norm:.3e}"] for row in self._rows]
+        rows = [[str(row.rank), str(row.micro_batch), f"{row.norm:.3e}"] for row in self]
         return text.table([["rank", "micro_batch", "norm"], *rows], left=())
 
 

@@ -66,8 +66,7 @@ class MetricTable:
         if any(unreduced := self._access.unreduced):
             self._count_gathered([at for at, wait in enumerate(unreduced) if wait])
         elif self._piggyback and self._piggyback.received:
-            tables, sums = self._piggyback.tables(), self._sums
-            return torch.cat([tables[:, :sums].sum(0), tables[:, sums:].amax(0)])
+            return self._piggyback.combined(self._sums)
         if not self.is_exchanged:
             self._reduce()
         return self._own()
@@ -80,10 +79,8 @@ class MetricTable:
             self.is_exchanged = True
 
     def _reduce(self) -> None:
-        ranks, self._table = self._access.ranks, self._own()
-        for rows, reduce in (self._table[: self._sums], ranks.sum), (self._table[self._sums :], ranks.max):
-            if len(rows) and (reduced := reduce(rows)) is not rows:
-                rows.copy_(reduced)
+        self._table = self._own()
+        self._access.ranks.combine_(self._table, self._sums)
 
     def _own(self) -> torch.Tensor:
         return self._blanks(len(self._access.entries)) if self._table is None else self._table

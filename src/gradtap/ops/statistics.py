@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, dataclass, fields
 from typing import Any
 
@@ -20,7 +20,7 @@ from gradtap.layout.catalog import Entry
 from gradtap.layout.names import layer_of, module_of
 from gradtap.layout.pieces import Piece
 from gradtap.ops.metrics import MetricTable
-from gradtap.ops.plain import plain
+from gradtap.ops.plain import Table, plain
 from gradtap.sources.access import Access
 
 By = str | int | Callable[[str], str] | None
@@ -97,36 +97,14 @@ class Stat:
         return plain(asdict(self))
 
 
-class Stats(Mapping[str, Stat]):
+class Stats(Table[Stat]):
     """A `Stat` by name. Prints as a table."""
-
-    def __init__(self, rows: dict[str, Stat]) -> None:
-        self._rows = rows
-
-    def __getitem__(self, name: str) -> Stat:
-        return self._rows[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def items(self) -> ItemsView[str, Stat]:
-        return self._rows.items()  # The inherited views look each row up anew, which shows in every step of a watch.
-
-    def values(self) -> ValuesView[Stat]:
-        return self._rows.values()
-
-    def to_json(self) -> dict[str, Any]:
-        """Plain values for `json.dumps`."""
-        return plain(self._rows)
 
     def __repr__(self) -> str:
         rows = [["name", *(field.name for field in fields(Stat))]]
-        for name, stat in self._rows.items():
+        for name, stat in self.items():
             rows.append([str(name), *(f"{x:,}" if isinstance(x, int) else f"{x:.3e}" for x in astuple(stat))])
-        return text.table(rows if any(stat.absent for stat in self._rows.values()) else [row[:-1] for row in rows])
+        return text.table(rows if any(stat.absent for stat in self.values()) else [row[:-1] for row in rows])
 
 
 def labels(entries: Sequence[Entry], by: By) -> list[str]:

@@ -107,15 +107,9 @@ class Passes:
 
     def _exchange(self) -> None:
         if self._piggyback.received:
-            tables = self._piggyback.tables()
-            self._table = torch.cat([tables[:, : self._width].sum(0), tables[:, self._width :].amax(0)])
-            return
-        for part, reduce in (
-            (self._table[: self._width], self._ranks.sum),
-            (self._table[self._width :], self._ranks.max),
-        ):
-            if len(part):
-                part.copy_(reduce(part))
+            self._table = self._piggyback.combined(self._width)
+        else:
+            self._ranks.combine_(self._table, self._width)
 
     # After the exchange
 

@@ -161,4 +161,4 @@ def _turn_of(tap: Tap) -> frozenset[int]:
 
 
 def _has_no_wrapper(tap: Tap) -> bool:
-    return len(tap.engine.unwrapped()) == len(tap.catalog.trainable)
+    return isinstance(tap.engine, TorchEngine) and len(tap.engine.unwrapped()) == len(tap.catalog.trainable)

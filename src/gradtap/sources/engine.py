@@ -159,7 +159,7 @@ class EngineGradients(EngineSource):
         self._tell(self.engine.open_gradients, entries)
 
     def copies(self, entries: Sequence[Entry]) -> list[Pieces]:
-        return self._ask(self.engine.gradient_copies, [entry.slot for entry in entries])
+        return self._ask(self.engine.wholes, [entry.slot for entry in entries])
 
     def written(self, entries: Sequence[Entry]) -> None:
         self.writes += 1

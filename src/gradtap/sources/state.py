@@ -72,7 +72,7 @@ class OptimizerState(EngineSource):
         return self._homes([entry])[0]
 
     def copies(self, entries: Sequence[Entry]) -> list[Pieces]:
-        return self._ask(lambda slots: self.engine.state_copies(slots, self.key), [entry.slot for entry in entries])
+        return self._ask(lambda slots: self.engine.wholes(slots, self.key), [entry.slot for entry in entries])
 
     def written(self, entries: Sequence[Entry]) -> None:
         self._tell(lambda slots: self.engine.state_written(slots, self.key), entries)

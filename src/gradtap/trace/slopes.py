@@ -40,8 +40,6 @@ class Slope(NamedTuple):
     outcome: Outcome
     error: float = 0.0
     """Relative to the gradient's norm."""
-    factor: float = 1.0
-    """Along the gradient: what backward says, over what the forward does."""
 
 
 class _Alone(Dispatch.module().TorchDispatchMode):  # type: ignore[misc]
@@ -219,7 +217,7 @@ def _conclude(measured: Sequence[torch.Tensor], tolerance: float) -> Slope:
         error = min(_errors(one)[kind] for one in best)
         is_along_right |= not kind and error < tolerance
         if math.isfinite(error) and error > max(tolerance, _CLEAR * _errors(*best)[kind]):
-            found.append(Slope(Outcome.WRONG, error, float(best[0][0, 1] / best[0][0, 0])))
+            found.append(Slope(Outcome.WRONG, error))
     return max(found, key=lambda slope: slope.error, default=Slope(Outcome.RIGHT if is_along_right else Outcome.NOISY))
 
 

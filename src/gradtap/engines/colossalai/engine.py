@@ -16,7 +16,7 @@ from gradtap.engines.colossalai.settings import review
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.events import Event, Listener, Phase
 from gradtap.engines.hooks import live_instances, subclasses
-from gradtap.engines.refusals import require_attributes, unsupported
+from gradtap.engines.refusals import not_in_optimizer, require_attributes, unsupported
 from gradtap.errors import BadValueError, GradtapWarning, PhaseError
 from gradtap.kernels.scales import scale_in
 from gradtap.layout.catalog import Slot, group_label
@@ -151,10 +151,7 @@ class Colossal(Engine[ColossalSlot]):
     def require_optimized(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
             if slot.group is None:
-                raise BadValueError(
-                    f"{slot.names[0]!r} is not in the optimizer, so {self.name} keeps no gradient for it. Freeze it, "
-                    "or leave it out with select(...)."
-                )
+                raise not_in_optimizer(self, slot.names[0])
 
     # The course of a step
 

@@ -6,11 +6,10 @@ Neither the model nor the optimizer knows its plugin, so a setting is looked up 
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from typing import Any
 
 from gradtap.engines.refusals import Named
-from gradtap.engines.settings import Settings, changed_fields
+from gradtap.engines.settings import Settings, changed_arguments, changed_fields
 
 SETTINGS = Settings(
     "the plugin",
@@ -46,22 +45,8 @@ def review(adapter: Named, model: Any, optimizer: Any) -> None:
     """Refuse what cannot be followed, and warn of what nobody has looked at."""
     changed: dict[str, Any] = {}
     for built in (model, optimizer, getattr(model, "shard_config", None), getattr(model, "stage_manager", None)):
-        changed |= changed_fields(built) if dataclasses.is_dataclass(built) else _changed_arguments(built)
+        if dataclasses.is_dataclass(built):
+            changed |= changed_fields(built)
+        elif built is not None:
+            changed |= changed_arguments([built], "colossalai")
     SETTINGS.review(adapter, changed)
-
-
-def arguments(cls: type) -> dict[str, Any]:
-    """What the constructors of ColossalAI's own classes among `cls` and its bases take, with the defaults."""
-    own = [base for base in cls.__mro__ if base.__module__.startswith("colossalai.") and "__init__" in vars(base)]
-    taken = [one for base in reversed(own) for one in inspect.signature(base).parameters.values()]
-    return {one.name: one.default for one in taken if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
-
-
-def _changed_arguments(built: object) -> dict[str, Any]:
-    """These classes keep an argument under its own name, or with an underscore before it."""
-    kept, found = getattr(built, "__dict__", {}), {}
-    for name, default in arguments(type(built)).items():
-        value = kept.get(name, kept.get(f"_{name}", default))
-        if default is not inspect.Parameter.empty and value is not default and (value == default) is not True:
-            found[name] = value
-    return found

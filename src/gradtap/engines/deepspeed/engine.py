@@ -18,8 +18,8 @@ from gradtap.engines.deepspeed.share import Share
 from gradtap.engines.deepspeed.ulysses import sample_axis, sequence_axis
 from gradtap.engines.events import Event, Listener, Phase
 from gradtap.engines.hooks import WeakHook
-from gradtap.engines.refusals import require_attributes, unsupported
-from gradtap.errors import BadValueError, PhaseError, UnsupportedError
+from gradtap.engines.refusals import not_in_optimizer, require_attributes, unsupported
+from gradtap.errors import PhaseError, UnsupportedError
 from gradtap.internals import Scaler
 from gradtap.kernels.scales import scale_in
 from gradtap.layout.axes import Axis
@@ -271,10 +271,7 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     def require_editable(self, slots: Sequence[DeepSpeedSlot]) -> None:
         for slot in slots:
             if slot.at is None and self.optimizer_class:
-                raise BadValueError(
-                    f"{slot.names[0]!r} is not in the optimizer, so {self.name} keeps no gradient for it. Freeze it, "
-                    "or leave it out with select(...)."
-                )
+                raise not_in_optimizer(self, slot.names[0])
 
     def gradients_written(self, slots: Sequence[DeepSpeedSlot]) -> None:
         self._leftovers.update(slots)

@@ -63,8 +63,10 @@ class Zero12Muon(Zero12):
         super().open_gradients(slots)
         self._take_back(slots)
 
-    def gradient_copies(self, slots: Sequence[DeepSpeedSlot]) -> list[Pieces]:
-        return self._cut_matrices(slots, self._wholes, self.loss_scale())
+    def wholes(self, slots: Sequence[DeepSpeedSlot], key: str | None = None) -> list[Pieces]:
+        if key is None:
+            return self._cut_matrices(slots, self._wholes, self.loss_scale())
+        return self._cut_matrices(slots, self._momenta) if key == _MOMENTUM else super().wholes(slots, key)
 
     # The momentum
 
@@ -77,9 +79,6 @@ class Zero12Muon(Zero12):
             whole = momenta[slot.list_index][self._positions[id(slot.parameter)]]
             records.append(Record(master.values, {_MOMENTUM: slot.placement.in_region(whole)}))
         return records
-
-    def state_copies(self, slots: Sequence[DeepSpeedSlot], key: str) -> list[Pieces]:
-        return self._cut_matrices(slots, self._momenta) if key == _MOMENTUM else super().state_copies(slots, key)
 
     def state_written(self, slots: Sequence[DeepSpeedSlot], key: str) -> None:
         if key == _MOMENTUM and self.synced:  # Muon has already run on the old momentum.

@@ -19,6 +19,7 @@ from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import dtensor, settings
 from gradtap.engines.pytorch.slots import Part, TorchSlot, dense, identity
 from gradtap.engines.refusals import Named, unsupported
+from gradtap.engines.settings import arguments_of, changed_arguments, changed_attributes
 from gradtap.errors import UnsupportedError
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import Slot
@@ -83,7 +84,7 @@ class Ddp(Part):
 
     @classmethod
     def around(cls, wrapper: Any, engine: Named) -> Ddp:
-        changed = settings.changed_attributes([wrapper], settings.arguments_of(type(wrapper)))
+        changed = changed_arguments([wrapper], "torch")
         if internals.Ddp.delayed(wrapper) and wrapper.process_group.size() > 1:
             changed["delay_all_reduce_named_params"] = True
         settings.DDP.review(engine, changed)
@@ -201,8 +202,8 @@ class Replicate(Ddp):
         if state.has_initialized:
             return Ddp.around(internals.Replicate.ddp(state), engine)
         (module, ignored_modules), options = internals.Replicate.arguments(state), internals.Replicate.options(state)
-        defaults = settings.arguments_of(nn.parallel.DistributedDataParallel)
-        settings.DDP.review(engine, settings.changed_attributes([types.SimpleNamespace(**options)], defaults))
+        defaults = arguments_of(nn.parallel.DistributedDataParallel, "torch")
+        settings.DDP.review(engine, changed_attributes([types.SimpleNamespace(**options)], defaults))
         mesh = options.get("device_mesh")
         group: Any = (options.get("process_group") or dist.group.WORLD) if mesh is None else mesh.get_group(0)
         ignored = {id(parameter) for other in _left_alone(module, ignored_modules) for parameter in other.parameters()}

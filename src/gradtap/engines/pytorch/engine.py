@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -137,14 +136,6 @@ class TorchEngine(Engine[TorchSlot]):
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
 
-    @contextlib.contextmanager
-    def standing_in(self, parameters: Mapping[TorchSlot, nn.Parameter]) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for part in self.parts:
-                stack.enter_context(part.making_way(parameters))
-            with super().standing_in(parameters):
-                yield
-
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
 
@@ -181,6 +172,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     def install(self, listener: Listener) -> None:
         super().install(listener)
+        self.structure.making_way = [part.making_way for part in self.parts]
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
         backward.on_arrivals = self._arrived if any(part.notes_arrivals for part in self.parts) else None
@@ -237,6 +229,7 @@ class TorchEngine(Engine[TorchSlot]):
         )
 
     def unwrapped(self) -> Sequence[TorchSlot]:
+        """The trainable slots that are taken for replicas although no wrapper says so."""
         slots = (slot for part in self.parts if isinstance(part, NoWrapper) for slot in part.slots)
         return [slot for slot in slots if slot.parameter.requires_grad]
 

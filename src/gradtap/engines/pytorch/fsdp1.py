@@ -29,7 +29,7 @@ from gradtap.engines.pytorch import settings
 from gradtap.engines.pytorch.ddp import doubtful_hook, lossy_hook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
-from gradtap.engines.settings import changed_fields
+from gradtap.engines.settings import changed_arguments, changed_fields
 from gradtap.errors import PhaseError, UnsupportedError
 from gradtap.internals import Flat, Module
 from gradtap.layout.axes import Axis, joint_size
@@ -242,7 +242,7 @@ class Fsdp1(Part):
 
     def __init__(self, wrappers: Sequence[Any], engine: Named) -> None:
         super().__init__()
-        changed = settings.changed_attributes(wrappers, settings.arguments_of(type(wrappers[0])))
+        changed = changed_arguments(wrappers, "torch")
         for wrapper in wrappers:
             changed |= changed_fields(wrapper.mixed_precision) | changed_fields(wrapper.cpu_offload)
         settings.FSDP1.review(engine, changed)

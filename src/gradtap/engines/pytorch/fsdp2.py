@@ -23,7 +23,7 @@ from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import dtensor, meshes, settings
 from gradtap.engines.pytorch.slots import DTensorSlot, Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
-from gradtap.engines.settings import changed_fields
+from gradtap.engines.settings import changed_attributes, changed_fields
 from gradtap.errors import UnsupportedError
 from gradtap.internals import DTensor, Fsdp2Group, Fsdp2Parameter
 from gradtap.layout.axes import Axis, joint_size
@@ -258,7 +258,7 @@ class Fsdp2(Part):
         self._bundles = [bundle for state in states for bundle in _bundles(state)]
         changed: dict[str, Any] = {}
         for bundle in self._bundles:
-            changed |= settings.changed_attributes([bundle], settings.switches_of(bundle.__class__))
+            changed |= changed_attributes([bundle], settings.switches_of(bundle.__class__))
             changed |= changed_fields(bundle.offload_policy)
             for policy in {id(one.mp_policy): one.mp_policy for one in bundle.fsdp_params}.values():
                 changed |= changed_fields(policy)

@@ -17,6 +17,7 @@ from gradtap.engines.pytorch import settings
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.slots import TorchSlot
 from gradtap.engines.refusals import unsupported
+from gradtap.engines.settings import changed_arguments
 from gradtap.errors import BadValueError
 from gradtap.internals import Schedule
 from gradtap.layout.batches import tensors_in
@@ -37,7 +38,7 @@ class PipelineEngine(TorchEngine):
         if self._schedule is not None:
             changed: dict[str, Any] = {}
             for owner in (self._schedule, *stages_of(self._schedule)):
-                changed |= settings.changed_attributes([owner], settings.arguments_of(type(owner)))
+                changed |= changed_arguments([owner], "torch")
             settings.PIPELINE.review(self, changed)
         owners: dict[str, Slot] = {}
         for (key, _), slots in zip(stages, self.slots_by_chunk, strict=True):

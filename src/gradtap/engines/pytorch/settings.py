@@ -6,7 +6,6 @@ import ast
 import functools
 import inspect
 import textwrap
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gradtap.engines.settings import Settings
@@ -72,19 +71,6 @@ PIPELINE = Settings(
     """,
 )
 
-_SCALARS = (bool, int, float, str)
-
-
-def arguments_of(cls: type) -> dict[str, Any]:
-    """The arguments that torch's own constructors in a class's ancestry take, with their defaults."""
-    constructors = (vars(base).get("__init__") for base in cls.__mro__[::-1] if base.__module__.startswith("torch."))
-    return {
-        argument.name: argument.default
-        for constructor in filter(inspect.isfunction, constructors)
-        for argument in list(inspect.signature(constructor).parameters.values())[1:]
-        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-    }
-
 
 @functools.cache
 def switches_of(cls: type) -> dict[str, Any]:
@@ -99,15 +85,4 @@ def switches_of(cls: type) -> dict[str, Any]:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 if isinstance(target, ast.Attribute) and not target.attr.startswith("_"):
                     found[target.attr] = node.value.value
-    return found
-
-
-def changed_attributes(owners: Iterable[object], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that some owner keeps under their name, with or without an underscore, and not at the default."""
-    found = {}
-    for owner in owners:
-        for name, default in defaults.items():
-            value = vars(owner).get(name, vars(owner).get(f"_{name}", default))
-            if value is not default and not (isinstance(value, _SCALARS) and value == default):
-                found[name] = value
     return found
