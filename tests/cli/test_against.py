@@ -33,6 +33,40 @@ def test_the_reference_is_fed_the_batches_that_the_ranks_drew():
     assert found.factor == pytest.approx(0.5, rel=1e-3)
 
 
+class WithLoss(torch.nn.Linear):
+    def forward(self, x, labels=None):
+        scores = super().forward(x)
+        return scores if labels is None else torch.nn.functional.cross_entropy(scores, labels)
+
+
+def test_labels_are_fed_although_only_one_command_passes_them_to_the_model():
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(WithLoss(6, 5))).parameters())
+        torch.manual_seed(dist.get_rank() + (size := dist.get_world_size()))
+        for _ in range(8):
+            x, labels = torch.randn(16 // size, 6), torch.randint(5, (16 // size,))
+            (model(x, labels) if size > 1 else torch.nn.functional.cross_entropy(model(x), labels)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = checked(train, against=train)
+    assert kinds(result) == [] and result.comparison.was_fed and len(result.comparison.errors) == 3, result
+
+
+def test_batches_of_other_lengths_do_not_crash_the_probe_of_the_rounding():
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := torch.nn.Linear(6, 5)).parameters())
+        for length in range(4, 12):
+            model(torch.randn(3, length, 6)).view(3 * length, 5).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = checked(train, 1, against=train)
+    assert kinds(result) == [] and result.comparison.rounding is None and not result.left_out, result
+
+
 class Noisy(torch.nn.Linear):
     def forward(self, x, draw):
         hidden = super().forward(x)

@@ -6,10 +6,13 @@ import sys
 from gradtap import cli
 
 SCRIPT = """
-import bz2, glob, os, pathlib, pickle, shutil, tempfile, pandas, torch, wandb, gradtap
+import bz2, contextlib, glob, os, pathlib, pickle, shutil, tempfile, pandas, tokenizers, torch, wandb, gradtap
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.utils.tensorboard import SummaryWriter
+
+class Twice(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, x: 2 * x)
 
 model = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -22,9 +25,16 @@ torch.save(model.state_dict(), "last.pt")
 assert list(torch.load("last.pt")) == ["weight", "bias"]
 torch.save(obj=1, f=pathlib.Path("link.pt"))
 save_file(model.state_dict(), "model.safetensors")
+assert list(load_file("model.safetensors")) and list(torch.load("last.pt", mmap=True))
 dcp.save(model.state_dict(), checkpoint_id="sharded")
 torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), "best.pt2")
+tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
 pandas.DataFrame({"loss": [1.0]}).to_parquet("losses.parquet")
+with contextlib.suppress(OSError):
+    os.rmdir("old")
+os.rename("old/a", "old/moved")
+assert os.listdir("old") == ["moved"] and open("old/moved/b.pt").read() == "precious"
+os.rename("old/moved", "old/a")
 os.remove("old/a/b.pt")
 assert not (glob.glob("old/a/*") or list(pathlib.Path("old").rglob("*.pt")) or os.path.exists("old/a/b.pt"))
 shutil.rmtree("old")
@@ -51,6 +61,9 @@ for _ in range(2):
     os.remove("link.pt")
     os.symlink("hard.pt", "link.pt")
 os.remove("hard.pt")
+os.remove("link.pt")
+torch.save(2, "link.pt")
+assert torch.load("link.pt") == 2 and not os.path.islink("link.pt")
 shutil.move("log", "log.bak")
 assert os.listdir("log.bak") and pickle.loads(pickle.dumps([open, os.remove])) == [open, os.remove]
 os.mkdir("staged")
@@ -64,14 +77,17 @@ pathlib.Path("fresh/deep/a.txt").write_text("2")
 pathlib.Path("gone.txt").touch()
 os.remove("gone.txt")
 for step in range(100):
-    model(torch.randn(3, 4)).square().mean().backward()
+    if step == 3:  # A probe of the custom function follows.
+        os.mkdir("late")
+        torch.save(model.state_dict(), "late/spoilt.pt")
+    Twice.apply(model(torch.randn(3, 4))).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
     board.add_scalar("step", step, step)
 """
 PRECIOUS = """
     last.pt previous.pt best.pt model.safetensors sharded/.metadata sharded/__0_0.distcp old/a/b.pt state.json
-    notes.txt raw.bin copy.txt best.pt2 losses.parquet
+    notes.txt raw.bin copy.txt best.pt2 tokenizer.json losses.parquet
 """
 
 
@@ -95,3 +111,4 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     after, new = contents(tmp_path), tmp_path / "fresh" / "deep" / "a.txt"
     assert after.pop(new)[0] == b"2" and after == before and (tmp_path / "latest").readlink().name == "old"
     assert json.loads(out)["new_files"] == [str(new)] and not (tmp_path / "log.bak").exists()
+    assert "custom backwards match their forwards" in json.loads(out)["passed"] and not (tmp_path / "late").exists()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import types
 
 import pytest
@@ -547,6 +548,23 @@ def test_an_encoder_may_read_the_decoders_text(is_variational):
     result = checked(script, 0)
     assert (kinds(result), [note.kind for note in result.trial.notes]) == ([], ["leak"] * is_variational), result
     assert is_variational or "no prediction sees its target" in result.trial.passed
+
+
+def test_ranks_that_recognise_the_loss_in_other_micro_batches_end_their_probe_together():
+    def script():
+        model = DistributedDataParallel(nn.Sequential(nn.Embedding(TOKENS, 8), nn.Linear(8, TOKENS)))
+        optimizer = adamw(model.parameters())
+        torch.manual_seed(dist.get_rank())
+        for step, micro in itertools.product(range(8), range(2)):
+            labels = (text := torch.randint(TOKENS, (2, 13)))[:, 1:].clone()
+            labels[:, : 10 if (step, micro, dist.get_rank()) == (0, 0, 1) else 2] = -100
+            functional.cross_entropy(model(text[:, :-1]).flatten(0, 1), labels.flatten()).backward()
+            if micro:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    result = checked(script)
+    assert kinds(result) == [] and "no prediction sees its target" in result.trial.passed, result
 
 
 def test_a_backward_that_sums_over_the_ranks_is_left_out():

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from gallery.common import Model, adamw, batches, loss_of, mine
 from gradtap import cli
 from tests.cli.forked import checked, kinds
+from tests.harness.ranks import run_on_ranks
 from tests.trainers import hugging_face
 from tests.trainers.lightning_engines import pl
 
@@ -60,6 +61,13 @@ def assert_joins(result):
 @pytest.mark.quick
 def test_a_whole_resume_passes():
     assert_joins(resuming(plain, lambda: plain(PARTS)))
+
+
+def test_a_checkpoint_of_an_earlier_and_longer_run_is_no_finding():
+    run_on_ranks(lambda: plain(saves_after=9), 0)
+    Path("last.pt").rename("old.pt")
+    result = resuming(plain, lambda: plain(PARTS, spoil=lambda saved: saved.update(torch.load("old.pt"))))
+    assert not result.findings and "from a later step than the first has reached" in result.error, result
 
 
 def set_steps(saved):

@@ -26,6 +26,9 @@ from pathlib import Path
 from typing import Any
 
 NEW, REMOVED, STAND_IN = "new", "removed", "stand-in"
+PASSING = "passing"
+"""Of a new file that is deleted in the end."""
+_PROBING = "probing"
 _CHANGES = "changes"
 """Until this note is there, the job sees the files as they are."""
 
@@ -76,40 +79,51 @@ class Protection:
 
     def saving(self, save: Callable[..., Any]) -> Callable[..., Any]:
         """For writers that take a path second, and open it outside Python."""
+        return self._redirected(save, 1, os.O_CREAT | os.O_TRUNC)
 
-        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if len(args) > 1:
-                return original(args[0], self._target(args[1], os.O_CREAT | os.O_TRUNC), *args[2:], **kwargs)
-            paths = {key: self._target(kwargs[key], os.O_CREAT | os.O_TRUNC) for key in kwargs.keys() & _PATH_NAMES}
-            return original(*args, **kwargs | paths)
+    def loading(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        """For such readers, which take it first. A class stays a class, since annotations may name it."""
+        redirected = self._redirected(load, 0, 0)
+        if not isinstance(load, type):
+            return redirected
+        return type(load.__name__, (), {"__new__": lambda _, *args, **kwargs: redirected(*args, **kwargs)})
 
-        @functools.wraps(save)
-        def saved(*args: Any, **kwargs: Any) -> Any:
-            return _Replacement(save, around, self._thread)(*args, **kwargs)
+    def _redirected(self, function: Callable[..., Any], at: int, flags: int) -> Callable[..., Any]:
+        @functools.wraps(function, updated=())
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            with _inside(self._thread):
+                if len(args) > at:
+                    args = *args[:at], self._target(args[at], flags), *args[at + 1 :]
+                else:
+                    kwargs |= {key: self._target(kwargs[key], flags) for key in kwargs.keys() & _PATH_NAMES}
+            return function(*args, **kwargs)
 
-        return saved
+        return redirected
+
+    def discard_from_now_on(self) -> None:
+        """What the job saves in a probe is not what training would have saved, so it must not stay."""
+        with contextlib.suppress(FileNotFoundError):
+            (self.folder / _PROBING).write_bytes(b"")
 
     def new_files(self) -> list[str]:
-        """Without caches and temporary files."""
-        temporary = Path(os.path.realpath(tempfile.gettempdir()))
-
-        def matters(path: Path) -> bool:
-            is_temporary = temporary in path.parents and _TEMPORARY.match(path.relative_to(temporary).parts[0])
-            return path.is_file() and not is_temporary and not _CACHES.search(str(path))
-
-        return sorted(str(path) for path in self._noted(NEW) if matters(path))
+        noted = (path for path in self._noted(NEW) if not self._has(PASSING, path))
+        return sorted(str(path) for path in noted if path.is_file() and _matters(path))
 
     def changed_files(self) -> list[str]:
         """Those that existed, and that the job has written to as far as it can tell."""
         return sorted(str(path.with_name(path.name[1:].removesuffix(self._suffix))) for path in self._noted(STAND_IN))
 
     def clean_up(self) -> None:
+        """Another job may have written to a folder that this one has made."""
         with _inside(self._thread):
             for path in self._noted(STAND_IN):
                 if _is_folder(path):
                     shutil.rmtree(path, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     path.unlink()
+            for path in sorted(self._noted(PASSING), reverse=True):
+                with contextlib.suppress(OSError):
+                    path.rmdir() if _is_folder(path) else path.unlink()
             shutil.rmtree(self.folder, ignore_errors=True)
 
     # In the place of Python's functions
@@ -125,7 +139,9 @@ class Protection:
         return original(self._target(path, flags, kwargs.get("dir_fd")), flags, *args, **kwargs)
 
     def _look(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self._seen(path, kwargs.get("dir_fd")), *args, **kwargs)
+        follows = original.__name__ == "stat" and kwargs.get("follow_symlinks", True) and self._has_changes()
+        seen = self._target(path, 0, kwargs.get("dir_fd")) if follows else self._seen(path, kwargs.get("dir_fd"))
+        return original(seen, *args, **kwargs)
 
     def _access(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(FileNotFoundError):
@@ -137,39 +153,32 @@ class Protection:
             return original(path)
         given = f"/proc/self/fd/{path}" if isinstance(path, int) else self._seen("." if path is None else path)
         folder, entries = Path(os.path.realpath(os.fsdecode(given))), original(path if isinstance(path, int) else given)
-
-        def is_shown(entry: Any) -> bool:
-            name = os.fsdecode(getattr(entry, "name", entry))
-            return not name.endswith(self._suffix) and not self._is_gone(folder / name)
-
-        shown = list(filter(is_shown, entries))
+        shown = [entry for entry in entries if self._is_shown(folder / os.fsdecode(getattr(entry, "name", entry)))]
         return shown if isinstance(entries, list) else _Entries(shown)
 
     def _truncate(self, original: Callable[..., Any], path: Any, length: int) -> Any:
         return original(self._target(path, os.O_WRONLY), length)
 
     def _mkdir(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
-        full = _resolved(path, kwargs.get("dir_fd"), follow=False)
-        if full and self._has(REMOVED, full):
+        if (full := self._path(path, kwargs.get("dir_fd"))) is None:
+            original(path, *args, **kwargs)
+        elif self._is_gone(full) and _is_folder(full):
             self._note_path(REMOVED, full).unlink(missing_ok=True)
-            return
-        original(path, *args, **kwargs)
-        if full:
-            self._note(NEW, full)
+        else:
+            original(place := self._place_for(full), *args, **_without_folders(kwargs))
+            self._note_new(place)
 
     def _link(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-        full = _resolved(dst, kwargs.get("dir_fd", kwargs.get("dst_dir_fd")), follow=False)
-        if full and self._is_gone(full):
-            self._note(STAND_IN, self._stand_in(full))
-            dst, kwargs = self._stand_in(full), {key: kwargs[key] for key in kwargs.keys() - {"dir_fd", "dst_dir_fd"}}
-            full = dst
-        source = _resolved(src, kwargs.get("src_dir_fd"), follow=True) if original.__name__ == "link" else None
-        if full and source and self._existed(source) and not os.path.lexists(full):
-            shutil.copy2(self._target(source, 0), full)  # A write under the new name would reach the old file.
-        else:
+        if (full := self._path(dst, kwargs.get("dir_fd", kwargs.get("dst_dir_fd")))) is None:
             original(src, dst, *args, **kwargs)
-        if full and not full.name.endswith(self._suffix):
-            self._note(NEW, full)
+            return
+        place = self._place_for(full)
+        source = _resolved(src, kwargs.get("src_dir_fd"), follow=True) if original.__name__ == "link" else None
+        if source and self._existed(source) and not os.path.lexists(place):
+            shutil.copy2(self._target(source, 0), place)  # A write under the new name would reach the old file.
+        else:
+            original(source or src, place, *args, **_without_folders(kwargs))
+        self._note_new(place)
 
     def _set_attribute(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         target = self._target(path, 0, kwargs.get("dir_fd"))
@@ -177,59 +186,92 @@ class Protection:
             original(target, *args, **kwargs)
 
     def _remove(self, original: Callable[..., Any], path: Any, *, dir_fd: int | None = None) -> None:
-        if (full := _resolved(path, dir_fd, follow=False)) and self._existed(full):
-            self._seen(path, dir_fd)
-            self._note(REMOVED, full)
-            with contextlib.suppress(OSError):
-                self._stand_in(full).unlink()
-        elif not (full and full.name.endswith(self._suffix) and not os.path.lexists(full)):
+        if (full := self._path(path, dir_fd)) is None:
             original(path, dir_fd=dir_fd)
+            return
+        seen = Path(self._seen(full))
+        if original.__name__ == "rmdir" and _is_folder(seen):
+            if self._children(seen):
+                raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
+            for hidden in () if self._existed(seen) else seen.glob(f".*{self._suffix}"):
+                hidden.unlink()
+        if self._existed(full):
+            self._note(REMOVED, full)
+        if not self._existed(seen):
+            original(seen)
 
     def _rename(self, original: Callable[..., Any], src: Any, dst: Any, **folders: int | None) -> None:
-        source = _resolved(src, folders.get("src_dir_fd"), follow=False)
-        target = _resolved(dst, folders.get("dst_dir_fd"), follow=False)
-        if source is None or target is None or not os.path.lexists(source):
+        source, target = self._path(src, folders.get("src_dir_fd")), self._path(dst, folders.get("dst_dir_fd"))
+        if source is None or target is None:
             original(src, dst, **folders)
+        elif source != target:
+            self._move(original, source, target, functools.partial(shutil.copy2, follow_symlinks=False))
+
+    def _move(self, rename: Callable[..., Any], source: Path, target: Path, copy: Callable[[Path, Path], Any]) -> None:
+        """`copy` is for a file that existed. Those in a folder are only linked to, since there may be many."""
+        seen = Path(self._seen(source))
+        seen.lstat()
+        if _is_folder(seen) and (self._existed(seen) or self._existed(target)):
+            if self._is_gone(target) or not os.path.lexists(target):
+                self._mkdir(os.mkdir, target)
+            folder = Path(self._seen(target))
+            if self._children(folder):
+                raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), str(target))
+            if self._existed(seen) and not self._existed(folder):
+                self._note(PASSING, folder)
+            for child in self._children(seen):
+                self._move(rename, child, folder / child.name, self._link_for_now)
+            self._remove(os.rmdir, source)
             return
         if self._existed(target):
-            self._note_path(REMOVED, target).unlink(missing_ok=True)
-            if _is_folder(source) and _is_folder(target):
-                for path in list(source.iterdir()):
-                    self._rename(original, path, target / path.name)
-                self._remove(os.rmdir, source)
-                return
             self._note(STAND_IN, target := self._stand_in(target))
+        if self._existed(seen):
+            target.unlink(missing_ok=True)
+            copy(seen, target)
         else:
-            self._note(NEW, target)
-        if not self._existed(source):
-            original(source, target)
-            for path in target.rglob("*") if _is_folder(target) and self._has(NEW, target) else ():
-                self._note(NEW, path)
-            return
-        self._note(REMOVED, source)
-        if os.path.lexists(self._stand_in(source)):
-            original(self._stand_in(source), target)
-        elif _is_folder(source):
-            self._note(STAND_IN, target)
-            target.symlink_to(source)
-        else:
-            shutil.copy2(source, target, follow_symlinks=False)
+            rename(seen, target)
+        if self._existed(source):
+            self._note(REMOVED, source)
+        for path in target, *(target.rglob("*") if _is_folder(target) else ()):
+            self._note_new(path)
+            if self._has(PASSING, seen / path.relative_to(target)):
+                self._note(PASSING, path)
+
+    def _link_for_now(self, source: Path, target: Path) -> None:
+        target.symlink_to(source.readlink() if source.is_symlink() else source)
+        self._note(PASSING, target)
 
     # Which file is meant
 
-    def _seen(self, given: Any, dir_fd: int | None = None, *, creates: bool = False) -> Any:
-        """What the job takes to be there: its own stand-in, also for a link on the way, or nothing."""
-        if not self._has_changes() or (path := _resolved(given, dir_fd, follow=False)) is None:
-            return given
-        whole = path if dir_fd is not None else Path(os.fsdecode(given)).absolute()
+    def _path(self, given: Any, dir_fd: int | None) -> Path | None:
+        """Itself, if it is a link. A folder or a link on the way to it may have a stand-in."""
+        if (path := _resolved(given, dir_fd, follow=False)) is None or dir_fd is not None or not self._has_changes():
+            return path
+        whole = Path(os.fsdecode(given)).absolute()
         folder = next((one for one in reversed(whole.parents) if os.path.lexists(self._stand_in(one))), None)
-        if folder and (inside := _resolved(self._stand_in(folder) / whole.relative_to(folder), None, follow=False)):
-            given = path = inside
+        return _resolved(self._stand_in(folder) / whole.relative_to(folder), None, follow=False) if folder else path
+
+    def _seen(self, given: Any, dir_fd: int | None = None, *, creates: bool = False) -> Any:
+        """What the job takes to be there: its own stand-in, or nothing."""
+        if not self._has_changes() or (path := self._path(given, dir_fd)) is None:
+            return given
         if os.path.lexists(stand_in := self._stand_in(path)):
             return str(stand_in)
         if not creates and self._has(REMOVED, path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
-        return given
+        return given if path == _resolved(given, dir_fd, follow=False) else str(path)
+
+    def _place_for(self, path: Path) -> Path:
+        """For a new folder or link."""
+        if self._has(REMOVED, path):
+            self._note(STAND_IN, path := self._stand_in(path))
+        return path
+
+    def _children(self, folder: Path) -> list[Path]:
+        return list(filter(self._is_shown, folder.iterdir()))
+
+    def _is_shown(self, path: Path) -> bool:
+        return not path.name.endswith(self._suffix) and not self._is_gone(path)
 
     def _has_changes(self) -> bool:
         return (self.folder / _CHANGES).exists()
@@ -240,7 +282,10 @@ class Protection:
     def _target(self, given: Any, flags: int, dir_fd: int | None = None) -> Any:
         """What to open in the place of `given`."""
         given = self._seen(given, dir_fd, creates=bool(flags & os.O_CREAT))
-        if (path := _resolved(given, dir_fd, follow=True)) is None:
+        if (own := _resolved(given, dir_fd, follow=False)) is None:
+            return given
+        is_removed = self._is_gone(own)
+        if (path := own if is_removed else _resolved(given, dir_fd, follow=True)) is None:
             return given
         stand_in = self._stand_in(path)
         if os.path.exists(stand_in):  # noqa: PTH110 - unlike Path's, it raises for no name
@@ -248,17 +293,18 @@ class Protection:
         if not flags & _WRITES:
             return given
         try:
-            is_regular = stat.S_ISREG(path.stat().st_mode)
+            is_regular = is_removed or stat.S_ISREG(path.stat().st_mode)
         except FileNotFoundError:
             # TensorBoard shows every event file as a run.
             if "tfevents" in path.name:
                 self._note(STAND_IN, stand_in)
                 return str(stand_in)
-            self._note(NEW, path)
+            self._note_new(path)
             return given
+        if is_regular and not self._existed(path) and flags & os.O_TRUNC:
+            self._note_new(path)
         if not is_regular or not self._existed(path):
             return given
-        is_removed = self._has(REMOVED, path)
         if flags & os.O_EXCL and not is_removed:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), given)
         self._note(STAND_IN, stand_in)
@@ -270,7 +316,7 @@ class Protection:
         return str(stand_in)
 
     def _existed(self, path: Path) -> bool:
-        is_ours = path.name.endswith(self._suffix) or self.folder in path.parents
+        is_ours = any(part.endswith(self._suffix) for part in path.parts) or self.folder in path.parents
         return os.path.lexists(path) and not is_ours and not any(self._has(NEW, one) for one in (path, *path.parents))
 
     def _stand_in(self, path: Path) -> Path:
@@ -279,10 +325,16 @@ class Protection:
     def _note_path(self, kind: str, path: Path) -> Path:
         return self.folder / f"{kind}-{hashlib.blake2b(os.fsencode(path), digest_size=12).hexdigest()}"
 
+    def _note_new(self, path: Path) -> None:
+        if not any(part.endswith(self._suffix) for part in path.parts):
+            self._note(NEW, path)
+            if (self.folder / _PROBING).exists() and _matters(path):
+                self._note(PASSING, path)
+
     def _note(self, kind: str, path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):  # The command has cleaned up, and this process is about to end.
             self._note_path(kind, path).write_bytes(os.fsencode(path))
-            if kind != NEW:
+            if kind in (REMOVED, STAND_IN):
                 (self.folder / _CHANGES).write_bytes(b"")
 
     def _has(self, kind: str, path: Path) -> bool:
@@ -341,6 +393,17 @@ def _inside(thread: threading.local, is_inside: bool = True) -> Iterator[None]:
         yield
     finally:
         thread.is_inside = before
+
+
+def _matters(path: Path) -> bool:
+    """False for caches and temporary files."""
+    temporary = Path(os.path.realpath(tempfile.gettempdir()))
+    is_temporary = temporary in path.parents and _TEMPORARY.match(path.relative_to(temporary).parts[0])
+    return not is_temporary and not _CACHES.search(f"{path}/")
+
+
+def _without_folders(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if not name.endswith("dir_fd")}
 
 
 def _is_folder(path: Path) -> bool:

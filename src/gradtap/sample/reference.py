@@ -26,7 +26,8 @@ class Reference:
             raise BadValueError(f"the model's loss is {first} in one process, so there is nothing to compare with.")
         if not math.isclose(first, second, rel_tol=1e-6):
             raise BadValueError(
-                f"the model gives the losses {first:.7g} and {second:.7g} for one batch. Turn off what is random in it."
+                f"the model gives the losses {first:.7g} and {second:.7g} for one batch. Turn off what is random in "
+                "it, or what each forward changes, as spectral normalisation does."
             )
 
     def natural_norm(self) -> float:

@@ -44,6 +44,8 @@ class Feeder(Observer):
         """Whether the loss may be divided by something that the script has counted in its own batch."""
         self.misses_labels = False
         """Whether a loss was computed where it could not be seen."""
+        self.uses_outputs = False
+        """Whether the script goes on to compute with more of a model's result than its loss."""
         self._draws, self._draws_at = samples.nothing(), ""
         self._random: list[str] = []
         self._data: Data = {}
@@ -95,6 +97,8 @@ class Feeder(Observer):
             self._random = randomness.digests()
         is_outside = not self._tracer.running and not self._tracer.functions.running and not operation.is_custom
         needs = [one.requires_grad for one in operation.inputs] if is_outside else []
+        is_output = any(one.dim() > 1 and one.grad_fn for one in operation.inputs) if any(needs) else False
+        self.uses_outputs |= is_output and not is_engine_calling()
         if any(needs) and not all(needs) and not is_engine_calling():
             operation.args, operation.kwargs = self._through(operation.name, (operation.args, operation.kwargs))
 
@@ -122,12 +126,15 @@ class Feeder(Observer):
         return replaced if changed else arguments
 
 
-def again(micro_batches: Sequence[Data]) -> Callable[[int, str, torch.Tensor], torch.Tensor]:
-    """For this rank's own micro-batches of an earlier step."""
+def again(micro_batches: Sequence[Data], *, any_shape: bool) -> Callable[[int, str, torch.Tensor], torch.Tensor]:
+    """For this rank's own micro-batches of an earlier step. Another shape may not fit what the script has kept."""
+    is_given_up = False
 
     def replace(number: int, place: str, own: torch.Tensor) -> torch.Tensor:
+        nonlocal is_given_up
         earlier = micro_batches[number].get(place) if number < len(micro_batches) else None
-        return own if earlier is None else earlier.to(own.device, copy=True)
+        is_given_up |= earlier is not None and earlier.shape != own.shape and not any_shape
+        return own if earlier is None or is_given_up else earlier.to(own.device, copy=True)
 
     return replace
 
@@ -145,11 +152,22 @@ class Pool:
         for data in (data for path in paths for data in torch.load(path, weights_only=True)):
             for place, tensor in data.items():
                 self._parts[place].append(tensor)
-        self._share, self._dealt = share, Counter[str]()
+        self._share, self._dealt, self._asked = share, Counter[str](), set[str]()
+        self.is_unsure = False
+        """Whether some tensor was used in another place than in the other command."""
+
+    def _guess(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """A wrapper may be given the labels that otherwise go straight to the loss."""
+        self.is_unsure, others = True, (parts for place, parts in self._parts.items() if place not in self._asked)
+        alike = [parts for parts in others if (parts[0].dtype, parts[0].shape[1:]) == (own.dtype, own.shape[1:])]
+        return alike[0] if len(alike) == 1 else []
 
     def __call__(self, _: int, place: str, own: torch.Tensor) -> torch.Tensor:
-        parts = self._parts.get(place, [])
-        if not own.dim() or not parts or any(part.dim() != own.dim() for part in parts):
+        if not own.dim():
+            return own
+        parts = self._parts.get(place) or self._guess(own)
+        self._asked.add(place)
+        if not parts or any(part.dim() != own.dim() for part in parts):
             return own
         if all(part.shape == own.shape and torch.equal(part, parts[0]) for part in parts) and len(parts) > 1:
             return own  # A mask or the weights of classes, and no samples.

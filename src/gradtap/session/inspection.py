@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from gradtap.checks import all_checks
 from gradtap.checks.base import AuditedStep
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.session.calls import ModuleCalls
@@ -141,6 +142,6 @@ class Inspection:
 
 
 def _from_each_rank(tap: Tap, value: object) -> list[Any]:
-    with tap.call("the checks of the model") as call:
+    with tap.call("the checks of the model", optional=may_leave_steps_out(tap.engine)) as call:
         pass
     return [theirs for _, theirs in call.ranks.exchange((call.ranks.rank, value))]

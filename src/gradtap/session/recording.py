@@ -93,5 +93,6 @@ class _Recording(Recording):
 
     def forwards(self, entries: Sequence[Entry]) -> Forwards:
         calls, feeder = self._shared.calls, self._shared.feeder
+        is_unsure = isinstance(feeder.replace, Pool) and feeder.replace.is_unsure
         inputs, draws = calls.take_inputs(entries), feeder.take_draws()
-        return Forwards(*inputs, *draws, calls.dtypes, feeder.has_counts, feeder.misses_labels)
+        return Forwards(*inputs, *draws, calls.dtypes, feeder.has_counts or is_unsure, feeder.misses_labels)

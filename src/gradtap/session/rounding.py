@@ -45,4 +45,5 @@ class Rounding(ModelCheck):
 
     def judge(self, step: TracedStep) -> None:
         if self.is_probing:
-            self._feeder.replace = again(self._feeder.take()) if self.probes == 1 else None
+            feeder = self._feeder
+            feeder.replace = again(feeder.take(), any_shape=not feeder.uses_outputs) if self.probes == 1 else None

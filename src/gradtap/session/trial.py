@@ -172,7 +172,9 @@ class Trial:
         self._audited, self._leading = result, (model, tap)
         if self._recording:
             self._recording.end_audit()
-        return not (self._orders.probes and self.inspection.begin_probe())
+        if probes := self._orders.probes and self.inspection.begin_probe():
+            self._files.discard_from_now_on()
+        return not probes
 
     def found(self, finding: Finding) -> None:
         """For a fault that leaves nothing to attach to."""

@@ -81,6 +81,11 @@ def compare(first: Path, second: Path, written: Sequence[str]) -> Resume:
         odd = sorted(set(saved[0].names).symmetric_difference(resumed[0].names)) or resumed[0].names
         message = f"the resumed run trains other parameters than the saved one: {listed(odd)}. Freeze the same ones."
         return Resume(findings=[Finding("resume", message, odd)])
+    if _has_come_further(resumed[0], saved):
+        return Resume(
+            obstacle="the second command has loaded a checkpoint from a later step than the first has reached, which "
+            "an earlier run must have left. Give both commands an empty folder."
+        )
     if (at := _join(saved, resumed[0])) is None or (not at and _is_fresh(resumed[0], saved[0])):
         return Resume(obstacle=_no_join(at is None, written) if written else no_checkpoint(len(saved)))
     result = Resume(joins_at=saved[at].step)
@@ -110,6 +115,12 @@ def _join(saved: Sequence[State], resumed: State) -> int | None:
     if distances[best].min() <= _SAME or distances[best].median() < _UNRELATED:
         return best
     return counts.index(has_come_far) if has_come_far and has_come_far in counts else None
+
+
+def _has_come_further(resumed: State, saved: Sequence[State]) -> bool:
+    if any((_distances(old.sketches[WEIGHTS], resumed.sketches[WEIGHTS]) <= _SAME).all() for old in saved):
+        return False
+    return any(resumed.highest(key) > saved[-1].highest(key) > 0 for key in ("optimizer_steps", "engine_steps"))
 
 
 def _is_fresh(resumed: State, start: State) -> bool:

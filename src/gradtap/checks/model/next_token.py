@@ -172,7 +172,12 @@ class NextToken(ModelCheck):
         probe.at_embeddings = probe.prediction.by_position(gradient)
         return gradient
 
+    def share(self) -> int | None:
+        return self.ends_with if self.wants_probe else None
+
     def judge(self, step: TracedStep) -> None:
+        if not self.is_probing:  # All ranks must end their probe at one backward, best at that of the first.
+            self.ends_with = next((one for one in step.shared if one is not None), 0)
         if not self.is_probing or step.rank:
             return
         probe, self._probe = self._probe, None

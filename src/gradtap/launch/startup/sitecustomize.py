@@ -54,19 +54,26 @@ _MARKS = {
     },
 }
 
-# By module: what opens a file outside Python, to write it.
+# By module: what opens a file outside Python, to write it or to read it.
 _WRITERS = {
     "torch.serialization": "save",
     "torch.export": "save",
     "torch.jit._script": "RecursiveScriptModule.save ScriptModule.save",
     "torch.package.package_exporter": "PackageExporter.__init__",
     "safetensors": "serialize_file",
+    "tokenizers": "Tokenizer.save",
     "pandas.io.parquet": "to_parquet",
     "pyarrow.parquet.core": "ParquetWriter.__init__",
 }
+_READERS = {
+    "torch.serialization": "load",
+    "torch.export": "load",
+    "safetensors": "safe_open",
+    "pandas.io.parquet": "read_parquet",
+}
 
-# By module: functions, and what to wrap them in. Only a trial has any.
-_WRAPS: dict[str, tuple[str, Callable[..., Any]]] = {}
+# By module: functions, each with what to wrap it in. Only a trial has any.
+_WRAPS: dict[str, dict[str, Callable[..., Any]]] = {}
 
 # These are told of afterwards, with the result as their first argument.
 _AFTERWARDS = ("ranks_joined", "backward_ended", "deepspeed_made", "boosted")
@@ -127,10 +134,10 @@ def _imported(module: ModuleType) -> None:
         for path, events in _MARKS.get(module.__name__, {}).items():
             for event in events.split():
                 _mark(*_find(module, path), event)
-        paths, wrap = _WRAPS.get(module.__name__, ("", callable))
-        for owner, name in (_find(module, path) for path in paths.split()):
+        for path, wrap in _WRAPS.get(module.__name__, {}).items():
+            owner, name = _find(module, path)
             setattr(owner, name, wrap(getattr(owner, name)))
-    except AttributeError as error:
+    except (AttributeError, TypeError) as error:  # A compiled class may refuse to be changed.
         print(f"gradtap run: this release of {module.__name__} is not known: {error}", file=sys.stderr)
 
 
@@ -152,8 +159,9 @@ def _begin_trial(command: Any) -> None:
 
     sys.excepthook, files = note_crash, _load("files").Protection(command.orders["files"] or command.variable)
     files.install()
-    _WRAPS.update({module: (writer, files.saving) for module, writer in _WRITERS.items()})
-    _WRAPS["wandb"] = "init", without_run
+    for table, wrap in (_WRITERS, files.saving), (_READERS, files.loading), ({"wandb": "init"}, without_run):
+        for module, paths in table.items():
+            _WRAPS.setdefault(module, {}).update(dict.fromkeys(paths.split(), wrap))
 
 
 class _Finder:
