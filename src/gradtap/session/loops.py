@@ -76,9 +76,8 @@ class Loops:
 
     def loss_scaled(self, scaler: Any, *_: object, **__: object) -> None:
         self._scalers.add(scaler)
-        if (
-            self._session.orders.attach_early and scaler.is_enabled()
-        ):  # A contribution is recorded with its backward's scale.
+        # A contribution is recorded with its backward's scale.
+        if self._session.orders.attach_early and scaler.is_enabled():
             loops = list(filter(_is_plain_loop, self._session.bound()))
             for tap in loops:
                 if tap in self._early and isinstance(tap.engine, TorchEngine) and tap.engine.takes_scaler:
@@ -159,8 +158,8 @@ class Loops:
 
     def _look_for_unstepped(self, optimizer: Any) -> None:
         """An optimizer that was made before the model was wrapped may hold none of its parameters."""
-        is_followed = any(_is_part_of(tap, optimizer) for tap in self._session.bound())
-        if not is_followed and (found := finding.unstepped(optimizer, list(self._session.optimizers.values()))):
+        others = list(self._session.optimizers.values())
+        if not self._is_followed(optimizer) and (found := finding.unstepped(optimizer, others)):
             self._session.seen.add(optimizer)
             (self._session.trial.found if self._session.trial else self._session.monitoring.tell_of)(found)
 
@@ -169,27 +168,39 @@ class Loops:
         if (optimizer := self._session.optimizers.get(key)) is None:
             return None
         self._session.seen.add(optimizer)
-        if any(_is_part_of(tap, optimizer) for tap in self._session.bound()):
-            return None
-        # An audit must know of the script's own edits, so it shares the script's attachment.
-        if self._session.orders.audit and (theirs := [tap for tap in attached() if optimizer in tap.engine.optimizers]):
-            self._session.seen.update(theirs[0].engine.optimizers)
-            self._session.take_on(theirs[0])
+        if self._is_followed(optimizer) or self._take_on_scripts_own(optimizer):
             return None
         together = self._reached_with(optimizer) if after_backward else [optimizer]
         model = self._model_of(optimizer, after_backward) if len(together) == 1 else finding.model_of(*together)
-        modules = list(model.values()) if isinstance(model, dict) else [model]
-        if not modules and after_backward:
+        if isinstance(model, dict) and not model and self._waits_without_module(optimizer, after_backward):
+            self._session.seen.discard(optimizer)
+            return None
+        return self._connect(optimizer, model, scaler)
+
+    def _is_followed(self, optimizer: Any) -> bool:
+        return any(_is_part_of(tap, optimizer) for tap in self._session.bound())
+
+    def _take_on_scripts_own(self, optimizer: Any) -> bool:
+        """An audit must know of the script's own edits, so it shares the script's attachment."""
+        theirs = [tap for tap in attached() if optimizer in tap.engine.optimizers] if self._session.orders.audit else []
+        if theirs:
+            self._session.seen.update(theirs[0].engine.optimizers)
+            self._session.take_on(theirs[0])
+        return bool(theirs)
+
+    def _waits_without_module(self, optimizer: Any, after_backward: bool) -> bool:
+        """Beside a model, it is attached only at a step, once it has shown that it lasts."""
+        if after_backward:
             self._bare.add(optimizer)
-            if self._session.bound() or any(one not in self._bare for one in self._session.optimizers.values()):
-                self._session.seen.discard(optimizer)  # It is attached at a step, once it has shown that it lasts.
-                return None
-        if not modules and optimizer not in self._bare:
+            return bool(self._session.bound()) or any(
+                one not in self._bare for one in self._session.optimizers.values()
+            )
+        if optimizer not in self._bare:
             raise UnsupportedError(
                 f"no module holds the parameters of this {type(optimizer).__name__}, and no backward reaches them. "
                 "Master weights are followed only as one fp32 tensor for each 16-bit parameter."
             )
-        return self._connect(optimizer, model, scaler)
+        return False
 
     def _reached_with(self, optimizer: Any) -> list[Any]:
         """The optimizers of one first backward make one step, until they show that they take turns."""
