@@ -13,17 +13,27 @@ from gradtap.errors import GradtapError
 _FATAL = "gradtap_left_other_ranks_waiting"
 
 
-@contextlib.contextmanager
-def catching(handle: Callable[[Exception], object] | None = None, kind: type[Exception] = Exception) -> Iterator[None]:
-    """Gives an error of the block to `handle`, or drops it. What a signal handler has raised is the script's own."""
-    try:
-        yield
-    except kind as error:
+class catching:
+    """Gives an error of the block to `handle`, or drops it. What a signal handler has raised is the script's own.
+
+    It is entered in autograd's hooks, where a generator would cost too much.
+    """
+
+    def __init__(self, handle: Callable[[Exception], object] | None = None, kind: type[Exception] = Exception) -> None:
+        self._handle, self._kind = handle, kind
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if not isinstance(error, self._kind):
+            return False
         raise_interruption(error)
         if hasattr(error, _FATAL):
-            raise
-        if handle:
-            handle(error)
+            return False
+        if self._handle:
+            self._handle(error)
+        return True
 
 
 @contextlib.contextmanager

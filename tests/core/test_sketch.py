@@ -47,6 +47,18 @@ def test_any_cut_gives_the_sketch_of_the_whole(size, as_on_an_accelerator, monke
 
 
 @on_ranks(0)
+def test_a_sketch_that_is_finished_later_is_of_the_values_as_they_were():
+    for dtype in torch.float32, torch.bfloat16:
+        tensors = [torch.randn(count, device=device()).to(dtype) for count in (300_000, 2000, 7, 0)]
+        expected = [by_definition(tensor, 64) for tensor in tensors]
+        begun = [sketch.begin_sketch("weight", *whole(tensor), 64, 3) for tensor in tensors]
+        for tensor in tensors:
+            tensor.zero_()
+        for finish, right in zip(begun, expected, strict=True):
+            assert float((finish() - right).norm()) <= 3e-7 * right.norm()
+
+
+@on_ranks(0)
 def test_a_constant_tensor_keeps_its_norm():
     """Signs that were shared along a row or a column would be off by about 100% here."""
     for size, error in (64, 0.6), (4096, 0.1):

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -79,11 +79,24 @@ def sketches(terms: Iterable[Term], rows: int, size: int, seed: int, device: tor
     return functools.reduce(torch.add, parts) if parts else torch.zeros(rows, size, dtype=torch.float64, device=device)
 
 
+def begin_sketch(name: str, piece: Piece, size: int, seed: int) -> Callable[[], torch.Tensor]:
+    """Reads the piece now, and returns what finishes its sketch, on the piece's device.
+
+    Between autograd's own operations a CPU finds nothing in its caches, so each further operation there costs several
+    times what it does in a loop.
+    """
+    if not piece.values.is_cpu:
+        return functools.partial(torch.squeeze, sketches([Term(0, name, piece)], 1, size, seed, piece.values.device), 0)
+    key, folded = _key(name, seed), list[_Folded]()
+    for start, values in runs(piece.values, piece.placement):
+        folded += _fold(Run(values, start, key, piece.scale, 0), size, seed)
+    return lambda: _scatter(folded, torch.zeros(size, dtype=torch.float64, device=HOST))
+
+
 def add_run(totals: torch.Tensor, run: Run, seed: int) -> None:
     """Add to a row of `totals`, with torch's own operations."""
     if run.values.is_cpu:
-        dtype = torch.float64 if run.values.dtype is torch.float64 else torch.float32
-        _host_sketcher(totals.shape[1], seed, dtype, threading.get_ident()).add(totals[run.row], run)
+        _scatter(_fold(run, totals.shape[1], seed), totals[run.row])
     else:
         add_on_accelerator(totals, run, seed)
 
@@ -110,6 +123,21 @@ def add_on_accelerator(totals: torch.Tensor, run: Run, seed: int) -> None:
         done += count
 
 
+_Folded = tuple[torch.Tensor, torch.Tensor, float]
+"""A tile's column sums, their counters, and what they are to be multiplied by."""
+
+
+def _fold(run: Run, size: int, seed: int) -> Iterator[_Folded]:
+    dtype = torch.float64 if run.values.dtype is torch.float64 else torch.float32
+    return _host_sketcher(size, seed, dtype, threading.get_ident()).fold(run)
+
+
+def _scatter(folded: Iterable[_Folded], total: torch.Tensor) -> torch.Tensor:
+    for sums, chosen, factor in folded:
+        total.index_add_(0, chosen, sums.double(), alpha=factor)
+    return total
+
+
 class _Frame(NamedTuple):
     """Views for some consecutive positions of a tile."""
 
@@ -133,21 +161,23 @@ class _HostSketcher:
         self._frames: dict[tuple[int, int], _Frame] = {}
         self._plans: dict[tuple[int, int, int], tuple[list[int], list[tuple[_Frame, torch.Tensor, int]]]] = {}
 
-    def add(self, total: torch.Tensor, run: Run) -> None:
+    def fold(self, run: Run) -> Iterator[_Folded]:
         values, is_narrower = run.values, run.values.dtype is not self._room.dtype
         if (place := (run.key, run.start, values.numel())) not in self._plans:
             self._plans[place] = self._plan(*place)
         counts, steps = self._plans[place]
         parts = values.split_with_sizes(counts) if len(counts) != 1 else [values]
         for part, ((signs, products, padding, rows), chosen, sign) in zip(parts, steps, strict=True):
+            if rows is products:
+                yield part * signs, chosen, sign / run.scale
+                continue
             if is_narrower:
                 products.copy_(part).mul_(signs)
             else:
                 torch.mul(part, signs, out=products)
             for gap in padding:
                 gap.zero_()
-            sums = products if rows is products else rows.sum(0)
-            total.index_add_(0, chosen, sums.double(), alpha=sign / run.scale)
+            yield rows.sum(0), chosen, sign / run.scale
 
     def _plan(self, key: int, start: int, numel: int) -> tuple[list[int], list[tuple[_Frame, torch.Tensor, int]]]:
         """How many of a run's values lie in each tile; and for each tile its frame, its counters and its sign."""

@@ -147,10 +147,8 @@ class Audit(Monitor):
         self.last_step = None
         if self._is_on:
             verdict.begin(tap.step - 1)
-            with (
-                catching(self._tell_of_failure),
-                torch.no_grad(),
-            ):  # The next step is tried, until the ranks meet again.
+            # After a failure the next step is tried, until the ranks meet again.
+            with catching(self._tell_of_failure), torch.no_grad():
                 self._audit(self._collector.evidence)
                 self._due = clock.steps + (0 if verdict.wants_next_step else self._every - 1)
         self._collector.begin(with_inputs=verdict.suspects("cleared"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +20,7 @@ from gradtap.kernels import measure
 from gradtap.kernels.blocks import numbers_on
 from gradtap.kernels.sketch import Term, sketches
 from gradtap.layout.catalog import Entry
-from gradtap.layout.pieces import Pieces, is_reduced
+from gradtap.layout.pieces import Piece, Pieces, is_reduced
 from gradtap.layout.placement import Placement
 from gradtap.record.inputs import InputGradients
 from gradtap.record.recorder import Recorder
@@ -49,7 +48,7 @@ class Look:
 def look(tap: Tap, source: Source, entries: Sequence[Entry], size: int = COUNTERS) -> Look:
     found, is_unreduced = source.pieces(entries), source is tap.gradients and bool(tap.engine.unreduced())
     terms = [
-        Term(at, entry.name, dataclasses.replace(piece, scale=piece.scale * piece.placement.replicas))
+        Term(at, entry.name, Piece(piece.values, piece.placement, piece.scale * piece.placement.replicas))
         for at, (entry, pieces) in enumerate(zip(entries, found, strict=True))
         for piece in pieces
     ]

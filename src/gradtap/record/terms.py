@@ -41,22 +41,18 @@ def recorded_terms(binding: Binding, entries: Sequence[Entry]) -> Terms | None:
     is_current = contribution_log.is_of(engine.backward.window)
     if (is_current and not contribution_log.has_sketches) or (not is_current and not engine.pipelined):
         return None
-    count, misscaled = (
-        contribution_log.micro_batches if is_current else 0,
-        engine.loss_scale() / engine.applied_loss_scale(),
-    )
+    count = contribution_log.micro_batches if is_current else 0
+    misscaled = engine.loss_scale() / engine.applied_loss_scale()
     peers = {rank for axis in engine.data_axes for rank in axis.ranks} - {binding.ranks.members[binding.ranks.rank]}
     found, places, weights, unseen, shared = [], [], [], {}, [False] * len(entries)
     for at, entry in enumerate(entries):
         if (slot := entry.slot) is None or not is_current:
             continue
-        if reason := contribution_log.unseen.get(slot) or "its layer hands autograd None" * (
-            slot in engine.backward.withheld
-        ):
-            unseen[at] = reason
+        if slot in contribution_log.unseen or slot in engine.backward.withheld:
+            unseen[at] = contribution_log.unseen.get(slot, "its layer hands autograd None")
         for offer in contribution_log.offers.get(slot, ()):
-            if offer.sketch is not None:
-                found.append(moved(offer.sketch, device))
+            if (sketch := offer.finished_sketch()) is not None:
+                found.append(moved(sketch, device))
                 places.append(at * count + offer.micro_batch)
                 divisor = float(offer.loss_scale) * engine.averaging(slot) * offer.placement.replicas
                 weights.append(misscaled / divisor)

@@ -13,7 +13,7 @@ from gradtap.catching import catching, reason_of
 from gradtap.engines.base import Engine
 from gradtap.engines.inplace import Kind, Offered
 from gradtap.kernels import measure
-from gradtap.kernels.sketch import Term, sketches
+from gradtap.kernels.sketch import begin_sketch
 from gradtap.layout.catalog import Slot
 from gradtap.layout.pieces import Piece
 from gradtap.layout.placement import Placement
@@ -24,6 +24,9 @@ COUNTERS, SEED = 64, 0
 PARTS_BYTES = 64 << 20
 """The most that a step's copies of partial gradients may take."""
 
+_UNFINISHED = 64
+"""So many sketches are finished together. Until then each holds a hundredth of its gradient."""
+
 
 @dataclass(slots=True)
 class Offer:
@@ -32,12 +35,18 @@ class Offer:
     placement: Placement
     how: Offered
     squares: torch.Tensor | None = None
-    sketch: torch.Tensor | None = None
+    sketch: torch.Tensor | Callable[[], torch.Tensor] | None = None
+    """Or what will finish it."""
     part: torch.Tensor | None = None
     """A copy, where other model-parallel ranks compute the rest of it. The norm of a sum takes the values."""
     micro_batch: int = 0
     loss_scale: float = 1.0
     """It may be an `UnreadScale`."""
+
+    def finished_sketch(self) -> torch.Tensor | None:
+        if callable(self.sketch):
+            self.sketch = self.sketch()
+        return self.sketch
 
 
 class ContributionLog:
@@ -48,6 +57,7 @@ class ContributionLog:
         self._norms = self._sketches = False
         self._window = -1
         self._pending: dict[Slot, Offer | str] = {}
+        self._unfinished: list[Offer] = []
         self._open()
 
     def _open(self) -> None:
@@ -96,7 +106,8 @@ class ContributionLog:
         if doubt:
             self._pending[slot] = doubt
         elif gradient is not None:
-            with catching(lambda error: self._pending.update({slot: reason_of(error)})), torch.no_grad():
+            with catching(lambda error: self._pending.update({slot: reason_of(error)})):
+                gradient = gradient.detach() if gradient.requires_grad else gradient
                 self._pending[slot] = self._measured(slot, self._engine.contribution(slot, gradient), how)
 
     def arrived(self, slot: Slot) -> None:
@@ -159,14 +170,22 @@ class ContributionLog:
         elif self._norms and 4 * piece.values.numel() <= PARTS_BYTES:
             offer.part = piece.unscaled(torch.promote_types(piece.values.dtype, torch.float32))
         if self._sketches:
-            offer.sketch = sketches([Term(0, self._name_of(slot), piece)], 1, COUNTERS, SEED, device)[0]
+            offer.sketch = begin_sketch(self._name_of(slot), piece, COUNTERS, SEED)
+            self._finish_in_turn(offer)
         return offer
+
+    def _finish_in_turn(self, offer: Offer) -> None:
+        self._unfinished.append(offer)
+        if len(self._unfinished) >= _UNFINISHED:
+            waiting_offers, self._unfinished = self._unfinished, []
+            for one in waiting_offers:
+                one.finished_sketch()
 
 
 def _subtract_earlier(offer: Offer, earlier: Sequence[Offer]) -> None:
     """A sketch is linear, so that of one backward is the sum's, less those of the others that went into the buffer."""
     for other in (other for other in reversed(earlier) if other.how.leaf == offer.how.leaf):
-        if offer.sketch is not None and other.sketch is not None:
-            offer.sketch = offer.sketch - other.sketch
+        if (whole := offer.finished_sketch()) is not None and (part := other.finished_sketch()) is not None:
+            offer.sketch = whole - part
         if other.how.kind is Kind.FIRST:
             break

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -70,7 +71,11 @@ class TorchSlot(Slot):
         return ()
 
     def contribution(self, gradient: torch.Tensor) -> Piece:
-        return Piece(dense(gradient), Placement(self.placement.shape) if self.data_groups else self.placement)
+        return Piece(dense(gradient), self._as_computed)
+
+    @functools.cached_property
+    def _as_computed(self) -> Placement:
+        return Placement(self.placement.shape) if self.data_groups else self.placement
 
     def sample_axes(self) -> Sequence[Axis]:
         """Those of the ranks that reduce it together along which the samples differ."""
