@@ -148,9 +148,8 @@ def _parse(text: str, path: Path) -> Any:
             raise BadValueError(f"{path}: {repeated} is given twice. DeepSpeed refuses that; keep one.")
         return {name: _plain(value) for name, value in pairs}
 
-    text = re.sub(
-        r"\A([^{]*?)[^\n{]*\bjson = (?=\{)", lambda match: "\n" * match[1].count("\n"), text
-    )  # a log's prefix
+    log_prefix = r"\A([^{]*?)[^\n{]*\bjson = (?=\{)"
+    text = re.sub(log_prefix, lambda match: "\n" * match[1].count("\n"), text)
     text = re.sub(r"^```\w*[ \t]*$", "", text, flags=re.MULTILINE)  # from a chat or an issue
     try:
         return hjson.loads(_TOKEN.sub(translate, text), object_pairs_hook=without_repeats)

@@ -48,9 +48,8 @@ class Frameworks:
 
     def fit_loop_starts(self, loop: Any) -> None:
         """Unlike `fit`, this runs in the workers that ddp_spawn starts, too."""
-        if (
-            len(loop.trainer.optimizers) < 2
-        ):  # With several, the module's own code is the loop, and they may take turns.
+        # With several optimizers, the module's own code is the loop, and they may take turns.
+        if len(loop.trainer.optimizers) < 2:
             self.trainer_starts(loop.trainer)
 
     def deepspeed_made(self, _: None, engine: Any, *__: object, **___: object) -> None:
