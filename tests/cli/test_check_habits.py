@@ -88,6 +88,22 @@ def test_a_script(script, expected):
     assert kinds(result) == expected, result
 
 
+def test_a_rank_that_runs_out_of_input_under_join_holds_nothing_up():
+    def script():
+        model = DistributedDataParallel(Model())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)  # Join does not hand an optimizer's state on.
+        for epoch in range(2):
+            with model.join():
+                for batch in list(batches())[: 8 if dist.get_rank() or epoch else 2]:
+                    loss_of(model, mine(batch)).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    result = checked(script)
+    assert kinds(result) == [] and result.trial.notes == [] and result.trial.steps == 3, result
+    assert "the ranks hold one model" in result.trial.passed and "everything at step 2" in result.trial.left_out
+
+
 @pytest.mark.parametrize("library", ["transformers", "accelerate", "fabric"])
 @pytest.mark.parametrize(
     "kind", ["ddp", pytest.param("fsdp2", marks=pytest.mark.long), pytest.param("zero3", marks=pytest.mark.long)]

@@ -73,11 +73,16 @@ class Inspection:
         """Collective."""
         self._own.begin(step)
         traced, self.tracer.passes = self.tracer.passes, 0
-        shared = _from_each_rank(tap, [self._excused(check, check.share) for check in self._active])
-        for at, check in enumerate(self._active):
-            self._excused(check, check.judge, TracedStep(tap, audited, [one[at] for one in shared], is_last))
-        for part in self.tracer, self.trace.flow, self.trace.origins:
-            part.step_ended()
+        ranks = tap.binding.ranks
+        shared: list[Any] = [[None] * len(self._active)] * ranks.size
+        shared[ranks.rank] = [self._excused(check, check.share) for check in self._active]
+        try:
+            shared = _from_each_rank(tap, shared[ranks.rank])
+        finally:  # Where a rank has run out of input, the others must not take this step for a part of the next.
+            for at, check in enumerate(self._active):
+                self._excused(check, check.judge, TracedStep(tap, audited, [one[at] for one in shared], is_last))
+            for part in self.tracer, self.trace.flow, self.trace.origins:
+                part.step_ended()
         own = {
             "found": [(key, one in self._own.notes, dataclasses.asdict(one)) for key, one in self._own.by_key.items()],
             "passed": list(self._own.passed),

@@ -46,7 +46,7 @@ class Buffers(ModelCheck):
 
     def judge(self, step: TracedStep) -> None:
         if names := [
-            name for name, own in self._digests.items() if any(own != one.get(name, own) for one in step.shared)
+            name for name, own in self._digests.items() if any(own != one.get(name, own) for one in step.shared if one)
         ]:
             message = (
                 f"the ranks average their gradients as for one model, and hold other values in {listed(names)}. If "
