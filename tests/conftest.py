@@ -35,7 +35,8 @@ def pytest_configure(config):
 
 # What runs on earlier releases of torch, beside the conformance suite: what depends most on torch's own code.
 ON_EARLIER_TORCH = {
-    "earlier_torch": "test_internals test_habits test_seeing_backward test_graphs test_pytorch_wrappers test_fsdp1",
+    "earlier_torch": "test_internals test_habits test_seeing_backward test_graphs test_pytorch_wrappers test_fsdp1 "
+    "test_torchscript",
     "oldest_torch": "test_internals test_measure test_sketch test_one_process test_background",
 }
 

@@ -3,10 +3,12 @@
 import json
 import sys
 
+import h5py
+
 from gradtap import cli
 
 SCRIPT = """
-import bz2, contextlib, glob, os, pathlib, pickle, shutil, tempfile, pandas, tokenizers, torch, wandb, gradtap
+import bz2, contextlib, glob, os, pathlib, pickle, shutil, tempfile, h5py, pandas, tokenizers, torch, wandb, gradtap
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.utils.tensorboard import SummaryWriter
@@ -28,6 +30,11 @@ save_file(model.state_dict(), "model.safetensors")
 assert list(load_file("model.safetensors")) and list(torch.load("last.pt", mmap=True))
 dcp.save(model.state_dict(), checkpoint_id="sharded")
 torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), "best.pt2")
+for mode, names in ("a", ["a", "old"]), ("r+", ["a", "old", "r+"]), ("w", ["w"]):
+    with h5py.File("features.h5", mode) as file:
+        file[mode] = 1
+    with h5py.File(name=pathlib.Path("features.h5")) as file:
+        assert list(file) == names
 tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
 pandas.DataFrame({"loss": [1.0]}).to_parquet("losses.parquet")
 with contextlib.suppress(OSError):
@@ -103,6 +110,8 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     (tmp_path / "latest").symlink_to("old")
     (tmp_path / "log").mkdir()
     (tmp_path / "log" / "gradients.jsonl").write_text('{"format":"gradtap.gradients","version":1}\n')
+    with h5py.File(tmp_path / "features.h5", "w") as file:
+        file["old"] = 0
     before = contents(tmp_path)
     monkeypatch.chdir(tmp_path)
     status = cli.main(["check", "--json", "--", sys.executable, "-c", SCRIPT])

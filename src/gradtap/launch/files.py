@@ -88,6 +88,17 @@ class Protection:
             return redirected
         return type(load.__name__, (), {"__new__": lambda _, *args, **kwargs: redirected(*args, **kwargs)})
 
+    def opening(self, init: Callable[..., Any]) -> Callable[..., Any]:
+        """For the constructor of such a file, which takes a name and a mode. To h5py, "w-" is Python's "x"."""
+
+        @functools.wraps(init)
+        def redirected(file: object, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+            with _inside(self._thread):
+                name = self._target(name, _flags("x" if mode == "w-" else mode))
+            init(file, name, mode, *args, **kwargs)
+
+        return redirected
+
     def _redirected(self, function: Callable[..., Any], at: int, flags: int) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def redirected(*args: Any, **kwargs: Any) -> Any:
@@ -132,8 +143,7 @@ class Protection:
         if kwargs.get("opener"):  # It is given the name, and goes on to `os.open`.
             with _inside(self._thread, False):
                 return original(file, mode, *args, **kwargs)
-        letters = {"w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL, "+": os.O_RDWR}
-        return original(self._target(file, sum(letters.get(letter, 0) for letter in mode)), mode, *args, **kwargs)
+        return original(self._target(file, _flags(mode)), mode, *args, **kwargs)
 
     def _os_open(self, original: Callable[..., Any], path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         return original(self._target(path, flags, kwargs.get("dir_fd")), flags, *args, **kwargs)
@@ -393,6 +403,11 @@ def _inside(thread: threading.local, is_inside: bool = True) -> Iterator[None]:
         yield
     finally:
         thread.is_inside = before
+
+
+def _flags(mode: str) -> int:
+    letters = {"w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL, "+": os.O_RDWR}
+    return sum(letters.get(letter, 0) for letter in mode)
 
 
 def _matters(path: Path) -> bool:

@@ -68,9 +68,11 @@ _WRITERS = {
 _READERS = {
     "torch.serialization": "load",
     "torch.export": "load",
+    "torch.jit._serialization": "load",
     "safetensors": "safe_open",
     "pandas.io.parquet": "read_parquet",
 }
+_OPENERS = {"h5py._hl.files": "File.__init__"}
 
 # By module: functions, each with what to wrap it in. Only a trial has any.
 _WRAPS: dict[str, dict[str, Callable[..., Any]]] = {}
@@ -159,7 +161,8 @@ def _begin_trial(command: Any) -> None:
 
     sys.excepthook, files = note_crash, _load("files").Protection(command.orders["files"] or command.variable)
     files.install()
-    for table, wrap in (_WRITERS, files.saving), (_READERS, files.loading), ({"wandb": "init"}, without_run):
+    for_files = (_WRITERS, files.saving), (_READERS, files.loading), (_OPENERS, files.opening)
+    for table, wrap in *for_files, ({"wandb": "init"}, without_run):
         for module, paths in table.items():
             _WRAPS.setdefault(module, {}).update(dict.fromkeys(paths.split(), wrap))
 
