@@ -422,3 +422,20 @@ def test_master_weights_of_the_scripts_own_are_watched_before_their_clipping(tmp
 
     true = run_on_ranks(body, 2)[0]
     assert list(logged_norms(tmp_path).values()) == pytest.approx(true, rel=1e-5)
+
+
+def test_a_model_is_never_asked_for_its_length():
+    """Before torch 2.16, a compiled one raises as this does."""
+
+    class Unsized(Actor):
+        def __len__(self):
+            raise TypeError("no len()")
+
+    def script():
+        optimizer = adamw((model := Unsized()).parameters())
+        for _ in range(STEPS):
+            model(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert (result := checked(script, 0)).trial.steps == 3 and kinds(result) == []

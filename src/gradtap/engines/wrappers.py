@@ -47,7 +47,7 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
 def engine_around(model: nn.Module) -> nn.Module:
     """The wrapper that trains `model`, if the user passed what is inside it."""
     layers = layers_of(model)
-    if wrapper := next((layer for layer in layers if derives_from(layer, *WRAPPERS)), None):
+    if (wrapper := next((layer for layer in layers if derives_from(layer, *WRAPPERS)), None)) is not None:
         return wrapper
     if derives_from(layers[-1], "FSDPModule"):
         return model

@@ -42,7 +42,7 @@ def model_of(*optimizers: Any) -> nn.Module | dict[str, nn.Module]:
 def model_of_masters(optimizer: Any) -> nn.Module | dict[str, nn.Module]:
     """The outermost module of whose parameters the optimizer holds master copies."""
     found = (module for module in live_modules() if masters_of(module, parameters_of(optimizer)))
-    return max(found, key=lambda module: (is_wrapper(module), len(list(module.modules()))), default=None) or {}
+    return max(found, key=lambda module: (is_wrapper(module), len(list(module.modules()))), default={})
 
 
 def name_of(trained: nn.Module | torch.Tensor) -> str:

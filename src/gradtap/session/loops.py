@@ -172,7 +172,7 @@ class Loops:
             return None
         together = self._reached_with(optimizer) if after_backward else [optimizer]
         model = self._model_of(optimizer, after_backward) if len(together) == 1 else finding.model_of(*together)
-        if isinstance(model, dict) and not model and self._waits_without_module(optimizer, after_backward):
+        if model == {} and self._waits_without_module(optimizer, after_backward):
             self._session.seen.discard(optimizer)
             return None
         return self._connect(optimizer, model, scaler)
@@ -253,7 +253,8 @@ class Loops:
         self._searches += not any(wanted & parameter_ids(model) for model in known)
         if self._searches > _MOST_SEARCHES:
             raise UnsupportedError(f"only the first {_MOST_SEARCHES} models of a process are looked for.")
-        return finding.model_of(optimizer) or ({} if after_backward else finding.model_of_masters(optimizer))
+        found = finding.model_of(optimizer)  # A module has no truth value: a compiled one raises, and some are empty.
+        return finding.model_of_masters(optimizer) if found == {} and not after_backward else found
 
     def _name_of(self, tap: Tap, modules: Sequence[nn.Module]) -> str:
         """Nothing, unless the script has optimizers for other parameters too."""
