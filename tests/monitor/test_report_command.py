@@ -120,3 +120,13 @@ def test_without_plotly_it_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "plotly", None)
     assert main(["report", "anywhere"]) == 2
     assert "pip install plotly" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("waiting", ["a", "c"])
+def test_a_model_with_no_steps_yet_does_not_hide_the_others(waiting, tmp_path, capsys):
+    write_log(tmp_path / "b", [record(0, {"w": 1.0})])
+    (tmp_path / waiting).mkdir()
+    (tmp_path / waiting / "gradients.jsonl").touch()
+    assert main(["report", str(tmp_path), "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert len(json.loads(out)["runs"]) == 1 and f"{waiting}/gradients.jsonl holds no steps" in err

@@ -16,7 +16,7 @@ from gradtap.errors import BadValueError, GradtapError
 from gradtap.findings.as_json import jsonable
 from gradtap.logs.format import ORIGIN_KEYS
 from gradtap.logs.incidents import Incident
-from gradtap.logs.reader import Log, logs_in, read_runs
+from gradtap.logs.reader import Log, NoStepsError, logs_in, read_runs
 from gradtap.report.review import BADGES, UNFOLDED, Review, labelled, labels_for, review
 from gradtap.text import printable
 
@@ -51,7 +51,14 @@ def main(arguments: argparse.Namespace) -> int:
     def runs() -> Iterator[tuple[Log, str]]:
         """Only one file is in memory at a time."""
         for path, label in zip(paths, labels_for(paths), strict=True):
-            for run in labelled(read_runs(path), label):
+            try:
+                logs = read_runs(path)
+            except NoStepsError as error:
+                if path in arguments.runs or (path == paths[-1] and not origins):
+                    raise
+                print(f"gradtap report: leaving one out. {printable(str(error))}", file=sys.stderr)
+                continue
+            for run in labelled(logs, label):
                 origins.append(path)
                 yield run
 
