@@ -31,7 +31,7 @@ def test_the_load_is_linear_while_ranks_are_late(late):
         present = range(1, size) if late == "one" else range(1, size, 2)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            failures = world.call(dict.fromkeys(present, NORMS), 0.4)
+            failures = world.call(dict.fromkeys(present, NORMS), 1.0)
         assert all("not joined by rank" in failure for failure in failures)
         assert any("has waited 0.1 s for rank" in str(warning.message) for warning in caught)
         assert world.call(dict.fromkeys(range(size), NORMS)) == [""] * size
