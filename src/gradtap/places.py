@@ -71,7 +71,9 @@ def stack_level() -> int:
 
 
 def is_engine_calling() -> bool:
-    return next((author for author, _, _ in _frames() if author is not Author.TORCH), None) is Author.ENGINE
+    """Between a wrapper and the operation of one of torch's own layers, there may be no line of the user's."""
+    authors = (author for author, file, _ in _frames() if author is not Author.TORCH or _is_layer(file))
+    return next(authors, None) is Author.ENGINE
 
 
 @functools.cache
@@ -83,6 +85,11 @@ def author_of(file: str) -> Author:
     if "-packages" in file:
         return Author.LIBRARY
     return Author.TORCH if file.startswith(sysconfig.get_path("stdlib")) else Author.USER
+
+
+@functools.cache
+def _is_layer(file: str) -> bool:
+    return Path(file).parent == Path(torch.nn.modules.__file__).parent and Path(file).name != "module.py"
 
 
 def definition_of(function: Any) -> str:

@@ -1,5 +1,9 @@
 """`check` goes from a NaN to the operation, the line and the sample, and `--from` looks closer at a step."""
 
+import json
+import shlex
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gallery.common import adamw
+from gradtap import cli
 from tests.cli.forked import checked, kinds
 
 
@@ -123,3 +128,51 @@ def test_a_samples_norm_is_that_of_its_own_gradient():
 
     (note,) = checked(script, 0, flags=("--from", 0)).trial.notes
     assert all(f"sample {sample}: {norm:.3g}" in note.message for sample, norm in enumerate(norms)), (note, norms)
+
+
+def test_torchs_own_layers_are_traced_inside_a_wrapper():
+    def script():
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+        model[2].weight.data[0, 3] = torch.nan
+        model, optimizer = DistributedDataParallel(model), adamw(model.parameters())
+        for _ in range(4):
+            model(torch.rand(6, 4)).square().mean().backward()
+            optimizer.step()
+
+    assert checked(script).findings[0].parameters == ["2.weight"]
+
+
+def test_a_position_in_time_is_not_taken_for_the_sample():
+    def script():
+        optimizer, x = adamw((model := nn.GRU(8, 8)).parameters()), torch.randn(12, 4, 8)
+        x[9, 2] = torch.nan
+        for _ in range(4):
+            model(x)[0].sum().backward()
+            optimizer.step()
+
+    (found,) = checked(script, 0).findings
+    assert (found.kind, found.sample) == ("nonfinite", None) and "at [9, 2, 0]" in found.message
+
+
+ENDS_AT_A_NAN = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(9):
+    x = torch.ones(6, 4)
+    x[4] = float("nan") if step == 5 else 1
+    loss = model(x).square().mean()
+    assert loss.isfinite()
+    (loss * (float("nan") if step == 2 else 1)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_the_command_of_a_guarded_run_leads_to_a_nan_at_which_the_script_ends(tmp_path, capfd):
+    command = [sys.executable, "-c", ENDS_AT_A_NAN]
+    assert cli.main(["run", "--guard", "--watch", str(tmp_path), "--", *command]) == 1
+    assert f"gradtap check --from 2 --guard -- {shlex.quote(sys.executable)}" in capfd.readouterr().err
+    assert cli.main(["check", "--json", "--from", "4", "--guard", "--", *command]) == 1
+    (found,) = json.loads(capfd.readouterr().out)["findings"]
+    assert (found["kind"], found["step"], found["sample"]) == ("nonfinite", 5, 4)

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import pickle
+import threading
 from pathlib import Path
 
 import pytest
@@ -216,3 +217,98 @@ def test_the_users_figures_go_to_their_step(background, tmp_path):
     assert [(one.loss, list(one.lr)) for one in records] == [(7, [1e-3])] * 3
     with pytest.raises(gradtap.GradtapError, match="takes a number"):
         watch.log(text="a")
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("every", "call"), [(3, "__call__"), (1, "forward"), (3, "forward")])
+@on_ranks(0)
+def test_figures_keep_their_step_between_lines_and_with_no_forward_seen(every, call, background, tmp_path):
+    loop = Loop()
+    watch = gradtap.watch(loop.grads, tmp_path, every, background=background)
+    for step in range(8):
+        loss = getattr(loop.model, call)(torch.ones(4)).sum()
+        watch.log(before=step)
+        loss.backward()
+        loop.optimizer.step()
+        loop.optimizer.zero_grad()
+        watch.log(after=step, loss=step)
+    watch.remove()
+    found = [(one.loss, dict(one.figures)) for one in read_log(tmp_path).records]
+    assert found == [(step, {"before": step, "after": step}) for step in range(0, 8, every)]
+
+
+@on_ranks(0)
+def test_a_late_figure_keeps_its_step_while_the_disk_is_behind(tmp_path):
+    loop, disk = Loop(), threading.Event()
+    watch = gradtap.watch(loop.grads, tmp_path, background=True)
+    watch._outputs._do(disk.wait)
+    for step in range(3):
+        loop.train()
+        watch.log(after=step)
+    watch.recorder.drain()
+    disk.set()
+    watch.remove()
+    assert [dict(one.figures) for one in read_log(tmp_path).records] == [{"after": step} for step in range(3)]
+
+
+def origin_of(model, backward, folder):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with told():
+        watch = gradtap.watch(gradtap.attach(model, optimizer), folder, activations=True)
+        backward()
+        optimizer.step()
+        watch.remove()
+    return strict_lines(folder)[-1]["origin"]
+
+
+@on_ranks(0)
+def test_the_inputs_are_those_of_all_forwards_before_the_backward(tmp_path):
+    model, clean, spoilt = Net(), batch(0, 0, 0), batch(0, 0, 1)
+    spoilt["roots"][4, 1] = -1
+
+    def two_views():
+        (model(**clean) + model(**spoilt)).sum().backward()
+
+    origin = origin_of(model, two_views, tmp_path)
+    tensors, _ = saved_inputs(tmp_path / origin["inputs"])
+    assert origin["sample"] == 4 and tensors.keys() == {"0.x", "0.roots", "1.x", "1.roots"}
+    assert torch.equal(tensors["0.x"], clean["x"]) and torch.equal(tensors["1.roots"], spoilt["roots"])
+
+
+class Backwards(Net):
+    def forward(self, x, roots):
+        for at in 2, 1, 0:
+            x = self.layers[at](x, roots[:, at, None])
+        return x
+
+
+@pytest.mark.parametrize(("value", "direction"), [(-1.0, "forward"), (0.0, "backward")])
+@pytest.mark.parametrize("layer", [0, 1])
+@on_ranks(0)
+def test_the_origin_goes_by_the_order_in_which_modules_run(layer, value, direction, tmp_path):
+    model, given = Backwards(), batch(0, 0, 0)
+    given["roots"][4, layer] = value
+    origin = origin_of(model, lambda: model(**given).sum().backward(), tmp_path)
+    assert (origin["module"], origin["pass"], origin["sample"]) == (f"layers.{layer}", direction, 4)
+    assert list(strict_lines(tmp_path)[-1]["activations"]) == ["layers.2", "layers.1", "layers.0"]
+
+
+@on_ranks(0)
+def test_a_position_in_time_is_not_taken_for_the_sample(tmp_path):
+    model, x = nn.Sequential(nn.GRU(8, 8)), torch.randn(12, 4, 8)
+    x[9, 2] = torch.nan
+    origin = origin_of(model, lambda: model(x)[0].sum().backward(), tmp_path)
+    assert origin["module"] == "0" and "sample" not in origin
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@on_ranks(0)
+def test_an_exported_model_has_nothing_of_the_watch(strict, tmp_path):
+    def operations(model):
+        return [node.target for node in torch.export.export(model, (torch.ones(2, 4),), strict=strict).graph.nodes]
+
+    loop = Loop()
+    plain = operations(loop.model)
+    gradtap.watch(loop.grads, tmp_path, activations=True)
+    loop.train()
+    assert operations(loop.model) == plain

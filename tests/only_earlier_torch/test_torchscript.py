@@ -1,8 +1,13 @@
-"""`gradtap check --` beside a saved TorchScript module. The newest torch no longer writes those."""
+"""TorchScript, which the newest torch no longer offers, under `check` and beside a watch."""
 
 import sys
 
+import torch
+
+import gradtap
 from gradtap import cli
+from tests.harness.ranks import on_ranks
+from tests.monitor.common import Loop, read_log
 
 SCRIPT = """
 import torch
@@ -23,3 +28,15 @@ def test_the_script_loads_what_it_saved_and_the_old_file_stays(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     assert cli.main(["check", "--", sys.executable, "-c", SCRIPT]) == 0
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"traced.pt": "precious"}
+
+
+@on_ranks(0)
+def test_a_watched_model_can_be_scripted_and_the_watch_goes_on(tmp_path):
+    loop, x = Loop(), torch.ones(4)
+    watch = gradtap.watch(loop.grads, tmp_path, activations=True)
+    loop.train()
+    assert torch.equal(torch.jit.script(loop.model)(x), loop.model(x))
+    loop.train(2)
+    watch.remove()
+    assert [len(one.activations) for one in read_log(tmp_path).records] == [2, 0, 2]
+    assert not any(one._forward_hooks or hasattr(one, "__prepare_scriptable__") for one in loop.model.modules())

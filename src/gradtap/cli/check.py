@@ -23,7 +23,8 @@ _NOT_SETUP = ("changes", "notes", "left_out", "measure")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = """gradtap check [--steps N] [--from STEP] [--against "COMMAND" | --resumed "COMMAND"] -- COMMAND ...
+    parser.usage = """gradtap check [--steps N] [--from STEP [--guard]] [--against "COMMAND" | --resumed "COMMAND"]
+                     -- COMMAND ...
        gradtap check (FILE | --engine ENGINE) [options]"""
     parser.epilog = "Example: gradtap check -- torchrun --nproc-per-node 2 train.py"
     parser.set_defaults(command=None, usage_error=parser.error)
@@ -61,9 +62,10 @@ def make_plan(arguments: argparse.Namespace) -> Plan:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.command is not None:
         return check_script.main(arguments)
-    if any(getattr(arguments, name) is not None for name in ("against", "sketch_above", "resumed", "start")):
+    given = (getattr(arguments, name) for name in ("against", "sketch_above", "resumed", "start"))
+    if arguments.guard or any(value is not None for value in given):
         raise BadValueError(
-            "--against, --resumed, --from and --sketch-above are for your own command. Put it after --."
+            "--against, --resumed, --from, --guard and --sketch-above are for your own command. Put it after --."
         )
     if not (arguments.file or arguments.config or arguments.engine):
         arguments.usage_error("one of the arguments FILE --config --engine is required, or a command after --")

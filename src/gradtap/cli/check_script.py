@@ -26,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("with -- COMMAND, which also takes --steps, --timeout and --json")
     about = "let the script run at full speed up to this step, and look closer at it"
     group.add_argument("--from", dest="start", type=values.step, metavar="STEP", help=about)
+    about = "up to that step, skip what `run --guard` skips"
+    group.add_argument("--guard", action="store_true", help=f"with --from: {about}")
     about = "a second command whose gradients must be the same, such as the script on one process"
     group.add_argument("--against", metavar='"COMMAND"', help=f"{about}; --precision or --tolerance says how nearly")
     about = "a command that resumes from the first one's checkpoint, and must go on as the first does"
@@ -50,7 +52,8 @@ def main(arguments: argparse.Namespace, run: Runner = try_out) -> int:
 def examine(arguments: argparse.Namespace, run: Runner) -> Result:
     _refuse_other_flags(arguments)
     limit = arguments.sketch_above or SKETCH_ABOVE
-    orders = Orders(audit=True, steps=arguments.steps, trial=True, start=arguments.start, sketch_above=limit)
+    start, guard = arguments.start, arguments.guard
+    orders = Orders(audit=True, steps=arguments.steps, trial=True, start=start, guard=guard, sketch_above=limit)
     with Examination(run, orders, arguments.timeout) as examination:
         if arguments.against is not None:
             tolerance = arguments.tolerance or TOLERANCES.get(arguments.precision)
@@ -68,6 +71,8 @@ def _refuse_other_flags(arguments: argparse.Namespace) -> None:
         raise BadValueError(f"--{given[0].replace('_', '-')} is for check's own loop. Set that in your command.")
     if arguments.file:
         raise BadValueError(f"check takes either a file ({arguments.file}) or a command after --, not both.")
+    if arguments.guard and arguments.start is None:
+        raise BadValueError("--guard is for the steps before --from. Pass --from STEP, or leave it out.")
     if arguments.against is None:
         if given := [name for name in ("precision", "tolerance", "sketch_above") if getattr(arguments, name)]:
             raise BadValueError(f"--{given[0].replace('_', '-')} is for a comparison. Pass --against, or leave it out.")
@@ -121,7 +126,7 @@ def _as_json(arguments: argparse.Namespace, result: Result) -> str:
 
 def _as_text(result: Result) -> str:
     trial, other, comparison = result.trial, result.other, result.comparison
-    lines = [f"{_job(trial)}: audited {plural(trial.steps, 'step')}"] * bool(trial.ran)
+    lines = [f"{_job(trial)}: audited {plural(trial.steps, 'step')}"] * bool(trial.ranks)
     if other and comparison and comparison.errors:
         means = "sketches" if comparison.by_sketches else "values"
         means += ", on this command's batches" * comparison.was_fed

@@ -101,7 +101,7 @@ def _orders(arguments: argparse.Namespace, command: list[str]) -> Orders:
         watch=str(watch or ""),
         every=arguments.every,
         watch_options=options,
-        command=shlex.join(command)[:2000],
+        command="--guard " * arguments.guard + f"-- {shlex.join(command)[:2000]}",
         guard=arguments.guard,
         audit=arguments.audit,
         save=str(save or ""),

@@ -54,6 +54,7 @@ class Hooks:
 
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
+        self._away: list[Callable[[], object]] = []
 
     def add(self, handle: Removable) -> None:
         self._undo.append(handle.remove)
@@ -83,7 +84,7 @@ class Hooks:
         def run(_: object, args: Any, kwargs: Any) -> None:
             hook(args, kwargs)
 
-        self._add_to_module(module, run, module.register_forward_pre_hook(run, with_kwargs=True))
+        self._add_to_module(module, run, functools.partial(module.register_forward_pre_hook, with_kwargs=True))
 
     def after_forward(self, module: torch.nn.Module, hook: Callable[[Any], Any]) -> None:
         """`hook` is given the result, and returns what takes its place. It stays outside of `module.compile()`."""
@@ -92,14 +93,30 @@ class Hooks:
             return hook(result)
 
         if Module.compiled_call(module) is None:
-            self._add_to_module(module, run, module.register_forward_hook(run))
+            self._add_to_module(module, run, module.register_forward_hook)
         else:
             self.wrap(module, Module.compiled_call.text, lambda call, *args, **kwargs: hook(call(*args, **kwargs)))
 
-    def _add_to_module(self, module: torch.nn.Module, hook: Any, handle: Removable) -> None:
+    def _add_to_module(self, module: torch.nn.Module, hook: Any, register: Callable[[Any], Removable]) -> None:
+        """TorchScript would try to compile the hook with the module. It asks the module first, so the hook can go."""
         hook.gradtap_hook = True
-        self.add(handle)
-        self.keep_alive(module, None)  # That makes a copy of the module leave the hook out.
+        handles, prepare = [register(hook)], getattr(module, "__prepare_scriptable__", None)
+
+        def make_way(owner: object) -> object:
+            while handles:
+                handles.pop().remove()
+                self._away.append(lambda: handles.append(register(hook)))
+            return owner if prepare is None else prepare()
+
+        self.on_removal(lambda: handles.pop().remove() if handles else None)
+        self._put(
+            module, "__prepare_scriptable__", make_way
+        )  # That also makes a copy of the module leave the hook out.
+
+    def come_back(self) -> None:
+        """For the forward hooks that have made way for TorchScript."""
+        while self._away:
+            self._away.pop()()
 
     def keep_alive(self, target: object, value: object) -> None:
         """Make `target` hold `value`, where no hook does."""
@@ -137,6 +154,7 @@ class Hooks:
         self.wrap(target, name, around)
 
     def remove(self) -> None:
+        self._away.clear()
         while self._undo:
             self._undo.pop()()
 

@@ -18,6 +18,8 @@ PROGRESS, RESULT = "progress.json", "result.json"
 """A trial's state after each step, and after its last."""
 CRASHES = "crash-*"
 """The start-up module sends one for each process that ends with an exception. Their names sort by time."""
+UNFINISHED = "last-finding.json"
+"""From a process that has ended in the middle of a step: what it had found in that step."""
 BATCHES = "batches"
 """The folder of the data that a trial's steps computed with."""
 NEW_FILES = "files-*"
@@ -36,7 +38,7 @@ class Orders:
     every: int = 1
     watch_options: dict[str, Any] = field(default_factory=dict)
     command: str = ""
-    """As the user has typed it, for the watch's warnings."""
+    """What `check --from STEP` needs to repeat this job, for the watch's warnings."""
     guard: bool = False
     audit: bool = False
     save: str = ""

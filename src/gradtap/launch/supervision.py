@@ -16,7 +16,7 @@ from gradtap.findings.finding import Finding
 from gradtap.launch.ending import end_job
 from gradtap.launch.files import Protection
 from gradtap.launch.launchers import launching
-from gradtap.launch.orders import CRASHES, FAILED, NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, Orders
+from gradtap.launch.orders import CRASHES, FAILED, NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
 from gradtap.text import plural
 
 NOTHING_TRAINED = (
@@ -87,9 +87,13 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
     if refusal and trial.ran:
         trial.unaudited["another model of the script"] = refusal.removesuffix(".")
     trial.left_out |= trial.unaudited
-    after = f"after {plural(trial.steps, 'step')}" if trial.steps else "before its first step"
+    first = f"step {orders.start} was over" if orders.start else "its first step"
+    after = f"after {plural(trial.steps, 'step')}" if trial.steps else f"before {first}"
     crash = next((path.read_text("utf-8").strip() for path in sorted(folder.glob(CRASHES))), "")
     ending = crash or (f"exit status {status}" if (status or 0) > 0 else f"signal {-(status or 0)}")
+    if not is_done and (folder / UNFINISHED).exists():
+        trial.findings.append(Finding(**json.loads((folder / UNFINISHED).read_text("utf-8"))))
+        return trial
     if probes and not trial.findings:
         how = f"crashed in it, with {ending}" if status else "ended before it" if status == 0 else "stalled in it"
         trial.left_out |= dict.fromkeys(probes, f"that takes a step after the audit, and the command {how}")

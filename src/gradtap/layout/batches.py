@@ -26,6 +26,15 @@ def batch_size_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
     return next((len(tensor) for tensor in tensors_in([kwargs.get("input_ids"), args, kwargs]) if tensor.dim()), 0)
 
 
+def takes_time_first(module: torch.nn.Module) -> bool:
+    return vars(module).get("batch_first") is False
+
+
+def is_time_first(inputs: Sequence[torch.Tensor], batch_size: int) -> bool:
+    """Given the inputs of such a module: whether what was taken for the model's samples is the module's sequence."""
+    return bool(inputs) and inputs[0].dim() == 3 and inputs[0].shape[0] == batch_size != inputs[0].shape[1]
+
+
 def sample_dim(shape: Sequence[int], batch_size: int) -> int | None:
     """The first, which may have been flattened with the next; or the second, where time comes first."""
     if batch_size and len(shape) > 2 and shape[0] != batch_size == shape[1]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -64,6 +64,8 @@ class Watch(Monitor):
         self._measured: Step | None = None
         self._origins, self._figures = Origins(outputs.folder), dict[str, float]()
         self._last_written: StepRecord | None = None
+        self._logged_ahead: set[str] = set()
+        """The figures that the script has logged before its first step."""
         self._holds_back = False
         """Whether the script logs its figures after the step, so that each line waits for them."""
         callbacks = view.tap.callbacks
@@ -88,15 +90,24 @@ class Watch(Monitor):
         Local, at any moment; the first rank's count. A tensor is not waited for. `loss` replaces the measured loss.
         """
         known = {name: _figure(name, value) for name, value in figures.items()}
-        tap, passes = self.view.tap, self._passes
-        is_late = tap.is_bound and tap.lifecycle.phase is Phase.STEPPED and passes and passes.forwards == 0
-        self._holds_back |= bool(is_late)
-        if self._open and (is_late or (tap.is_bound and tap.lifecycle.phase in _IN_STEP)):
+        tap, phase = self.view.tap, self.view.tap.lifecycle.phase if self.view.tap.is_bound else Phase.IDLE
+        if not self.has_begun:
+            self._logged_ahead.update(known)
+        is_late = phase is Phase.STEPPED and not self._has_next_begun(known)
+        self._holds_back |= is_late
+        count = tap.binding.clock.steps - is_late if is_late or phase in _IN_STEP else None
+        if self._open and self._open[0].count == count:
             self._open[1].figures.update(known)
-        elif is_late and (record := self._last_written) and record.count + 1 == tap.binding.clock.steps:
+        elif is_late and (record := self._last_written) and record.count == count:
             self._later(lambda: self._outputs.amend(record.step, {name: float(known[name]) for name in known}))
-        else:
-            self._figures.update(known)
+        else:  # Those of a step that has no line go to the next one that has, but for its loss.
+            self._figures.update({name: known[name] for name in known if not (is_late and name == "loss")})
+
+    def _has_next_begun(self, names: Iterable[str]) -> bool:
+        """Where the script calls no forward that is seen, a figure is taken to come when it came in the first step."""
+        if self._passes and self._passes.forwards is not None:
+            return self._passes.forwards > 0
+        return not self._logged_ahead.isdisjoint(names)
 
     def name_command(self, command: str) -> None:
         """For the warnings, which end with how to look closer."""
@@ -180,6 +191,7 @@ class Watch(Monitor):
             self.view.tap.record_updates(self, is_due)
 
     def _step_ended(self) -> None:
+        self._figures.pop("loss", None)
         if self._open and self.options.updates:
             self._add("the updates", self._open[1].measure_updates, self._open[0], 3)
         self._order(is_due := self.needs() is not None)

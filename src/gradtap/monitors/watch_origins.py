@@ -63,8 +63,7 @@ def _of_nan(suspects: Sequence[Suspects], step: Step) -> Origin:
             sample = _known(one.sample) if one.broken_at == one.highest_at else None
             found.append(((one.highest_at, 1), Origin("", "forward", rank, int(one.highest_at), sample)))
         if one.broken_at != NONE:
-            # The gradient of a module's output comes from the module after it.
-            module = [*step.passes.names, ""][int(one.row + one.is_backward)]
+            module = [*step.passes.names, ""][int(one.row)]
             direction, order = ("backward", (2, -one.row)) if one.is_backward else ("forward", (0, one.row))
             origin = Origin(module, direction, rank, int(one.broken_at), _known(one.sample))
             found.append(((one.broken_at, *order), origin))

@@ -52,7 +52,7 @@ class Outputs:
 
     def __init__(self, log: LogWriter, loggers: Sequence[Logger], every: int, background: bool, turn: str) -> None:
         self._log, self._loggers, self._judge, self._every = log, loggers, Judge(), every
-        self.folder, self.command, self._line, self._last_text = log.path.parent, "COMMAND", users_line(), ""
+        self.folder, self.command, self._line, self._last_text = log.path.parent, "-- COMMAND", users_line(), ""
         self._prefix = PREFIX + f"{turn}/" * bool(turn)
         self._is_new, self._lines = not os.path.lexists(log.path), 0
         self._writing = BackgroundQueue(self, HOST) if background else None
@@ -71,7 +71,7 @@ class Outputs:
                 raise TimeoutError("the disk is too far behind the training")
         else:
             self._unwritten.append(_Unwritten(line.record.step, count, text))
-            self._do(functools.partial(self._write, facts))
+            self._do(functools.partial(self._write, self._unwritten, facts))
 
     def finish(self) -> None:
         if self._writing is not None:
@@ -87,6 +87,7 @@ class Outputs:
                 old, self._last_text = self._last_text, with_figures(self._last_text, figures)
                 self._log.replace_last(old, self._last_text)
 
+        self._unwritten = deque()  # Later lines must not be written along with that one.
         self._do(replace)
 
     def judge(self, record: Record) -> list[Incident]:
@@ -101,9 +102,9 @@ class Outputs:
     def _do(self, action: Callable[[], None]) -> None:
         action() if self._writing is None else self._writing.put(action)
 
-    def _write(self, facts: Mapping[str, object]) -> None:
+    def _write(self, unwritten: deque[_Unwritten], facts: Mapping[str, object]) -> None:
         """A step that is missing for whatever reason shows in the counts of the lines around it."""
-        lines, texts, path = [self._unwritten.popleft() for _ in range(len(self._unwritten))], [], self._log.path
+        lines, texts, path = [unwritten.popleft() for _ in range(len(unwritten))], [], self._log.path
         last = self.last_count
         for line in lines:
             texts.append(with_gap(line.text, 0 if last is None else (line.number - last - 1) // self._every))
@@ -193,7 +194,7 @@ class Outputs:
     def _tell(self, finding: Incident) -> None:
         self._occurrences[finding.kind] += 1
         count = self._occurrences[finding.kind]
-        closer = f" To look closer: gradtap check --from {finding.first} -- {self.command}"
+        closer = f" To look closer: gradtap check --from {finding.first} {self.command}"
         closer *= finding.kind in ("nonfinite", "spike")
         if finding.kind == "overflow":
             if count == 1:

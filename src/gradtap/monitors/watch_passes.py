@@ -24,6 +24,7 @@ from gradtap.layout.catalog import Catalog, Entry
 from gradtap.record.activations import Activations, module_names
 from gradtap.record.batches import MOST_BYTES, Batch, Batches
 from gradtap.record.passes import Passes
+from gradtap.record.recorder import MOST_WAITING
 from gradtap.sources.base import Source
 from gradtap.sources.state import OptimizerState
 
@@ -50,7 +51,8 @@ class PassWatch:
         self._activations: Activations | None = None
         self._choose_modules(self._tap.catalog)
         self._batches = Batches(engine, self._hooks, self._forward_begins)
-        self._waiting: deque[dict[int, Batch]] = deque()
+        self._waiting: deque[tuple[dict[int, Batch], int]] = deque()
+        """Steps' batches, each with their bytes."""
         self._has_measured = False
         self.forwards: int | None = None
         """Since the last step. None as long as none has been seen."""
@@ -75,6 +77,8 @@ class PassWatch:
         if self._tap.binding.catalog is not self._catalog:
             with catching():
                 self._choose_modules(self._tap.binding.catalog)
+        self._hooks.come_back()
+        self._output_hooks.come_back()
         self._batches.take()
         self._batches.is_on, self.forwards = is_next_due, self.forwards and 0
         if self._activations:
@@ -89,6 +93,7 @@ class PassWatch:
     def measure(self, call: Call) -> Step:
         engine, batches = self._tap.engine, self._keep(self._batches.take())
         names, measured = (self._activations.names, self._activations.take()) if self._activations else ((), ())
+        order = list(self._activations.order) if self._activations else []
         losses, entries, keys = list(self._losses.values), self._tap.catalog.entries, list[str]()
         look: Callable[[], dict[str, float]] = dict
         if self._may_be_broken([loss for loss in losses if loss is not None]):
@@ -105,7 +110,7 @@ class PassWatch:
             kept = next(at for at in range(len(batches) + 1) if at not in batches or not batches[at].is_whole)
             return look() | {"kept": kept}
 
-        passes = Passes(call, losses, names, measured, lambda: float(scale) * float(averaging), own)
+        passes = Passes(call, losses, names, order, measured, lambda: float(scale) * float(averaging), own)
         rates = []
         with catching(kind=GradtapError):  # An engine may step with no torch optimizer.
             groups = (group for one in engine.torch_optimizers() for group in getattr(one, "param_groups", ()))
@@ -122,14 +127,11 @@ class PassWatch:
 
     def _keep(self, batches: dict[int, Batch]) -> dict[int, Batch]:
         """In the background, several steps may be waiting. Whoever has judged one clears its batches."""
-        while self._waiting and not self._waiting[0]:
+        while self._waiting and not self._waiting[0][0]:
             self._waiting.popleft()
-        self._waiting.append(batches)
-        if (
-            len(self._waiting) > 8
-            or sum(one.nbytes for some in self._waiting for one in list(some.values())) > MOST_BYTES
-        ):
-            self._waiting.popleft().clear()
+        self._waiting.append((batches, sum(one.nbytes for one in set(batches.values()))))
+        while len(self._waiting) > MOST_WAITING or sum(nbytes for _, nbytes in self._waiting) > MOST_BYTES:
+            self._waiting.popleft()[0].clear()
         return batches
 
 

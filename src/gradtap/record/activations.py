@@ -22,12 +22,15 @@ from gradtap.engines.losses import Pass
 from gradtap.engines.pytorch import dtensor
 from gradtap.errors import BadValueError
 from gradtap.internals import Core, map_only
-from gradtap.layout.batches import sample_dim, tensors_in
+from gradtap.layout.batches import is_time_first, sample_dim, takes_time_first, tensors_in
 from gradtap.layout.catalog import Entry
 from gradtap.layout.names import layer_of, walk_modules
 
 _MOST_CALLS = 1 << 16
 """In one step. A script may run any number of forwards that no step follows."""
+
+_TELLS_EXPORT = torch.__version__ >= "2.13"
+"""An earlier Dynamo may take `is_exporting()` to be always true."""
 
 _is_transforming = Core.is_transforming(Core.module())
 
@@ -62,7 +65,9 @@ def module_names(entries: Sequence[Entry], wanted: Sequence[str]) -> list[str]:
 class Activations:
     def __init__(self, engine: Engine[Any], entries: Sequence[Entry], names: Sequence[str], hooks: Hooks) -> None:
         self.names, self.is_on, self.batch_size = names, True, 0
-        self._engine = engine
+        self.order: dict[int, None] = {}
+        """The rows of this rank's modules, in the order in which they have first returned."""
+        self._engine, self._is_time_first = engine, False
         self._measured: list[tuple[Measured, Pass | None]] = []
         self._counts: Counter[tuple[int, bool]] = Counter()
         self._number = next(_numbers)
@@ -72,6 +77,8 @@ class Activations:
             for module in modules.get(name, ()):
                 key = torch.tensor([self._number, row], device="cpu")  # A number would be compiled in, for each block.
                 hooks.after_forward(module, functools.partial(self._returned, row, key))
+        for module in (one for root in engine.all_modules for one in root.modules() if takes_time_first(one)):
+            hooks.before_forward(module, self._sequence_begins)
 
     def take(self) -> list[Measured]:
         """Only now is it known which of autograd's passes have gone into the gradient."""
@@ -83,17 +90,19 @@ class Activations:
             if its is None or (losses and its.part_of is losses.values)
         ]
 
+    def _sequence_begins(self, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._is_time_first |= is_time_first(tensors_in([args, kwargs]), self.batch_size)
+
     def _returned(self, row: int, key: torch.Tensor, result: Any) -> Any:
         output = next((one for one in tensors_in([result]) if one.is_floating_point() and one.dim()), None)
-        if output is None or not torch.is_grad_enabled():
+        if output is None or _is_exporting():
             return result
         if torch.compiler.is_dynamo_compiling():
-            return (
-                _replaced(result, output, torch.ops.gradtap.output(output, key))
-                if type(output) is torch.Tensor
-                else result
-            )
-        if not self.is_on or cuda.is_capturing() or _is_transforming():
+            is_measured = torch.is_grad_enabled() and type(output) is torch.Tensor
+            return _replaced(result, output, torch.ops.gradtap.output(output, key)) if is_measured else result
+        self.order.setdefault(row)  # Also without a graph, which is how reentrant checkpointing runs first.
+        if not (self.is_on and torch.is_grad_enabled()) or cuda.is_capturing() or _is_transforming():
             return result
         with catching():
             measured = self._measure(row, output, is_gradient=False)
@@ -107,7 +116,7 @@ class Activations:
         values = dtensor.local_tensor(tensor)
         if not values.numel() or any(placement.is_partial() for placement in getattr(tensor, "placements", ())):
             return None
-        dim = sample_dim(values.shape, self.batch_size)
+        dim = None if self._is_time_first else sample_dim(values.shape, self.batch_size)
         by_sample = values[None] if dim is None else values.movedim(dim, 0).unflatten(0, (self.batch_size, -1))
         wide = torch.promote_types(values.dtype, torch.float32)
         figures = torch.linalg.vector_norm(by_sample, dim=tuple(range(1, by_sample.dim())), dtype=wide)
@@ -127,6 +136,13 @@ class Activations:
             micro_batch = len(backward.losses.values)
         if not backward.muted:
             self._measured.append((measured._replace(micro_batch=micro_batch), its))
+
+
+def _is_exporting() -> bool:
+    """An export does without Dynamo unless it is strict, and only then is there no other sign of it."""
+    if torch.compiler.is_dynamo_compiling():
+        return _TELLS_EXPORT and torch.compiler.is_exporting()
+    return torch.compiler.is_compiling()
 
 
 def _arrived(reference: Callable[[], Activations | None], row: int, output: Measured | None, gradient: Any) -> None:
@@ -168,6 +184,8 @@ def _in_graph(tensor: torch.Tensor, key: torch.Tensor, *, is_gradient: bool) -> 
     """An operator is opaque to the compiler, which keeps it because the graph goes on from its copy."""
     number, row = key.tolist()
     activations = _by_number.get(number)
+    if activations:
+        activations.order.setdefault(row)
     if activations and activations.is_on and is_gradient == inside_backward() and not cuda.is_capturing():
         with catching():
             activations._add(activations._measure(row, tensor, is_gradient=is_gradient))

@@ -29,6 +29,7 @@ class Suspects(NamedTuple):
     """The first micro-batch with an activation or a gradient that is not finite. The next three say where in it."""
     is_backward: float = 0
     row: float = NONE
+    """In backward, that of the module which has passed the gradient on. Past the last one it is the loss."""
     sample: float = NONE
     weight: float = 0
     """How much the sample brings that brings most. The next two say which that is."""
@@ -50,13 +51,20 @@ class Passes:
         call: Call,
         losses: Sequence[torch.Tensor | None],
         names: Sequence[str],
+        order: Sequence[int],
         measured: Sequence[Measured],
         divisor: Callable[[], float],
         look: Callable[[], dict[str, float]],
     ) -> None:
-        """`divisor` turns this rank's gradients into those of one process. `look` gives more of its `Suspects`."""
+        """`order` has the rows of this rank's modules as they run.
+
+        `divisor` turns this rank's gradients into those of one process. `look` gives more of its `Suspects`.
+        """
         self.names, self._ranks, self._divisor, self._look = names, call.ranks, divisor, look
         self._losses, self._measured = losses, measured
+        # Other stages' modules keep their places, and this rank's fill the rest.
+        own, ran = set(order), iter(order)
+        self._rows = [next(ran) if row in own else row for row in range(len(names))]
         self._width = 4 * len(names) + len(Suspects._fields) * call.ranks.size
         self._table = torch.zeros(self._width + len(names), dtype=torch.float64, device="cpu")
         """By module four sums, then each rank's suspects, and last by module the largest magnitude."""
@@ -97,12 +105,15 @@ class Passes:
                 squares[one.micro_batch, one.row][one.is_gradient] = each
             if not math.isfinite(sum(each)):
                 sample = next(n for n, norm in enumerate(each) if not math.isfinite(norm)) if one.has_samples else NONE
-                broken.append((one.micro_batch, one.is_gradient, -one.row if one.is_gradient else one.row, sample))
+                place = self._rows.index(one.row)
+                broken.append((one.micro_batch, one.is_gradient, -place if one.is_gradient else place, sample))
         self._table[: len(sums)] = torch.tensor(sums, dtype=torch.float64, device="cpu")
         self._table[self._width :] = torch.tensor(maxima, dtype=torch.float64, device="cpu")
         if broken:
-            micro_batch, is_backward, row, sample = min(broken)
-            return {"broken_at": micro_batch, "is_backward": is_backward, "row": abs(row), "sample": sample}
+            micro_batch, is_backward, place, sample = min(broken)
+            # The gradient of a module's output comes from the module after it.
+            row = [*self._rows, len(self._rows)][abs(place) + is_backward]
+            return {"broken_at": micro_batch, "is_backward": is_backward, "row": row, "sample": sample}
         return _heaviest(squares)
 
     def _exchange(self) -> None:
@@ -121,7 +132,8 @@ class Passes:
     def activations(self) -> Iterator[tuple[str, float, float, float]]:
         """Ratios of sums need no account of which ranks hold the same values."""
         sums, maxima = self._table[: 4 * len(self.names)].view(-1, 4).tolist(), self._table[self._width :].tolist()
-        for name, (squares, count, back, arrived), most in zip(self.names, sums, maxima, strict=True):
+        for row in self._rows:
+            name, (squares, count, back, arrived), most = self.names[row], sums[row], maxima[row]
             if count:
                 gradient = math.sqrt(back / arrived) if arrived else math.nan
                 yield name, math.sqrt(squares / count), math.nan if math.isnan(squares) else most, gradient

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from gradtap.checks import all_checks
 from gradtap.checks.base import AuditedStep
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
+from gradtap.checks.model.nonfinite import NonFinite
 from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
@@ -95,6 +96,11 @@ class Inspection:
             self._take_over(theirs)
         if self._active is self._checks:
             self._start(self._checks, is_eager=False)
+
+    def of_unfinished_step(self, rank: int) -> Finding | None:
+        """None in a probe, which may spoil the loss."""
+        check = next((one for one in self._active if isinstance(one, NonFinite)), None)
+        return check.of_unfinished_step(rank) if check else None
 
     def _take_over(self, theirs: dict[str, Any]) -> None:
         for key, is_note, fields in theirs["found"]:

@@ -19,7 +19,7 @@ from gradtap.findings.finding import Finding
 from gradtap.launch.orders import ATTACHED, FINDINGS, Orders
 from gradtap.logs.format import FILE_NAME
 from gradtap.monitors.auditing import Audit
-from gradtap.monitors.guarding import guard
+from gradtap.monitors.guarding import Guard, guard
 from gradtap.monitors.watching import watch
 from gradtap.record import capture
 from gradtap.session.notes import Notes
@@ -89,13 +89,12 @@ class Monitoring:
             Handle((tap.callbacks.released, lambda: model.count(tap)))
             if orders.save:
                 self._save(tap, model)
-            if orders.guard:
-                guard(Gradients(tap))
+            guarding = guard(Gradients(tap)) if orders.guard else None
             if orders.watch:
                 options = {"background": True, **orders.watch_options}
                 watch(Gradients(tap), model.folder(orders.watch), orders.every, **options).name_command(orders.command)
             if orders.audit:
-                self._audit(tap, model)
+                self._audit(tap, model, guarding)
         finally:
             hooks.update(theirs)
 
@@ -125,9 +124,9 @@ class Monitoring:
         if model.saved < self._orders.steps:
             saving = capture.Capture(tap, self._notes.not_recorded, lambda: capture.copy_of(tap), write)
 
-    def _audit(self, tap: Tap, model: _Model) -> None:
+    def _audit(self, tap: Tap, model: _Model, guarding: Guard | None) -> None:
         if self._trial:
-            self._trial.follow(model.number, model.name, tap)
+            self._trial.follow(model.number, model.name, tap, guarding)
         else:
             Audit(View(tap, tap.gradients), self._orders.every, tell=self.tell_of)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
 import json
@@ -23,8 +24,9 @@ from gradtap.findings.finding import Finding
 from gradtap.launch.client import Command
 from gradtap.launch.ending import end_from_inside
 from gradtap.launch.files import Protection
-from gradtap.launch.orders import NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, Orders
+from gradtap.launch.orders import NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
 from gradtap.monitors.auditing import Audit
+from gradtap.monitors.guarding import Guard
 from gradtap.session.calls import ModuleCalls
 from gradtap.session.inspection import Inspection
 from gradtap.session.notes import Notes, speaks
@@ -73,12 +75,8 @@ class Trial:
         self, command: Command, orders: Orders, notes: Notes, calls: ModuleCalls, never_stepped: Callable[[], list[str]]
     ) -> None:
         """A trial must not outlive its command, which cannot reach other hosts, and may be killed."""
-        self._command, self._orders, self._notes, self._files = (
-            command,
-            orders,
-            notes,
-            Protection(orders.files or command.variable),
-        )
+        self._command, self._orders, self._notes = command, orders, notes
+        self._files = Protection(orders.files or command.variable)
         self._models: dict[int, _Model] = {}
         self._never_stepped, self._waiting = never_stepped, list[str]()
         self._findings: list[Finding] = []
@@ -89,6 +87,8 @@ class Trial:
         self._leading: tuple[_Model, Tap] | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
+        self._under_way = 0, 0
+        """This process's rank, and the number of the step."""
         self._recording: Recordings | States | None = None
         if orders.record:
             self._recording = Recordings(orders, notes, calls, self.inspection)
@@ -104,13 +104,16 @@ class Trial:
             )
             os._exit(2)
         threading.Thread(target=self._end_with_command, args=(1.0,), name="gradtap check", daemon=True).start()
+        atexit.register(self._tell_of_unfinished_step)
 
-    def follow(self, number: int, name: str, tap: Tap) -> None:
-        """`number` tells the process's models apart."""
+    def follow(self, number: int, name: str, tap: Tap, guard: Guard | None) -> None:
+        """`number` tells the process's models apart. A guard only brings the script to the step that it came to."""
 
         def begin_when_due() -> None:
             if tap.step >= (self._orders.start or 0):
                 waiting.remove()
+                if guard:
+                    guard.remove()
                 self._begin(number, name, tap)
             elif time.monotonic() > self._last_report + 1:
                 self._last_report = time.monotonic()
@@ -125,6 +128,7 @@ class Trial:
         if self._recording:
             self._recording.follow(tap, name)
         model.audits.append(Audit(View(tap, tap.gradients), 1, patient=True, tell=lambda finding: None))
+        self._under_way = tap.binding.ranks.rank, tap.step
         self.inspection.follow(tap)
         self.inspection.begin()
         Handle((tap.callbacks.concluded, lambda: self._step_ended(model, tap)))
@@ -140,7 +144,7 @@ class Trial:
                 self.report(done=True)
 
     def _step_ended(self, model: _Model, tap: Tap) -> None:
-        done = False
+        done, self._under_way = False, (tap.binding.ranks.rank, tap.step)
         # Each host may have a command of its own, and the first to end its ranks would cut the others' audit short.
         with contextlib.suppress(RankMismatchError):
             if self._audited is None:
@@ -180,6 +184,11 @@ class Trial:
         """For a fault that leaves nothing to attach to."""
         self._findings.append(finding)
         self.report(done=True)
+
+    def _tell_of_unfinished_step(self) -> None:
+        rank, step = self._under_way
+        if finding := self.inspection.of_unfinished_step(rank):
+            self._notes.send(UNFINISHED, json.dumps(dataclasses.asdict(finding) | {"step": step}))
 
     def _audit_result(self) -> dict[str, Any]:
         models = [model for model in self._models.values() if model.steps_seen]

@@ -48,13 +48,15 @@ class Origins(Observer):
         self.of_loss: Origin | None = None
         """Of the first loss in this step that is not finite."""
         self.of_gradient: Origin | None = None
+        self.of_last_scalar: Origin | None = None
+        """Of the last single number that backward could be called on."""
         self.error: Exception | None = None
 
     def failed(self, error: Exception) -> None:
         self.error = error
 
     def step_ended(self) -> None:
-        self.of_loss = self.of_gradient = None
+        self.of_loss = self.of_gradient = self.of_last_scalar = None
 
     def after(self, operation: Operation) -> None:
         if operation.name.startswith(_UNINITIALISED) or not operation.outputs:
@@ -72,6 +74,8 @@ class Origins(Observer):
                 self._known.pop(output, None)
             elif not operation.is_custom or output not in self._known:
                 self._known[output] = self._origin_of(operation, values)
+            if node is not None and not output.dim():
+                self.of_last_scalar = self._known.get(output)
 
     def _origin_of(self, operation: Operation, result: torch.Tensor) -> Origin:
         is_nan, index = _first_bad(result)

@@ -17,7 +17,7 @@ from gradtap import cuda
 from gradtap.catching import catching
 from gradtap.engines.backward import inside_backward
 from gradtap.internals import Core, Frames, Overrides
-from gradtap.layout.batches import batch_size_of, sample_dim, tensors_in
+from gradtap.layout.batches import batch_size_of, is_time_first, sample_dim, takes_time_first, tensors_in
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import derives_from
 from gradtap.trace.events import Graph, ModuleCall, Observer, Operation
@@ -43,6 +43,8 @@ class Tracer(TorchFunctionMode):
         self.has_seen_forward = False
         """Whether the coming or running backward is of a forward that was traced whole."""
         self.micro_batch = self.batch_size = self.passes = 0
+        self.is_time_first = False
+        """Whether a layer has taken what `batch_size` counts for its sequence, so that no sample can be named."""
         self.not_learning: set[Slot] = set()
         """Those that are stepped, and have had no gradient so far."""
         self._observers: dict[str, list[Observer]] = {}
@@ -84,7 +86,8 @@ class Tracer(TorchFunctionMode):
 
     def sample_at(self, shape: Sequence[int], index: Sequence[int]) -> int | None:
         """Which sample an element belongs to, where the shape tells."""
-        return None if (dim := self.sample_dim(shape)) is None else index[dim] * self.batch_size // shape[dim]
+        dim = None if self.is_time_first else self.sample_dim(shape)
+        return None if dim is None else index[dim] * self.batch_size // shape[dim]
 
     # What the session tells it
 
@@ -96,6 +99,7 @@ class Tracer(TorchFunctionMode):
         if not is_recomputed and not (self.is_in_forward and threading.get_ident() == self._thread):
             return run(module, *args, **kwargs)
         call = ModuleCall(args, kwargs, self.names.of_module(module), module, len(self.running))
+        self.is_time_first |= takes_time_first(module) and is_time_first(call.inputs, self.batch_size)
         self._tell("module_begins", call)
         self.running.append(module)
         try:

@@ -40,13 +40,18 @@ class NonFinite(ModelCheck):
         scale = float(audited.summary.by_rank[:, 0].max())
         is_real = not audited.is_finite and (scale <= 1 or (step.is_last and not self._has_been_finite))
         if origins.of_loss and not (audited.is_finite and self.verdict.has(NO_LABELS)):
-            self.verdict.find(KIND, self._of_origin(origins.of_loss, "loss", step))
+            self.verdict.find(KIND, self._of_origin(origins.of_loss, "loss", step.rank))
         elif (origin := origins.of_gradient) and (is_real or not (origin.may_be_overflow or audited.is_finite)):
-            self.verdict.find(KIND, self._of_origin(origin, "gradient", step, scale * origin.may_be_overflow))
+            self.verdict.find(KIND, self._of_origin(origin, "gradient", step.rank, scale * origin.may_be_overflow))
         elif is_real and not any(step.shared):
             self.verdict.find(KIND, self._of_parameters(audited))
 
-    def _of_origin(self, origin: Origin, reached: str, step: TracedStep, scale: float = 0) -> Finding:
+    def of_unfinished_step(self, rank: int) -> Finding | None:
+        """Many scripts end as soon as they see such a loss, and never get to its backward."""
+        origin = self.trace.origins.of_loss or self.trace.origins.of_last_scalar
+        return self._of_origin(origin, "loss", rank) if origin and not origin.is_mask else None
+
+    def _of_origin(self, origin: Origin, reached: str, rank: int, scale: float = 0) -> Finding:
         what, operation = "NaN" if origin.is_nan else "infinite", printable(origin.operation)
         mend = next((mend for names, mend in _MENDS.items() if operation.partition(" ")[0] in names), "")
         if origin.weight:
@@ -62,16 +67,17 @@ class NonFinite(ModelCheck):
             cause += f", which gets {origin.inputs}" * bool(origin.inputs)
         if scale > 1:
             mend = f"No step has been finite, and the loss scale is {scale:g}. If that is fixed, lower it. {mend}"
-        sample = "" if origin.sample is None else f", sample {origin.sample}"
-        where = f" That is on rank {step.rank}, in micro-batch {origin.micro_batch}{sample}." * (not origin.weight)
+        sample = None if self.tracer.is_time_first else origin.sample  # That may have shown only after the origin.
+        which = "" if sample is None else f", sample {sample}"
+        where = f" That is on rank {rank}, in micro-batch {origin.micro_batch}{which}." * (not origin.weight)
         return Finding(
             KIND,
             f"the {reached} is {what}. It begins in {cause}.{where} {mend}".rstrip(),
             [origin.weight] * bool(origin.weight),
             **origin.place.fields,
-            rank=step.rank,
+            rank=rank,
             micro_batch=origin.micro_batch,
-            sample=origin.sample,
+            sample=sample,
         )
 
     def _of_parameters(self, audited: AuditedStep) -> Finding:

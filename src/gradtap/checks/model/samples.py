@@ -65,6 +65,9 @@ class Samples(ModelCheck):
         was_on, self._is_on, self._squares = self._is_on, False, defaultdict(float)
         if not was_on or step.audited is None or not step.audited.is_finite:
             return
+        if self.tracer.is_time_first:
+            self.left_out[self.subject] = "the model is given its time first, and its samples cannot be told apart"
+            return
         rows = [
             (norm, rank, micro_batch, sample)
             for rank, shared in enumerate(step.shared)
