@@ -439,3 +439,16 @@ def test_a_model_is_never_asked_for_its_length():
             optimizer.zero_grad()
 
     assert (result := checked(script, 0)).trial.steps == 3 and kinds(result) == []
+
+
+def test_a_lazy_module_is_attached_once_it_has_its_shapes():
+    def script():
+        optimizer = adamw((model := nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.Linear(8, 1))).parameters())
+        for _ in range(STEPS):
+            model(torch.randn(4, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert kinds(result := checked(script, 0)) == [] and (result.trial.steps, result.trial.parameters) == (3, 4)
+    with pytest.raises(gradtap.GradtapError, match=r"'weight' is lazy.* one forward before attaching"):
+        gradtap.attach(nn.LazyLinear(8))

@@ -16,6 +16,8 @@ _VISIBLE = 100
 # After this many steps even a small update should have shown once.
 _PATIENCE = 200
 
+_MOVE = "the weights move"
+
 
 class Movement(Check):
     """Compares the weights of one audited step with those of the next, so whatever moves them in between counts."""
@@ -30,7 +32,8 @@ class Movement(Check):
         self._has_compared = False
 
     def pending(self) -> dict[str, str]:
-        return {} if self._has_compared else {"whether the weights move": "that takes two applied steps"}
+        which = "the newly trained weights" if _MOVE in self.verdict.passed else "the weights"
+        return {} if self._has_compared else {f"whether {which} move": "that takes two applied steps"}
 
     def judge(self, step: AuditedStep) -> None:
         if step.any_rank.lacks_weights or step.any_rank.is_unapplied:
@@ -46,7 +49,7 @@ class Movement(Check):
         still = ((summary.weights - last.weights).norm(dim=1) <= 1e-12 * sizes) & (gradients > 1e-5 * gradients.max())
         self._since[~still] = verdict.step
         if gradients.any() and not still.any():
-            verdict.passes("the weights move")
+            verdict.passes(_MOVE)
         if (left_out := step.names_where(still & ~stepped)) and last.rates.any():
             message = (
                 f"no optimizer steps {listed(left_out)}: there is a gradient, and the weights stay as they are. They "

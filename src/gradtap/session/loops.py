@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from gradtap.api.attach import attached, connect_alone
 from gradtap.engines.events import Event, Phase
@@ -59,7 +60,8 @@ class Loops:
                 self._early.add(tap)
 
     def _awaits_forward(self, optimizer: Any, module: nn.Module) -> bool:
-        if optimizer is None or optimizer in self._session.seen:
+        """A lazy module's parameters have no shape before its first forward."""
+        if optimizer is None or optimizer in self._session.seen or any(map(is_lazy, parameters_of(optimizer))):
             return False
         return bool(finding.optimizers_of([module], [optimizer]) or masters_of(module, parameters_of(optimizer)))
 

@@ -54,6 +54,8 @@ def take_apart(model: nn.Module, engine: Named, group: dist.ProcessGroup | None)
     """The model's parts, and the slots of them all in the order of `named_parameters()`."""
     wrappers = _wrappers(model, engine)
     found = find_parameters(model, functools.partial(_real_parameters, wrappers))
+    if lazy := [item.names[0] for item in found if nn.parameter.is_lazy(item.parameter)]:
+        raise BadValueError(f"{lazy[0]!r} is lazy, and has no shape yet. Run one forward before attaching.")
     spans = meshes.largest_meshes(item.parameter for item in found)
     rest = Unwrapped(wrappers)
     rest.name = "" if wrappers else "PyTorch tensor parallelism" if spans else "PyTorch"

@@ -81,8 +81,11 @@ _WRAPS: dict[str, dict[str, Callable[..., Any]]] = {}
 _AFTERWARDS = ("ranks_joined", "backward_ended", "deepspeed_made", "boosted")
 
 
-@functools.cache
-def _worker() -> Callable[..., None] | None:
+# The worker, once it has been started. The compiler would warn of a `functools.cache` that it meets.
+_WORKER: list[Callable[..., None] | None] = []
+
+
+def _start_worker() -> Callable[..., None] | None:
     try:
         if importlib.util.find_spec("gradtap") is None:  # the command's Python is not ours: lend it this one package
             home = _HERE.rsplit(os.sep, 3)[0]
@@ -97,7 +100,9 @@ def _worker() -> Callable[..., None] | None:
 
 
 def _tell(event: str, /, *args: object, **kwargs: object) -> None:
-    if handle := _worker():
+    if not _WORKER:
+        _WORKER.append(_start_worker())
+    if handle := _WORKER[0]:
         handle(event, *args, **kwargs)
 
 
