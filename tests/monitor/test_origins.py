@@ -312,3 +312,22 @@ def test_an_exported_model_has_nothing_of_the_watch(strict, tmp_path):
     gradtap.watch(loop.grads, tmp_path, activations=True)
     loop.train()
     assert operations(loop.model) == plain
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@on_ranks(0)
+def test_an_optimizer_that_never_steps_costs_no_activations(every, tmp_path):
+    def logged(folder, idle):
+        model = Net()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizers = [optimizer, *[torch.optim.Adam(model.parameters())] * idle]
+        watch = gradtap.watch(gradtap.attach(model, optimizers), folder, every, activations=True)
+        for step in range(7):
+            model.zero_grad()
+            model(**batch(step, 0, 0)).square().mean().backward()
+            optimizer.step()
+        watch.remove()
+        return [line["activations"] for line in strict_lines(folder)[1:]]
+
+    plain = logged(tmp_path / "plain", 0)
+    assert len(plain) == len(range(0, 7, every)) and logged(tmp_path / "idle", 1) == plain

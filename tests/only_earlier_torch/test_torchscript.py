@@ -40,3 +40,14 @@ def test_a_watched_model_can_be_scripted_and_the_watch_goes_on(tmp_path):
     watch.remove()
     assert [len(one.activations) for one in read_log(tmp_path).records] == [2, 0, 2]
     assert not any(one._forward_hooks or hasattr(one, "__prepare_scriptable__") for one in loop.model.modules())
+
+
+@on_ranks(0)
+def test_a_scripted_layer_alone_is_left_out_and_a_trace_has_nothing_of_the_watch(tmp_path):
+    loop = Loop(torch.nn.Sequential(torch.jit.script(torch.nn.Linear(4, 8)), torch.nn.Linear(8, 2)))
+    watch = gradtap.watch(loop.grads, tmp_path, activations=True)
+    loop.train()
+    assert "norm" not in str(torch.jit.trace(loop.model, torch.ones(3, 4)).inlined_graph)
+    watch.remove()
+    (record,) = read_log(tmp_path).records
+    assert list(record.activations) == ["1"] and record.loss > 0

@@ -79,10 +79,11 @@ class Hooks:
         self._undo.append(active.clear)
 
     def before_forward(self, module: torch.nn.Module, hook: Callable[[Any, Any], None]) -> None:
-        """`hook` is given the arguments, by position and by name."""
+        """`hook` is given the arguments, by position and by name. It is not called while the module is traced."""
 
         def run(_: object, args: Any, kwargs: Any) -> None:
-            hook(args, kwargs)
+            if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+                hook(args, kwargs)
 
         self._add_to_module(module, run, functools.partial(module.register_forward_pre_hook, with_kwargs=True))
 
@@ -99,6 +100,8 @@ class Hooks:
 
     def _add_to_module(self, module: torch.nn.Module, hook: Any, register: Callable[[Any], Removable]) -> None:
         """TorchScript would try to compile the hook with the module. It asks the module first, so the hook can go."""
+        if isinstance(module, torch.jit.ScriptModule):  # It has been compiled already, and takes none.
+            return
         hook.gradtap_hook = True
         handles, prepare = [register(hook)], getattr(module, "__prepare_scriptable__", None)
 

@@ -70,7 +70,8 @@ class Watch(Monitor):
         """Whether the script logs its figures after the step, so that each line waits for them."""
         callbacks = view.tap.callbacks
         places = (callbacks.concluded, self._step_ended), (callbacks.after_step, self._emit_unless_held)
-        super().__init__(view, *places, (callbacks.unbound, self._finish), (callbacks.bound, self._follow_passes))
+        binding = (callbacks.unbound, self._finish), (callbacks.bound, self._follow_passes)
+        super().__init__(view, *places, *binding, (callbacks.released, self._forget_passes))
         if view.tap.is_bound:
             self._follow_passes()
         self._order(True)
@@ -120,6 +121,10 @@ class Watch(Monitor):
         self._passes = None
         with catching(tell):
             self._passes = PassWatch(self.view, self.options.activations)
+
+    def _forget_passes(self) -> None:
+        if self._passes:
+            self._passes.forget()
 
     def prepare(self, call: Call) -> None:
         call.require_same(self._passes is None)
@@ -191,12 +196,13 @@ class Watch(Monitor):
             self.view.tap.record_updates(self, is_due)
 
     def _step_ended(self) -> None:
-        self._figures.pop("loss", None)
+        if not (is_late := self.view.tap.lifecycle.phase is Phase.CLOSING):
+            self._figures.pop("loss", None)
         if self._open and self.options.updates:
             self._add("the updates", self._open[1].measure_updates, self._open[0], 3)
         self._order(is_due := self.needs() is not None)
         if self._passes:
-            self._passes.step_ended(is_due)
+            self._passes.step_ended(is_due, is_late=is_late)
 
     def _add(self, what: str, measure: Callable[[View, Call], Action], record: StepRecord, turn: int) -> None:
         """`what` is for the warning, if there should be one."""

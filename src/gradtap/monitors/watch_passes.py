@@ -73,17 +73,23 @@ class PassWatch:
             ordered = [name for name in module_names(catalog.entries, self._patterns) if name in names | known]
             self._activations = Activations(self._tap.engine, catalog.entries, ordered, self._output_hooks)
 
-    def step_ended(self, is_next_due: bool) -> None:
+    def step_ended(self, is_next_due: bool, *, is_late: bool) -> None:
+        """Where one of several optimizers does not step, that shows only after the next backward."""
         if self._tap.binding.catalog is not self._catalog:
             with catching():
                 self._choose_modules(self._tap.binding.catalog)
         self._hooks.come_back()
         self._output_hooks.come_back()
+        if not is_late:
+            self.forget()
+        self._batches.is_on, self.forwards = is_next_due or is_late, self.forwards and 0
+        if self._activations:
+            self._activations.is_on = self._batches.is_on
+
+    def forget(self) -> None:
         self._batches.take()
-        self._batches.is_on, self.forwards = is_next_due, self.forwards and 0
         if self._activations:
             self._activations.take()
-            self._activations.is_on = is_next_due
 
     def _forward_begins(self, batch_size: int) -> None:
         self.forwards = (self.forwards or 0) + 1

@@ -91,13 +91,13 @@ class Activations:
         ]
 
     def _sequence_begins(self, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._is_time_first |= is_time_first(tensors_in([args, kwargs]), self.batch_size)
+        self._is_time_first |= is_time_first(tensors_in([args, kwargs]), self.batch_size)
 
     def _returned(self, row: int, key: torch.Tensor, result: Any) -> Any:
-        output = next((one for one in tensors_in([result]) if one.is_floating_point() and one.dim()), None)
-        if output is None or _is_exporting():
+        found = [one for one in tensors_in([result]) if one.is_floating_point() and one.dim()]
+        if not found or _is_exporting():
             return result
+        output = found[0]
         if torch.compiler.is_dynamo_compiling():
             is_measured = torch.is_grad_enabled() and type(output) is torch.Tensor
             return _replaced(result, output, torch.ops.gradtap.output(output, key)) if is_measured else result
@@ -142,7 +142,7 @@ def _is_exporting() -> bool:
     """An export does without Dynamo unless it is strict, and only then is there no other sign of it."""
     if torch.compiler.is_dynamo_compiling():
         return _TELLS_EXPORT and torch.compiler.is_exporting()
-    return torch.compiler.is_compiling()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
 def _arrived(reference: Callable[[], Activations | None], row: int, output: Measured | None, gradient: Any) -> None:

@@ -92,7 +92,7 @@ class Batches:
         return batches
 
     def _forward_begins(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled() or inside_backward():
+        if not torch.is_grad_enabled() or inside_backward():
             return
         with catching():
             losses = self._engine.backward.losses
