@@ -202,20 +202,8 @@ def test_a_loop_with_new_scalers_whose_model_grows(tmp_path):
 
 @on_ranks(0)
 def test_the_options_of_watch_and_the_guard(tmp_path, capfd):
-    flags = [
-        "--guard",
-        "--activations",
-        "1",
-        "--by",
-        "layer",
-        "--updates",
-        "--ratios",
-        "--histograms",
-        "--foreground",
-        "--",
-        "python",
-        "a.py",
-    ]
+    flags = ["--guard", "--activations", "1", "--by", "layer", "--updates", "--ratios", "--histograms", "--foreground"]
+    flags += ["--", "python", "a.py"]
     arguments = cli.parse(["run", "--watch", str(tmp_path / "log"), *flags])
     become_worker(run._orders(arguments, flags[-2:]), tmp_path)
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
@@ -229,7 +217,7 @@ def test_the_options_of_watch_and_the_guard(tmp_path, capfd):
     *_, skipped, last = strict_lines(tmp_path / "log")
     assert skipped["skipped"] and list(last["stats"]) == ["0", "1"] and list(last["activations"]) == ["1"]
     assert {"ratio", "histogram", "update"} <= set(last["stats"]["0"]) and model[0].weight.isfinite().all()
-    assert "gradtap check --from 2 -- python a.py" in str([texts, capfd.readouterr().err])
+    assert "gradtap check --from 2 --guard -- python a.py" in str([texts, capfd.readouterr().err])
 
 
 def test_a_loop_with_fsdp1(tmp_path):

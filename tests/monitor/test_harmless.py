@@ -87,6 +87,7 @@ def preempt(number, frame):
 def test_what_a_signal_handler_raises_always_reaches_the_script(tmp_path, background):
     gc.disable()  # Python itself drops what is raised inside a finalizer.
     for attempt in range(60):
+        torch.set_grad_enabled(True)  # The last signal may have come while torch was entering or leaving `no_grad`.
         loop = Loop()
         gradtap.watch(loop.grads, tmp_path / str(attempt), noise=32, updates=True, background=background)
         gradtap.audit(loop.grads)
