@@ -112,9 +112,8 @@ class Hooks:
             return owner if prepare is None else prepare()
 
         self.on_removal(lambda: handles.pop().remove() if handles else None)
-        self._put(
-            module, "__prepare_scriptable__", make_way
-        )  # That also makes a copy of the module leave the hook out.
+        # This also makes a copy of the module leave the hook out.
+        self._put(module, "__prepare_scriptable__", make_way)
 
     def come_back(self) -> None:
         """For the forward hooks that have made way for TorchScript."""

@@ -86,8 +86,7 @@ class Tracer(TorchFunctionMode):
 
     def sample_at(self, shape: Sequence[int], index: Sequence[int]) -> int | None:
         """Which sample an element belongs to, where the shape tells."""
-        dim = None if self.is_time_first else self.sample_dim(shape)
-        return None if dim is None else index[dim] * self.batch_size // shape[dim]
+        return None if (dim := self.sample_dim(shape)) is None else index[dim] * self.batch_size // shape[dim]
 
     # What the session tells it
 

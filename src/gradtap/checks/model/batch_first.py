@@ -6,6 +6,7 @@ import torch
 
 from gradtap.checks.model.base import ModelCheck, TracedStep
 from gradtap.findings.finding import Finding
+from gradtap.layout.batches import is_time_first
 from gradtap.places import Place
 from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
 
@@ -19,11 +20,13 @@ class BatchFirst(ModelCheck):
     _found: tuple[Place, str] | None = None
 
     def module_begins(self, call: ModuleCall) -> None:
-        shape, size = call.inputs[0].shape if call.inputs else (), self.tracer.batch_size
-        if getattr(call.module, "batch_first", None) is False and len(shape) == 3 and shape[0] == size != shape[1] > 1:
+        size = self.tracer.batch_size
+        if getattr(call.module, "batch_first", None) is not False or not is_time_first(call.inputs, size):
+            return
+        if (length := call.inputs[0].shape[1]) > 1:
             self._suspect = self._suspect or call.place
-            if shape[1] == self._positions:
-                self._found = self._suspect, f"the model embeds {shape[1]} positions for each of {size} samples"
+            if length == self._positions:
+                self._found = self._suspect, f"the model embeds {length} positions for each of {size} samples"
 
     def after(self, operation: Operation) -> None:
         if operation.name == "embedding" and is_plain(ids := operation.inputs[0]) and ids.dim():
