@@ -12,7 +12,9 @@ import torch.distributed as dist
 from gradtap import cli
 from gradtap.cli import check_script
 from gradtap.launch import launchers
+from gradtap.launch.orders import RESULT
 from gradtap.launch.supervision import read_trial
+from gradtap.session.notes import Notes
 from gradtap.session.trial import Trial
 from tests.harness.ranks import run_on_ranks
 
@@ -46,10 +48,17 @@ def checked(script, ranks=2, *, against=None, resumed=None, resumed_ranks=None, 
 
         def body():
             become_worker(orders, folder)
+            results, send = [], Notes.send
+            Notes.send = lambda notes, name, text="": (
+                results.extend([text] * (name == RESULT)),
+                send(notes, name, text),
+            )
             with contextlib.suppress(Halted):
                 function()
+            return results
 
-        run_on_ranks(body, size)
+        results = {text for own in run_on_ranks(body, size) for text in own}
+        assert len(results) <= 1, "the verdict must not depend on the rank that reports it:\n" + "\n".join(results)
         return read_trial(folder, orders, 0, timeout)
 
     second = ["--against", "against"] if against else ["--resumed", "resumed"] if resumed else []

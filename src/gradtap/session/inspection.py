@@ -78,7 +78,7 @@ class Inspection:
         shared: list[Any] = [[None] * len(self._active)] * ranks.size
         shared[ranks.rank] = [self._excused(check, check.share) for check in self._active]
         try:
-            shared = _from_each_rank(tap, shared[ranks.rank])
+            shared = from_each_rank(tap, shared[ranks.rank])
         finally:  # Where a rank has run out of input, the others must not take this step for a part of the next.
             for at, check in enumerate(self._active):
                 self._excused(check, check.judge, TracedStep(tap, audited, [one[at] for one in shared], is_last))
@@ -92,7 +92,7 @@ class Inspection:
             "traced": bool(traced),
             "compiles": self.tracer.compiles,
         }
-        for theirs in _from_each_rank(tap, own):
+        for theirs in from_each_rank(tap, own):
             self._take_over(theirs)
         if self._active is self._checks:
             self._start(self._checks, is_eager=False)
@@ -152,7 +152,8 @@ class Inspection:
         return None
 
 
-def _from_each_rank(tap: Tap, value: object) -> list[Any]:
-    with tap.call("the checks of the model", optional=may_leave_steps_out(tap.engine)) as call:
+def from_each_rank(tap: Tap, value: object) -> list[Any]:
+    """Collective."""
+    with tap.call("the checks of the trial", optional=may_leave_steps_out(tap.engine)) as call:
         pass
     return [theirs for _, theirs in call.ranks.exchange((call.ranks.rank, value))]

@@ -28,7 +28,7 @@ from gradtap.launch.orders import NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFI
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.guarding import Guard
 from gradtap.session.calls import ModuleCalls
-from gradtap.session.inspection import Inspection
+from gradtap.session.inspection import Inspection, from_each_rank
 from gradtap.session.notes import Notes, speaks
 from gradtap.session.recording import Recordings
 from gradtap.session.states import States
@@ -83,7 +83,7 @@ class Trial:
         """Those that were made without an attachment."""
         self.inspection = Inspection(calls, orders.start is not None)
         self._audited: dict[str, Any] | None = None
-        """The audit's result, once the probes have begun."""
+        """The audit's result, once the ranks have agreed on it. The probes come after that."""
         self._leading: tuple[_Model, Tap] | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
@@ -171,9 +171,12 @@ class Trial:
         self.inspection.step_ended(tap, tap.step - 1, model.audits[-1].last_step, is_last=done)
         if self.inspection.verdict.has(NONFINITE):  # All that follows is its effect.
             return True
-        if not done or (result := self._audit_result())["findings"] or self.inspection.verdict.findings:
-            return done
-        self._audited, self._leading = result, (model, tap)
+        if not done:
+            return False
+        self._audited = _of_all_ranks(from_each_rank(tap, self._audit_result()))
+        if self._audited["findings"] or self.inspection.verdict.findings:
+            return True
+        self._leading = model, tap
         if self._recording:
             self._recording.end_audit()
         if probes := self._orders.probes and self.inspection.begin_probe():
@@ -232,7 +235,7 @@ class Trial:
         if inspection.verdict.has(NONFINITE):  # That says why the audit has covered so little.
             result["left_out"] = result["unaudited"] = {}
         result["probes"] = [] if done else inspection.unfinished
-        result["is_probing"] = self._audited is not None
+        result["is_probing"] = self._leading is not None
         if done:
             inspection.tracer.stop()
             sys.stdout.flush()
@@ -254,6 +257,16 @@ class Trial:
         while not self._command.has_ended() and time.monotonic() < deadline:
             time.sleep(pause if speaks() else 5.0)
         end_from_inside(self._command.variable, self._files.clean_up)
+
+
+def _of_all_ranks(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """The command takes whichever rank's result comes first, and only some may know of a step or a model."""
+    joined = dict(results[0])
+    for key in "findings", "notes":
+        joined[key] = next((result[key] for result in results if result[key]), [])
+    for key in "left_out", "unaudited":
+        joined[key] = {what: why for result in results for what, why in result[key].items()}
+    return joined
 
 
 def _of_model(finding: Finding, label: str) -> Finding:
