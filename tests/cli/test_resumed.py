@@ -30,10 +30,10 @@ def in_a_new_folder(tmp_path):
         yield
 
 
-def plain(load=None, saves_after=2, spoil=lambda saved: None):
+def plain(load=None, saves_after=2, spoil=lambda saved: None, make=adamw):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
-    optimizer, scaler = adamw(model.parameters()), torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+    optimizer, scaler = make(model.parameters()), torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
     schedule, data, first = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), torch.randn(20, 6, 4), 0
     parts = dict(zip(PARTS, (model, optimizer, schedule, scaler), strict=False))
     if load:
@@ -95,6 +95,22 @@ def set_steps(saved):
 def test_the_first_thing_that_differs_is_named(lost, spoil, says):
     result = resuming(plain, lambda: plain(set(PARTS) - {lost}, spoil=spoil or len))
     assert kinds(result) == ["resume"] and says in result.findings[0].message, result
+
+
+class WarmingUp(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.steps = 0
+
+    def step(self):
+        self.steps += 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= self.steps * self.param_groups[0]["lr"] * parameter.grad
+
+
+def test_what_an_optimizer_keeps_outside_its_state_shows_in_the_update():
+    result = resuming(lambda: plain(make=WarmingUp), lambda: plain(PARTS, make=WarmingUp))
+    assert kinds(result) == ["resume"] and "the last update differs by 0.67" in result.findings[0].message, result
 
 
 def test_a_resume_that_cannot_be_checked_says_why():

@@ -10,11 +10,10 @@ from tests.harness.run import Run, assert_all_close
 from tests.setups import conforms
 
 
-@conforms("gradient", "rebuild", "resume", depth=2)
+@conforms("gradient", "rebuild", "resume", "reload", depth=2)
 def test_a_resume(setup, tmp_path):
     """Back in time in the same engine, then into a new one, which is attached before the load or after it."""
-    if setup.engine.startswith("ColossalAI hybrid"):  # its checkpoints fail on a padded vocabulary
-        setup = dataclasses.replace(setup, recipe={**setup.recipe, "sizes": (128, 7, 13)})
+    setup = dataclasses.replace(setup, recipe={**setup.recipe, **setup.resumable})
     recipe = {"accumulation": 1, "unused": False}
     first = Run(setup, **recipe)
     first.step(), first.step()

@@ -6,7 +6,8 @@ from tests.cli.forked import checked, kinds
 from tests.harness.model import Recipe
 from tests.setups import SETUPS
 
-SOUND = [setup for setup in SETUPS if not setup.faults and setup.ranks]
+# No job here evaluates, or loads after it has trained.
+SOUND = [setup for setup in SETUPS if set(setup.faults) <= {"evaluation", "reload"} and setup.ranks]
 
 # Of each engine, the first set-up with a pipeline and the first without. The others take --long.
 FIRST = {(setup.engine.split()[0], setup.pipeline): setup for setup in reversed(SOUND)}.values()
@@ -36,11 +37,10 @@ def train(setup, saves=None, loads=None, **recipe):
 RESUMING = [setup for setup in SOUND if "resume" not in setup.lacks and setup.depth > -2]
 
 
-@cases(RESUMING, FIRST)
+@cases(RESUMING, [*FIRST, *(setup for setup in RESUMING if setup.name == "megatron-fsdp")])
 def test_the_engines_own_checkpoint_resumes(setup, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # ColossalAI's hybrid checkpoints fail on a padded vocabulary.
-    recipe = {"unused": False} | ({"sizes": (128, 7, 13)} if setup.engine.startswith("ColossalAI hybrid") else {})
+    recipe = {"unused": False, **setup.resumable}
     result = checked(
         lambda: train(setup, saves=tmp_path, **recipe),
         setup.ranks,

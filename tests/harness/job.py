@@ -102,6 +102,8 @@ class Setup:
     Tests with that need are strict expected failures."""
     recipe: Mapping[str, object] = field(default_factory=dict)
     """What this set-up changes in every recipe."""
+    resumable: Mapping[str, object] = field(default_factory=dict)
+    """What it changes further, so that the engine can save and load a checkpoint."""
 
     def __repr__(self):
         return self.name

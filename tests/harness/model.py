@@ -22,6 +22,8 @@ class Recipe:
     """Vocabulary, width and hidden width."""
     late: bool = False
     """Whether the `down` layers return None for their weights' gradients, and put them in `LATE` instead."""
+    fused_adam: bool = False
+    """Whether Megatron gets the stand-in for Transformer Engine's Adam, and not torch's."""
     seed: int = 0
 
 

@@ -57,6 +57,7 @@ def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     late-attach     the engine's state proves the phase to a new attachment
     rebuild         a process can build the engine twice
     resume          the job can `save` and `load` a checkpoint, which restores the training
+    reload          also in an engine that has trained on since
     net             it is `tests.harness.model.Net`, with any sizes, on any number of ranks
     """
     cases = []

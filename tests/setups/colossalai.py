@@ -204,6 +204,9 @@ LANGUAGE = {"sizes": (70, 0, 0), "unused": False}
 NOT_NET = frozenset({"net", "late", "checkpointing"})
 
 
+UNPADDED = {"sizes": (128, 7, 13)}  # The hybrid plugin's checkpoints fail on a padded vocabulary.
+
+
 def hybrid(name, precision="fp32", *, depth=0, ranks=4, faults=(), lacks=(), recipe=(), **options):
     stage, pipeline = options.get("zero_stage", 0), "pp_size" in options
     engine = f"ColossalAI hybrid ZeRO-{stage}" if stage else "ColossalAI hybrid"
@@ -211,7 +214,7 @@ def hybrid(name, precision="fp32", *, depth=0, ranks=4, faults=(), lacks=(), rec
     recipe = {**LANGUAGE, **({"accumulation": 2} if pipeline else {}), **dict(recipe)}
     facts = {"pipeline": pipeline, "lacks": NOT_NET | set(lacks), "faults": dict(faults), "recipe": recipe}
     job = partial(Language, precision=precision, **options)
-    return Setup(f"hybrid-{name}", job, engine, precision, ranks, depth, **facts)
+    return Setup(f"hybrid-{name}", job, engine, precision, ranks, depth, resumable=UNPADDED, **facts)
 
 
 FUSED_NORM = {"clipping": "HybridParallelPlugin: clipping takes the slices of a fused weight for replicas"}
@@ -247,7 +250,12 @@ SETUPS = [
     gemini("-bf16", "bf16", faults=() if GPU else UNCLIPPED),
     Setup("colossal-ddp", Ddp, "ColossalAI DDP", depth=0),
     Setup("colossal-ddp-fp16", partial(Ddp, amp=True), "ColossalAI DDP", "fp16", depth=0),
-    Setup("hybrid-dp", partial(Hybrid, precision="fp32", custom_policy=Unsplit(), no_sync=True), "ColossalAI hybrid"),
+    Setup(
+        "hybrid-dp",
+        partial(Hybrid, precision="fp32", custom_policy=Unsplit(), no_sync=True),
+        "ColossalAI hybrid",
+        resumable=UNPADDED,
+    ),
     hybrid("tp-fused", ranks=2, tp_size=2, faults=FUSED_NORM),
     hybrid("tp-dp-sequence", "fp16", tp_size=2, no_sync=True, family="llama", lacks={"late-attach"}, **SEQUENCE),
     hybrid("tp-zero2", "fp16", tp_size=2, zero_stage=2, recipe=NO_CLIPPING),

@@ -4,6 +4,7 @@ import contextlib
 from functools import partial
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import gradtap
@@ -16,18 +17,24 @@ from tests.setups import megatron_reference as reference
 if not GPU:
     install()
 
-from megatron.core import parallel_state
+from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+from megatron.core.distributed.fsdp.src.megatron_fsdp.uneven_dtensor import preprocess_state_dict_for_uneven_dtensor
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, ParamKey, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.fsdp_dtensor_checkpoint import handle_fp8_extra_state_case
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core.transformer.utils import sharded_state_dict_default
+from megatron.core.utils import unwrap_model
+
+from tests.cpu import fused_adam
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -90,6 +97,8 @@ class Megatron(Job):
             hysteresis=1,
             **settings,
         )
+        if self.recipe.fused_adam:
+            fused_adam.install()
         biases = {ParamKey(name="*bias"): {"max_lr": 0.05}} if self.recipe.groups == 2 else {}
         optimizer = get_megatron_optimizer(config, self.chunks, biases)
         for group in optimizer.param_groups:
@@ -123,6 +132,38 @@ class Megatron(Job):
         self.optimizer.zero_grad()
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
+
+    def save(self, folder, sharding="dp_reshardable"):
+        if self.model.ddp_config.use_megatron_fsdp:
+            dcp.save(self._dtensors(), checkpoint_id=folder)
+        else:
+            dist_checkpointing.save(self._sharded_state(sharding), folder)
+
+    @torch.no_grad()
+    def load(self, folder, sharding="dp_reshardable"):
+        if self.model.ddp_config.use_megatron_fsdp:
+            dcp.load(state := self._dtensors(is_loading=True), checkpoint_id=folder)
+        else:
+            state = dist_checkpointing.load(self._sharded_state(sharding, is_loading=True), folder)
+        for at, chunk in enumerate(self.chunks):
+            chunk.load_state_dict(state[f"model{at}"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+    def _dtensors(self, is_loading=False):
+        state = {"model0": self.model.state_dict_for_save_checkpoint()}
+        metadata = {"distrib_optim_sharding_type": "fsdp_dtensor"}
+        state["optimizer"] = self.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=metadata)
+        handle_fp8_extra_state_case(state["model0"])
+        return preprocess_state_dict_for_uneven_dtensor(state)
+
+    def _sharded_state(self, sharding, is_loading=False):
+        group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        metadata = {"distrib_optim_sharding_type": sharding, "chained_optim_avoid_prefix": True, "dp_cp_group": group}
+        state = {
+            f"model{at}": sharded_state_dict_default(unwrap_model(chunk), metadata=metadata)
+            for at, chunk in enumerate(self.chunks)
+        }
+        return state | {"optimizer": self.optimizer.sharded_state_dict(state, is_loading=is_loading, metadata=metadata)}
 
 
 class Norm(nn.RMSNorm):
@@ -242,18 +283,22 @@ class Gpt(Megatron):
 GPT = {"sizes": (12, 8, 6), "frozen": ("decoder.layers.0.self_attention.linear_proj.weight",)}
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
 UNREDUCED = {"reduced", "local"}  # where the tests look before finalize_model_grads
+# Its checkpoints stack each parameter of all layers, and 0.16.1 mixes up groups that differ in max_lr alone.
+RESUMABLE = {"fused_adam": True, "frozen": (), "groups": 1}
 
 
 def net(name, precision="fp32", *, kind=Megatron, ranks=3, depth=0, lacks=(), recipe=(), **options):
     job = partial(kind, precision=precision, **options)
-    lacks = frozenset({"late-attach", "resume", *lacks})
-    return Setup(name, job, "Megatron Core", precision, ranks, depth, lacks=lacks, recipe=dict(recipe))
+    lacks = frozenset({"late-attach", *lacks})
+    return Setup(
+        name, job, "Megatron Core", precision, ranks, depth, lacks=lacks, recipe=dict(recipe), resumable=RESUMABLE
+    )
 
 
 def gpt(name, precision="fp32", *, kind=Gpt, ranks=4, depth=0, lacks=(), faults=(), recipe=(), **options):
     job, pipeline = partial(kind, precision=precision, **options), options.get("stages", 1) > 1
-    lacks = frozenset({"late-attach", "checkpointing", "late", "net", "resume", *lacks})
-    traits = {"lacks": lacks, "faults": dict(faults), "recipe": GPT | dict(recipe)}
+    lacks = frozenset({"late-attach", "checkpointing", "late", "net", *lacks})
+    traits = {"lacks": lacks, "faults": dict(faults), "recipe": GPT | dict(recipe), "resumable": RESUMABLE}
     return Setup(name, job, "Megatron Core", precision, ranks, depth, pipeline, **traits)
 
 

@@ -143,13 +143,14 @@ def fsdp(strategy="optim_grads_params", **settings):
 
 TWICE = {"accumulation": 2}
 UNFROZEN = {"frozen": ()}  # in 0.16.1, FSDP cannot wrap a frozen parameter
-STALE = "Megatron-FSDP 0.16.1: weights that a forward gathers just before the step are used again after it"
+STALE = "Megatron-FSDP 0.16.1: weights that it has gathered are used again after a step or a load"
 
+# The stand-in for grouped layers has no sharded state, and 0.16.1 fails to save tied multi-token prediction.
 SETUPS = [
     gpt("megatron-experts-context", kind=ContextMoe, ranks=2, distributed=True, recipe=TWICE),
-    gpt("megatron-experts-tensor", kind=GroupedMoe, tensor=2, dispatcher="allgather", recipe=TWICE),
-    gpt("megatron-multi-token", kind=MultiToken, ranks=2, stages=2, recipe=TWICE),
-    gpt("megatron-fsdp", ranks=3, **fsdp(), recipe=UNFROZEN | TWICE, faults={"evaluation": STALE}),
+    gpt("megatron-experts-tensor", kind=GroupedMoe, tensor=2, dispatcher="allgather", recipe=TWICE, lacks={"resume"}),
+    gpt("megatron-multi-token", kind=MultiToken, ranks=2, stages=2, recipe=TWICE, lacks={"resume"}),
+    gpt("megatron-fsdp", ranks=3, **fsdp(), recipe=UNFROZEN | TWICE, faults={"evaluation": STALE, "reload": STALE}),
 ]
 
 # With `--long`, tests/only_megatron/test_variants.py runs some of the conformance suite on these.

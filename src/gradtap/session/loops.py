@@ -287,9 +287,10 @@ def _is_part_of(tap: Tap, optimizer: Any) -> bool:
 
 
 def _is_creating_state() -> bool:
-    """Distributed checkpointing and older DeepSpeed take a step on zeros, which is no part of the training.
+    """Distributed checkpointing, older DeepSpeed and Megatron take a step that is no part of the training.
 
     https://github.com/pytorch/pytorch/issues/164929 and https://github.com/deepspeedai/DeepSpeed/pull/5104
     """
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-    return not callers.isdisjoint({Checkpoint.create_state.text, "initialize_optimizer_states"})
+    megatrons = "_init_optimizer_states_with_dummy_values", "dummy_step"
+    return not callers.isdisjoint({Checkpoint.create_state.text, "initialize_optimizer_states", *megatrons})

@@ -83,7 +83,8 @@ class States:
                     rest[str(key)] += digest(torch.as_tensor(value))
             inputs, has_inputs = self._calls.take_inputs(entries)
             facts = self._facts(tap) | {"shares": {key: float(rows.sum()) for key, rows in own.items()}, "rest": rest}
-            facts["has_inputs"] = has_inputs
+            epsilon = max((torch.finfo(record.stepped.dtype).eps for record in records), default=0.0)
+            facts |= {"has_inputs": has_inputs, "epsilon": epsilon}
         by_rank = [theirs for _, theirs in ranks.exchange((ranks.rank, facts))]
         keys = sorted({key for theirs in by_rank for key in theirs["shares"]})
         inputs, holders = ranks.sum(inputs).cpu(), sum(theirs["has_inputs"] for theirs in by_rank)

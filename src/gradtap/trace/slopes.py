@@ -73,6 +73,8 @@ class Replay:
         self._incoming = {
             at: one for at, one in enumerate(incoming) if one is not None and self._samples[at] is not None
         }
+        if not self._incoming:
+            raise UnsupportedError("its results are no plain tensors")
         for self._wide in (torch.float64, torch.float32) * may_widen:
             with catching():  # A kernel refuses a format with an error of any kind.
                 if self._repeats():

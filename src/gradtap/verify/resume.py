@@ -17,6 +17,7 @@ from gradtap.verify.comparison import TOLERANCES
 from gradtap.verify.updates import differing
 
 WEIGHTS = "weights"
+_GRADIENT = "the gradient"
 
 _SAME = 1e-6
 """Other ranks add a sketch up in another order."""
@@ -93,7 +94,10 @@ def compare(first: Path, second: Path, written: Sequence[str]) -> Resume:
         result.left_out["the random state, and each rank's batch"] = "the commands have other numbers of ranks"
     for number, (old, new) in enumerate(zip(saved[at:], resumed, strict=False)):
         result.steps += 1
-        if found := list(_differences(old, new, is_join=not number, is_start=not at)):
+        found = list(_differences(old, new, is_join=not number, is_start=not at))
+        if number and all(one.what == _GRADIENT for one in found):  # Another update gives another gradient.
+            found[:0] = _of_update((saved[at + number - 1], old), (resumed[number - 1], new))
+        if found:
             result.findings.append(_finding(found, old.step, number))
             break
     return result
@@ -155,14 +159,32 @@ def _differences(old: State, new: State, *, is_join: bool, is_start: bool) -> It
     """Causes come before their effects. After the join, weights and state may differ by the order of additions."""
     found = list(_of_tensors(old, new, is_start) if is_join else ())
     yield from found
-    yield from (others := [*_of_numbers(old, new, is_join), *_of_ranks(old, new, is_join)])
-    is_comparable = len(old.by_rank) == len(new.by_rank) or not old.highest("draws")
-    if not found and not others and is_comparable and old.gradient.isfinite().all():
+    yield from (others := [*_of_numbers(old, new), *_of_ranks(old, new, is_join)])
+    if not found and not others and _is_comparable(old, new) and old.gradient.isfinite().all():
         tolerance = 10 * TOLERANCES.get(old.by_rank[0]["precision"], TOLERANCES["fp16"])
         error = float((old.gradient - new.gradient).norm() / old.gradient.norm())
         if error > min(tolerance * (1 if is_join else 30), 0.3):
             mend = "Look at the labels, and at state outside the checkpoint, such as a teacher or a weight of the loss."
-            yield _Difference("the gradient", f"differs by {error:.2g} of its norm", mend)
+            yield _Difference(_GRADIENT, f"differs by {error:.2g} of its norm", mend)
+
+
+def _is_comparable(old: State, new: State) -> bool:
+    """Other numbers of ranks draw other dropout masks."""
+    return len(old.by_rank) == len(new.by_rank) or not old.highest("draws")
+
+
+def _of_update(old: tuple[State, State], new: tuple[State, State]) -> Iterator[_Difference]:
+    """Each is a run before and after one step. This shows what an optimizer keeps outside its state."""
+    theirs, ours = (after.sketches[WEIGHTS] - before.sketches[WEIGHTS] for before, after in (old, new))
+    size, rounding = float(max(theirs.norm(), ours.norm())), max(old[0].highest("epsilon"), _SAME)
+    is_fed_alike = (old[0].gradient - new[0].gradient).norm() <= _ROUNDED * old[0].gradient.norm()
+    if not is_fed_alike or size <= 10 * rounding * old[0].sketches[WEIGHTS].norm():
+        return
+    if (error := float((theirs - ours).norm()) / size) > _UNRELATED:
+        apart = (_distances(theirs, ours) > _UNRELATED).tolist()
+        names = [name for name, differs in zip(old[0].names, apart, strict=True) if differs]
+        mend = "The gradient was the same, so the optimizer goes by something that its state_dict does not hold."
+        yield _Difference("the last update", f"differs by {error:.2g} of its norm", mend, names)
 
 
 def _of_tensors(old: State, new: State, is_start: bool) -> Iterator[_Difference]:
@@ -198,9 +220,9 @@ def _of_tensors(old: State, new: State, is_start: bool) -> Iterator[_Difference]
 _BY_RANK = " whole. Where it is sharded, each rank has to save and load its own, or use a distributed checkpoint."
 
 
-def _of_numbers(old: State, new: State, is_join: bool) -> Iterator[_Difference]:
+def _of_numbers(old: State, new: State) -> Iterator[_Difference]:
     for key, what in ("optimizer_steps", "the optimizer's step count"), ("engine_steps", "the engine's step count"):
-        if is_join and (before := old.highest(key)) != (after := new.highest(key)):
+        if (before := old.highest(key)) != (after := new.highest(key)):
             yield _Difference(what, f"is {after}, and was {before}", "Schedules and Adam's bias correction go by it.")
     # With other numbers of ranks, the first stands for all.
     pairs = list(zip(old.by_rank, new.by_rank, strict=False))[: None if len(old.by_rank) == len(new.by_rank) else 1]

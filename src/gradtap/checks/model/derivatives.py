@@ -39,8 +39,10 @@ class Derivatives(ModelCheck):
         self._has_passed = False
 
     def is_wanted(self, operation: Operation) -> bool:
-        """Not an engine's own functions. An operator's backward is a custom function with a made-up name, or C++."""
+        """Not an engine's own, nor a collective. An operator's backward is C++, or a function with a made-up name."""
         function: Any = operation.function
+        if "c10d" in operation.name:
+            return False
         if not operation.is_custom:
             home = getattr(function, "__module__", None) or ""
             return home.startswith("torch._ops.") and not home.endswith(".aten")
