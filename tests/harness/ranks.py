@@ -1,10 +1,12 @@
 """Real ranks for a test: forked from this process, so that engines are imported once, and ended at a time limit."""
 
+import contextlib
 import faulthandler
 import functools
 import gc
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import time
@@ -60,6 +62,8 @@ def run_on_ranks(body, ranks=3, *, limit=180, may_die=()):
     finally:
         for pipe, (_, process) in workers.items():
             process.kill()
+            with contextlib.suppress(ProcessLookupError):  # Megatron's checkpoints leave processes of their own.
+                os.killpg(process.pid, signal.SIGKILL)
             process.join()
             pipe.close()
     return [results[rank] for rank in sorted(results)]
@@ -79,6 +83,7 @@ def on_ranks(ranks=3, **options):
 
 
 def _work(body, rank, ranks, listener, pipe, limit):
+    os.setpgid(0, 0)
     faulthandler.dump_traceback_later(limit - 1, file=sys.__stderr__)
     try:
         if ranks:
