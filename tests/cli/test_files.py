@@ -8,7 +8,7 @@ import h5py
 from gradtap import cli
 
 SCRIPT = """
-import bz2, contextlib, glob, os, pathlib, pickle, shutil, tempfile, h5py, pandas, tokenizers, torch, wandb, gradtap
+import bz2, contextlib, glob, io, os, pathlib, pickle, shutil, tempfile, h5py, pandas, tokenizers, torch, wandb, gradtap
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.utils.tensorboard import SummaryWriter
@@ -57,6 +57,9 @@ os.replace(file.name, "state.json")
 with open("notes.txt", "a") as file:
     file.write(" more")
 assert (pathlib.Path("notes.txt").read_text(), open("state.json").read()) == ("precious more", "mine")
+with io.FileIO(file="raw.bin", mode="a") as file:
+    file.write(b"!")
+assert io.FileIO("raw.bin").read() == b"precious!" and isinstance(open("raw.bin", "rb").raw, io.FileIO)
 os.close(os.open("raw.bin", os.O_WRONLY | os.O_TRUNC))
 shutil.copy("notes.txt", "copy.txt")
 shutil.copy2("notes.txt", "best.pt")

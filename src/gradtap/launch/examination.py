@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradtap.findings.finding import Finding
-from gradtap.launch.files import Protection
+from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.orders import BATCHES, Orders, recording_of
 from gradtap.launch.supervision import Trial
 from gradtap.verify import against, resume
@@ -104,7 +104,7 @@ class Examination:
         return result
 
     def resumed(self, command: Sequence[str], second: Sequence[str]) -> Result:
-        files = Protection(token := secrets.token_hex(4).upper())
+        files = Overlay(token := secrets.token_hex(4).upper())
         try:
             trial, own = self._try(command, states=True, files=token, probes=False)
             result = Result(trial, flag="--resumed")

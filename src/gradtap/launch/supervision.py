@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gradtap.findings.finding import Finding
 from gradtap.launch.ending import end_job
-from gradtap.launch.files import Protection
+from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.launchers import launching
 from gradtap.launch.orders import CRASHES, FAILED, NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
 from gradtap.text import plural
@@ -67,7 +67,7 @@ def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float
                 status = _wait(job, folder, timeout)
         finally:
             end_job(job, launch.variable)
-            files = Protection(orders.files or launch.variable)
+            files = Overlay(orders.files or launch.variable)
             (folder / NEW_FILES.replace("*", "here")).write_text(json.dumps(files.new_files()), "utf-8")
             if not orders.files:
                 files.clean_up()

@@ -23,7 +23,7 @@ from gradtap.errors import RankMismatchError
 from gradtap.findings.finding import Finding
 from gradtap.launch.client import Command
 from gradtap.launch.ending import end_from_inside
-from gradtap.launch.files import Protection
+from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.orders import NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.guarding import Guard
@@ -76,7 +76,7 @@ class Trial:
     ) -> None:
         """A trial must not outlive its command, which cannot reach other hosts, and may be killed."""
         self._command, self._orders, self._notes = command, orders, notes
-        self._files = Protection(orders.files or command.variable)
+        self._files = Overlay(orders.files or command.variable)
         self._models: dict[int, _Model] = {}
         self._never_stepped, self._waiting = never_stepped, list[str]()
         self._findings: list[Finding] = []

@@ -150,9 +150,10 @@ def _imported(module: ModuleType) -> None:
 
 def _load(name: str) -> Any:
     """One of the modules beside this folder that need neither gradtap nor torch."""
-    spec: Any = importlib.util.spec_from_file_location(f"gradtap_{name}", f"{_HERE}/../{name}.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module
+    spec = importlib.machinery.ModuleSpec("gradtap_launch", None)
+    spec.submodule_search_locations = [f"{_HERE}/.."]
+    sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+    return importlib.import_module(f"{spec.name}.{name}")
 
 
 def _begin_trial(command: Any) -> None:
@@ -164,7 +165,10 @@ def _begin_trial(command: Any) -> None:
     def without_run(init: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(init)(lambda *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
 
-    sys.excepthook, files = note_crash, _load("files").Protection(command.orders["files"] or command.variable)
+    sys.excepthook, files = (
+        note_crash,
+        _load("files.protection").Protection(command.orders["files"] or command.variable),
+    )
     files.install()
     for_files = (_WRITERS, files.saving), (_READERS, files.loading), (_OPENERS, files.opening)
     for table, wrap in *for_files, ({"wandb": "init"}, without_run):
