@@ -167,6 +167,20 @@ def test_activations_are_those_of_a_plain_run(options, tmp_path):
 
 
 @on_ranks(0)
+def test_a_graph_that_was_compiled_before_the_watch_is_told_of(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    (loss_of_batch := torch.compile(lambda x: model(x).mean(), backend="aot_eager"))(torch.ones(2, 4))
+    gradtap.watch(gradtap.attach(model, optimizer), tmp_path, activations=True)
+    with pytest.warns(gradtap.GradtapWarning, match="leaves the activations out of step 1.*compiled before") as told:
+        for _ in range(4):
+            loss_of_batch(torch.ones(2, 4)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len(told) == 1 and len(read_log(tmp_path).records) == 4
+
+
+@on_ranks(0)
 def test_only_the_models_own_backwards_count_and_an_unfrozen_layer_is_added(tmp_path):
     model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
     optimizer, expected = torch.optim.SGD(model.parameters(), 0.1), []

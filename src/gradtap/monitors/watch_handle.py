@@ -18,7 +18,7 @@ from gradtap.comm.call import Call
 from gradtap.engines.events import Phase
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.join import may_leave_steps_out
-from gradtap.errors import BadValueError
+from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.kernels.scales import scale_in
 from gradtap.logs.record import Activation
 from gradtap.monitors.watch_extras import Extras
@@ -34,6 +34,12 @@ from gradtap.record.queue import Action, at_exit
 from gradtap.record.step import Needs, StepRecord
 
 _IN_STEP = (Phase.BEFORE_STEP, Phase.READY, Phase.STEPPING)
+
+_NO_ACTIVATIONS = (
+    "no module's forward hook has run. That is so in TorchScript, where the script calls forward() itself, and in a "
+    "graph that was compiled before the watch began. Compile the model, and not a function that calls it; or call "
+    "gradtap.watch in the script before the first forward."
+)
 
 
 class Options(NamedTuple):
@@ -66,6 +72,7 @@ class Watch(Monitor):
         self._last_written: StepRecord | None = None
         self._logged_ahead: set[str] = set()
         """The figures that the script has logged before its first step."""
+        self._awaits_activations, self._has_concluded = options.activations is not None, False
         self._holds_back = False
         """Whether the script logs its figures after the step, so that each line waits for them."""
         callbacks = view.tap.callbacks
@@ -168,9 +175,17 @@ class Watch(Monitor):
             if record.gradient:
                 extras.loss, extras.rates = loss_of(step.passes.suspects(), step.data_size), step.rates
                 extras.activations = {name: Activation(*figures) for name, *figures in step.passes.activations()}
+                self._look_for_activations(record.step, bool(extras.activations) or rank > 0)
                 norm = record.gradient.norm
                 extras.origin = self._origins.see(record.step, norm, record.loss_scale, step, rank)
         step.batches.clear()
+
+    def _look_for_activations(self, step: int, has_some: bool) -> None:
+        """The first step's forward may have come before the watch."""
+        self._awaits_activations &= not has_some
+        if self._awaits_activations and self._has_concluded:
+            self._outputs.tell_of_omission("the activations", step, UnsupportedError(_NO_ACTIVATIONS))
+        self._has_concluded = True
 
     def _later(self, action: Action) -> None:
         self.recorder.later(action) if self.in_background else action()
