@@ -331,6 +331,11 @@ class Fsdp2Parameter(Owner):
     after_forward_data = Name("_sharded_post_forward_param_data")
 
 
+class Scheduler(Owner):
+    places = "torch.optim.lr_scheduler:SequentialLR"
+    parts = Name("_schedulers")
+
+
 class Schedule(Owner):
     places = "torch.distributed.pipelining.schedules"
     base = Name("_PipelineSchedule")

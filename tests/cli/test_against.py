@@ -123,9 +123,10 @@ class ByNorm(torch.optim.Optimizer):
         (lambda some, size: torch.optim.AdamW(some, 1e-3 * size), DistributedDataParallel, "learning rate"),
         (lambda some, size: torch.optim.SGD(some, 0.1 + size / 1e3), DistributedDataParallel, "1.01 times that of"),
         (lambda some, size: torch.optim.AdamW(some, weight_decay=size - 1), DistributedDataParallel, "weight_decay"),
+        (lambda some, size: torch.optim.AdamW(some, weight_decay=size / 1e3), DistributedDataParallel, "will part"),
         (lambda some, _: ByNorm(some, {"lr": 0.01}), fully_shard, "a shard or a flat partition"),
     ],
-    ids=["rate", "plain SGD", "setting", "norm"],
+    ids=["rate", "plain SGD", "setting", "slight setting", "norm"],
 )
 def test_another_update_is_found_with_its_cause(make_optimizer, wrap, says):
     result = stepping(make_optimizer, wrap)

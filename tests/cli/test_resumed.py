@@ -1,9 +1,11 @@
 """`check --resumed`: what it names, on plain loops, on the trainers' own resumes, and on another number of ranks."""
 
 import contextlib
+import copy
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.optim import lr_scheduler as schedulers
+from torch.optim.swa_utils import AveragedModel
 
 from gallery.common import Model, adamw, batches, loss_of, mine
 from gradtap import cli
@@ -111,6 +115,102 @@ class WarmingUp(torch.optim.Optimizer):
 def test_what_an_optimizer_keeps_outside_its_state_shows_in_the_update():
     result = resuming(lambda: plain(make=WarmingUp), lambda: plain(PARTS, make=WarmingUp))
     assert kinds(result) == ["resume"] and "the last update differs by 0.67" in result.findings[0].message, result
+
+
+def linear(parts=lambda model, optimizer: {}, lost=(), after_step=lambda model, **_: None, save=torch.save):
+    """It resumes by itself. `parts` are saved beside the model and the optimizer, unless they are `lost`."""
+    torch.manual_seed(0)
+    model, data, first = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1)), torch.randn(20, 6, 4), 0
+    others = parts(model, optimizer := adamw(model.parameters()))
+    everything = {"model": model, "optimizer": optimizer, **others}
+    if Path("last.pt").exists():
+        saved, first = torch.load("last.pt"), 2
+        for name in everything.keys() - set(lost):
+            everything[name].load_state_dict(saved[name])
+        torch.set_rng_state(saved["random"])
+    for step in range(first, 20):
+        model(data[step]).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad(), after_step(model, **others)
+        if step == 1:
+            save(
+                {name: part.state_dict() for name, part in everything.items()} | {"random": torch.get_rng_state()},
+                "last.pt",
+            )
+
+
+def sequence(optimizer):
+    return schedulers.SequentialLR(
+        optimizer, [schedulers.ConstantLR(optimizer, 1.0), schedulers.StepLR(optimizer, 9)], [50]
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (lambda optimizer: schedulers.StepLR(optimizer, 1000), "the scheduler StepLR sets other rates in 997 steps"),
+        (sequence, "the scheduler SequentialLR sets other rates in 56 steps: its count is 1, and was 3"),
+        (lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9), None),
+    ],
+)
+def test_a_lost_scheduler_is_found_by_the_rates_to_come(make, says):
+    def script():
+        linear(lambda _, optimizer: {"plan": make(optimizer)}, ["plan"], lambda _, plan: plan.step())
+
+    result = resuming(script, script)
+    assert kinds(result) == ["resume"] * bool(says) and (not says or says in result.findings[0].message), (
+        result.findings
+    )
+    assert says or list(result.left_out) == ["the schedule after 10,000 more steps"]
+
+
+@pytest.mark.parametrize("lost", [[], ["average"]])
+def test_a_moving_average_of_the_weights(lost):
+    def parts(model, optimizer):
+        return {"average": AveragedModel(model), "frozen": nn.Linear(2, 2), "plan": sequence(optimizer)}
+
+    def script():
+        linear(parts, lost, lambda model, average, frozen, plan: (average.update_parameters(model), plan.step()))
+
+    result = resuming(script, script)
+    assert kinds(result) == ["resume"] * len(lost), result.findings
+    assert not lost or "no optimizer trains differ: AveragedModel.module.0.weight" in result.findings[0].message
+
+
+def test_a_forward_after_the_step_and_a_slow_save_are_no_faults():
+    def save_later(state, path):
+        threading.Timer(2, torch.save, (copy.deepcopy(state), path)).start()
+
+    def script():
+        linear(after_step=lambda model: model(torch.ones(9, 4)), save=save_later)
+
+    assert_joins(resuming(script, script))
+
+
+def test_a_single_step_after_the_join_is_told_of():
+    result = checked(linear, 0, resumed=linear, flags=("--steps", 3))
+    assert kinds(result) == [] and list(result.left_out) == ["the first update after the resume"], result
+
+
+@pytest.mark.parametrize("lost", ["", "generator"])
+def test_a_gan_names_the_network_that_was_not_loaded(lost):
+    def script():
+        torch.manual_seed(0)
+        parts = {"generator": (generator := nn.Linear(4, 4)), "critic": (critic := nn.Linear(4, 1))}
+        parts |= {"its": (its := adamw(generator.parameters())), "other": (other := adamw(critic.parameters()))}
+        data, saved = torch.randn(20, 6, 4), torch.load("last.pt") if Path("last.pt").exists() else {}
+        for name in saved.keys() - {lost}:
+            parts[name].load_state_dict(saved[name])
+        for step in range(2 * bool(saved), 20):
+            fake = generator(data[step])
+            other.zero_grad(), critic(fake.detach()).square().mean().backward(), other.step()
+            its.zero_grad(), (critic(fake) - 1).square().mean().backward(), its.step()
+            if step == 1:
+                torch.save({name: part.state_dict() for name, part in parts.items()}, "last.pt")
+
+    result = resuming(script, script)
+    assert kinds(result) == ["resume"] * bool(lost), result.findings
+    assert not lost or "the weights are those of the start. The rest" in result.findings[0].message, result.findings
+    assert not lost or "Also" not in result.findings[0].message
 
 
 def test_a_resume_that_cannot_be_checked_says_why():

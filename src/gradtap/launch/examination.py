@@ -56,6 +56,8 @@ class Result:
 
     @property
     def new_files(self) -> list[str]:
+        if self.resume and self.other and not self.other.error:  # The two share their files, and it may remove some.
+            return self.other.new_files
         return sorted({*self.trial.new_files, *(self.other.new_files if self.other else ())})
 
     @property
@@ -118,7 +120,7 @@ class Examination:
             result.resume = Resume(obstacle=resume.no_checkpoint(trial.steps))
         elif not result.other.error:
             each = [resume.compare(*pair, written) for pair in _paired(trial, own, result.other, other).values()]
-            result.resume = max(each, key=lambda one: (bool(one.findings), bool(one.obstacle)))
+            result.resume = max(each, key=lambda one: (bool(one.findings), not one.is_effect, bool(one.obstacle)))
         return result
 
     def _try(self, command: Sequence[str], **changes: object) -> tuple[Trial, Path]:

@@ -87,6 +87,9 @@ class ModuleCalls:
         if (digest := samples.digest(args, kwargs)) is not None:
             self._inputs.append((module, digest))
 
+    def forget_inputs(self) -> None:
+        self._inputs.clear()
+
     def take_inputs(self, entries: Sequence[Entry]) -> tuple[torch.Tensor, bool]:
         """The digest of what went into the first layer of a model here, and whether anything did."""
         first = {site.module for site in entries[0].slot.sites} if entries[0].slot else set()

@@ -291,6 +291,9 @@ def _is_creating_state() -> bool:
 
     https://github.com/pytorch/pytorch/issues/164929 and https://github.com/deepspeedai/DeepSpeed/pull/5104
     """
-    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-    megatrons = "_init_optimizer_states_with_dummy_values", "dummy_step"
-    return not callers.isdisjoint({Checkpoint.create_state.text, "initialize_optimizer_states", *megatrons})
+    callers = [(frame.f_globals.get("__package__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)]
+    return any(
+        name in (Checkpoint.create_state.text, "initialize_optimizer_states")
+        or ("dummy" in name and str(package).startswith("megatron.core.optimizer"))
+        for package, name in callers
+    )

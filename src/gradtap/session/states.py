@@ -20,8 +20,10 @@ from gradtap.layout.axes import joint_index, joint_size
 from gradtap.layout.batches import tensors_in
 from gradtap.record import capture
 from gradtap.record.sketches import look
+from gradtap.session.averages import untrained_digests
 from gradtap.session.calls import ModuleCalls
 from gradtap.session.notes import Notes
+from gradtap.session.schedules import forecasts
 from gradtap.sources.state import OptimizerState
 from gradtap.step.tap import Tap
 from gradtap.trace import randomness
@@ -44,6 +46,7 @@ class States:
         self._random: list[str] = []
         self._buffers: dict[tuple[nn.Module, str], float] = {}
         self._batch: list[float] = []
+        self._calls.forget_inputs()  # Another model's turn may have called this one, and a resume would not repeat it.
 
     def follow(self, tap: Tap, name: str) -> None:
         def take() -> torch.Tensor:
@@ -96,6 +99,7 @@ class States:
             gradient=ranks.sum(gradient).cpu(),
             samples=inputs * joint_size(engine.data_axes) / holders if holders else None,
             by_rank=by_rank,
+            schedules=forecasts(engine.torch_optimizers()) if ranks.rank == 0 else [],
         )
         number, self._counts[name] = self._counts[name], self._counts[name] + 1
         self._forget()
@@ -103,6 +107,12 @@ class States:
             if ranks.rank == 0:
                 path = state.write(Path(folder), number)
                 self._notes.send_file(f"{recording_of(name)}/{path.name}", path)
+
+    def _untrained(self) -> dict[str, list[float]]:
+        slots = (slot for tap in self._names.taps for slot in tap.engine.slots)
+        with catching():
+            return untrained_digests({site.module for slot in slots if slot.group for site in slot.sites})
+        return {}
 
     def _facts(self, tap: Tap) -> dict[str, Any]:
         engine = tap.engine
@@ -115,6 +125,7 @@ class States:
             "loss_scale": float(engine.loss_scale()),
             "precision": tap.origin().precision,
             "buffers": {f"{self._names.of_module(at[0])}.{at[1]}".lstrip("."): one for at, one in buffers.items()},
+            "untrained": self._untrained(),
             "random": self._random,
             "draws": randomness.has_drawn_since(self._random),
             "batch": self._batch,

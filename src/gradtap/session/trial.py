@@ -41,6 +41,8 @@ _NO_STEP = "their optimizer took no step in that time. Raise --steps, or have it
 _GRACE = 15.0
 """Seconds for which a halted worker waits for a command that has stopped answering."""
 
+_SAVING = 30.0
+"""Seconds for which a trial waits for a checkpoint that a thread is still writing."""
 
 _MOST_LOCAL_STEPS = 16
 """How many more steps ranks that have parted get, to average their weights."""
@@ -238,6 +240,8 @@ class Trial:
         result["is_probing"] = self._leading is not None
         if done:
             inspection.tracer.stop()
+            if self._orders.states and not self._orders.probes:  # The second command needs the checkpoint.
+                _await_busy_threads()
             sys.stdout.flush()
             sys.stderr.flush()
         if done and speaks():
@@ -257,6 +261,18 @@ class Trial:
         while not self._command.has_ended() and time.monotonic() < deadline:
             time.sleep(pause if speaks() else 5.0)
         end_from_inside(self._command.variable, self._files.clean_up)
+
+
+def _await_busy_threads() -> None:
+    """Those that Python would wait for at its exit, as it would for a save in the background. A pool's may be idle."""
+    deadline = time.monotonic() + _SAVING
+    while time.monotonic() < deadline:
+        frames, own = sys._current_frames(), (threading.main_thread(), threading.current_thread())
+        threads = (thread for thread in threading.enumerate() if not thread.daemon and thread not in own)
+        places = {frames[one.ident].f_globals.get("__name__") for one in threads if one.ident in frames}
+        if places <= {"concurrent.futures.thread"}:
+            return
+        time.sleep(0.1)
 
 
 def _of_all_ranks(results: list[dict[str, Any]]) -> dict[str, Any]:

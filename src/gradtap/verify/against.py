@@ -17,7 +17,7 @@ from gradtap.verify import samples
 from gradtap.verify.checker import Causes, Checker, Compared, gradient_pairs, on_every_step, other_shapes, weights_apart
 from gradtap.verify.comparison import TOLERANCES, Comparison, Words, causes_between
 from gradtap.verify.recorded import Recorded, read_steps
-from gradtap.verify.updates import cause_of, differing
+from gradtap.verify.updates import cause_of, differing, other_settings
 
 _MOST_DRIFT = 2e-3
 
@@ -220,6 +220,10 @@ def _add_update(result: Against, steps: Sequence[tuple[Recorded, Recorded]], ste
         cause = cause_of(a.stepped, b.stepped, finding.parameters[0], has_scale_grown=has_grown)
         message = f"the weights and the gradients are the same, but {finding.message}. {cause}"
         result.findings.append(dataclasses.replace(finding, kind="update", message=message, step=a.origin.step))
+    names, cause = other_settings(a.stepped, b.stepped)
+    if names and not step.update_findings:
+        message = f"the updates of {listed(names)} are still close to the other command's, and will part. {cause}"
+        result.findings.append(Finding("update", message, names, step=a.origin.step))
     return True
 
 

@@ -17,7 +17,8 @@ from gradtap.verify.comparison import TOLERANCES
 from gradtap.verify.updates import differing
 
 WEIGHTS = "weights"
-_GRADIENT = "the gradient"
+FORECAST_STEPS = 10_000
+_GRADIENT, _BATCH, _RANDOM = "the gradient", "the batch", "the random state"
 
 _SAME = 1e-6
 """Other ranks add a sketch up in another order."""
@@ -36,6 +37,8 @@ class State:
     gradient: torch.Tensor
     samples: torch.Tensor | None
     by_rank: list[dict[str, Any]]
+    schedules: list[tuple[str, int, torch.Tensor]]
+    """For each scheduler, its class, its count and the rates to come."""
 
     def write(self, directory: Path, number: int) -> Path:
         torch.save(vars(self), path := directory / f"state-{number}.pt")
@@ -63,6 +66,8 @@ class Resume:
     findings: list[Finding] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     obstacle: str = ""
+    is_effect: bool = False
+    """Whether what was found may follow from a fault in the resume of another model."""
 
 
 class _Difference(NamedTuple):
@@ -97,10 +102,21 @@ def compare(first: Path, second: Path, written: Sequence[str]) -> Resume:
         found = list(_differences(old, new, is_join=not number, is_start=not at))
         if number and all(one.what == _GRADIENT for one in found):  # Another update gives another gradient.
             found[:0] = _of_update((saved[at + number - 1], old), (resumed[number - 1], new))
+        if not number and at:
+            found[_count_causes(found) : _count_causes(found)] = _of_averages(saved[at - 1 : at + 2], new)
+        if not found and result.steps == min(len(saved) - at, len(resumed)):  # A script may set its count at a step.
+            found += _of_schedules(old, new, result.left_out)
         if found:
             result.findings.append(_finding(found, old.step, number))
+            result.is_effect = not _count_causes(found)
             break
+    if result.steps == 1 and not result.findings:
+        result.left_out["the first update after the resume"] = "the first command saved too late for a second step"
     return result
+
+
+def _count_causes(found: Sequence[_Difference]) -> int:
+    return sum(one.what not in (_GRADIENT, _BATCH, _RANDOM) for one in found)
 
 
 def _join(saved: Sequence[State], resumed: State) -> int | None:
@@ -134,7 +150,7 @@ def _is_fresh(resumed: State, start: State) -> bool:
 def no_checkpoint(steps: int) -> str:
     return (
         f"the first command wrote no checkpoint in its {plural(steps, 'step')}. Have it save sooner, or raise --steps "
-        "to at least one more than it takes to save."
+        "to at least two more than it takes to save."
     )
 
 
@@ -157,15 +173,25 @@ def _finding(found: Sequence[_Difference], step: int, later: int) -> Finding:
 
 def _differences(old: State, new: State, *, is_join: bool, is_start: bool) -> Iterator[_Difference]:
     """Causes come before their effects. After the join, weights and state may differ by the order of additions."""
-    found = list(_of_tensors(old, new, is_start) if is_join else ())
+    if is_start:  # It has not come back to the start, so nothing else can be held against that.
+        yield _Difference("the weights", "are those of the start", "The rest was loaded. Load the model's too.")
+        return
+    found = [*(_of_tensors(old, new) if is_join else ()), *_of_numbers(old, new), *_of_ranks(old, new, is_join)]
+    error = float((old.gradient - new.gradient).norm() / old.gradient.norm())
+    if not _is_comparable(old, new) or not math.isfinite(error):
+        yield from found
+        return
+    tolerance = TOLERANCES.get(old.by_rank[0]["precision"], TOLERANCES["fp16"])
+    if error <= min(tolerance, _ROUNDED) and old.by_rank[0]["batch"] != new.by_rank[0]["batch"]:
+        del found[_count_causes(found) :]  # A forward has added nothing, as an evaluation before the save does.
     yield from found
-    yield from (others := [*_of_numbers(old, new), *_of_ranks(old, new, is_join)])
-    if not found and not others and _is_comparable(old, new) and old.gradient.isfinite().all():
-        tolerance = 10 * TOLERANCES.get(old.by_rank[0]["precision"], TOLERANCES["fp16"])
-        error = float((old.gradient - new.gradient).norm() / old.gradient.norm())
-        if error > min(tolerance * (1 if is_join else 30), 0.3):
-            mend = "Look at the labels, and at state outside the checkpoint, such as a teacher or a weight of the loss."
-            yield _Difference(_GRADIENT, f"differs by {error:.2g} of its norm", mend)
+    if is_join and len(old.by_rank) == len(new.by_rank):
+        tolerance = max(tolerance, 10 * TOLERANCES["fp32"])
+    else:
+        tolerance = min(tolerance * (10 if is_join else 300), 0.3)
+    if not found and error > tolerance:
+        mend = "Look at the labels, at train() and eval(), and at unsaved state, such as a weight of the loss."
+        yield _Difference(_GRADIENT, f"differs by {error:.2g} of its norm", mend)
 
 
 def _is_comparable(old: State, new: State) -> bool:
@@ -187,13 +213,11 @@ def _of_update(old: tuple[State, State], new: tuple[State, State]) -> Iterator[_
         yield _Difference("the last update", f"differs by {error:.2g} of its norm", mend, names)
 
 
-def _of_tensors(old: State, new: State, is_start: bool) -> Iterator[_Difference]:
+def _of_tensors(old: State, new: State) -> Iterator[_Difference]:
     for key in sorted(old.sketches, key=lambda key: key != WEIGHTS):
         theirs = new.sketches.get(key, torch.zeros_like(old.sketches[key]))
         distances = _distances(old.sketches[key], theirs)
-        if key == WEIGHTS and is_start:
-            yield _Difference("the weights", "are those of the start", "The rest was loaded. Load the model's too.")
-        if is_start or not (wrong := distances > _SAME).any():
+        if not (wrong := distances > _SAME).any():
             continue
         names = [name for name, differs in zip(old.names, wrong.tolist(), strict=True) if differs]
         worst, ranks = float(distances.max()), _ranks(old, new, lambda facts: facts["shares"].get(key, 0.0))  # noqa: B023
@@ -212,7 +236,7 @@ def _of_tensors(old: State, new: State, is_start: bool) -> Iterator[_Difference]
         else:
             mend = "Look for keys that a load with strict=False passes over, and for an initialisation after the load."
             yield _Difference("the weights", f"differ by up to {worst:.2g} of their norm", mend, names, ranks)
-    for key in old.by_rank[0]["rest"] if not is_start else ():
+    for key in old.by_rank[0]["rest"]:
         if ranks := _ranks(old, new, lambda facts: facts["rest"].get(key, 0.0)):  # noqa: B023
             yield _Difference(f"the optimizer's {printable(key)}", "differs", f"Load its state{_BY_RANK}", (), ranks)
 
@@ -244,6 +268,39 @@ def _of_numbers(old: State, new: State) -> Iterator[_Difference]:
         yield _Difference("the loss scale", f"is {after:g}, and was {before:g}", "Save and load the scaler's state.")
 
 
+def _of_schedules(old: State, new: State, left_out: dict[str, str]) -> Iterator[_Difference]:
+    """A count need not be restored where the rates to come are the same without it."""
+    for kind, count, rates in old.schedules:
+        others = [(_first_apart(rates, theirs), at) for other, at, theirs in new.schedules if other == kind]
+        if count <= 0 or not others:
+            continue
+        steps, now = max(others)
+        if steps < math.inf:
+            measured = f"sets other rates in {plural(int(steps) + 1, 'step')}: its count is {now}, and was {count}"
+            yield _Difference(f"the scheduler {printable(kind)}", measured, "Save and load its state_dict.")
+        elif now != count and len(rates) == FORECAST_STEPS:
+            left_out[f"the schedule after {FORECAST_STEPS:,} more steps"] = f"its count is {now}, and was {count}"
+
+
+def _first_apart(a: torch.Tensor, b: torch.Tensor) -> float:
+    apart = ((a[: len(b)] - b[: len(a)]).abs() > _SAME * a.nan_to_num(0, 0, 0).max()).nonzero()
+    return float(apart[0]) if len(apart) else math.inf
+
+
+def _of_averages(around: Sequence[State], new: State) -> Iterator[_Difference]:
+    """`around` are the saved run's steps before, at and after the join. What counts has changed in each of them."""
+    lost: dict[str, int] = {}
+    for rank in range(len(new.by_rank) if len(new.by_rank) == len(around[0].by_rank) else 1):
+        before, saved, *after = (state.by_rank[rank]["untrained"] for state in around)
+        for key, digests in saved.items():
+            moving = set(digests).difference(*(other.get(key, ()) for other in (before, *after)))
+            if not moving <= set(new.by_rank[rank]["untrained"].get(key, moving)):
+                lost.setdefault(key.rpartition(" [")[0], rank)
+    if lost:
+        mend = "They change at each step, as a moving average or a teacher does. Save and load them too."
+        yield _Difference("weights that no optimizer trains", f"differ: {listed(list(lost), 3)}", mend)
+
+
 def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[_Difference]:
     is_alike = len(old.by_rank) == len(new.by_rank)
     pairs = list(zip(old.by_rank, new.by_rank, strict=False))[: None if is_alike else 1]
@@ -258,11 +315,11 @@ def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[_Difference]:
         yield _Difference("a buffer", f"differs: {listed(list(buffers))}", mend)
     if is_alike and old.highest("draws") and (ranks := _where(pairs, "random")):
         mend = "Dropout repeats earlier masks, or draws others. Save torch.get_rng_state() on each rank, and the GPU's."
-        yield _Difference("the random state", "differs", mend, (), ranks if len(pairs) > 1 else ())
+        yield _Difference(_RANDOM, "differs", mend, (), ranks if len(pairs) > 1 else ())
     is_other = old.samples is not None and new.samples is not None and not samples.are_same(old.samples, new.samples)
     if is_other or (is_alike and is_join and _where(pairs, "batch") and old.samples is None):
         mend = "Samples are repeated or left out. Save the loader's position and the state that has shuffled its epoch."
-        yield _Difference("the batch", "is another", mend, (), _where(pairs, "batch") if is_alike and pairs[1:] else ())
+        yield _Difference(_BATCH, "is another", mend, (), _where(pairs, "batch") if is_alike and pairs[1:] else ())
 
 
 def _where(pairs: Sequence[tuple[dict[str, Any], dict[str, Any]]], key: str) -> list[int]:

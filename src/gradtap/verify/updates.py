@@ -17,6 +17,8 @@ from gradtap.verify.recorded import Stepped
 # Optimizers that treat each element by itself. Others, such as Muon, may amplify the gradient's rounding at will.
 _BY_ELEMENT = re.compile(r"adam|sgd|rmsprop|adagrad|adadelta|lion", re.IGNORECASE)
 
+_SLOW_TO_SHOW = {"weight_decay", "betas", "eps", "momentum", "alpha"}
+
 _AGREES = 0.1
 """An element counts while its two gradients have been this near. Adam makes a whole step of one that is only noise."""
 _TOLERANCE, _TOLERANCE_OF_NORMS, _TOLERANCE_OF_OTHERS = 2e-2, 0.1, 0.3
@@ -109,6 +111,15 @@ def cause_of(a: Stepped, b: Stepped, name: str, *, has_scale_grown: bool) -> str
     if a.optimizer != b.optimizer:
         return f"One steps with {a.optimizer} and the other with {b.optimizer}. Look at how each decays weights."
     return "Look at the clipping inside the step, and at an optimizer that is stepped more often or loses its state."
+
+
+def other_settings(a: Stepped, b: Stepped) -> tuple[list[str], str]:
+    """The parameters whose groups differ in what a few steps may hardly show, and the first such setting in words."""
+    theirs, found = dict(zip(b.names, b.settings, strict=True)), {}
+    for name, own in zip(a.names, a.settings, strict=True):
+        if text := _of_settings({key: own[key] for key in own.keys() & _SLOW_TO_SHOW}, theirs[name]):
+            found[name] = text
+    return list(found), next(iter(found.values()), "")
 
 
 def _are_by_element(a: Stepped, b: Stepped) -> bool:
