@@ -191,23 +191,27 @@ def test_a_single_step_after_the_join_is_told_of():
     assert kinds(result) == [] and list(result.left_out) == ["the first update after the resume"], result
 
 
-@pytest.mark.parametrize("lost", ["", "generator"])
+@pytest.mark.parametrize("lost", ["", "generator", "generator its"])
 def test_a_gan_names_the_network_that_was_not_loaded(lost):
     def script():
         torch.manual_seed(0)
         parts = {"generator": (generator := nn.Linear(4, 4)), "critic": (critic := nn.Linear(4, 1))}
         parts |= {"its": (its := adamw(generator.parameters())), "other": (other := adamw(critic.parameters()))}
         data, saved = torch.randn(20, 6, 4), torch.load("last.pt") if Path("last.pt").exists() else {}
-        for name in saved.keys() - {lost}:
+        for name in saved.keys() - set(lost.split()):
             parts[name].load_state_dict(saved[name])
         for step in range(2 * bool(saved), 20):
             fake = generator(data[step])
             other.zero_grad(), critic(fake.detach()).square().mean().backward(), other.step()
             its.zero_grad(), (critic(fake) - 1).square().mean().backward(), its.step()
             if step == 1:
-                torch.save({name: part.state_dict() for name, part in parts.items()}, "last.pt")
+                with Path("last.pt").open("wb") as file:
+                    torch.save({name: part.state_dict() for name, part in parts.items()}, file)
 
     result = resuming(script, script)
+    if lost == "generator its":
+        assert not result.findings and "in the training of linear, the second command loaded nothing" in result.error
+        return
     assert kinds(result) == ["resume"] * bool(lost), result.findings
     assert not lost or "the weights are those of the start. The rest" in result.findings[0].message, result.findings
     assert not lost or "Also" not in result.findings[0].message

@@ -19,7 +19,7 @@ CONFIGS = [TransformerConfig, DistributedDataParallelConfig, OptimizerConfig]
 
 
 @pytest.mark.parametrize(
-    ("known", "config"), zip(settings.ALL, CONFIGS, strict=True), ids=[c.__name__ for c in CONFIGS]
+    ("known", "config"), list(zip(settings.ALL, CONFIGS, strict=True)), ids=[c.__name__ for c in CONFIGS]
 )
 def test_each_setting_is_in_one_class(known, config):
     # Torch's FSDP2 is refused as a whole, with its configuration.

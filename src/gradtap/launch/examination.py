@@ -119,8 +119,8 @@ class Examination:
         if result.other.error and not written:  # It has most likely failed to open what is not there.
             result.resume = Resume(obstacle=resume.no_checkpoint(trial.steps))
         elif not result.other.error:
-            each = [resume.compare(*pair, written) for pair in _paired(trial, own, result.other, other).values()]
-            result.resume = max(each, key=lambda one: (bool(one.findings), not one.is_effect, bool(one.obstacle)))
+            folders = _paired(trial, own, result.other, other)
+            result.resume = resume.joined({name: resume.compare(*pair, written) for name, pair in folders.items()})
         return result
 
     def _try(self, command: Sequence[str], **changes: object) -> tuple[Trial, Path]:

@@ -13,7 +13,7 @@ import torch
 
 from gradtap.catching import catching
 from gradtap.internals import Scheduler
-from gradtap.verify.resume import FORECAST_STEPS
+from gradtap.verify.states import FORECAST_STEPS
 
 _HOMES = ("torch.optim.lr_scheduler", "deepspeed.runtime.lr_schedules")
 """A `step` from anywhere else might do more than set rates."""

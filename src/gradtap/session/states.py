@@ -29,7 +29,7 @@ from gradtap.step.tap import Tap
 from gradtap.trace import randomness
 from gradtap.trace.events import digest
 from gradtap.trace.names import Names
-from gradtap.verify.resume import WEIGHTS, State
+from gradtap.verify.states import WEIGHTS, State
 
 
 class States:

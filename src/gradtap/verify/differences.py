@@ -1,0 +1,202 @@
+"""What differs between a saved run and its resumed one, with causes before their effects."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gradtap.text import listed, plural, printable
+from gradtap.verify import samples
+from gradtap.verify.comparison import TOLERANCES
+from gradtap.verify.states import FORECAST_STEPS, SAME, UNRELATED, WEIGHTS, State, distances
+from gradtap.verify.updates import differing
+
+_GRADIENT, _BATCH, _RANDOM = "the gradient", "the batch", "the random state"
+_ROUNDED = 1e-2
+
+
+class Difference(NamedTuple):
+    what: str
+    measured: str
+    mend: str
+    names: Sequence[str] = ()
+    ranks: Sequence[int] = ()
+
+
+def at_step(old: Sequence[State], new: Sequence[State]) -> list[Difference]:
+    """Given both runs from the join up to that step. After the join, weights may differ by the order of additions."""
+    found = list(_differences(old[-1], new[-1], is_join=len(new) == 1))
+    if len(new) > 1 and all(one.what == _GRADIENT for one in found):  # Another update gives another gradient.
+        found[:0] = _of_update(old[-2:], new[-2:])
+    return found
+
+
+def count_causes(found: Sequence[Difference]) -> int:
+    """The others may follow from any of these, also in another model."""
+    return sum(one.what not in (_GRADIENT, _BATCH, _RANDOM) for one in found)
+
+
+def _differences(old: State, new: State, *, is_join: bool) -> Iterator[Difference]:
+    found = [*(_of_tensors(old, new) if is_join else ()), *_of_numbers(old, new), *_of_ranks(old, new, is_join)]
+    error = float((old.gradient - new.gradient).norm() / old.gradient.norm())
+    if not _is_comparable(old, new) or not math.isfinite(error):
+        yield from found
+        return
+    tolerance = TOLERANCES.get(old.by_rank[0]["precision"], TOLERANCES["fp16"])
+    if error <= min(tolerance, _ROUNDED) and old.by_rank[0]["batch"] != new.by_rank[0]["batch"]:
+        del found[count_causes(found) :]  # A forward has added nothing, as an evaluation before the save does.
+    yield from found
+    if is_join and len(old.by_rank) == len(new.by_rank):
+        tolerance = max(tolerance, 10 * TOLERANCES["fp32"])
+    else:
+        tolerance = min(tolerance * (10 if is_join else 300), 0.3)
+    if not found and error > tolerance:
+        mend = "Look at the labels, at train() and eval(), and at unsaved state, such as a weight of the loss."
+        yield Difference(_GRADIENT, f"differs by {error:.2g} of its norm", mend)
+
+
+def _is_comparable(old: State, new: State) -> bool:
+    """Other numbers of ranks draw other dropout masks."""
+    return len(old.by_rank) == len(new.by_rank) or not old.highest("draws")
+
+
+def _of_update(old: Sequence[State], new: Sequence[State]) -> Iterator[Difference]:
+    """Each is a run before and after one step. This shows what an optimizer keeps outside its state."""
+    theirs, ours = (after.sketches[WEIGHTS] - before.sketches[WEIGHTS] for before, after in (old, new))
+    size, rounding = float(max(theirs.norm(), ours.norm())), max(old[0].highest("epsilon"), SAME)
+    is_fed_alike = (old[0].gradient - new[0].gradient).norm() <= _ROUNDED * old[0].gradient.norm()
+    if not is_fed_alike or size <= 10 * rounding * old[0].sketches[WEIGHTS].norm():
+        return
+    if (error := float((theirs - ours).norm()) / size) > UNRELATED:
+        apart = (distances(theirs, ours) > UNRELATED).tolist()
+        names = [name for name, differs in zip(old[0].names, apart, strict=True) if differs]
+        mend = "The gradient was the same, so the optimizer goes by something that its state_dict does not hold."
+        yield Difference("the last update", f"differs by {error:.2g} of its norm", mend, names)
+
+
+def _of_tensors(old: State, new: State) -> Iterator[Difference]:
+    for key in sorted(old.sketches, key=lambda key: key != WEIGHTS):
+        theirs = new.sketches.get(key, torch.zeros_like(old.sketches[key]))
+        apart = distances(old.sketches[key], theirs)
+        if not (wrong := apart > SAME).any():
+            continue
+        names = [name for name, differs in zip(old.names, wrong.tolist(), strict=True) if differs]
+        worst, ranks = float(apart.max()), _ranks(old, new, lambda facts: facts["shares"].get(key, 0.0))  # noqa: B023
+        if key != WEIGHTS:
+            is_lost = not theirs[wrong].any()
+            mend = "Load the optimizer's state" + (
+                ", and after it was built for the last time." if is_lost else _BY_RANK
+            )
+            measured = "is missing" if is_lost else f"differs by up to {worst:.2g} of its norm"
+            yield Difference(f"the optimizer's {printable(key)}", measured, mend, names, ranks)
+        elif worst < _ROUNDED and not (apart <= SAME).any():
+            mend = (
+                "They seem to have gone through 16 bits. Save and load the masters, or the optimizer that holds them."
+            )
+            yield Difference("the master weights", f"differ by up to {worst:.2g} of their norm", mend, names, ranks)
+        else:
+            mend = "Look for keys that a load with strict=False passes over, and for an initialisation after the load."
+            yield Difference("the weights", f"differ by up to {worst:.2g} of their norm", mend, names, ranks)
+    for key in old.by_rank[0]["rest"]:
+        if ranks := _ranks(old, new, lambda facts: facts["rest"].get(key, 0.0)):  # noqa: B023
+            yield Difference(f"the optimizer's {printable(key)}", "differs", f"Load its state{_BY_RANK}", (), ranks)
+
+
+_BY_RANK = " whole. Where it is sharded, each rank has to save and load its own, or use a distributed checkpoint."
+
+
+def _of_numbers(old: State, new: State) -> Iterator[Difference]:
+    for key, what in ("optimizer_steps", "the optimizer's step count"), ("engine_steps", "the engine's step count"):
+        if (before := old.highest(key)) != (after := new.highest(key)):
+            yield Difference(what, f"is {after}, and was {before}", "Schedules and Adam's bias correction go by it.")
+    # With other numbers of ranks, the first stands for all.
+    pairs = list(zip(old.by_rank, new.by_rank, strict=False))[: None if len(old.by_rank) == len(new.by_rank) else 1]
+    changes = [
+        (rank, group, key, settings[key], after["settings"][group][key])
+        for rank, (before, after) in enumerate(pairs)
+        for group, settings in before["settings"].items()
+        for key in differing(settings, after["settings"].get(group, {}))[:1]
+    ]
+    if changes:
+        _, _, key, was, now = changes[0]
+        groups, ranks = {change[1] for change in changes}, sorted({change[0] for change in changes})
+        names = [name for name, group in zip(old.names, old.groups, strict=True) if group in groups]
+        what = "the learning rate" if key == "lr" else f"the optimizer's {printable(key)}"
+        mend = "Save the scheduler after its step, and load it and the optimizer once both are built."
+        measured = f"is {now:.6g}, and was {was:.6g}" if key == "lr" else f"is {now}, and was {was}"
+        yield Difference(what, measured, mend, names, ranks if len(pairs) > 1 else ())
+    if (before := old.highest("loss_scale")) != (after := new.highest("loss_scale")):
+        yield Difference("the loss scale", f"is {after:g}, and was {before:g}", "Save and load the scaler's state.")
+
+
+def of_schedules(old: State, new: State, left_out: dict[str, str]) -> Iterator[Difference]:
+    """A count need not be restored where the rates to come are the same without it."""
+    for kind, count, rates in old.schedules:
+        others = [(_first_apart(rates, theirs), at) for other, at, theirs in new.schedules if other == kind]
+        if count <= 0 or not others:
+            continue
+        steps, now = max(others)
+        if steps < math.inf:
+            measured = f"sets other rates in {plural(int(steps) + 1, 'step')}: its count is {now}, and was {count}"
+            yield Difference(f"the scheduler {printable(kind)}", measured, "Save and load its state_dict.")
+        elif now != count and len(rates) == FORECAST_STEPS:
+            left_out[f"the schedule after {FORECAST_STEPS:,} more steps"] = f"its count is {now}, and was {count}"
+
+
+def _first_apart(a: torch.Tensor, b: torch.Tensor) -> float:
+    apart = ((a[: len(b)] - b[: len(a)]).abs() > SAME * a.nan_to_num(0, 0, 0).max()).nonzero()
+    return float(apart[0]) if len(apart) else math.inf
+
+
+def of_averages(around: Sequence[State], new: State) -> Iterator[Difference]:
+    """`around` are the saved run's steps before, at and after the join. What counts has changed in each of them."""
+    lost: dict[str, int] = {}
+    for rank in range(len(new.by_rank) if len(new.by_rank) == len(around[0].by_rank) else 1):
+        before, saved, *after = (state.by_rank[rank]["untrained"] for state in around)
+        for key, digests in saved.items():
+            moving = set(digests).difference(*(other.get(key, ()) for other in (before, *after)))
+            if not moving <= set(new.by_rank[rank]["untrained"].get(key, moving)):
+                lost.setdefault(key.rpartition(" [")[0], rank)
+    if lost:
+        mend = "They change at each step, as a moving average or a teacher does. Save and load them too."
+        yield Difference("weights that no optimizer trains", f"differ: {listed(list(lost), 3)}", mend)
+
+
+def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[Difference]:
+    is_alike = len(old.by_rank) == len(new.by_rank)
+    pairs = list(zip(old.by_rank, new.by_rank, strict=False))[: None if is_alike else 1]
+    buffers = {
+        name: rank
+        for rank, (before, after) in enumerate(pairs if is_join else ())
+        for name, digest in before["buffers"].items()
+        if not _is_close(digest, after["buffers"].get(name, digest))
+    }
+    if buffers:
+        mend = "Save the whole state_dict, and register a buffer that training changes with persistent=True."
+        yield Difference("a buffer", f"differs: {listed(list(buffers))}", mend)
+    if is_alike and old.highest("draws") and (ranks := _where(pairs, "random")):
+        mend = "Dropout repeats earlier masks, or draws others. Save torch.get_rng_state() on each rank, and the GPU's."
+        yield Difference(_RANDOM, "differs", mend, (), ranks if len(pairs) > 1 else ())
+    is_other = old.samples is not None and new.samples is not None and not samples.are_same(old.samples, new.samples)
+    if is_other or (is_alike and is_join and _where(pairs, "batch") and old.samples is None):
+        mend = "Samples are repeated or left out. Save the loader's position and the state that has shuffled its epoch."
+        yield Difference(_BATCH, "is another", mend, (), _where(pairs, "batch") if is_alike and pairs[1:] else ())
+
+
+def _where(pairs: Sequence[tuple[dict[str, Any], dict[str, Any]]], key: str) -> list[int]:
+    return [rank for rank, (before, after) in enumerate(pairs) if before[key] != after[key]]
+
+
+def _ranks(old: State, new: State, digest: Callable[[dict[str, Any]], float]) -> list[int]:
+    """Those whose own share differs, if they have the same shares."""
+    if len(old.by_rank) != len(new.by_rank):
+        return []
+    pairs = enumerate(zip(old.by_rank, new.by_rank, strict=True))
+    return [rank for rank, (before, after) in pairs if not _is_close(digest(before), digest(after))]
+
+
+def _is_close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=SAME)

@@ -1,0 +1,52 @@
+"""What `check --resumed` notes down of a run, as each step begins."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+WEIGHTS = "weights"
+FORECAST_STEPS = 10_000
+
+SAME = 1e-6
+"""Other ranks add a sketch up in another order."""
+UNRELATED = 0.2
+
+
+@dataclass
+class State:
+    """As one step of one command begins."""
+
+    step: int
+    names: list[str]
+    groups: list[str]
+    sketches: dict[str, torch.Tensor]
+    """Of the master weights, and of each key of the optimizer's state. Each has a row for each parameter."""
+    gradient: torch.Tensor
+    samples: torch.Tensor | None
+    by_rank: list[dict[str, Any]]
+    schedules: list[tuple[str, int, torch.Tensor]]
+    """For each scheduler, its class, its count and the rates to come."""
+
+    def write(self, directory: Path, number: int) -> Path:
+        torch.save(vars(self), path := directory / f"state-{number}.pt")
+        return path
+
+    def highest(self, key: str) -> Any:
+        return max((facts[key] or 0 for facts in self.by_rank), default=0)
+
+
+def read_states(directory: Path) -> list[State]:
+    states: list[State] = []
+    while (path := directory / f"state-{len(states)}.pt").exists():
+        states.append(State(**torch.load(path, weights_only=True)))
+    return states
+
+
+def distances(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Between two sketches of each parameter, relative to the larger."""
+    sizes = torch.maximum(old.norm(dim=1), new.norm(dim=1))
+    return torch.nan_to_num((old - new).norm(dim=1) / sizes, 0)
