@@ -163,6 +163,54 @@ def test_a_lost_scheduler_is_found_by_the_rates_to_come(make, says):
     assert says or list(result.left_out) == ["the schedule after 10,000 more steps"]
 
 
+class Counting:
+    calls = 0
+
+    def __call__(self, _):
+        self.calls += 1
+        assert self.calls < 9 or os.getpid() != self.process, "the script's own scheduler was stepped ahead"
+        return 1 / self.calls
+
+
+def test_schedulers_that_keep_state_or_go_by_an_epoch_or_a_metric():
+    def parts(_, optimizer):
+        Counting.process = os.getpid()
+        plateau, restarts = (
+            schedulers.ReduceLROnPlateau(optimizer),
+            schedulers.CosineAnnealingWarmRestarts(optimizer, 5),
+        )
+        return {"plan": schedulers.LambdaLR(optimizer, Counting()), "plateau": plateau, "restarts": restarts}
+
+    def after_step(_, plan, plateau, restarts):
+        restarts.step(plan.last_epoch), plan.step(), plateau.step(float(plan.last_epoch))
+
+    result = resuming(*[lambda: linear(parts, ["restarts"], after_step)] * 2)
+    assert kinds(result) == [] and result.left_out == {}, result
+    Path("last.pt").unlink()
+    (found,) = resuming(*[lambda: linear(parts, ["plateau"], after_step)] * 2).findings
+    assert "has a best value of 3 from 0 steps ago, and had 1 from 2 steps ago" in found.message
+
+
+def test_an_average_whose_count_is_lost_and_a_copy_for_evaluation():
+    def script(update):
+        average = []
+
+        def parts(model, _):
+            average.append(AveragedModel(model))
+            return {"weights": average[0].module}
+
+        linear(parts, ["weights"] * (update == "copy"), lambda model, weights: updates[update](average[0], model))
+
+    updates = {
+        "average": AveragedModel.update_parameters,
+        "copy": lambda own, model: own.module.load_state_dict(model.state_dict()),
+    }
+    (found,) = resuming(*[lambda: script("average")] * 2).findings
+    assert "1 step after the resume, weights that no optimizer trains differ" in found.message
+    Path("last.pt").unlink()
+    assert_joins(resuming(*[lambda: script("copy")] * 2))
+
+
 @pytest.mark.parametrize("lost", [[], ["average"]])
 def test_a_moving_average_of_the_weights(lost):
     def parts(model, optimizer):
@@ -188,7 +236,7 @@ def test_a_forward_after_the_step_and_a_slow_save_are_no_faults():
 
 def test_a_single_step_after_the_join_is_told_of():
     result = checked(linear, 0, resumed=linear, flags=("--steps", 3))
-    assert kinds(result) == [] and list(result.left_out) == ["the first update after the resume"], result
+    assert kinds(result) == [] and list(result.left_out) == ["the update, and moving averages"], result
 
 
 @pytest.mark.parametrize("lost", ["", "generator", "generator its"])

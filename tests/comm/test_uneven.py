@@ -105,13 +105,15 @@ def test_a_rank_that_is_late_for_a_monitor_costs_one_gap():
 
 
 @pytest.mark.parametrize(("every", "short_rank"), [(1, 0), (1, 1), (3, 0), (3, 1)])
+@pytest.mark.parametrize("background", [False, True])
 @on_ranks(2)
-def test_watch_records_a_gap_under_join(every, short_rank, tmp_path):
+def test_watch_records_a_gap_under_join(every, short_rank, background, tmp_path):
     loop, agreement.OPTIONAL_TIMEOUT = Loop(), 1.0
-    gradtap.watch(loop.grads, tmp_path, every)
+    watch = gradtap.watch(loop.grads, tmp_path, every, background=background)
     with told() as warnings:
         loop.join(*[2 if rank == short_rank else 7 for rank in range(2)])
         loop.train(9)
+        watch.remove()
     assert len(warnings) <= 1 and (warnings or loop.rank == short_rank)
     if loop.rank == 0:
         lines = strict_lines(tmp_path)[1:]

@@ -1,6 +1,7 @@
 """`gradtap check --` attaches to a job that knows nothing of it, and finds nothing wrong."""
 
 import pytest
+import torch
 
 from tests.cli.forked import checked, kinds
 from tests.harness.model import Recipe
@@ -20,8 +21,11 @@ def cases(setups, usual):
 
 def train(setup, saves=None, loads=None, **recipe):
     job = setup.job(recipe := Recipe(**{"clip": 0.05, **setup.recipe, **recipe}))
+    scaler = getattr(job, "scaler", None)  # In PyTorch it is no part of the engine.
     if loads:
         job.load(loads)
+    if loads and scaler:
+        scaler.load_state_dict(torch.load(loads / f"scaler-{job.data_rank}"))
     for step in range(2 * bool(loads), 6):
         batches = [job.batch((step, micro, job.data_rank)) for micro in range(recipe.accumulation)]
         if setup.pipeline:
@@ -32,6 +36,8 @@ def train(setup, saves=None, loads=None, **recipe):
             job.step()
         if saves and step == 1:
             job.save(saves)
+            if scaler:
+                torch.save(scaler.state_dict(), saves / f"scaler-{job.data_rank}")
 
 
 RESUMING = [setup for setup in SOUND if "resume" not in setup.lacks and setup.depth > -2]

@@ -252,7 +252,7 @@ class Watch(Monitor):
                 findings, self._findings = tuple(tap.findings[self._findings : known]), known
                 incidents = outputs.judge(line.record)
                 logged = replace(line.record, clip=clip, skipped=record.skipped, findings=findings)
-                outputs.log(line._replace(record=logged), record.count, facts)
+                outputs.log(line._replace(record=logged), record.count + record.missed, facts)
                 outputs.announce(line, incidents)
                 if options.noise and extras.contributions and len(extras.contributions.rows) < 2:
                     outputs.tell_of_omission("the noise scale", record.step, BadValueError(TOO_FEW_CONTRIBUTIONS))

@@ -12,6 +12,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from gradtap import waiting
 from gradtap.api.view import View
 from gradtap.catching import catching
@@ -45,6 +47,8 @@ class Recorder(Handle):
         self._agreed: dict[Any, Sequence[Entry]] = {}
         self._open: tuple[StepRecord, list[Any]] | None = None
         self._before_trainer: Sample | None = None
+        self._missed = 0
+        """How many steps the other thread knows this rank to have left out."""
         self._is_deferred = False
         """Whether this step's tasks are finished by the other thread."""
         self._background: tuple[BackgroundRanks, BackgroundQueue] | None = None
@@ -127,7 +131,7 @@ class Recorder(Handle):
         self.drain()
         if self._background:
             self._background[1].stop()
-        self._background = None
+        self._background, self._missed = None, 0
         self._meter.forget()
 
     # The moments of a step
@@ -193,6 +197,8 @@ class Recorder(Handle):
         loss_scale, record.arrivals = tap.engine.loss_scale(), list(tap.engine.backward.arrivals)
         # An audit that has failed on one rank may be due there alone, which must not fail the call.
         has_others = call.share([others := not all(one.statistics for one in due.values()), not others])
+        own_steps = clock.steps - clock.missed if is_deferred and may_leave_steps_out(tap.engine) else None
+        counts_steps = not tap.lifecycle.has_counter
         for monitor in due:
             monitor.prepare(call)
 
@@ -201,7 +207,14 @@ class Recorder(Handle):
             self._agreed.update({} if is_deferred or all(has_others.resolve()) else dict.fromkeys(due, entries))
             call.exchange_tables()
             record.count = record.count if is_deferred else clock.steps  # It may have caught up with other ranks.
-            record.step, record.loss_scale = lead() - _NO_LEAD + record.count, float(loss_scale)
+            if own_steps is not None:  # The clock is the training thread's, and cannot be moved from here.
+                with call.communicating():
+                    most = int(
+                        call.ranks.max(torch.tensor([max(own_steps + self._missed, record.count)], device="cpu"))
+                    )
+                self._missed, record.missed = most - own_steps, most - record.count
+            record.step = lead() - _NO_LEAD + record.count + record.missed * counts_steps
+            record.loss_scale = float(loss_scale)
             with call.communicating() if weights and not weights.is_exchanged else _NOTHING:
                 record.weight_norms = weights.finish() if weights else ()
             record.gradient = read()

@@ -48,6 +48,8 @@ class StepRecord:
     """As the first rank numbers it, once the ranks have agreed."""
     count: int
     """The steps since attaching. Unlike `step`, loading a checkpoint does not change it."""
+    missed: int = 0
+    """The steps that other ranks have taken without this one, if `count` does not have them yet."""
     is_agreed: bool = False
     gradient: Gradient | None = None
     """None if it was not asked for, or could not be measured."""

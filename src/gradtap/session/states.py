@@ -23,7 +23,7 @@ from gradtap.record.sketches import look
 from gradtap.session.averages import untrained_digests
 from gradtap.session.calls import ModuleCalls
 from gradtap.session.notes import Notes
-from gradtap.session.schedules import forecasts
+from gradtap.session.schedules import Schedules
 from gradtap.sources.state import OptimizerState
 from gradtap.step.tap import Tap
 from gradtap.trace import randomness
@@ -37,7 +37,7 @@ class States:
 
     def __init__(self, notes: Notes, calls: ModuleCalls, names: Names) -> None:
         self._notes, self._calls, self._names, self._counts = notes, calls, names, defaultdict[str, int](int)
-        self._is_on = True
+        self._is_on, self._schedules = True, Schedules()
         self._forget()
         calls.listen(calls.note_input)
         calls.listen(self._forward_begins)
@@ -99,7 +99,7 @@ class States:
             gradient=ranks.sum(gradient).cpu(),
             samples=inputs * joint_size(engine.data_axes) / holders if holders else None,
             by_rank=by_rank,
-            schedules=forecasts(engine.torch_optimizers()) if ranks.rank == 0 else [],
+            schedules=self._schedules.of(engine.torch_optimizers()) if ranks.rank == 0 else [],
         )
         number, self._counts[name] = self._counts[name], self._counts[name] + 1
         self._forget()
@@ -108,7 +108,7 @@ class States:
                 path = state.write(Path(folder), number)
                 self._notes.send_file(f"{recording_of(name)}/{path.name}", path)
 
-    def _untrained(self) -> dict[str, list[float]]:
+    def _untrained(self) -> dict[str, dict[str, float]]:
         slots = (slot for tap in self._names.taps for slot in tap.engine.slots)
         with catching():
             return untrained_digests({site.module for slot in slots if slot.group for site in slot.sites})

@@ -11,7 +11,7 @@ import torch
 from gradtap.text import listed, plural, printable
 from gradtap.verify import samples
 from gradtap.verify.comparison import TOLERANCES
-from gradtap.verify.states import FORECAST_STEPS, SAME, UNRELATED, WEIGHTS, State, distances
+from gradtap.verify.states import SAME, UNRELATED, WEIGHTS, Schedule, State, distances
 from gradtap.verify.updates import differing
 
 _GRADIENT, _BATCH, _RANDOM = "the gradient", "the batch", "the random state"
@@ -134,35 +134,51 @@ def _of_numbers(old: State, new: State) -> Iterator[Difference]:
 
 def of_schedules(old: State, new: State, left_out: dict[str, str]) -> Iterator[Difference]:
     """A count need not be restored where the rates to come are the same without it."""
-    for kind, count, rates in old.schedules:
-        others = [(_first_apart(rates, theirs), at) for other, at, theirs in new.schedules if other == kind]
-        if count <= 0 or not others:
+    for saved in (one for one in old.schedules if one["count"] > 0):
+        if not (others := [one for one in new.schedules if one["kind"] == saved["kind"]]):
             continue
-        steps, now = max(others)
-        if steps < math.inf:
-            measured = f"sets other rates in {plural(int(steps) + 1, 'step')}: its count is {now}, and was {count}"
-            yield Difference(f"the scheduler {printable(kind)}", measured, "Save and load its state_dict.")
-        elif now != count and len(rates) == FORECAST_STEPS:
-            left_out[f"the schedule after {FORECAST_STEPS:,} more steps"] = f"its count is {now}, and was {count}"
+        steps, resumed = max(((_steps_alike(saved, one), one) for one in others), key=lambda pair: pair[0])
+        what, mend = f"the scheduler {printable(saved['kind'])}", "Save and load its state_dict."
+        counts = f"its count is {resumed['count']}, and was {saved['count']}"
+        if saved["plateau"] and not steps:
+            now, before = (
+                f"{best:.4g} from {plural(int(since), 'step')} ago"
+                for best, since in (resumed["plateau"], saved["plateau"])
+            )
+            yield Difference(what, f"has a best value of {now}, and had {before}", mend)
+        elif steps < math.inf:
+            yield Difference(what, f"sets other rates in {plural(int(steps) + 1, 'step')}: {counts}", mend)
+        elif resumed["count"] != saved["count"] and not saved["plateau"]:
+            left_out[f"the schedule after {min(len(saved['rates']), len(resumed['rates'])):,} more steps"] = counts
 
 
-def _first_apart(a: torch.Tensor, b: torch.Tensor) -> float:
-    apart = ((a[: len(b)] - b[: len(a)]).abs() > SAME * a.nan_to_num(0, 0, 0).max()).nonzero()
-    return float(apart[0]) if len(apart) else math.inf
+def _steps_alike(a: Schedule, b: Schedule) -> float:
+    if not all(math.isclose(*pair, rel_tol=_ROUNDED) for pair in zip(a["plateau"], b["plateau"], strict=True)):
+        return 0
+    slack, pairs = SAME * max(a["rates"], default=0.0), zip(a["rates"], b["rates"], strict=False)
+    return next((at for at, (ours, theirs) in enumerate(pairs) if abs(ours - theirs) > slack), math.inf)
 
 
-def of_averages(around: Sequence[State], new: State) -> Iterator[Difference]:
-    """`around` are the saved run's steps before, at and after the join. What counts has changed in each of them."""
-    lost: dict[str, int] = {}
-    for rank in range(len(new.by_rank) if len(new.by_rank) == len(around[0].by_rank) else 1):
-        before, saved, *after = (state.by_rank[rank]["untrained"] for state in around)
-        for key, digests in saved.items():
-            moving = set(digests).difference(*(other.get(key, ()) for other in (before, *after)))
-            if not moving <= set(new.by_rank[rank]["untrained"].get(key, moving)):
-                lost.setdefault(key.rpartition(" [")[0], rank)
+def of_averages(old: Sequence[State], new: State) -> Iterator[Difference]:
+    """`old` ends with the same step. Weights count that have changed in its last two, and are judged by that change."""
+    lost: dict[int, list[str]] = {}
+    for rank in range(len(new.by_rank) if len(new.by_rank) == len(old[0].by_rank) else 1):
+        *earlier, saved = (state.by_rank[rank]["untrained"] for state in old[-3:])
+        moves, errors = {}, {}
+        for key, theirs in new.by_rank[rank]["untrained"].items():
+            # A copy of the first rank's need not be loaded, since it shows in the gradient if it is used.
+            copies = old[-1].by_rank[0]["untrained"].get(key, {}).values() if rank else ()
+            for module, digest in saved.get(key, {}).items():
+                before = [step.get(key, {}).get(module, digest) for step in earlier]
+                if len({*before, digest}) > len(before) and digest not in copies:
+                    moves[key, module] = abs(digest - before[-1])
+                    errors[key, module] = min(abs(digest - other) for other in theirs.values())
+        if math.hypot(*errors.values()) > UNRELATED * math.hypot(*moves.values()):
+            lost[rank] = [key.rpartition(" [")[0] for key, module in errors if errors[key, module]]
     if lost:
-        mend = "They change at each step, as a moving average or a teacher does. Save and load them too."
-        yield Difference("weights that no optimizer trains", f"differ: {listed(list(lost), 3)}", mend)
+        names, ranks = listed(next(iter(lost.values())), 3), list(lost) if len(new.by_rank) > 1 else ()
+        mend = "They change at each step, as a moving average or a teacher does. Save and load them, with their counts."
+        yield Difference("weights that no optimizer trains", f"differ: {names}", mend, (), ranks)
 
 
 def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[Difference]:

@@ -70,15 +70,15 @@ def compare(first: Path, second: Path, written: Sequence[str]) -> Resume:
     for result.steps in range(1, 1 + most):
         old, new = saved[at : at + result.steps], resumed[: result.steps]
         found = at_step(old, new) if at else [_UNLOADED]
-        if at and result.steps == 1:
-            found[count_causes(found) : count_causes(found)] = of_averages(saved[at - 1 : at + 2], new[0])
+        if at and (found or result.steps > 1):  # A copy for evaluation may be filled only after a step.
+            found[count_causes(found) : count_causes(found)] = of_averages(saved[: at + result.steps], new[-1])
         if not found and result.steps == most:  # A script may set a scheduler's count as it steps it.
             found += of_schedules(old[-1], new[-1], result.left_out)
         if found:
             result.findings, result.is_effect = [_finding(found, old[-1].step, len(new) - 1)], not count_causes(found)
             break
     if result.steps == 1 and not result.findings:
-        result.left_out["the first update after the resume"] = "the first command saved too late for a second step"
+        result.left_out["the update, and moving averages"] = "the first command saved too late for a second step"
     return result
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -14,6 +14,15 @@ FORECAST_STEPS = 10_000
 SAME = 1e-6
 """Other ranks add a sketch up in another order."""
 UNRELATED = 0.2
+
+
+class Schedule(TypedDict):
+    kind: str
+    count: int
+    rates: list[float]
+    """The sum of the groups' rates at each of the scheduler's steps to come."""
+    plateau: list[float]
+    """Of one that goes by a metric: the best so far, and the steps since."""
 
 
 @dataclass
@@ -28,8 +37,7 @@ class State:
     gradient: torch.Tensor
     samples: torch.Tensor | None
     by_rank: list[dict[str, Any]]
-    schedules: list[tuple[str, int, torch.Tensor]]
-    """For each scheduler, its class, its count and the rates to come."""
+    schedules: list[Schedule]
 
     def write(self, directory: Path, number: int) -> Path:
         torch.save(vars(self), path := directory / f"state-{number}.pt")
