@@ -14,7 +14,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import AveragedModel
 
@@ -222,6 +223,31 @@ def test_a_moving_average_of_the_weights(lost):
     result = resuming(script, script)
     assert kinds(result) == ["resume"] * len(lost), result.findings
     assert not lost or "no optimizer trains differ: AveragedModel.module.0.weight" in result.findings[0].message
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_an_average_that_the_first_rank_alone_loads_is_lost_only_if_it_is_sharded(is_sharded):
+    def script(resumes):
+        torch.manual_seed(0)
+        average, path = copy.deepcopy(model := nn.Linear(4, 4)).requires_grad_(False), f"{dist.get_rank()}.pt"
+        if is_sharded:
+            model, average = (FullyShardedDataParallel(one, device_id=torch.device("cpu")) for one in (model, average))
+        model, data = model if is_sharded else DistributedDataParallel(model), torch.randn(20, 2, 6, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        kept = [*model.parameters(), *(average.parameters() if dist.get_rank() == 0 else ())]
+        for parameter, saved in zip(kept, torch.load(path), strict=True) if resumes else ():
+            parameter.data.copy_(saved)
+        for step in range(2 * resumes, 20):
+            model(data[step, dist.get_rank()]).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+            for own, trained in zip(average.parameters(), model.parameters(), strict=True):
+                own.data.lerp_(trained.data, 0.1)
+            if step == 1:
+                torch.save([parameter.data for parameter in kept], path)
+
+    result = resuming(lambda: script(False), lambda: script(True), 2)
+    assert kinds(result) == ["resume"] * is_sharded, result.findings
+    assert not is_sharded or "_flat_param, on rank 1" in result.findings[0].message
 
 
 def test_a_forward_after_the_step_and_a_slow_save_are_no_faults():

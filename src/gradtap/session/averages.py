@@ -23,6 +23,6 @@ def untrained_digests(trained: Collection[nn.Module]) -> dict[str, dict[str, flo
         named = [item for name, module in holders for item in module.named_parameters(name, recurse=False)]
         for name, parameter in named[:: len(named) // _MOST_OF_A_MODEL + 1]:
             if not nn.parameter.is_lazy(parameter):
-                local = dtensor.local_tensor(parameter)
+                local = dtensor.local_tensor(parameter.detach())
                 found[f"{type(root).__name__}.{name} {list(local.shape)}"][str(id(root))] = digest(local)
     return found
