@@ -43,7 +43,7 @@ def train(setup, saves=None, loads=None, **recipe):
 RESUMING = [setup for setup in SOUND if "resume" not in setup.lacks and setup.depth > -2]
 
 
-@cases(RESUMING, [*FIRST, *(setup for setup in RESUMING if setup.name == "megatron-fsdp")])
+@cases(RESUMING, [*FIRST, *(setup for setup in RESUMING if setup.name in ("megatron-fsdp", "gemini"))])
 def test_the_engines_own_checkpoint_resumes(setup, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     recipe = {"unused": False, **setup.resumable}
@@ -53,7 +53,13 @@ def test_the_engines_own_checkpoint_resumes(setup, tmp_path, monkeypatch):
         resumed=lambda: train(setup, loads=tmp_path, **recipe),
         flags=("--steps", 4),
     )
-    assert kinds(result) == [] and (result.resume.joins_at, result.resume.steps) == (2, 2), result.findings
+    if setup.loses_masters:
+        assert kinds(result) == ["resume"] and "the master weights differ" in result.findings[0].message, (
+            result.findings
+        )
+        assert result.resume.joins_at == 2
+    else:
+        assert kinds(result) == [] and (result.resume.joins_at, result.resume.steps) == (2, 2), result.findings
 
 
 @cases(SOUND, FIRST)

@@ -104,6 +104,8 @@ class Setup:
     """What this set-up changes in every recipe."""
     resumable: Mapping[str, object] = field(default_factory=dict)
     """What it changes further, so that the engine can save and load a checkpoint."""
+    loses_masters: bool = False
+    """Whether that holds the weights in 16 bits alone."""
 
     def __repr__(self):
         return self.name

@@ -188,7 +188,8 @@ class Language(Hybrid):
 def zero(name, stage, precision="fp32", *, depth=0, ranks=3, lacks=(), **options):
     job = partial(Zero, stage=stage, precision=precision, **options)
     engine = f"ColossalAI ZeRO-{stage}"
-    return Setup(f"colossal-zero{stage}{name}", job, engine, precision, ranks, depth, lacks=frozenset(lacks))
+    facts = {"lacks": frozenset(lacks), "loses_masters": precision != "fp32" and options.get("master_weights", True)}
+    return Setup(f"colossal-zero{stage}{name}", job, engine, precision, ranks, depth, **facts)
 
 
 def gemini(name, precision="fp16", *, depth=0, ranks=3, accumulate=False, faults=(), **options):
@@ -197,6 +198,7 @@ def gemini(name, precision="fp16", *, depth=0, ranks=3, accumulate=False, faults
     lacks = frozenset({"late"} if accumulate else {"late", "between", "second"})
     recipe = {"unused": False} if accumulate else {"unused": False, "accumulation": 1}
     facts = {"lacks": lacks, "faults": dict(faults), "recipe": recipe}
+    facts["loses_masters"] = options.get("master_weights", True) and not options.get("gathered")
     return Setup(f"gemini{name}", job, "ColossalAI Gemini", precision, ranks, depth, **facts)
 
 
@@ -213,6 +215,7 @@ def hybrid(name, precision="fp32", *, depth=0, ranks=4, faults=(), lacks=(), rec
     # A schedule wants a micro-batch for each stage.
     recipe = {**LANGUAGE, **({"accumulation": 2} if pipeline else {}), **dict(recipe)}
     facts = {"pipeline": pipeline, "lacks": NOT_NET | set(lacks), "faults": dict(faults), "recipe": recipe}
+    facts["loses_masters"] = precision != "fp32"
     job = partial(Language, precision=precision, **options)
     return Setup(f"hybrid-{name}", job, engine, precision, ranks, depth, resumable=UNPADDED, **facts)
 

@@ -15,6 +15,7 @@ from gradtap.engines.counting import recorded_steps
 from gradtap.engines.groups import settings_by_group
 from gradtap.engines.state import per_element_keys
 from gradtap.errors import GradtapError
+from gradtap.internals import Module
 from gradtap.launch.orders import recording_of
 from gradtap.layout.axes import joint_index, joint_size
 from gradtap.layout.batches import tensors_in
@@ -118,13 +119,15 @@ class States:
         engine = tap.engine
         # DDP sends the first rank's buffers to the others in each forward.
         buffers = self._buffers if joint_index(engine.data_axes) == 0 else {}
+        names = {at: f"{self._names.of_module(at[0])}.{at[1]}".lstrip(".") for at in buffers}
         return {
             "optimizer_steps": recorded_steps(*engine.torch_optimizers()),
             "engine_steps": tap.step if tap.lifecycle.has_counter else None,
             "settings": settings_by_group(engine),
             "loss_scale": float(engine.loss_scale()),
             "precision": tap.origin().precision,
-            "buffers": {f"{self._names.of_module(at[0])}.{at[1]}".lstrip("."): one for at, one in buffers.items()},
+            "buffers": {names[at]: one for at, one in buffers.items()},
+            "unsaved": [names[at] for at in buffers if at[1] in Module.unsaved_buffers(at[0])],
             "untrained": self._untrained(),
             "random": self._random,
             "draws": randomness.has_drawn_since(self._random),

@@ -40,13 +40,19 @@ def count_causes(found: Sequence[Difference]) -> int:
 
 
 def _differences(old: State, new: State, *, is_join: bool) -> Iterator[Difference]:
-    found = [*(_of_tensors(old, new) if is_join else ()), *_of_numbers(old, new), *_of_ranks(old, new, is_join)]
     error = float((old.gradient - new.gradient).norm() / old.gradient.norm())
+    tolerance = TOLERANCES.get(old.by_rank[0]["precision"], TOLERANCES["fp16"])
+    agrees = error <= min(tolerance, _ROUNDED)
+    found = (
+        [*_of_tensors(old, new), *_of_numbers(old, new), *_of_buffers(old, new, agrees)]
+        if is_join
+        else [*_of_numbers(old, new)]
+    )
+    found += _of_ranks(old, new, is_join)
     if not _is_comparable(old, new) or not math.isfinite(error):
         yield from found
         return
-    tolerance = TOLERANCES.get(old.by_rank[0]["precision"], TOLERANCES["fp16"])
-    if error <= min(tolerance, _ROUNDED) and old.by_rank[0]["batch"] != new.by_rank[0]["batch"]:
+    if agrees and old.by_rank[0]["batch"] != new.by_rank[0]["batch"]:
         del found[count_causes(found) :]  # A forward has added nothing, as an evaluation before the save does.
     yield from found
     if is_join and len(old.by_rank) == len(new.by_rank):
@@ -112,8 +118,7 @@ def _of_numbers(old: State, new: State) -> Iterator[Difference]:
     for key, what in ("optimizer_steps", "the optimizer's step count"), ("engine_steps", "the engine's step count"):
         if (before := old.highest(key)) != (after := new.highest(key)):
             yield Difference(what, f"is {after}, and was {before}", "Schedules and Adam's bias correction go by it.")
-    # With other numbers of ranks, the first stands for all.
-    pairs = list(zip(old.by_rank, new.by_rank, strict=False))[: None if len(old.by_rank) == len(new.by_rank) else 1]
+    pairs = _paired(old, new)
     changes = [
         (rank, group, key, settings[key], after["settings"][group][key])
         for rank, (before, after) in enumerate(pairs)
@@ -181,18 +186,26 @@ def of_averages(old: Sequence[State], new: State) -> Iterator[Difference]:
         yield Difference("weights that no optimizer trains", f"differ: {names}", mend, (), ranks)
 
 
-def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[Difference]:
-    is_alike = len(old.by_rank) == len(new.by_rank)
-    pairs = list(zip(old.by_rank, new.by_rank, strict=False))[: None if is_alike else 1]
+def _of_buffers(old: State, new: State, agrees: bool) -> Iterator[Difference]:
+    """One that is not meant to be saved may be a cache or a counter, and counts only if the gradient differs."""
     buffers = {
-        name: rank
-        for rank, (before, after) in enumerate(pairs if is_join else ())
+        name: None
+        for before, after in _paired(old, new)
         for name, digest in before["buffers"].items()
-        if not _is_close(digest, after["buffers"].get(name, digest))
+        if not _is_close(digest, after["buffers"].get(name, digest)) and not (agrees and name in before["unsaved"])
     }
     if buffers:
         mend = "Save the whole state_dict, and register a buffer that training changes with persistent=True."
         yield Difference("a buffer", f"differs: {listed(list(buffers))}", mend)
+
+
+def _paired(old: State, new: State) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """With other numbers of ranks, the first stands for all."""
+    return list(zip(old.by_rank, new.by_rank, strict=False))[: None if len(old.by_rank) == len(new.by_rank) else 1]
+
+
+def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[Difference]:
+    is_alike, pairs = len(old.by_rank) == len(new.by_rank), _paired(old, new)
     if is_alike and old.highest("draws") and (ranks := _where(pairs, "random")):
         mend = "Dropout repeats earlier masks, or draws others. Save torch.get_rng_state() on each rank, and the GPU's."
         yield Difference(_RANDOM, "differs", mend, (), ranks if len(pairs) > 1 else ())

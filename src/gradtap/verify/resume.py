@@ -92,7 +92,15 @@ def _join(saved: Sequence[State], resumed: State) -> int | None:
         is_fed_alike = saved[at].by_rank[0]["batch"] == resumed.by_rank[0]["batch"]
         # Parameters that were not loaded are those of the start, and so are no evidence against a later step.
         is_loaded = bool(((apart[at] <= SAME) & (apart[0] > SAME)).any())
-        return is_loaded, same, is_counted, is_fed_alike, -float(apart[at].median())
+        # Rounding to 16 bits may take some of them back to the start as well.
+        return (
+            is_loaded,
+            same * (is_loaded or same == len(apart[at])),
+            is_counted,
+            same,
+            is_fed_alike,
+            -float(apart[at].median()),
+        )
 
     best = max(range(len(saved)), key=fit)
     if apart[best].min() <= SAME or apart[best].median() < UNRELATED:
