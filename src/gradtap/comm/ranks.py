@@ -87,6 +87,10 @@ class Ranks:
         received = rows.cpu() if self.has_peers else data[None]
         return list(map(json.loads, dict.fromkeys(ctypes.string_at(row.data_ptr(), len(row)) for row in received)))
 
+    def from_each(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, by rank."""
+        return [theirs for _, theirs in self.exchange((self.rank, value))]
+
     def exchange_pairwise(self, values: Sequence[Any]) -> list[Any]:
         """Send each rank the JSON value at its index, and return what each has sent to this one."""
         texts = [json.dumps(value).encode() for value in values]

@@ -12,5 +12,4 @@ from gradtap.kernels.blocks import HOST
 
 def from_each_rank(value: object) -> list[Any]:
     """All ranks must call it. Tuples come back as lists."""
-    ranks = Ranks(dist.group.WORLD, HOST)
-    return [each for _, each in ranks.exchange((ranks.rank, value))]
+    return Ranks(dist.group.WORLD, HOST).from_each(value)

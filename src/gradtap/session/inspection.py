@@ -156,4 +156,4 @@ def from_each_rank(tap: Tap, value: object) -> list[Any]:
     """Collective."""
     with tap.call("the checks of the trial", optional=may_leave_steps_out(tap.engine)) as call:
         pass
-    return [theirs for _, theirs in call.ranks.exchange((call.ranks.rank, value))]
+    return call.ranks.from_each(value)

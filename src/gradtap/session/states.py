@@ -89,7 +89,7 @@ class States:
             facts = self._facts(tap) | {"shares": {key: float(rows.sum()) for key, rows in own.items()}, "rest": rest}
             epsilon = max((torch.finfo(record.stepped.dtype).eps for record in records), default=0.0)
             facts |= {"has_inputs": has_inputs, "epsilon": epsilon}
-        by_rank = [theirs for _, theirs in ranks.exchange((ranks.rank, facts))]
+        by_rank = ranks.from_each(facts)
         keys = sorted({key for theirs in by_rank for key in theirs["shares"]})
         inputs, holders = ranks.sum(inputs).cpu(), sum(theirs["has_inputs"] for theirs in by_rank)
         state = State(

@@ -167,7 +167,7 @@ def _steps_alike(a: Schedule, b: Schedule) -> float:
 def of_averages(old: Sequence[State], new: State) -> Iterator[Difference]:
     """`old` ends with the same step. Weights count that have changed in its last two, and are judged by that change."""
     lost: dict[int, list[str]] = {}
-    for rank in range(len(new.by_rank) if len(new.by_rank) == len(old[0].by_rank) else 1):
+    for rank in range(len(_paired(old[-1], new))):
         *earlier, saved = (state.by_rank[rank]["untrained"] for state in old[-3:])
         moves, errors = {}, {}
         for key, theirs in new.by_rank[rank]["untrained"].items():
