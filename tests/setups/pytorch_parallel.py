@@ -5,8 +5,10 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -141,6 +143,15 @@ class Pipeline(OnMesh):
     def reference_model(self):
         return Stages(self.recipe)
 
+    def _state(self):
+        """Each stage has keys of its own, since their optimizers' groups differ."""
+        model, optimizer = get_state_dict(nn.ModuleList(self.chunks), self.optimizer)
+        return {f"stage{self.group.rank()}": {"model_state_dict": model, "optim_state_dict": optimizer}}
+
+    def load(self, folder):
+        dcp.load(state := self._state(), checkpoint_id=folder)
+        set_state_dict(nn.ModuleList(self.chunks), self.optimizer, **state[f"stage{self.group.rank()}"])
+
     def window(self, batches):
         tokens, targets = (torch.cat(parts).to(device()) for parts in zip(*batches, strict=True))
         losses = []
@@ -161,7 +172,7 @@ def tensor_parallel(name, engine, ranks, lacks=(), **options):
 
 def pipeline(name, schedule, ranks, depth=0, lacks=(), **options):
     engine = "PyTorch pipelining" + " with FSDP2" * ("data_size" in options)
-    lacks = frozenset({"checkpointing", "net", "resume", *lacks})
+    lacks = frozenset({"checkpointing", "net", *lacks})
     job = partial(Pipeline, schedule=schedule, **options)
     return Setup(name, job, engine, ranks=ranks, depth=depth, pipeline=True, lacks=lacks, recipe={"accumulation": 4})
 
