@@ -23,7 +23,7 @@ from gradtap.monitors import watch_passes
 from gradtap.record import measurement
 from tests.core import test_measure, test_sketch
 from tests.core.test_measure import draw
-from tests.harness.ranks import device
+from tests.harness.ranks import device, run_on_ranks
 from tests.harness.waits import waits
 
 DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -171,8 +171,8 @@ def compile_for(architectures, dtypes):
 
     pointers = {"table": "*i64", "signs": "*i8", "counters": "*i32"}
     pointers |= dict.fromkeys(("partial", "figures", "scales", "counts", "totals"), "*fp64")
-    streaming = [programs.squares, programs.moments, programs.products, programs.histograms]
-    for kernel in *streaming, programs.sketches, programs.fold:
+    streaming = [programs.squares, programs.moments, programs.products]
+    for kernel in *streaming, programs.histograms, programs.sketches, programs.fold:
         formats = [name for name in kernel.arg_names if name.endswith("dtype")]
         signature = {name: "constexpr" if name in formats else pointers.get(name, "i32") for name in kernel.arg_names}
         for dtype in dtypes if formats else dtypes[:1]:
@@ -182,11 +182,12 @@ def compile_for(architectures, dtypes):
                 assert built.asm["cubin"]
                 wide_loads = any(load in built.asm["ptx"] for load in ("ld.global.v4.b32", "ld.global.v2.b64"))
                 assert wide_loads or kernel not in streaming, f"{kernel} does not read 16 bytes at a time"
+                assert "convert_layout" not in built.asm["ttgir"] or kernel not in streaming, f"{kernel} shuffles"
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "interpret":
-        interpret([getattr(torch, dtype) for dtype in sys.argv[2:]])
+        run_on_ranks(lambda: interpret([getattr(torch, dtype) for dtype in sys.argv[2:]]), 0, limit=600)
     else:
         for case in sys.argv[2:]:
             architecture, dtype = case.split(":")

@@ -42,13 +42,20 @@ def _owner(table, count):
 
 @triton.jit
 def _chunk(table, count, dtype: tl.constexpr):
-    """The owner, the chunk's place in it, a pointer to it, its length, and how much of it precedes an aligned place."""
+    """The owner, the chunk's place in it, a pointer to it, and its length."""
     owner, index = _owner(table, count)
     start = index * CHUNK
     pointer = tl.load(table + count + owner).to(tl.pointer_type(dtype)) + start
-    length = tl.minimum(tl.load(table + 2 * count + owner) - start, CHUNK).to(tl.int32)
-    head = (-pointer.to(tl.int64) & 15).to(tl.int32) // (dtype.primitive_bitwidth // 8)
-    return owner, start, pointer, length, head % length
+    return owner, start, pointer, tl.minimum(tl.load(table + 2 * count + owner) - start, CHUNK).to(tl.int32)
+
+
+@triton.jit
+def _is_aligned(pointer, length):
+    """Whether the chunk can be read 16 bytes at a time, with no mask. A piece of a flat buffer may begin anywhere.
+
+    Each answer takes a loop of its own. With both loads in one loop, Triton 3.6 shuffles the values and spills.
+    """
+    return (pointer.to(tl.int64) & 15 == 0) & (length % STEP == 0)
 
 
 @triton.jit
@@ -57,17 +64,12 @@ def _offsets():
 
 
 @triton.jit
-def _read(pointer, length, head, at):
-    """One step's values, in at least fp32, with zeros beyond the chunk.
-
-    A piece of a flat buffer may begin anywhere. Its head is read last, so that the rest comes 16 bytes at a time.
-    """
-    if (at + head + STEP <= length) & ((pointer + head).to(tl.int64) & 15 == 0):
-        values = tl.load(tl.multiple_of(pointer + head + at, 16) + _offsets())
+def _read(pointer, length, at, is_aligned: tl.constexpr):
+    """One step's values, in at least fp32, with zeros beyond the chunk."""
+    if is_aligned:
+        values = tl.load(tl.multiple_of(pointer + at, 16) + _offsets())
     else:
-        places = at + head + _offsets()
-        places = tl.where(places < length, places, places - length)
-        values = tl.load(pointer + places, mask=at + _offsets() < length, other=0.0)
+        values = tl.load(pointer + at + _offsets(), mask=_offsets() < length - at, other=0.0)
     return _widened(values)
 
 
@@ -94,81 +96,104 @@ def _put(partial, row, value):
 
 
 @triton.jit
-def _sums_in_fp64(pointer, length, head):
-    """Of the squares and of the values. Most GPUs are far slower in fp64, so this is the exception."""
+def _sums_in_fp64(pointer, length):
+    """Of the squares and of the values, and how many are not finite. Most GPUs are far slower in fp64, so it is rare."""
     squared, total = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
-    for at in range(0, length, STEP):
-        wide = _read(pointer, length, head, at).to(tl.float64)
-        squared += tl.sum(wide * wide, 0)
-        total += tl.sum(wide, 0)
-    return tl.sum(squared), tl.sum(total)
+    finite = tl.full([LANES], 0, tl.int32)
+    for at in range(0, length, LANES):
+        places = at + tl.arange(0, LANES)
+        wide = _widened(tl.load(pointer + places, mask=places < length, other=0.0)).to(tl.float64)
+        squared += wide * wide
+        total += wide
+        finite += ((tl.abs(wide) < INFINITY) & (places < length)).to(tl.int32)
+    return tl.sum(squared), tl.sum(total), length - tl.sum(finite)
 
 
 @triton.jit
-def _has_left_fp32(squares, length, nonzero):
+def _has_left_fp32(squares, length, is_nonzero):
     """Whether a chunk's squares have overflowed, or are so small that underflow may matter."""
-    return ((squares < INFINITY) == 0) | ((squares < length * TINY) & (nonzero > 0))
+    return ((squares < INFINITY) == 0) | ((squares < length * TINY) & is_nonzero)
+
+
+@triton.jit
+def _squares(pointer, length, dtype: tl.constexpr, is_aligned: tl.constexpr):
+    squared, peak = _zeros(dtype), _zeros(dtype)
+    for at in range(0, length, STEP):
+        values = _read(pointer, length, at, is_aligned)
+        squared += tl.sum(values * values, 0)
+        peak = tl.maximum(peak, tl.max(tl.abs(values), 0))
+    return tl.sum(squared.to(tl.float64)), tl.max(peak)
 
 
 @kernel
 def squares(table, count, partial, dtype: tl.constexpr):
-    _, _, pointer, length, head = _chunk(table, count, dtype)
-    squared, nonzero = _zeros(dtype), tl.full([LANES], 0, tl.int32)
+    _, _, pointer, length = _chunk(table, count, dtype)
+    if _is_aligned(pointer, length):
+        squared, peak = _squares(pointer, length, dtype, True)
+    else:
+        squared, peak = _squares(pointer, length, dtype, False)
+    if _has_left_fp32(squared, length, peak > 0):
+        squared, _total, _nonfinite = _sums_in_fp64(pointer, length)
+    _put(partial, 0, squared)
+
+
+@triton.jit
+def _moments(pointer, length, dtype: tl.constexpr, is_aligned: tl.constexpr):
+    squared, total, nonzero = _zeros(dtype), _zeros(dtype), tl.full([LANES], 0, tl.float32)
+    high, low = _zeros(dtype) - INFINITY, _zeros(dtype) + INFINITY
     for at in range(0, length, STEP):
-        values = _read(pointer, length, head, at)
+        values = _read(pointer, length, at, is_aligned)
         squared += tl.sum(values * values, 0)
-        nonzero += tl.sum((values != 0).to(tl.int32), 0)
-    squares_of_all = tl.sum(squared.to(tl.float64))
-    if _has_left_fp32(squares_of_all, length, tl.sum(nonzero)):
-        squares_of_all, _total = _sums_in_fp64(pointer, length, head)
-    _put(partial, 0, squares_of_all)
+        total += tl.sum(values, 0)
+        nonzero += tl.sum((values != 0).to(tl.float32), 0)
+        if not is_aligned:
+            values = tl.where(_offsets() < length - at, values, _widened(tl.load(pointer)))
+        high, low = tl.maximum(high, tl.max(values, 0)), tl.minimum(low, tl.min(values, 0))
+    return tl.sum(squared.to(tl.float64)), tl.sum(total.to(tl.float64)), tl.sum(nonzero), tl.max(high), tl.min(low)
 
 
 @kernel
 def moments(table, count, partial, dtype: tl.constexpr):
-    _, _, pointer, length, head = _chunk(table, count, dtype)
-    squared, total = _zeros(dtype), _zeros(dtype)
-    nonzero = tl.full([LANES], 0, tl.int32)
-    first = _widened(tl.load(pointer))
-    high, low = tl.broadcast_to(first, [LANES]), tl.broadcast_to(first, [LANES])
-    for at in range(0, length, STEP):
-        values = _read(pointer, length, head, at)
-        squared += tl.sum(values * values, 0)
-        total += tl.sum(values, 0)
-        nonzero += tl.sum((values != 0).to(tl.int32), 0)
-        if at + STEP > length:
-            values = tl.where(at + _offsets() < length, values, first)
-        high, low = tl.maximum(high, tl.max(values, 0)), tl.minimum(low, tl.min(values, 0))
-    squares_of_all, sum_of_all, nonfinite = tl.sum(squared.to(tl.float64)), tl.sum(total.to(tl.float64)), length * 0
+    _, _, pointer, length = _chunk(table, count, dtype)
+    if _is_aligned(pointer, length):
+        squared, total, nonzero, high, low = _moments(pointer, length, dtype, True)
+    else:
+        squared, total, nonzero, high, low = _moments(pointer, length, dtype, False)
     # Beside a large mean, the spread is a small difference of the two sums, and needs their fp64 digits.
-    is_off_centre = sum_of_all * sum_of_all > squares_of_all * length / 4
-    if _has_left_fp32(squares_of_all, length, tl.sum(nonzero)) | is_off_centre:
-        squares_of_all, sum_of_all = _sums_in_fp64(pointer, length, head)
-    if (squares_of_all < INFINITY) == 0:  # This is rare, so only such a chunk is read again for the count.
-        for at in range(0, length, STEP):
-            nonfinite += STEP - tl.sum((tl.abs(_read(pointer, length, head, at)) < INFINITY).to(tl.int32))
-    _put(partial, 0, squares_of_all)
+    is_off_centre, nonfinite = total * total > squared * length / 4, length * 0
+    if _has_left_fp32(squared, length, nonzero > 0) | is_off_centre:
+        squared, total, nonfinite = _sums_in_fp64(pointer, length)
+    _put(partial, 0, squared)
     _put(partial, 1, nonfinite)
-    _put(partial, 2, sum_of_all)
-    _put(partial, 3, length - tl.sum(nonzero))
-    _put(partial, 4, tl.max(high))
-    _put(partial, 5, -tl.min(low))
+    _put(partial, 2, total)
+    _put(partial, 3, length - nonzero)
+    _put(partial, 4, high)
+    _put(partial, 5, -low)
+
+
+@triton.jit
+def _products(left, right, length, is_aligned: tl.constexpr):
+    ab, aa, bb = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
+    for at in range(0, length, STEP):
+        a, b = _read(left, length, at, is_aligned).to(tl.float64), _read(right, length, at, is_aligned).to(tl.float64)
+        ab += tl.sum(a * b, 0)
+        aa += tl.sum(a * a, 0)
+        bb += tl.sum(b * b, 0)
+    return tl.sum(ab), tl.sum(aa), tl.sum(bb)
 
 
 @kernel
 def products(table, count, partial, dtype: tl.constexpr, other_dtype: tl.constexpr):
     """The table's fourth row has the addresses of the other tensors."""
-    owner, start, pointer, length, head = _chunk(table, count, dtype)
-    other = tl.load(table + 3 * count + owner).to(tl.pointer_type(other_dtype)) + start
-    ab, aa, bb = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
-    for at in range(0, length, STEP):
-        a, b = _read(pointer, length, head, at).to(tl.float64), _read(other, length, head, at).to(tl.float64)
-        ab += tl.sum(a * b, 0)
-        aa += tl.sum(a * a, 0)
-        bb += tl.sum(b * b, 0)
-    _put(partial, 0, tl.sum(ab))
-    _put(partial, 1, tl.sum(aa))
-    _put(partial, 2, tl.sum(bb))
+    owner, start, left, length = _chunk(table, count, dtype)
+    right = tl.load(table + 3 * count + owner).to(tl.pointer_type(other_dtype)) + start
+    if _is_aligned(left, length) & _is_aligned(right, length):
+        ab, aa, bb = _products(left, right, length, True)
+    else:
+        ab, aa, bb = _products(left, right, length, False)
+    _put(partial, 0, ab)
+    _put(partial, 1, aa)
+    _put(partial, 2, bb)
 
 
 @triton.jit(do_not_specialize=["count", "programs", "sums", "maxima"])
@@ -191,18 +216,18 @@ def fold(table, count, partial, programs, figures, sums, maxima):
 @kernel
 def histograms(table, count, scales, counts, dtype: tl.constexpr):
     """Each tensor has one of `scales` in fp64, and SLOTS of `counts`."""
-    owner, _, pointer, length, head = _chunk(table, count, dtype)
+    owner, _, pointer, length = _chunk(table, count, dtype)
     scale = tl.load(scales + owner).to(tl.int64, bitcast=True)
     found = tl.full([SLOTS], 0, tl.int32)
     for at in range(0, length, STEP):
-        values = _read(pointer, length, head, at)
+        values = _read(pointer, length, at, False)  # The counting takes far longer than the reading.
         size = tl.abs(values)
         # The difference of two numbers' bits begins with the exponent of their quotient, which is never rounded.
         power = ((size.to(tl.float64).to(tl.int64, bitcast=True) - scale) >> 52).to(tl.int32)
         slot = tl.minimum(tl.maximum(power - LOWEST + 1, 0), BINS - 1) + tl.where(values < 0, BINS, 0)
         slot = tl.where(size < INFINITY, tl.where(values == 0, 2 * BINS, slot), 2 * BINS + 1)
         slot = tl.where(at + _offsets() < length, slot, SLOTS - 1)
-        found += tl.histogram(tl.reshape(slot, [STEP], can_reorder=True), SLOTS)
+        found += tl.histogram(tl.reshape(slot, [STEP]), SLOTS)
     tl.atomic_add(counts + owner * SLOTS + tl.arange(0, SLOTS), found.to(tl.float64), mask=found > 0, sem="relaxed")
 
 
