@@ -44,6 +44,8 @@ ON_EARLIER_TORCH = {
 def pytest_ignore_collect(collection_path, config):
     """The conformance suite runs everywhere, `only_NAME` in environment NAME, and the rest in `main`."""
     top = (collection_path.relative_to(config.rootpath).parts[1:] or ("conformance",))[0]
+    if top == "gpu" and not config.getoption("--gpu"):
+        return True
     if ENVIRONMENT in ON_EARLIER_TORCH and top != "conformance":
         return (
             None if collection_path.is_dir() or collection_path.stem in ON_EARLIER_TORCH[ENVIRONMENT].split() else True

@@ -1,7 +1,7 @@
 """`gradtap check -- COMMAND` with forked ranks in place of a launcher's, which cost many seconds each."""
 
 import contextlib
-import importlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -34,9 +34,11 @@ def become_worker(orders, folder):
     _launches.append(launchers.launching(["python"], orders, folder))
     os.environ.update(_launches[-1].__enter__().environment)
     sys.path.insert(0, str(launchers.STARTUP))
-    sys.modules.pop("sitecustomize", None)
+    spec = importlib.util.spec_from_file_location("sitecustomize", launchers.STARTUP / "sitecustomize.py")
+    sys.modules[spec.name] = startup = importlib.util.module_from_spec(spec)  # Debian's own will take its place there.
     Trial.halt = halt
-    importlib.import_module("sitecustomize")._tell("ranks_joined")
+    spec.loader.exec_module(startup)
+    startup._tell("ranks_joined")
 
 
 def checked(script, ranks=2, *, against=None, resumed=None, resumed_ranks=None, flags=()):

@@ -35,7 +35,7 @@ def gelu_with(error):
         def backward(ctx, incoming):
             right = torch.ops.aten.gelu_backward(incoming, *ctx.saved_tensors)
             signs = torch.randint(2, right.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-            return right * (1 + error * signs).to(right.dtype)
+            return right * (1 + error * signs).to(right)
 
     return Gelu.apply
 
