@@ -36,9 +36,9 @@ from gradtap.record.step import Needs, StepRecord
 _IN_STEP = (Phase.BEFORE_STEP, Phase.READY, Phase.STEPPING)
 
 _NO_ACTIVATIONS = (
-    "no module's forward hook has run. That is so in TorchScript, where the script calls forward() itself, and in a "
-    "graph that was compiled before the watch began. Compile the model, and not a function that calls it; or call "
-    "gradtap.watch in the script before the first forward."
+    "no module's forward hook has run. That is so in TorchScript, in a CUDA graph that the script replays, where it "
+    "calls forward() itself, and in a graph that was compiled before the watch began. Compile the model, and not a "
+    "function that calls it; or call gradtap.watch in the script before the first forward."
 )
 
 

@@ -32,6 +32,9 @@ _MOST_CALLS = 1 << 16
 _TELLS_EXPORT = torch.__version__ >= "2.13"
 """An earlier Dynamo may take `is_exporting()` to be always true."""
 
+_OUTSIDE_CUDA_GRAPHS = [tag for name, tag in torch.Tag.__members__.items() if name == "cudagraph_unsafe"]
+"""A replay would not call the operators. Where torch has no such tag, their operand on the host keeps them out."""
+
 _is_transforming = Core.is_transforming(Core.module())
 
 
@@ -195,7 +198,7 @@ def _in_graph(tensor: torch.Tensor, key: torch.Tensor, *, is_gradient: bool) -> 
 _numbers, _by_number = itertools.count(), weakref.WeakValueDictionary[int, Activations]()
 _operators = torch.library.Library("gradtap", "FRAGMENT")
 for _name in "output", "gradient":
-    _operators.define(f"{_name}(Tensor tensor, Tensor key) -> Tensor")
+    _operators.define(f"{_name}(Tensor tensor, Tensor key) -> Tensor", tags=_OUTSIDE_CUDA_GRAPHS)
     _operators.impl(_name, functools.partial(_in_graph, is_gradient=_name == "gradient"), "CompositeExplicitAutograd")
     torch.library.register_fake(f"gradtap::{_name}", lambda tensor, key: torch.empty_like(tensor), lib=_operators)
 torch.library.register_autograd(
