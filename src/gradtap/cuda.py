@@ -1,8 +1,9 @@
-"""Keeping out of the way of a CUDA graph's capture, during which nothing runs and nothing may wait for the device."""
+"""Keeping out of the way of the training's stream, and of a CUDA graph's capture, during which nothing may wait."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 
 import torch
 
@@ -14,11 +15,28 @@ def is_capturing() -> bool:
 
 
 def set_up_thread(device: torch.device) -> None:
-    """By default, a capture on any thread fails if this one waits for an event or allocates memory meanwhile."""
+    """For a thread that works beside the training. It must wait for an event before it reads what that has launched.
+
+    On the training's stream a copy to the host would wait for all that is queued, and CUDA lets no other thread launch
+    meanwhile. And by default, a capture on any thread fails if this one waits or allocates memory.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
         library, function = _driver()
         getattr(ctypes.CDLL(library), function)(ctypes.byref(ctypes.c_int(_RELAXED)))
+        torch.cuda.set_stream(_side_stream(torch.cuda.current_device()))
+
+
+def finish_launched(device: torch.device) -> None:
+    """Before such a thread lets go of the training's tensors, whose memory the training's stream may reuse at once."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+@functools.cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """Torch hands out 32 streams of each priority in turn, and a capture takes one of the usual priority."""
+    return torch.cuda.Stream(index, priority=-1)
 
 
 def _driver() -> tuple[str, str]:

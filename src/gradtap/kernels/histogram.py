@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ import torch
 from gradtap.kernels.bins import BINS, HIGHEST, LOWEST
 from gradtap.kernels.blocks import HOST, Tensors, blocks, in_memory_order, in_step, numbers_on, scratch
 from gradtap.kernels.routes import Routes
-from gradtap.kernels.scales import any_unread, scales_on
+from gradtap.kernels.scales import scales_on
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -48,8 +47,7 @@ def on_accelerator(tensors: Tensors, scales: Sequence[float]) -> torch.Tensor:
     device = tensors[0].device
     counts = torch.zeros(len(tensors), 2 * BINS + 3, dtype=torch.int64, device=device)
     one = counts.new_ones(())
-    find_edges = _edges if any_unread(scales) else _kept_edges
-    edges = {scale: find_edges(scale, tensors[0].dtype, device) for scale in set(scales)}
+    edges = {scale: _edges(scale, tensors[0].dtype, device) for scale in set(scales)}
     for tensor, scale, row in zip(tensors, scales, counts, strict=True):
         for (view,) in in_step(in_memory_order(tensor)):
             places = torch.bucketize(view.contiguous(), edges[scale], out_int32=True, right=True)
@@ -69,5 +67,4 @@ def _edges(scale: float, dtype: torch.dtype, device: torch.device) -> torch.Tens
     return torch.cat([(bits - 1).view(dtype).flip(0).neg(), bits.view(dtype)])
 
 
-_kept_edges = functools.lru_cache(maxsize=16)(_edges)
 _ROUTES = Routes("histograms", _on_host, on_accelerator, second="scales")
