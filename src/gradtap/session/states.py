@@ -64,7 +64,10 @@ class States:
 
     def _forward_begins(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         with catching():
-            self._random = self._random or randomness.digests()
+            if not self._random:
+                # cuDNN's RNNs draw from a state that no script can save. Setting torch's own derives it anew from that.
+                randomness.restore(randomness.state())
+                self._random = randomness.digests()
             for inner in module.modules():
                 for name, buffer in inner.named_buffers(recurse=False):
                     if (inner, name) not in self._buffers:

@@ -230,7 +230,7 @@ class Trial:
     def report(self, *, done: bool) -> None:
         result, inspection = dict(self._audited or self._audit_result()), self.inspection
         causes = list(map(dataclasses.asdict, inspection.verdict.findings))
-        result["findings"] = [*result["findings"], *causes]
+        result["findings"] = sorted([*result["findings"], *causes], key=lambda finding: finding["step"] or 0)
         result["notes"] = [*result["notes"], *map(dataclasses.asdict, inspection.verdict.notes)]
         result["passed"] = [*result["passed"], *inspection.verdict.passed]
         result["left_out"] = result["left_out"] | inspection.left_out
