@@ -1,4 +1,4 @@
-"""One GPU and a Llama of 1.1B parameters: each call beside one read of the gradient, and `watch` as a share of a step.
+"""One GPU and a Llama of 1.1B parameters: each call beside one read of the gradient, and monitors as shares of a step.
 
     python -m benchmarks.gpu [--dtype bfloat16] [--tokens 8192]
 
@@ -8,6 +8,7 @@ model on a CPU, which only shows that the script works.
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import tempfile
@@ -21,7 +22,16 @@ import gradtap
 from benchmarks.workload import say
 from gradtap.kernels import fused
 
-SEQUENCE, STEPS = 2048, 10
+SEQUENCE, STEPS = 2048, 8
+
+IN_BACKGROUND = "`watch(background=True)`"
+MONITORS = {
+    IN_BACKGROUND: functools.partial(gradtap.watch, background=True),
+    "With `activations=True`": functools.partial(gradtap.watch, background=True, activations=True),
+    "`watch`": gradtap.watch,
+    "`audit`": lambda grads, _: gradtap.audit(grads),
+}
+TARGETS = {IN_BACKGROUND: "1%", "`audit`": "10%"}
 
 
 class Loop:
@@ -75,20 +85,22 @@ def time_calls(loop, route, repeats):
     grads.detach()
 
 
-def time_watch(loop, route, repeats):
-    """The host is left to run ahead for several steps, as in training, so that any wait of `watch` shows."""
-    times = {False: [], True: []}
+def time_monitors(loop, route, repeats):
+    """The host is left to run ahead for several steps, as in training, so that any wait of a monitor shows."""
+    times = {name: [] for name in (None, *MONITORS) if route != "torch" or name in (None, IN_BACKGROUND)}
     for _ in range(repeats):
-        for watched, found in times.items():
+        for name, found in times.items():
             with contextlib.ExitStack() as cleanup:
-                if watched:
+                if name:
                     directory = cleanup.enter_context(tempfile.TemporaryDirectory())
                     cleanup.callback((grads := gradtap.attach(loop.model, loop.optimizer)).detach)
-                    cleanup.callback(gradtap.watch(grads, directory, background=True).remove)
+                    cleanup.callback(MONITORS[name](grads, directory).remove)
                 loop.steps(2)
                 found.append(loop.milliseconds(lambda: loop.steps(STEPS)) / STEPS)
-    plain, watched = map(statistics.median, times.values())
-    say(route, "`watch`", f"{watched - plain:.2f}", f"{watched / plain - 1:.2%} of a step of {plain:.0f} ms", "1%")
+    plain = statistics.median(times.pop(None))
+    for name, found in times.items():
+        extra = statistics.median(found) - plain
+        say(route, name, f"{extra:.2f}", f"{extra / plain:.2%} of a step of {plain:.0f} ms", TARGETS.get(name, ""))
 
 
 if __name__ == "__main__":
@@ -106,4 +118,4 @@ if __name__ == "__main__":
     for label, switch in [("CPU", "0")] if options.tiny else [("Triton", "1"), ("torch", "0")]:
         os.environ[fused.SWITCH] = switch
         time_calls(training, label, 4 * options.repeats)
-        time_watch(training, label, options.repeats)
+        time_monitors(training, label, options.repeats)

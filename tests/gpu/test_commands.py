@@ -1,4 +1,4 @@
-"""`check` and `run` on a GPU, with its own arithmetic: TF32, flash attention, cuDNN, fused Adam and compiled kernels."""
+"""`check` and `run` on a GPU, with its arithmetic: TF32, flash attention, cuDNN, fused Adam and compiled kernels."""
 
 import json
 from functools import partial

@@ -4,6 +4,7 @@ import torch
 from deepspeed.runtime.zero.muon.original_muon import muon_update
 
 from tests.harness.model import ADAM
+from tests.harness.ranks import device
 from tests.setups.deepspeed import FP32_SUMS, DeepSpeed, setup
 
 LR, MOMENTUM, LIMIT = 0.05, 0.5, 0.5
@@ -13,13 +14,13 @@ class WholeMuon:
     """The engine's step on whole matrices. ZeRO clips Muon's update, and the other modes clip the gradient.
 
     Muon turns the last bit of its input into a percent of its output, so it gets the gradient in the dtype and under
-    the loss scale that it does in the engine.
+    the loss scale that it does in the engine, and on the same device.
     """
 
     def __init__(self, model, dtype, loss_scale, clips_update):
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.momenta = {
-            name: torch.zeros_like(p, dtype=dtype)
+            name: torch.zeros_like(p, dtype=dtype, device=device())
             for name, p in self.parameters.items()
             if p.dim() > 1 and "embed" not in name
         }
@@ -32,8 +33,8 @@ class WholeMuon:
             torch.nn.utils.clip_grad_norm_(self.parameters.values(), LIMIT)
         for name, buffer in self.momenta.items():
             p = self.parameters[name]
-            gradient = torch.zeros_like(buffer) if p.grad is None else (p.grad * self.loss_scale()).to(buffer.dtype)
-            p.grad = muon_update(gradient, buffer, MOMENTUM).float()
+            gradient = torch.zeros_like(buffer) if p.grad is None else (p.grad * self.loss_scale()).to(buffer)
+            p.grad = muon_update(gradient, buffer, MOMENTUM).to(p)
         if self.clips_update:
             torch.nn.utils.clip_grad_norm_(self.parameters.values(), LIMIT)
         for name in self.momenta:

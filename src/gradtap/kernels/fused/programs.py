@@ -97,7 +97,7 @@ def _put(partial, row, value):
 
 @triton.jit
 def _sums_in_fp64(pointer, length):
-    """Of the squares and of the values, and how many are not finite. Most GPUs are far slower in fp64, so it is rare."""
+    """Of the squares and of the values, and how many are not finite. Most GPUs are slow in fp64, so it is rare."""
     squared, total = tl.full([LANES], 0, tl.float64), tl.full([LANES], 0, tl.float64)
     finite = tl.full([LANES], 0, tl.int32)
     for at in range(0, length, LANES):
