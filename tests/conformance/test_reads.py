@@ -1,7 +1,6 @@
 """Every read, at every moment, against one process."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from tests.conformance.watches import Watches
 from tests.harness.ranks import GPU, device
 from tests.harness.run import Run, assert_all_close, assert_close
 from tests.harness.traffic import without_piggybacking
+from tests.harness.waits import synchronizations
 from tests.setups import conforms
 
 
@@ -156,12 +156,9 @@ def test_a_call_waits_for_the_gpu_once(setup):
     grads = run.grads
 
     def waits(call):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
+        with synchronizations() as found:
             call()
-            torch.cuda.set_sync_debug_mode("default")
-        return [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+        return found
 
     def after():
         copy, for_the_scale = grads.snapshot(), setup.precision == "fp16"

@@ -33,7 +33,11 @@ def install():
         # 0.21.0 offers Muon only if it also finds SOAP, under a name that emerging-optimizers 0.3.0 does not have.
         sys.modules["emerging_optimizers.legacy_soap"] = importlib.import_module("emerging_optimizers.soap")
     _module("distributed.fsdp.src.megatron_fsdp.megatron_fsdp").torch = _TorchOnCpu()
-    # Without Transformer Engine, one release or the other leaves these undefined or None, and uses them all the same.
+    do_without_transformer_engine()
+
+
+def do_without_transformer_engine():
+    """One release or the other then leaves these undefined or None, and uses them all the same, on a GPU too."""
     _module("transformer.moe.moe_utils").te_general_gemm = None
     _module("transformer.multi_token_prediction").is_inference_column_parallel_linear = lambda layer: False
     _module("distributed.fsdp.mcore_fsdp_adapter").TELinear = ()

@@ -13,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 import gradtap
 from gradtap.kernels import fused
 from tests.harness.ranks import on_ranks
+from tests.harness.waits import synchronizations
 from tests.monitor.common import strict_lines, told
 
 SPIKE = 12
@@ -81,6 +82,19 @@ def test_a_watch_in_the_background_never_waits_for_the_device(tmp_path, monkeypa
         watch.remove()
     assert not has_waited and warned == []
     assert logged_norms(tmp_path) == pytest.approx(list(map(float, norms)), rel=1e-5)
+
+
+@on_ranks(0)
+def test_an_audited_step_waits_for_the_device_once():
+    model = make_model()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    audit = gradtap.audit(gradtap.attach(model, optimizer))
+    for step in range(3):
+        with synchronizations() as found:
+            loss_of(model, batch_of(step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert len(found) == 1 and audit.steps == 3, found
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -31,3 +32,15 @@ def waits(methods=ALL, counts=lambda module: True):
             for name in filter(lambda name, owner=owner: callable(getattr(owner, name, None)), methods):
                 patch.setattr(owner, name, noting(getattr(owner, name)))
         yield found
+
+
+@contextlib.contextmanager
+def synchronizations():
+    """On a GPU: the lines at which torch has waited for it, once the block has ended."""
+    found = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        yield found
+        torch.cuda.set_sync_debug_mode("default")
+    found += [f"{one.filename}:{one.lineno}" for one in caught if "called a synchronizing" in str(one.message)]

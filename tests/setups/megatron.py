@@ -8,13 +8,15 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import gradtap
-from tests.cpu.megatron import install
+from tests.cpu.megatron import do_without_transformer_engine, install
 from tests.harness.job import LOSS_SCALE, Job, Setup
 from tests.harness.model import ADAM, Block, make_batch, make_model
 from tests.harness.ranks import GPU, device
 from tests.setups import megatron_reference as reference
 
-if not GPU:
+if GPU:
+    do_without_transformer_engine()
+else:
     install()
 
 from megatron.core import dist_checkpointing, parallel_state

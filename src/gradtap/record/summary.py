@@ -11,7 +11,7 @@ import torch
 
 from gradtap.comm.ranks import Ranks
 from gradtap.engines.base import Clipping
-from gradtap.kernels.blocks import numbers_on
+from gradtap.kernels.blocks import moved, numbers_on
 from gradtap.layout.axes import Axis, joint_index, joint_size
 from gradtap.layout.catalog import Entry
 from gradtap.record.sketches import Evidence, Look
@@ -74,7 +74,7 @@ class Summary:
         by_rank, by_data_rank = zeros(ranks.size, 3), zeros(joint_size(data_axes), COUNTERS)
         factors, by_rank[ranks.rank, 1] = _factors(seen.settled, (seen.released, seen.announced), device, count)
         _, by_rank[ranks.rank, 2] = _factors(seen.settled, (seen.clipped,), device, count)
-        by_rank[ranks.rank, 0] = seen.loss_scale
+        by_rank[ranks.rank, 0].fill_(seen.loss_scale)  # Assigning a number would wait for a GPU.
         if seen.terms:
             by_data_rank[joint_index(data_axes)] = numbers_on(device, seen.terms.shared) @ terms.sum(1)
         held = [float(entry.slot is not None) for entry in entries]
@@ -125,7 +125,7 @@ def _precisions(look: Look) -> list[float]:
 def _spread(look: Look) -> torch.Tensor:
     """Each replica multiplies its sketch by random numbers that add up to zero, so equal replicas cancel."""
     mixing = [_mixing(one.replicas)[one.replica] if one else _mixing(1)[0] for one in look.placements]
-    return look.rows * torch.stack(mixing).to(look.rows.device) if mixing else look.rows
+    return look.rows * moved(torch.stack(mixing), look.rows.device) if mixing else look.rows
 
 
 @functools.cache
@@ -138,11 +138,11 @@ def _mixing(replicas: int) -> torch.Tensor:
 
 def _factors(
     before: Look | None, later: Sequence[Look | None], device: torch.device, count: int
-) -> tuple[torch.Tensor, torch.Tensor | float]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """What the script or a trainer has multiplied this rank's pieces by. Past an edit of gradtap's, that is lost."""
     after = next((one for one in later if before and one and one.writes == before.writes), None)
     if before is None or after is None:
-        return torch.zeros(count, 3, dtype=torch.float64, device=device), math.nan
+        return (none := torch.zeros(count, 3, dtype=torch.float64, device=device)), none.new_full((), math.nan)
     tolerance = _SCALING_IN_16_BITS if max(_precisions(after), default=0.0) > 1e-6 else _SCALING
 
     def factors(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

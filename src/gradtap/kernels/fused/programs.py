@@ -16,8 +16,11 @@ CHUNK = tl.constexpr(1 << 16)
 DEPTH, LANES = tl.constexpr(4), tl.constexpr(1024)
 STEP = tl.constexpr(DEPTH.value * LANES.value)
 
-# A program of the sketch sums this many columns of one tile, some rows at a time. `fold` takes blocks of this size too.
-COLUMNS, ROWS = tl.constexpr(256), tl.constexpr(8)
+# A program of the sketch sums this many columns of one tile. With fewer rows at a time, one gradient leaves a GPU idle.
+COLUMNS, ROWS = tl.constexpr(128), tl.constexpr(32)
+
+FIGURES, CHUNKS = tl.constexpr(8), tl.constexpr(256)
+"""The block that `fold` takes at a time."""
 
 LOWEST, BINS, SLOTS = tl.constexpr(bins.LOWEST), tl.constexpr(bins.BINS), tl.constexpr(128)
 GAMMA, FIRST, SECOND = (tl.constexpr(number % 2**64) for number in positions.SPLITMIX)
@@ -199,12 +202,12 @@ def products(table, count, partial, dtype: tl.constexpr, other_dtype: tl.constex
 @triton.jit(do_not_specialize=["count", "programs", "sums", "maxima"])
 def fold(table, count, partial, programs, figures, sums, maxima):
     """One tensor's figures from those of its chunks, always in one order: `sums` rows, and then `maxima` rows."""
-    owner, rows = tl.program_id(0), tl.arange(0, ROWS)
+    owner, rows = tl.program_id(0), tl.arange(0, FIGURES)
     chunks = ((tl.load(table + 2 * count + owner) + CHUNK - 1) // CHUNK).to(tl.int32)
     pointers = partial + rows[:, None] * programs + tl.load(table + owner)
-    total, high = tl.full([ROWS, COLUMNS], 0, tl.float64), tl.full([ROWS, COLUMNS], -INFINITY, tl.float64)
-    for at in range(0, chunks, COLUMNS):
-        places = at + tl.arange(0, COLUMNS)[None, :]
+    total, high = tl.full([FIGURES, CHUNKS], 0, tl.float64), tl.full([FIGURES, CHUNKS], -INFINITY, tl.float64)
+    for at in range(0, chunks, CHUNKS):
+        places = at + tl.arange(0, CHUNKS)[None, :]
         inside = (places < chunks) & (rows < sums + maxima)[:, None]
         values = tl.load(pointers + places, mask=inside, other=0.0)
         total += values
