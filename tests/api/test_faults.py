@@ -239,6 +239,7 @@ def test_a_rank_that_fails_while_it_measures(call):
                 patch.setenv("GRADTAP_TRITON", "0")
                 patch.setattr(blocks.Block, "flat", out_of_memory)
                 patch.setattr(torch, "_foreach_norm", out_of_memory)
+                patch.setattr(torch, "bucketize", out_of_memory)
             expected = MemoryError if dist.get_rank() == 1 else gradtap.GradtapError
             with pytest.raises(expected, match="no room"):
                 getattr(run.grads, call)()

@@ -9,8 +9,11 @@ from torch import nn
 from torch.nn.utils import clip_grad, clip_grad_norm_, clip_grad_value_
 
 import gradtap
+from gallery.common import Decoder, batches
+from gallery.common import loss_of as language_loss
 from gradtap import cuda
 from tests.api.test_seeing_backward import compiled_autograd
+from tests.cli.forked import checked, kinds
 from tests.harness.ranks import on_ranks
 from tests.harness.waits import waits
 from tests.monitor.common import strict_lines, tiny_model, told
@@ -107,6 +110,25 @@ def capturing():
         patch.setattr(cuda, "is_capturing", lambda: True)
         yield
     assert found == set()
+
+
+@pytest.mark.parametrize("captured", [0, 1, 3])
+def test_check_looks_at_nothing_during_a_capture(captured):
+    def script():
+        model = Decoder()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, batch in enumerate(batches()):
+            if step == captured:  # As make_graphed_callables warms up, with a forward that no backward ends.
+                torch.autograd.grad(language_loss(model, batch), list(model.parameters()))
+                with capturing():
+                    language_loss(model, batch).backward()
+                optimizer.zero_grad()
+            language_loss(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = checked(script, 0)
+    assert kinds(result) == [] and result.trial.steps == 3, result
 
 
 @on_ranks(0)

@@ -87,6 +87,38 @@ def train(name, precision="fp32", accumulation=1, compiled=None, fault=None, che
             torch.save(state | {"random": torch.cuda.get_rng_state()}, path)
 
 
+def replay(captured, warm_up):
+    """`captured` is "model", "backward" or "step": how much of the loop is in CUDA graphs."""
+    torch.manual_seed(0)
+    model, batch = language_model("gpt", None).cuda(), [part.cuda() for part in batch_of("gpt", 0)]
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, capturable=True)
+
+    def backward():
+        optimizer.zero_grad()
+        functional.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten()).backward()
+
+    def step():
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    parts, graph = [backward, step], torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(torch.cuda.Stream())
+    for number in range(12):
+        if number == warm_up and captured == "model":
+            torch.cuda.make_graphed_callables(model, (batch[0],))
+        elif number == warm_up:
+            optimizer.zero_grad()
+            with torch.cuda.graph(graph):
+                for part in parts[: (count := 1 + (captured == "step"))]:
+                    part()
+            parts[:count] = [graph.replay]
+        for own, new in zip(batch, batch_of("gpt", number), strict=True):
+            own.copy_(new)
+        for part in parts:
+            part()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     for option in "name", "--precision", "--compiled", "--fault":

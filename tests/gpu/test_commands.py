@@ -7,7 +7,7 @@ import pytest
 
 from tests.cli.forked import checked, kinds
 from tests.cli.trials import command
-from tests.gpu.scripts import train
+from tests.gpu.scripts import replay, train
 from tests.monitor.common import strict_lines
 
 SOUND = [("gpt", precision) for precision in ("fp32", "tf32", "bf16", "fp16")]
@@ -35,6 +35,16 @@ def test_a_resume_needs_the_devices_random_state(tmp_path, name, fault, expected
     script = partial(train, name, "fp16", fault=fault, checkpoint=tmp_path / "last")
     result = checked(script, 1, resumed=partial(script, resumes=True), flags=("--steps", 4))
     assert kinds(result) == expected and result.resume.joins_at == 2, result
+
+
+@pytest.mark.parametrize(
+    ("captured", "warm_up", "steps"),
+    [("model", 0, 3), ("model", 2, 3), ("backward", 1, 3), ("backward", 3, 3), ("step", 1, 1), ("step", 3, 3)],
+)
+def test_a_script_may_capture_cuda_graphs_at_any_step(captured, warm_up, steps):
+    result = checked(partial(replay, captured, warm_up), 0)
+    assert kinds(result) == [] and result.trial.steps == steps, result
+    assert "no prediction sees its target" not in result.trial.passed and result.trial.left_out, result
 
 
 SCRIPT = "python", "-m", "tests.gpu.scripts", "gpt", "--precision", "bf16"

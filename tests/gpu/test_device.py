@@ -117,6 +117,29 @@ def test_a_gradient_from_a_side_stream_is_read_once_it_is_there(tmp_path, backgr
     assert logged_norms(tmp_path) == pytest.approx(expected, rel=1e-5) and audit.findings == []
 
 
+class Split(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x.to(self[0].weight.device)).to(self[1].weight.device)).cuda()
+
+
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")], ids="-".join)
+@pytest.mark.parametrize("background", [False, True])
+@on_ranks(0)
+def test_a_model_with_a_layer_on_the_host(tmp_path, devices, background):
+    model, norms = Split(*(nn.Linear(64, 64, device=device) for device in devices)), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    options = {"histograms": True, "updates": True, "activations": True, "background": background}
+    with told() as warned:
+        watch = gradtap.watch(gradtap.attach(model, optimizer), tmp_path, **options)
+        for step in range(3):
+            loss_of(model, batch_of(step)).backward()
+            norms.append(float(clip_grad_norm_(model.parameters(), 0.01)))
+            optimizer.step()
+            optimizer.zero_grad()
+        watch.remove()
+    assert logged_norms(tmp_path) == pytest.approx(norms, rel=1e-5) and warned == []
+
+
 def warm_up(step):
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

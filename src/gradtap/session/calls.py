@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradtap import cuda
 from gradtap.engines.backward import inside_backward
 from gradtap.layout.catalog import Entry
 from gradtap.trace.tracer import Tracer
@@ -37,7 +38,7 @@ class ModuleCalls:
         thread = threading.local()
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if torch.compiler.is_compiling() or cuda.is_capturing():
                 return _original(module, *args, **kwargs)
             is_inner, thread.is_inside = getattr(thread, "is_inside", False), True
             try:

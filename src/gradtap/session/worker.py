@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from gradtap import cuda
 from gradtap.engines.backward import inside_backward
 from gradtap.launch import client
 from gradtap.layout.batches import tensors_in
@@ -42,6 +43,8 @@ class Worker:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def handle(self, event: str, /, *args: Any, **kwargs: Any) -> None:
+        if cuda.is_capturing():  # Nothing runs, and a look at a value would spoil the graph.
+            return
         with self._session.notes.attaching():
             owner = next(one for one in (self, self._frameworks, self._loops) if hasattr(one, event))
             getattr(owner, event)(*args, **kwargs)

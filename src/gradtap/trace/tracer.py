@@ -129,7 +129,7 @@ class Tracer(TorchFunctionMode):
     def _begin_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if Frames.choose_compiler(Frames.module()) is None and derives_from(module, "OptimizedModule"):
             self._meet_compiler()
-        if not self.is_on or cuda.is_capturing():
+        if not self.is_on:
             return
         self.batch_size = batch_size_of(args, kwargs)
         self.is_in_forward, self.has_seen_forward, self._thread = True, True, threading.get_ident()
@@ -182,7 +182,7 @@ class Tracer(TorchFunctionMode):
 
     def _tell(self, event: str, *args: Any) -> None:
         """Selective checkpointing counts the operations that its mode is shown, so it must not see an observer's."""
-        if not _is_transforming():
+        if not _is_transforming() and not cuda.is_capturing():
             with _without_overrides(), _without_modes():
                 for observer in self._observers.get(event, ()):
                     with self.excusing(observer):

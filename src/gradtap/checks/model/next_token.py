@@ -27,7 +27,8 @@ from gradtap.trace.tokens import Embedded, Prediction, Scored
 
 _FAINT = 1e-5
 """A mask leaves exact zeros, but a convolution by FFT leaves rounding. This is relative to the strongest position."""
-_MIXING = ("scaled_dot_product_attention", "multi_head_attention_forward", "softmax", "conv1d", "batch_norm", "lstm")
+_ATTENTION = ("scaled_dot_product_attention", "flex_attention", "multi_head_attention_forward")
+_MIXING = (*_ATTENTION, "softmax", "conv1d", "batch_norm", "lstm")
 
 _LATER, _DOCUMENT, _SAMPLE = "later tokens", "the tokens of another packed document", "the tokens of other samples"
 _MENDS = {

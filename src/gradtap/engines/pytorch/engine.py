@@ -360,7 +360,8 @@ class TorchEngine(Engine[TorchSlot]):
             # Its shard may be offloaded, so the mesh tells where the model computes.
             if dtensor.is_dtensor(slot.parameter):
                 return torch.empty(0, device=slot.parameter.device_mesh.device_type).device  # type: ignore[attr-defined]
-        return self.slots[0].parameter.device if self.slots else torch.device("cpu")
+        devices = [slot.parameter.device for slot in self.slots] or [torch.device("cpu")]
+        return min(devices, key=lambda device: device.type in ("cpu", "meta"))  # An embedding may stay on the host.
 
     def _gradients_are_fresh(self) -> bool:
         """Whether no step can have consumed them. Without an optimizer, they last until they are cleared."""

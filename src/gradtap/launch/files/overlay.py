@@ -20,7 +20,8 @@ _CHANGES = "changes"
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SYSTEM = re.compile("/(dev/(?!shm/)|proc/|sys/)")
-_CACHES = re.compile(r"/(__pycache__|\.cache|\.triton)/")
+_CACHES = re.compile(r"/(__pycache__|\.cache|\.triton|[A-Z2-7]{52})/")
+"""The last is one of Triton's entries, wherever TRITON_CACHE_DIR puts it."""
 _TEMPORARY = re.compile(r"tmp|torchelastic_|torchinductor_|pymp-|gradtap-")
 
 
