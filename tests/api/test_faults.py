@@ -230,7 +230,7 @@ def test_the_store_does_not_fill_up():
 def test_a_rank_that_fails_while_it_measures(call):
     run = start("zero2")
 
-    def out_of_memory(*_):
+    def out_of_memory(*_, **__):
         raise MemoryError("no room")
 
     def after():

@@ -78,7 +78,7 @@ def test_a_replayed_spike_is_logged_and_skipped_and_the_model_learns_on(tmp_path
 @on_ranks(0)
 def test_under_compiled_autograd_the_norm_is_that_before_clipping(tmp_path):
     (model, optimizer, _, grads), norms = set_up(), []
-    inner = clip_grad.clip_grad_value_.__closure__[0].cell_contents
+    inner, graphing = clip_grad.clip_grad_value_.__closure__[0].cell_contents, torch.cuda.make_graphed_callables
     gradtap.watch(grads, tmp_path)
     for step in (0, SPIKE, 0):
         with compiled_autograd():
@@ -89,6 +89,7 @@ def test_under_compiled_autograd_the_norm_is_that_before_clipping(tmp_path):
     grads.detach()
     assert [line["norm"] for line in strict_lines(tmp_path)[1:]] == pytest.approx(norms, rel=1e-5)
     assert clip_grad.clip_grad_value_.__closure__[0].cell_contents is inner
+    assert torch.cuda.make_graphed_callables is torch.cuda.graphs.make_graphed_callables is graphing
 
 
 @on_ranks(0)

@@ -30,12 +30,19 @@ def train(job):
     job.step()
 
 
+def warm_up(job):
+    """Without gradtap too, the process grows by a few megabytes over its first steps."""
+    for _ in range(400):
+        train(job)
+
+
 @on_ranks(2, limit=900)
 def test_two_thousand_watched_steps(engine, tmp_path):
     run = Run(named(engine), accumulation=1, keep=True)
     gradtap.watch(run.grads, tmp_path, histograms=True, ratios=True)
+    warm_up(run.job)
     assert_steady(lambda: train(run.job), 2000)
-    assert run.grads.step == 2200
+    assert run.grads.step == 2600
 
 
 @on_ranks(2, limit=900)
@@ -48,6 +55,5 @@ def test_two_hundred_attachments(engine):
         assert grads.norm() > 0
         grads.detach()
 
-    for _ in range(400):  # without gradtap too, the process grows by a few megabytes over its first steps
-        train(run.job)
+    warm_up(run.job)
     assert_steady(once, 200)

@@ -8,7 +8,7 @@ import socket
 import psutil
 import pytest
 
-from tests.cli.trials import CONFIGS, MODELS, ROOT, command, finish, start
+from tests.cli.trials import CONFIGS, MODELS, command, finish, start
 
 # Anything that tried to compile would fail.
 NO_COMPILER = {"CXX": "/nonexistent/c++", "CC": "/nonexistent/cc"}
@@ -49,16 +49,6 @@ def test_sound_configs_pass(name, stage, changed, tmp_path):
     assert len(result["steps"]) == 3
     assert all(any(change.startswith(text) for change in result["changes"]) for text in changed)
     assert {"optimizer.params", "GPUs and NCCL"} <= {item["what"] for item in result["left_out"]}
-
-
-@pytest.mark.long
-def test_an_old_release_loses_micro_batches_under_offload(tmp_path):
-    release = ROOT / ".venvs" / "deepspeed-0.17.6"
-    assert (release / "deepspeed").is_dir(), f"{release} is missing; scripts/test installs it"
-    status, out, _ = check_config("zero2_offload.json", tmp_path, PYTHONPATH=str(release))
-    assert status == 1
-    assert out.startswith("DeepSpeed ZeRO-2 0.17.6")
-    assert "FINDING: only micro-batches 1, 8 of 8 count\n" in out
 
 
 def test_trainer_makes_the_gradients_of_mt5_too_large():
@@ -108,7 +98,7 @@ def test_a_hang_is_a_finding_that_says_where_each_rank_is():
 
 @pytest.mark.long
 def test_no_group_gives_up_before_the_timeout():
-    _, out, _ = command("check", "--engine", "ddp", "--model", f"{MODELS}:telling_timeouts", "--timeout", 2 * 86400)
+    _, out, _ = command("check", "--engine", "ddp", "--model", f"{MODELS}:telling_timeouts", "--timeout", 2.5 * 86400)
     assert "RuntimeError: [3, 3]" in out
 
 

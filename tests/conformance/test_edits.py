@@ -177,6 +177,8 @@ def test_two_losses(setup):
         for name, parameter in with_gradient(run).items():
             parameter.grad -= 0.5 * expected[name]
         run.match_absence()
+        if run.job.amplifies_rounding:
+            run.follow_gradients()
         run.job.step()
         run.finish()
 

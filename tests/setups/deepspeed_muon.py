@@ -1,6 +1,7 @@
 """DeepSpeed's own Muon, with AdamW for what is not a matrix."""
 
 import torch
+from deepspeed.runtime.utils import clip_grad_norm_
 from deepspeed.runtime.zero.muon.original_muon import muon_update
 
 from tests.harness.model import ADAM
@@ -29,8 +30,8 @@ class WholeMuon:
 
     @torch.no_grad()
     def step(self):
-        if not self.clips_update:
-            torch.nn.utils.clip_grad_norm_(self.parameters.values(), LIMIT)
+        if not self.clips_update:  # Torch's clipping may differ from the engine's in the last bit.
+            clip_grad_norm_(self.parameters.values(), LIMIT)
         for name, buffer in self.momenta.items():
             p = self.parameters[name]
             gradient = torch.zeros_like(buffer) if p.grad is None else (p.grad * self.loss_scale()).to(buffer)
@@ -81,6 +82,7 @@ def muon(name, stage, precision="fp32", lacks=(), unused=True, **options):
         lacks |= {"late-attach", "second", "local-edits"}
     if stage == 3:
         options["zero"] = {"reduce_scatter": False, **options.get("zero", {})}  # The engine insists.
+    lacks |= set() if unused else {"late"}  # To the engine, a gradient that is withheld is an unused matrix's.
     recipe = {"clip": 0.0} if unused else {"clip": 0.0, "unused": False}
     return setup(name, stage, precision, job=Muon, lacks=frozenset(lacks), recipe=recipe, **options)
 

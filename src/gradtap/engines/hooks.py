@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
+from gradtap.engines import graphing
 from gradtap.internals import Module, Tensor
 
 T = TypeVar("T")
@@ -103,7 +104,7 @@ class Hooks:
         if isinstance(module, torch.jit.ScriptModule):  # It has been compiled already, and takes none.
             return
         hook.gradtap_hook = True
-        _hide_from_graphing()
+        graphing.make_way(self)
         handles, prepare = [register(hook)], getattr(module, "__prepare_scriptable__", None)
 
         def make_way(owner: object) -> object:
@@ -158,32 +159,9 @@ class Hooks:
 
     def remove(self) -> None:
         self._away.clear()
+        graphing.stop_making_way(self)
         while self._undo:
             self._undo.pop()()
-
-
-@functools.cache
-def _hide_from_graphing() -> None:
-    """`make_graphed_callables` refuses a module that has hooks, and allows them afterwards."""
-    original = torch.cuda.make_graphed_callables
-
-    @functools.wraps(original)
-    def make_graphed_callables(callables: Any, *args: Any, **kwargs: Any) -> Any:
-        given = callables if isinstance(callables, tuple) else [callables]
-        modules = [module for root in given if isinstance(root, torch.nn.Module) for module in root.modules()]
-        tables = [name(module) for module in modules for name in (Module.hooks, Module.pre_hooks)]
-        hidden = [(table, key, table.pop(key)) for table in tables for key in _our_keys(table)]
-        try:
-            return original(callables, *args, **kwargs)
-        finally:
-            for table, key, hook in hidden:
-                table[key] = hook
-
-    torch.cuda.make_graphed_callables = torch.cuda.graphs.make_graphed_callables = make_graphed_callables
-
-
-def _our_keys(table: dict[int, Any]) -> list[int]:
-    return [key for key, hook in table.items() if hasattr(hook, "gradtap_hook")]
 
 
 def revive_hooks(tensor: torch.Tensor) -> None:
@@ -221,7 +199,7 @@ def without_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
         if state[name] is None:
             del state[name]
     for table in (Module.hooks.text, Module.pre_hooks.text) if Module.hooks.text in state else ():
-        ours = _our_keys(state[table])
+        ours = graphing.own_keys(state[table])
         for name in table, Module.named_pre_hooks.text:
             state[name] = type(state[name])(item for item in state[name].items() if item[0] not in ours)
     return state
