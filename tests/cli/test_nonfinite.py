@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 
 from gallery.common import adamw
@@ -176,3 +177,25 @@ def test_the_command_of_a_guarded_run_leads_to_a_nan_at_which_the_script_ends(tm
     assert cli.main(["check", "--json", "--from", "4", "--guard", "--", *command]) == 1
     (found,) = json.loads(capfd.readouterr().out)["findings"]
     assert (found["kind"], found["step"], found["sample"]) == ("nonfinite", 5, 4)
+
+
+def test_the_memory_on_which_a_pipeline_infers_its_shapes_is_not_blamed():
+    def loss_with_a_backward_of_its_own(output, target):
+        """As a chunked loss has."""
+        if (hidden := output.detach().requires_grad_(output.requires_grad)).requires_grad:
+            (hidden - target).square().mean().backward()
+            return (output * hidden.grad).sum()
+        return output.sum()
+
+    def script():
+        torch.use_deterministic_algorithms(True)  # That fills such memory with NaN.
+        model, rank = nn.Sequential(), dist.get_rank()
+        model.add_module(f"stage{rank}", nn.Linear(4, 4))
+        schedule = ScheduleGPipe(PipelineStage(model, rank, 2, torch.device("cpu")), 2, loss_with_a_backward_of_its_own)
+        optimizer = adamw(model.parameters())
+        for _ in range(8):
+            schedule.step(target=torch.randn(6, 4)) if rank else schedule.step(torch.randn(6, 4))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert kinds(result := checked(script)) == [] and result.trial.steps == 3, result

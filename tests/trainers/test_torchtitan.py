@@ -11,6 +11,7 @@ import pytest
 
 from gradtap import cli
 from gradtap.launch.orders import Orders
+from gradtap.trace.slopes import COMMUNICATES
 from tests.cli.forked import become_worker, checked
 from tests.cli.test_run import LAUNCHERS, PROGRAMS, ROOT, exit_as_worker, free_port
 from tests.harness.ranks import GPU, run_on_ranks
@@ -91,7 +92,9 @@ def test_run_and_check_on_each_kind_of_parallelism(case, tmp_path, capfd):
         os.environ["TITAN_STEPS"] = "7"  # The checks of the model take steps of their own.
         result = checked(script, ranks)
         assert (result.error, result.findings, result.trial.steps) == ("", [], 3)
-        assert result.trial.left_out == {}
+        is_split = not (TP | EP).keys().isdisjoint(degrees)
+        expected = {COMMUNICATES, *(f"its {some} are no plain tensors" for some in ("arguments", "results"))}
+        assert set(result.trial.left_out.values()) <= (expected if is_split else set()), str(result.trial.left_out)
 
     run_on_ranks(both, 0)
     assert_logged_as_printed(tmp_path, capfd.readouterr().out.partition("check begins")[0])

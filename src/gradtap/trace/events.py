@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -119,7 +120,9 @@ def values_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
     local: Any = getattr(tensor, DTensor.local.text, tensor)
     if not is_plain(local) or not local.is_floating_point() or local.itemsize < 2 or not local.numel():
         return None
-    return local.detach() if local.untyped_storage().nbytes() else None
+    with contextlib.suppress(RuntimeError):  # Recomputation may leave a placeholder, whose address cannot be taken.
+        return local.detach() if (storage := local.untyped_storage()).nbytes() and storage.data_ptr() else None
+    return None
 
 
 def is_plain(value: object) -> bool:

@@ -110,9 +110,12 @@ class Tracer(TorchFunctionMode):
 
     def backward_begins(self, roots: Any) -> None:
         self.end_forward()
-        self._tell("backward_begins", Graph(tensors_in([roots]), inside_backward()))
+        if not self._is_inferring_shapes():
+            self._tell("backward_begins", Graph(tensors_in([roots]), inside_backward()))
 
     def backward_ended(self) -> None:
+        if self._is_inferring_shapes():
+            return
         self._tell("backward_ended")
         if self.is_on:  # Only now, since reentrant checkpointing builds its graphs inside backward.
             self.functions.unwrap()
@@ -120,6 +123,10 @@ class Tracer(TorchFunctionMode):
         self.micro_batch, self.has_seen_forward = self.micro_batch + 1, False
 
     # The forward
+
+    def _is_inferring_shapes(self) -> bool:
+        """For that a pipeline runs its stages on memory that nothing has written, and the loss may call backward."""
+        return any(tap.engine.pipelined and tap.engine.backward.muted for tap in self.names.taps)
 
     def _is_not_learning(self, module: nn.Module) -> bool:
         """Any other call under `no_grad` is left alone, since it may be a whole evaluation."""
@@ -129,7 +136,7 @@ class Tracer(TorchFunctionMode):
     def _begin_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if Frames.choose_compiler(Frames.module()) is None and derives_from(module, "OptimizedModule"):
             self._meet_compiler()
-        if not self.is_on:
+        if not self.is_on or self._is_inferring_shapes():
             return
         self.batch_size = batch_size_of(args, kwargs)
         self.is_in_forward, self.has_seen_forward, self._thread = True, True, threading.get_ident()
