@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -25,3 +25,17 @@ class Finding:
 
     def __str__(self) -> str:
         return f"`{self.kind}`{'' if self.step is None else f' at step {self.step}'}: {self.message}"
+
+
+def prefixed(findings: Iterable[Finding], words: str) -> list[Finding]:
+    return [replace(finding, message=words + finding.message) for finding in findings]
+
+
+def of_model(name: str, models: int) -> str:
+    """What tells one of a script's models from the others. The first may have no name."""
+    return f" of {name or 'the first model'}" * (models > 1)
+
+
+def in_the_training(name: str, models: int) -> str:
+    """The same, to begin a message with."""
+    return f"in the training{of_model(name, models)}, " * (models > 1)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradtap.findings.finding import Finding
+from gradtap.findings.finding import Finding, prefixed
 from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.orders import BATCHES, Orders, recording_of
 from gradtap.launch.supervision import Trial
@@ -51,7 +51,7 @@ class Result:
         return [
             *self.trial.findings,
             *(finding for part in (self.comparison, self.resume) if part for finding in part.findings),
-            *(dataclasses.replace(one, message=f"in the {which} command, {one.message}") for one in theirs),
+            *prefixed(theirs, f"in the {which} command, "),
         ]
 
     @property

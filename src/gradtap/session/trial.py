@@ -20,7 +20,7 @@ from typing import Any
 from gradtap.api.view import View
 from gradtap.checks.model.nonfinite import KIND as NONFINITE
 from gradtap.errors import RankMismatchError
-from gradtap.findings.finding import Finding
+from gradtap.findings.finding import Finding, in_the_training, of_model, prefixed
 from gradtap.launch.client import Command
 from gradtap.launch.ending import end_from_inside
 from gradtap.launch.files.overlay import Overlay
@@ -200,10 +200,10 @@ class Trial:
         findings, notes, passed = list(self._findings), list[Finding](), list[str]()
         left_out: dict[str, str] = {}
         for model in models:
-            label = f" of {model.name or 'the first model'}" * (len(models) > 1)
+            label, words = of_model(model.name, len(models)), in_the_training(model.name, len(models))
             for audit in model.audits:
-                findings += [_of_model(finding, label) for finding in audit.findings]
-                notes += [_of_model(note, label) for note in audit.notes]
+                findings += prefixed(audit.findings, words)
+                notes += prefixed(audit.notes, words)
                 left_out |= {what + label: why for what, why in audit.unchecked.items()}
         for number, model in enumerate(model for model in models if model.steps):
             own = dict.fromkeys(what for audit in model.audits for what in audit.passed)
@@ -283,7 +283,3 @@ def _of_all_ranks(results: list[dict[str, Any]]) -> dict[str, Any]:
     for key in "left_out", "unaudited":
         joined[key] = {what: why for result in results for what, why in result[key].items()}
     return joined
-
-
-def _of_model(finding: Finding, label: str) -> Finding:
-    return dataclasses.replace(finding, message=f"in the training{label}, {finding.message}") if label else finding

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from gradtap.findings.finding import Finding
+from gradtap.findings.finding import Finding, in_the_training, prefixed
 from gradtap.record.terms import fitted
 from gradtap.text import listed
 from gradtap.verify import samples
@@ -64,7 +64,7 @@ def joined(by_model: Mapping[str, Against]) -> Against:
     """One outcome for all the models of a script."""
     whole = Against()
     for name, one in by_model.items():
-        label = f"in the training of {name or 'the first model'}, " * (len(by_model) > 1)
+        label = in_the_training(name, len(by_model))
         whole.errors |= {step: max(error, whole.errors.get(step, 0.0)) for step, error in one.errors.items()}
         whole.tolerance, whole.by_sketches = max(whole.tolerance, one.tolerance), whole.by_sketches or one.by_sketches
         whole.update_errors |= {
@@ -72,7 +72,7 @@ def joined(by_model: Mapping[str, Against]) -> Against:
         }
         whole.rounding = whole.rounding if one.rounding is None else max(one.rounding, whole.rounding or 0.0)
         whole.was_fed, whole.wants_feeding = one.was_fed, whole.wants_feeding or one.wants_feeding
-        whole.findings += [dataclasses.replace(found, message=label + found.message) for found in one.findings]
+        whole.findings += prefixed(one.findings, label)
         whole.left_out |= one.left_out
         whole.obstacle = whole.obstacle or (one.obstacle and label + one.obstacle)
     return whole

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from gradtap.findings.finding import Finding
+from gradtap.findings.finding import Finding, in_the_training, prefixed
 from gradtap.text import listed, name_ranks, plural
 from gradtap.verify.differences import Difference, at_step, count_causes, of_averages, of_schedules
 from gradtap.verify.states import SAME, UNRELATED, WEIGHTS, State, distances, read_states
@@ -38,10 +38,10 @@ def joined(by_model: Mapping[str, Resume]) -> Resume:
         return bool(one.findings) and not one.is_effect, bool(one.obstacle), bool(one.findings)
 
     name, worst = max(by_model.items(), key=lambda item: weight(item[1]))
-    label = f"in the training of {name or 'the first model'}, " * (len(by_model) > 1)
+    label = in_the_training(name, len(by_model))
     return replace(
         worst,
-        findings=[replace(found, message=label + found.message) for found in worst.findings],
+        findings=prefixed(worst.findings, label),
         left_out={what: why for one in by_model.values() for what, why in one.left_out.items()},
         obstacle=worst.obstacle and label + worst.obstacle,
     )
