@@ -62,7 +62,7 @@ def test_the_engines_own_checkpoint_resumes(setup, tmp_path, monkeypatch):
         assert kinds(result) == [] and (result.resume.joins_at, result.resume.steps) == (2, 2), result.findings
 
 
-@cases(SOUND, FIRST)
+@cases(SOUND, [*FIRST, *(setup for setup in SOUND if setup.name == "megatron-fsdp")])
 def test_a_sound_job_gets_no_finding(setup):
     result = checked(lambda: train(setup), setup.ranks)
     assert kinds(result) == [], result.findings

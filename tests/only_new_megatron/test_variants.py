@@ -1,5 +1,7 @@
 """The conformance suite's reads on further set-ups, and those of its other tests in which each could differ."""
 
+import inspect
+
 import pytest
 
 from tests.conformance import test_edits, test_reads
@@ -25,5 +27,6 @@ def test_reading(setup):
         ("in-fp32", test_edits.test_edits_reach_the_update),
     ],
 )
-def test_editing(name, test):
-    test(next(setup for setup in VARIANTS if setup.name == name))
+def test_editing(name, test, request):
+    fixtures = {key: request.getfixturevalue(key) for key in list(inspect.signature(test).parameters)[1:]}
+    test(next(setup for setup in VARIANTS if setup.name == name), **fixtures)

@@ -16,7 +16,7 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
             found.append(value)
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
-        elif isinstance(value, dict | Mapping):
+        elif issubclass(type(value), dict | Mapping):  # The `__class__` of one of c10d's work objects is None.
             found += tensors_in(value.values())
     return found
 
