@@ -105,6 +105,17 @@ def test_torchs_clipping_works_as_ever_while_it_is_observed(tmp_path):
         clip_grad_norm_(spent, 1.0)
 
 
+@on_ranks(0)
+def test_make_graphed_callables_meets_no_hook_and_the_watch_goes_on(tmp_path):
+    model, optimizer, _, grads = set_up()
+    gradtap.watch(grads, tmp_path, activations=True)
+    with pytest.raises(AssertionError, match="only Tensors"):  # Torch looks at the arguments after the hooks.
+        torch.cuda.make_graphed_callables((model, model[0]), (("text",), ("text",)))
+    loss_of(model, 0).backward()
+    optimizer.step()
+    assert list(strict_lines(tmp_path)[1]["activations"]) == ["0", "2"]
+
+
 @contextlib.contextmanager
 def capturing():
     with pytest.MonkeyPatch.context() as patch, waits() as found:

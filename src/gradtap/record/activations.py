@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 import itertools
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -28,9 +29,6 @@ from gradtap.layout.names import layer_of, walk_modules
 
 _MOST_CALLS = 1 << 16
 """In one step. A script may run any number of forwards that no step follows."""
-
-_TELLS_EXPORT = torch.__version__ >= "2.13"
-"""An earlier Dynamo may take `is_exporting()` to be always true."""
 
 _OUTSIDE_CUDA_GRAPHS = [tag for name, tag in torch.Tag.__members__.items() if name == "cudagraph_unsafe"]
 """A replay would not call the operators. Where torch has no such tag, their operand on the host keeps them out."""
@@ -75,6 +73,7 @@ class Activations:
         self._counts: Counter[tuple[int, bool]] = Counter()
         self._number = next(_numbers)
         _by_number[self._number] = self
+        torch.compiler.assume_constant_result(_is_called_by_export)  # Not on import, since this imports the compiler.
         modules = _modules_by_name(engine, entries)
         for row, name in enumerate(names):
             for module in modules.get(name, ()):
@@ -144,8 +143,13 @@ class Activations:
 def _is_exporting() -> bool:
     """An export does without Dynamo unless it is strict, and only then is there no other sign of it."""
     if torch.compiler.is_dynamo_compiling():
-        return _TELLS_EXPORT and torch.compiler.is_exporting()
+        return _is_called_by_export()
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def _is_called_by_export() -> bool:
+    """Dynamo runs this while it traces. Before torch 2.13 it may take `is_exporting()` to be always true."""
+    return any(frame.f_globals.get("__name__") == "torch.export" for frame, _ in traceback.walk_stack(None))
 
 
 def _arrived(reference: Callable[[], Activations | None], row: int, output: Measured | None, gradient: Any) -> None:
