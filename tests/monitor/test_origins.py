@@ -315,11 +315,14 @@ def test_a_position_in_time_is_not_taken_for_the_sample(tmp_path):
     assert origin["module"] == "0" and "sample" not in origin
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(("strict", "is_public"), [(False, True), (True, True), (True, False)])
 @on_ranks(0)
-def test_an_exported_model_has_nothing_of_the_watch(strict, tmp_path):
+def test_an_exported_model_has_nothing_of_the_watch(strict, is_public, tmp_path):
+    from torch.export._trace import _export  # Other exporters enter there.
+
     def operations(model):
-        return [node.target for node in torch.export.export(model, (torch.ones(2, 4),), strict=strict).graph.nodes]
+        export = torch.export.export if is_public else _export
+        return [node.target for node in export(model, (torch.ones(2, 4),), strict=strict).graph.nodes]
 
     loop = Loop()
     plain = operations(loop.model)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fnmatch
 import functools
 import itertools
-import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -148,8 +147,8 @@ def _is_exporting() -> bool:
 
 
 def _is_called_by_export() -> bool:
-    """Dynamo runs this while it traces. Before torch 2.13 it may take `is_exporting()` to be always true."""
-    return any(frame.f_globals.get("__name__") == "torch.export" for frame, _ in traceback.walk_stack(None))
+    """Dynamo calls this, and does not trace it. Before torch 2.13 it would take `is_exporting()` to be always true."""
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def _arrived(reference: Callable[[], Activations | None], row: int, output: Measured | None, gradient: Any) -> None:
