@@ -70,6 +70,7 @@ class BackgroundQueue:
             with catching(), torch.no_grad():  # Whatever one step meets, the next is served.
                 for action in filter(None, reversed(item)):
                     action()
+            with catching():
                 cuda.finish_launched(self._device)
             item = action = None  # type: ignore[assignment]
             self._done += 1
