@@ -80,9 +80,8 @@ class NamedDims(Sharded):
             path, _, attribute = name.rpartition(".")
             setattr(self.model.get_submodule(path), attribute, nn.Parameter(spread, parameter.requires_grad))
         self.model.head.weight = self.model.embed.weight
-        self.mesh = (
-            self.model.embed.weight.device_mesh
-        )  # DTensor's cache may have put an earlier job's equal one there.
+        # DTensor's cache may have given the parameters an earlier job's equal mesh.
+        self.mesh = self.model.embed.weight.device_mesh
         for block in self.model.blocks:
             for layer in (block.norm, block.lora_a, block.down):
                 layer.register_forward_hook(lambda _, __, output: output.redistribute(placements=self.by_token))
