@@ -114,4 +114,19 @@ def _join(rank, ranks, listener, limit):
     store = dist.TCPStore("127.0.0.1", port, ranks, rank == 0, timeout, wait_for_workers=False, **hosting)
     if torch.__version__ < "2.6":
         store = dist.PrefixStore("", store)  # torch logs its repr, which there can fail for the store's host
+    if torch.__version__.startswith("2.13."):
+        _give_gloo_one_thread()
     dist.init_process_group("nccl" if GPU else "gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
+
+
+def _give_gloo_one_thread():
+    """With the usual two, a coalesced all-gather can corrupt the heap. docs/engines.md says how."""
+    create = dist.ProcessGroupGloo.__init__
+
+    def with_one_thread(group, store, rank, size, timeout):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
+        options._threads, options._timeout = 1, timeout
+        create(group, store, rank, size, options)
+
+    dist.ProcessGroupGloo.__init__ = with_one_thread
