@@ -1,6 +1,7 @@
 """`gradtap check -- COMMAND` with forked ranks in place of a launcher's, which cost many seconds each."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 import runpy
@@ -31,6 +32,8 @@ def halt(_):
 
 def become_worker(orders, folder):
     """Each rank stands in for the command too, for as long as it lives."""
+    if dist.is_initialized() and dist.get_rank() % 2:  # The heap's order is chance, so nothing may depend on it.
+        gc.get_objects = lambda objects=gc.get_objects: objects()[::-1]
     _launches.append(launchers.launching(["python"], orders, folder))
     os.environ.update(_launches[-1].__enter__().environment)
     sys.path.insert(0, str(launchers.STARTUP))

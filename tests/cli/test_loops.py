@@ -1,5 +1,6 @@
 """`check` and `run --watch` on loops that people write by hand: several models, no wrapper, no optimizer."""
 
+import copy
 import json
 
 import lightning
@@ -225,8 +226,10 @@ def two_on_one_backward():
     return {"": norms}
 
 
-def own_masters(sharded=False, by_shard=False, prepare=lambda model, optimizer: None):
-    model, norms = Actor().bfloat16(), []
+def own_masters(sharded=False, by_shard=False, prepare=lambda model, optimizer: None, trained=0, copies=0):
+    models, norms = [Actor().bfloat16()], []
+    models += [copy.deepcopy(models[0]) for _ in range(copies)]  # as a reference model or a moving average begins
+    model = models[trained]
     if sharded:
         model = FullyShardedDataParallel(model, use_orig_params=True, device_id=torch.device("cpu"))
     pairs = [(p, p.detach().float().requires_grad_()) for p in model.parameters()]
@@ -299,6 +302,7 @@ def own_counts(clips):
         (saliency_first, 0, {}, 4, []),
         (in_backward, 0, {}, 4, []),
         (own_masters, 2, {"sharded": True}, 4, []),
+        (own_masters, 0, {"copies": 2, "trained": 1}, 4, []),
         (adversarial, 0, {}, 4, ["batches"]),
         (adversarial, 0, {"set_to_none": False}, 4, ["batches"]),
         (local_sgd, 2, {}, 4, ["replicas"]),
@@ -366,6 +370,8 @@ def test_against_compares_every_model():
         (by_hand, 0, {}, 0),
         (in_backward, 0, {}, 0),
         (two_on_one_backward, 0, {}, 0),
+        (own_masters, 0, {}, 0),
+        (own_masters, 0, {"copies": 2, "trained": 1}, 0),
     ],
 )
 def test_each_model_has_a_log_of_what_it_steps_on(script, ranks, options, first, tmp_path, capfd):

@@ -29,11 +29,19 @@ def is_wrapper(module: nn.Module) -> bool:
 
 
 def live_modules() -> list[nn.Module]:
-    """All that are in use. It walks the heap."""
+    """All that are in use, the outer ones first. It walks the heap, whose own order differs by rank and by run."""
+
+    def order(module: nn.Module) -> tuple[int, str, list[str]]:
+        paths = [path for path, _ in module.named_modules()]
+        return (
+            -len(paths),
+            type(module).__qualname__,
+            paths + [name for name, _ in module.named_parameters(recurse=False)],
+        )
+
     gc.collect()
-    return [
-        found for found in gc.get_objects() if issubclass(type(found), nn.Module) and Module.modules.text in vars(found)
-    ]
+    found = (one for one in gc.get_objects() if issubclass(type(one), nn.Module) and Module.modules.text in vars(one))
+    return sorted(found, key=order)
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from gradtap.engines.pytorch.members import Members, parameter_ids
 from gradtap.engines.pytorch.optimizers import has_gradient, parameters_of
 from gradtap.engines.wrappers import is_wrapper, layers_of, live_modules
 from gradtap.findings.finding import Finding
+from gradtap.layout.names import find_parameters
 from gradtap.text import listed, unused
 
 
@@ -24,9 +25,9 @@ def model_of(*optimizers: Any) -> nn.Module | dict[str, nn.Module]:
     candidates = {module: held for module in live_modules() if (held := parameter_ids(module) & left)}
     candidates = {module: held for module, held in candidates.items() if not isinstance(module, Members)}
 
-    def rank(module: nn.Module) -> tuple[int, bool, int]:
+    def rank(module: nn.Module) -> tuple[int, bool]:
         """An engine's wrapper if there is one, and the outermost."""
-        return len(candidates[module] & left), is_wrapper(module), len(list(module.modules()))
+        return len(candidates[module] & left), is_wrapper(module)
 
     while (model := max(candidates, key=rank, default=None)) is not None and rank(model)[0]:
         found.append(model)
@@ -39,10 +40,24 @@ def model_of(*optimizers: Any) -> nn.Module | dict[str, nn.Module]:
     return named
 
 
-def model_of_masters(optimizer: Any) -> nn.Module | dict[str, nn.Module]:
-    """The outermost module of whose parameters the optimizer holds master copies."""
-    found = (module for module in live_modules() if masters_of(module, parameters_of(optimizer)))
-    return max(found, key=lambda module: (is_wrapper(module), len(list(module.modules()))), default={})
+def model_of_masters(optimizer: Any, called: nn.Module | None = None) -> nn.Module | dict[str, nn.Module]:
+    """The outermost module of whose parameters the optimizer holds master copies.
+
+    A reference model or a moving average begins with the same values, so one that is in use goes first.
+    """
+    modules, running = live_modules(), set() if called is None else parameter_ids(called)
+
+    def rank(module: nn.Module) -> tuple[bool, bool]:
+        return bool(running & parameter_ids(module) or with_gradient(module)), is_wrapper(module)
+
+    if optimizers_of(modules, [optimizer]):
+        return {}
+    return max((module for module in modules if masters_of(module, parameters_of(optimizer))), key=rank, default={})
+
+
+def with_gradient(module: nn.Module) -> list[str]:
+    found = find_parameters(module)
+    return [one.names[0] for one in found if one.parameter.is_leaf and one.parameter.grad is not None]
 
 
 def name_of(trained: nn.Module | torch.Tensor) -> str:
@@ -78,12 +93,8 @@ def unstepped(optimizer: Any, optimizers: Sequence[Any]) -> Finding | None:
     if has_gradient(optimizer):
         return None
     held = {id(parameter) for other in optimizers for parameter in parameters_of(other)}
-
-    def waiting(module: nn.Module) -> list[str]:
-        return [name for name, p in module.named_parameters() if p.is_leaf and p.grad is not None]
-
     models = (module for module in live_modules() if held.isdisjoint(map(id, module.parameters())))
-    if not (names := max(map(waiting, models), key=len, default=[])):
+    if not (names := max(map(with_gradient, models), key=len, default=[])):
         return None
     message = (
         f"the {type(optimizer).__name__} holds none of the parameters that backward reaches, which are "

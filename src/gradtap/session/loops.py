@@ -35,8 +35,8 @@ _MOST_SEARCHES = 16
 class Loops:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-        """Those that have scaled a loss since the last backward."""
+        self._scalers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        """Those that have scaled a loss since the last backward, in that order."""
         self._early: weakref.WeakSet[Tap] = weakref.WeakSet()
         """Those that were attached at a forward, until there is a backward."""
         self._transitions: weakref.WeakKeyDictionary[Tap, int] = weakref.WeakKeyDictionary()
@@ -46,6 +46,7 @@ class Loops:
         self._turns, self._searches = Turns(), 0
         self._bare: weakref.WeakSet[Any] = weakref.WeakSet()
         """Optimizers of tensors that backward reaches and no module holds. One batch's attack has such a one too."""
+        self._without_masters: weakref.WeakSet[Any] = weakref.WeakSet()
         self._model_steps = 0
         self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """For each optimizer, how many steps the models had taken when it was made."""
@@ -56,7 +57,8 @@ class Loops:
     def forward_begins(self, module: nn.Module) -> None:
         """An audit has to see the first backward, and under FSDP that takes hooks on its forward."""
         for key in list(self._session.optimizers):
-            if self._awaits_forward(self._session.optimizers.get(key), module) and (tap := self._attach(key, None)):
+            is_due = self._awaits_forward(self._session.optimizers.get(key), module)
+            if is_due and (tap := self._attach(key, None, called=module)):
                 self._early.add(tap)
 
     def _awaits_forward(self, optimizer: Any, module: nn.Module) -> bool:
@@ -77,7 +79,7 @@ class Loops:
                 self._session.monitoring.give_up(tap)
 
     def loss_scaled(self, scaler: Any, *_: object, **__: object) -> None:
-        self._scalers.add(scaler)
+        self._scalers[scaler] = None
         # A contribution is recorded with its backward's scale.
         if self._session.orders.attach_early and scaler.is_enabled():
             loops = list(filter(_is_plain_loop, self._session.bound()))
@@ -111,6 +113,8 @@ class Loops:
         for key in list(self._session.optimizers):
             if self._awaits_attaching(self._session.optimizers.get(key)):
                 missed_backward(self._attach(key, scaler, after_backward=True), losses)
+            elif self._awaits_copying(self._session.optimizers.get(key)):
+                missed_backward(self._attach(key, scaler), losses)
         for tap in filter(_is_plain_loop, self._session.bound()):
             self._split(tap, scaler, losses)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})
@@ -118,6 +122,17 @@ class Loops:
     def _awaits_attaching(self, optimizer: Any) -> bool:
         is_open = optimizer is not None and optimizer not in self._session.seen and optimizer not in self._bare
         return is_open and has_gradient(optimizer)
+
+    def _awaits_copying(self, optimizer: Any) -> bool:
+        """Whether it holds master weights of a model that has a gradient. By its step, that may have been clipped."""
+        if optimizer is None or self._made_at.get(optimizer) != 0:
+            return False
+        if any(optimizer in known for known in (self._session.seen, self._bare, self._without_masters)):
+            return False
+        if isinstance(model := finding.model_of_masters(optimizer), dict):
+            self._without_masters.add(optimizer)
+            return False
+        return bool(finding.with_gradient(model))
 
     def _optimizers_of(self, modules: Iterable[nn.Module]) -> list[Any]:
         return finding.optimizers_of(modules, list(self._session.optimizers.values()))
@@ -165,7 +180,9 @@ class Loops:
             self._session.seen.add(optimizer)
             (self._session.trial.found if self._session.trial else self._session.monitoring.tell_of)(found)
 
-    def _attach(self, key: int, scaler: Any, *, after_backward: bool = False) -> Tap | None:
+    def _attach(
+        self, key: int, scaler: Any, *, after_backward: bool = False, called: nn.Module | None = None
+    ) -> Tap | None:
         """Attach to an optimizer's model and all that step with it, unless a trainer or an engine has it."""
         if (optimizer := self._session.optimizers.get(key)) is None:
             return None
@@ -173,7 +190,7 @@ class Loops:
         if self._is_followed(optimizer) or self._take_on_scripts_own(optimizer):
             return None
         together = self._reached_with(optimizer) if after_backward else [optimizer]
-        model = self._model_of(optimizer, after_backward) if len(together) == 1 else finding.model_of(*together)
+        model = self._model_of(optimizer, after_backward, called) if len(together) == 1 else finding.model_of(*together)
         if model == {} and self._waits_without_module(optimizer, after_backward):
             self._session.seen.discard(optimizer)
             return None
@@ -242,12 +259,14 @@ class Loops:
             tap.detach()
         return bool(taps)
 
-    def _model_of(self, optimizer: Any, after_backward: bool) -> nn.Module | dict[str, nn.Module]:
+    def _model_of(
+        self, optimizer: Any, after_backward: bool, called: nn.Module | None
+    ) -> nn.Module | dict[str, nn.Module]:
         """A model that has been seen before is not searched for, however many optimizers it gets."""
         if optimizer in self._bare:
             return {}
         if not any(isinstance(p, nn.Parameter) for p in parameters_of(optimizer)):
-            return {} if after_backward else finding.model_of_masters(optimizer)
+            return {} if after_backward else finding.model_of_masters(optimizer, called)
         wanted = set(map(id, parameters_of(optimizer)))
         known = [model for model in self._session.monitoring.models if not isinstance(model, Members)]
         if (whole := next((model for model in known if wanted <= parameter_ids(model)), None)) is not None:
@@ -256,7 +275,7 @@ class Loops:
         if self._searches > _MOST_SEARCHES:
             raise UnsupportedError(f"only the first {_MOST_SEARCHES} models of a process are looked for.")
         found = finding.model_of(optimizer)  # A module has no truth value: a compiled one raises, and some are empty.
-        return finding.model_of_masters(optimizer) if found == {} and not after_backward else found
+        return finding.model_of_masters(optimizer, called) if found == {} and not after_backward else found
 
     def _name_of(self, tap: Tap, modules: Sequence[nn.Module]) -> str:
         """Nothing, unless the script has optimizers for other parameters too."""

@@ -37,7 +37,8 @@ class Session:
         self.stepped: weakref.WeakSet[object] = weakref.WeakSet()
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """By id, in the order in which they were made."""
-        self._taps: weakref.WeakSet[Tap] = weakref.WeakSet()
+        self._taps: weakref.WeakKeyDictionary[Tap, None] = weakref.WeakKeyDictionary()
+        """In the order in which they came, which is the same on all ranks."""
 
     def is_new(self, candidate: object) -> bool:
         """True once."""
@@ -67,5 +68,5 @@ class Session:
     def take_on(self, tap: Tap, *, confirmed: bool = True, name: str = "") -> None:
         """`confirmed` is False for a tap that `connect_alone` has bound. `name` is for one of several models."""
         if tap not in self._taps:
-            self._taps.add(tap)
+            self._taps[tap] = None
             self.monitoring.begin(tap, confirmed=confirmed, name=name)

@@ -43,12 +43,11 @@ def given(members: Mapping[object, object]) -> dict[str, nn.Module]:
 def holding(outside: Mapping[str, torch.Tensor]) -> dict[str, nn.Module]:
     """Members for these parameters, by their names. One that a wrapper reduces brings that wrapper along."""
     names, members = {id(parameter): name for name, parameter in outside.items()}, {}
-    wrappers = sorted(filter(is_wrapper, live_modules()), key=lambda wrapper: -len(list(wrapper.modules())))
-    for wrapper in wrappers:
+    for wrapper in filter(is_wrapper, live_modules()):
         held = parameter_ids(wrapper)
         if inside := [names.pop(key) for key in list(names) if key in held]:
             members[inside[0]] = wrapper
-    members = {name: members[name] for name in outside if name in members}  # The heap's order differs by rank.
+    members = {name: members[name] for name in outside if name in members}
     bare = nn.Module()
     Module.parameters(bare).update({name: outside[name] for name in names.values()})
     return members | {"": bare}
