@@ -54,8 +54,9 @@ class Buffers:
     def classify(self, parameter: torch.Tensor, gradient: torch.Tensor | None) -> Kind:
         if parameter.grad is not None:
             return Kind.FURTHER
-        seen, plain = self._seen.get(id(parameter)), plain_buffer(gradient)
-        if seen is None or plain is None or seen.storage() is not plain.untyped_storage():
+        if (seen := self._seen.get(id(parameter))) is None:
+            return Kind.FIRST
+        if (plain := plain_buffer(gradient)) is None or seen.storage() is not plain.untyped_storage():
             return Kind.FIRST
         return Kind.SUM if Tensor.version(plain) == seen.version + 1 else Kind.CHANGED_SUM
 
