@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import runpy
 import sys
 
@@ -89,7 +90,8 @@ def test_a_sound_script_is_ended_with_all_that_it_started(tmp_path, capfd):
     [
         ("print('{')", [], "never took an optimizer step"),
         ("raise KeyError('no such dataset')", [], "crashed before its first step, with KeyError: 'no such dataset'"),
-        ("import os; os.kill(os.getpid(), 11)", [], "with signal 11"),
+        ("import os; os.kill(os.getpid(), 11)", [], "with Segmentation fault in <module> (<string>:1)"),
+        ("import os; os.kill(os.getpid(), 9)", [], "with signal 9"),
         ("import time; time.sleep(600)", ["--timeout", "0.3"], "took no step for 0.3 s"),
     ],
 )
@@ -97,6 +99,48 @@ def test_a_script_that_gives_no_verdict(code, flags, reason, capfd):
     status, result, err = check(capfd, *flags, "--", sys.executable, "-c", code)
     assert (status, result["ok"], result["findings"]) == (2, False, [])
     assert reason in result["error"] and reason in err
+
+
+PARTING = """
+import os, signal, sys, threading, time
+def load():
+    if sys.argv[1] == "hang":
+        threading.Event().wait()
+    threading.Thread(target=lambda: signal.raise_signal(signal.SIGSEGV)).start()
+if os.environ["RANK"] == "1":
+    load()
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "places"),
+    [
+        ("hang", r"ranks 0, 2 in <module> \(train.py:9\); rank 1 in wait \(threading.py:\d+\), called from train.py:5"),
+        ("die", r"had ended with Segmentation fault on rank 1 in <lambda> \(train.py:6\)"),
+    ],
+)
+def test_a_job_that_stops_is_told_where_each_rank_is(how, places, tmp_path, capfd):
+    (tmp_path / "train.py").write_text(PARTING)
+    ranks = 'for rank in 0 1 2; do RANK=$rank "$@" & done; wait'
+    command = "sh", "-c", ranks, "sh", sys.executable, str(tmp_path / "train.py"), how
+    status, result, _ = check(capfd, "--timeout", "4", "--", *command)
+    assert status == 2 and re.search(places, result["error"]), result
+    assert result["new_files"] == []
+
+
+FORKING = """
+import os, sys, torch.distributed as dist
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+os.abort() if rank else os.wait()
+sys.exit(1)
+"""
+
+
+def test_ranks_that_the_script_starts_are_named_too(tmp_path, capfd):
+    _, result, _ = check(capfd, "--", sys.executable, "-c", FORKING, str(tmp_path / "store"))
+    assert result["error"].endswith("with Aborted on rank 1 in <module> (<string>:5)"), result
 
 
 @pytest.mark.quick

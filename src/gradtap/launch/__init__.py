@@ -3,5 +3,6 @@
 `launchers` puts `orders` in the command's environment and `startup/sitecustomize.py` on its PYTHONPATH, on all hosts.
 When training begins in a worker, that module calls `gradtap.session`. Workers answer through `client` and `server`.
 
-`run` waits for the job with `process`. `check` follows it with `supervision`, and `ending` ends it.
+`run` waits for the job with `process`. `check` follows it with `supervision`, and `ending` ends it. `dumps`
+and `stacks` tell where it hangs or has died.
 """

@@ -16,7 +16,7 @@ _PATIENCE = 10.0
 def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
     """For the command, whose job has a session of its own. All are stopped first, or a launcher might restart some."""
     stopped: set[int] = set()
-    while found := set(_processes(variable, job.pid)) - stopped:
+    while found := set(processes_of(variable, job.pid)) - stopped:
         stopped |= found
         _send(found, signal.SIGSTOP)
     # srun answers SIGTERM by killing its tasks and giving its allocation back, which a dead one would keep.
@@ -25,7 +25,7 @@ def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
     _send(sruns, signal.SIGTERM)
     _send(sruns, signal.SIGCONT)
     deadline = time.monotonic() + _PATIENCE  # The next command may need their ports and their GPUs.
-    while _processes(variable, job.pid) and time.monotonic() < deadline:
+    while processes_of(variable, job.pid) and time.monotonic() < deadline:
         time.sleep(0.05)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(job.pid, signal.SIGKILL)
@@ -35,7 +35,7 @@ def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
 def end_from_inside(variable: str, clean_up: Callable[[], None]) -> None:
     """For a worker that the command has not ended. Its launcher goes first, and it goes last."""
     clean_up()  # Another worker may end this one first.
-    _send((other for other in _processes(variable) if other != os.getpid()), signal.SIGKILL)
+    _send((other for other in processes_of(variable) if other != os.getpid()), signal.SIGKILL)
     clean_up()
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -52,7 +52,7 @@ def _is_srun(process: int) -> bool:
     return False
 
 
-def _processes(variable: str, session: int | None = None) -> list[int]:
+def processes_of(variable: str, session: int | None = None) -> list[int]:
     """Oldest first. A worker may have a session of its own, and a daemon no parent, but both keep the variable."""
     marker, parents, starts, found = f"\0{variable}=".encode(), {}, {}, set()
     for entry in Path("/proc").glob("[0-9]*"):

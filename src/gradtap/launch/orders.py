@@ -58,6 +58,8 @@ class Orders:
     """False if a trial must take no step after the audited ones, since it might save a later checkpoint in it."""
     files: str = ""
     """Trials with the same one see each other's writes to existing files, and leave the cleaning up to their caller."""
+    stacks: str = ""
+    """The folder in which a trial's processes on the command's host say where they are."""
     sketch_above: float = 0
     """The number of values above which that record holds only sketches."""
     skip: dict[str, list[int]] = field(default_factory=dict)

@@ -9,11 +9,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradtap.findings.finding import Finding
-from gradtap.launch.ending import end_job
+from gradtap.launch import stacks
+from gradtap.launch.ending import end_job, processes_of
 from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.launchers import launching
 from gradtap.launch.orders import CRASHES, FAILED, NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
@@ -51,7 +52,8 @@ class Trial:
 
 def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float) -> Trial:
     """`folder` is for the workers' notes. The job's output goes to stderr, which leaves stdout to the verdict."""
-    with launching(command, orders, folder, timeout) as launch:
+    (dumps := folder / "stacks").mkdir()
+    with launching(command, replace(orders, stacks=str(dumps)), folder, timeout) as launch:
         try:
             job = subprocess.Popen(
                 launch.command,
@@ -65,17 +67,21 @@ def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float
         try:
             with _exiting_on(signal.SIGTERM, signal.SIGHUP):
                 status = _wait(job, folder, timeout)
+                is_stuck = status is None and not (folder / RESULT).exists()
+                places = stacks.whereabouts(dumps, processes_of(launch.variable, job.pid)) if is_stuck else ""
+                for moment, death in stacks.deaths(dumps).items():
+                    (folder / CRASHES.replace("*", str(moment))).write_text(death, "utf-8")
         finally:
             end_job(job, launch.variable)
             files = Overlay(orders.files or launch.variable)
             (folder / NEW_FILES.replace("*", "here")).write_text(json.dumps(files.new_files()), "utf-8")
             if not orders.files:
                 files.clean_up()
-    return read_trial(folder, orders, status, timeout)
+    return read_trial(folder, orders, status, timeout, places)
 
 
-def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float) -> Trial:
-    """`status` is None if the job did not end by itself."""
+def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float, places: str = "") -> Trial:
+    """`status` is None if the job did not end by itself, and `places` then says where its processes were."""
     is_done = (folder / RESULT).exists()
     path = folder / (RESULT if is_done else PROGRESS)
     result = json.loads(path.read_text("utf-8")) if path.exists() else {}
@@ -105,8 +111,8 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float)
     elif refusal and not trial.ran and not trial.findings:
         trial.error = f"cannot attach to the training: {refusal}"
     elif status is None and not is_done:
-        cause = f"One of its processes had raised {crash}" if crash else "It may hang, or need a longer --timeout."
-        trial.error = f"the command took no step for {timeout:g} s, {after}. {cause}"
+        cause = f"One of its processes had ended with {crash}" if crash else "It may hang, or need a longer --timeout."
+        trial.error = f"the command took no step for {timeout:g} s, {after}{f': {places}' * bool(places)}. {cause}"
     elif not trial.ran and not trial.findings:
         trial.error = f"the command never took an optimizer step. {NOTHING_TRAINED}"
     elif not trial.steps and not trial.findings:

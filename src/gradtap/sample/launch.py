@@ -12,7 +12,6 @@ import itertools
 import json
 import logging
 import os
-import re
 import signal
 import socket
 import sys
@@ -29,8 +28,9 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.findings.finding import Finding
+from gradtap.launch import dumps, stacks
 from gradtap.sample.plan import Plan
-from gradtap.text import name_ranks, printable
+from gradtap.text import printable
 
 STARTING = "starting the ranks"
 _START_LIMIT = 600.0  # imports from a cold network disk are slow, and are no hang
@@ -212,27 +212,18 @@ class Launcher:
                 return Finding("memory", f"rank {rank} was killed while {stage}, as when the host runs out of memory")
             how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             output = Path(ranks.stderrs[index]).read_text(errors="replace")
-            said = output.partition("Fatal Python error")[0].strip().splitlines()[-1:]
-            clues = [*filter(None, [_innermost(output)]), *(f"its last words: {line[:200]}" for line in said)]
+            said = output.partition(stacks.FATAL)[0].strip().splitlines()[-1:]
+            clues = [*filter(None, [stacks.place_in(output)]), *(f"its last words: {line[:200]}" for line in said)]
             return Finding("crash", printable("; ".join([f"rank {rank} {how} while {stage}", *clues])))
         return None
 
     def _whereabouts(self, store: dist.Store, ranks: Any) -> str:
         """Have each rank print its stack, and group the ranks by where they are."""
         for pid in ranks.pids().values():
-            os.kill(pid, signal.SIGUSR1)
-        time.sleep(_GRACE)
+            os.kill(pid, dumps.SIGNAL)
+        time.sleep(stacks.WRITING)
         for index, rank in enumerate(self._own):
-            store.set(f"place/{rank}", _innermost(Path(ranks.stderrs[index]).read_text(errors="replace")) or "unknown")
+            store.set(f"place/{rank}", stacks.place_in(Path(ranks.stderrs[index]).read_text(errors="replace")))
         time.sleep(_GRACE * self._joined)
-        places: dict[str, list[int]] = {}
-        for rank in range(self._ranks):
-            place = store.get(f"place/{rank}").decode() if store.check([f"place/{rank}"]) else "unknown"
-            places.setdefault(place, []).append(rank)
-        return "; ".join(f"{name_ranks(some)} {place}" for place, some in places.items())
-
-
-def _innermost(output: str) -> str | None:
-    """From faulthandler's dump, in which the main thread comes last."""
-    frames = re.findall(r'\(most recent call first\):\n\s+File "(.+)", line (\d+) in (.+)', output)
-    return f"in {frames[-1][2]} ({Path(frames[-1][0]).name}:{frames[-1][1]})" if frames else None
+        told = {rank: store.get(key) for rank in range(self._ranks) if store.check([key := f"place/{rank}"])}
+        return stacks.by_place({rank: told.get(rank, b"").decode() or "unknown" for rank in range(self._ranks)})

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.findings.finding import Finding
 from gradtap.internals import C10d
+from gradtap.launch import dumps
 from gradtap.sample.course import Verification
 from gradtap.sample.drivers.base import Driver
 from gradtap.sample.launch import Outcome
@@ -85,7 +86,7 @@ def failure(error: BaseException, rank: int, stage: str) -> Outcome:
 def main(prefix: str, parent: str, timeout: str, scratch: str) -> None:
     _die_with(int(parent))
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    faulthandler.register(dumps.SIGNAL)
     rank, stage = int(os.environ["RANK"]), "starting"
     # The watcher decides what a hang is. No other limit may run out before its own.
     limit = timedelta(seconds=float(timeout), days=1)

@@ -165,6 +165,8 @@ def _begin_trial(command: Any) -> None:
     def without_run(init: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(init)(lambda *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
 
+    if folder := command.orders["stacks"]:
+        _WRAPS["torch.distributed.distributed_c10d"] = {"init_process_group": _load("dumps").Dumps(folder).joining}
     sys.excepthook, files = (
         note_crash,
         _load("files.protection").Protection(command.orders["files"] or command.variable),
