@@ -118,6 +118,32 @@ def test_what_an_optimizer_keeps_outside_its_state_shows_in_the_update():
     assert kinds(result) == ["resume"] and "the last update differs by 0.67" in result.findings[0].message, result
 
 
+class Narrow(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.bfloat16())
+
+
+@pytest.mark.parametrize(("rate", "lost"), [(0.01, True), (0.01, False), (1e-9, False)])
+def test_the_update_of_16_bit_weights_is_compared_or_listed_as_left_out(rate, lost):
+    def train():
+        torch.manual_seed(0)
+        model, data, first = Narrow(16, 16).bfloat16(), torch.randn(20, 6, 16), 0
+        optimizer = WarmingUp(model.parameters())
+        if Path("last.pt").exists():
+            model.load_state_dict(torch.load("last.pt"))
+            first, optimizer.steps = 2, 0 if lost else 2
+        for step in range(first, 20):
+            optimizer.param_groups[0]["lr"] = rate if step >= 2 else 0.1
+            model(data[step]).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+            if step == 1:
+                torch.save(model.state_dict(), "last.pt")
+
+    result = resuming(train, train)
+    assert ["the last update differs" in one.message for one in result.resume.findings] == [True] * lost, result
+    assert ("the update" in result.left_out) == (rate < 1e-3), result
+
+
 def linear(parts=lambda model, optimizer: {}, lost=(), after_step=lambda model, **_: None, save=torch.save):
     """It resumes by itself. `parts` are saved beside the model and the optimizer, unless they are `lost`."""
     torch.manual_seed(0)

@@ -72,15 +72,23 @@ def _is_comparable(old: State, new: State) -> bool:
 def _of_update(old: Sequence[State], new: Sequence[State]) -> Iterator[Difference]:
     """Each is a run before and after one step. This shows what an optimizer keeps outside its state."""
     theirs, ours = (after.sketches[WEIGHTS] - before.sketches[WEIGHTS] for before, after in (old, new))
-    size, rounding = float(max(theirs.norm(), ours.norm())), max(old[0].highest("epsilon"), SAME)
-    is_fed_alike = (old[0].gradient - new[0].gradient).norm() <= _ROUNDED * old[0].gradient.norm()
-    if not is_fed_alike or size <= 10 * rounding * old[0].sketches[WEIGHTS].norm():
-        return
-    if (error := float((theirs - ours).norm()) / size) > UNRELATED:
+    if not hides_update(old, new) and (error := float(distances(theirs.view(1, -1), ours.view(1, -1)))) > UNRELATED:
         apart = (distances(theirs, ours) > UNRELATED).tolist()
         names = [name for name, differs in zip(old[0].names, apart, strict=True) if differs]
         mend = "The gradient was the same, so the optimizer goes by something that its state_dict does not hold."
         yield Difference("the last update", f"differs by {error:.2g} of its norm", mend, names)
+
+
+def hides_update(old: Sequence[State], new: Sequence[State]) -> str:
+    """Why that step's updates cannot be compared. From the very same values, even 16-bit weights are rounded alike."""
+    apart = float(distances(old[0].gradient.view(1, -1), new[0].gradient.view(1, -1)))
+    if not (apart <= _ROUNDED and old[0].gradient.isfinite().all()):
+        return "the two commands' gradients are not alike enough"
+    weights = old[0].sketches[WEIGHTS]
+    is_same = apart <= SAME and bool((distances(weights, new[0].sketches[WEIGHTS]) <= SAME).all())
+    size = max((after.sketches[WEIGHTS] - before.sketches[WEIGHTS]).norm() for before, after in (old, new))
+    rounding = SAME if is_same else max(old[0].highest("epsilon"), SAME)
+    return "it is too small to be told from the rounding of the weights" * bool(size <= 10 * rounding * weights.norm())
 
 
 def _of_tensors(old: State, new: State) -> Iterator[Difference]:

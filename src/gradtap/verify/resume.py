@@ -10,7 +10,7 @@ import torch
 
 from gradtap.findings.finding import Finding, in_the_training, prefixed
 from gradtap.text import listed, name_ranks, plural
-from gradtap.verify.differences import Difference, at_step, count_causes, of_averages, of_schedules
+from gradtap.verify.differences import Difference, at_step, count_causes, hides_update, of_averages, of_schedules
 from gradtap.verify.states import SAME, UNRELATED, WEIGHTS, State, distances, read_states
 
 _UNLOADED = Difference("the weights", "are those of the start", "The rest was loaded. Load the model's too.")
@@ -77,8 +77,11 @@ def compare(first: Path, second: Path, written: Sequence[str]) -> Resume:
         if found:
             result.findings, result.is_effect = [_finding(found, old[-1].step, len(new) - 1)], not count_causes(found)
             break
-    if result.steps == 1 and not result.findings:
+    hidden = [hides_update(saved[at + step :][:2], resumed[step:][:2]) for step in range(result.steps - 1)]
+    if not result.findings and not hidden:
         result.left_out["the update, and moving averages"] = "the first command saved too late for a second step"
+    elif not result.findings and all(hidden):
+        result.left_out["the update"] = hidden[0]
     return result
 
 
