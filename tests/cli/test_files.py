@@ -1,6 +1,7 @@
 """`gradtap check --` leaves every file that existed as it was."""
 
 import json
+import sqlite3
 import sys
 
 import h5py
@@ -8,7 +9,8 @@ import h5py
 from gradtap import cli
 
 SCRIPT = """
-import bz2, contextlib, glob, io, os, pathlib, pickle, shutil, tempfile, h5py, pandas, tokenizers, torch, wandb, gradtap
+import bz2, contextlib, glob, io, os, pathlib, pickle, shutil, sqlite3, tempfile
+import h5py, pandas, tokenizers, torch, wandb, gradtap
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.utils.tensorboard import SummaryWriter
@@ -35,6 +37,11 @@ for mode, names in ("a", ["a", "old"]), ("r+", ["a", "old", "r+"]), ("w", ["w"])
         file[mode] = 1
     with h5py.File(name=pathlib.Path("features.h5")) as file:
         assert list(file) == names
+for count, name in enumerate(["a study?.db", pathlib.Path("a study?.db"), "file:a%20study%3F.db?mode=rw"], 2):
+    with sqlite3.connect(name, uri=count == 4) as study:
+        study.execute("insert into trials values (1)")
+        assert study.execute("select count(*) from trials").fetchone() == (count,)
+sqlite3.connect(":memory:").execute("create table trials (loss)")
 tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
 pandas.DataFrame({"loss": [1.0]}).to_parquet("losses.parquet")
 with contextlib.suppress(OSError):
@@ -115,6 +122,8 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     (tmp_path / "log" / "gradients.jsonl").write_text('{"format":"gradtap.gradients","version":1}\n')
     with h5py.File(tmp_path / "features.h5", "w") as file:
         file["old"] = 0
+    study = sqlite3.connect(tmp_path / "a study?.db")  # It stays open, so its rows are in the write-ahead log alone.
+    study.executescript("pragma journal_mode=wal; create table trials (loss); insert into trials values (0)")
     before = contents(tmp_path)
     monkeypatch.chdir(tmp_path)
     status = cli.main(["check", "--json", "--", sys.executable, "-c", SCRIPT])

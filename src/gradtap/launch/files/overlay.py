@@ -41,7 +41,8 @@ class Overlay:
 
     def changed_files(self) -> list[str]:
         """Those that existed, and that the job has written to as far as it can tell."""
-        return sorted(str(path.with_name(path.name[1:].removesuffix(self.suffix))) for path in self._noted(STAND_IN))
+        stand_ins = (path for path in self._noted(STAND_IN) if path.name.endswith(self.suffix))
+        return sorted(str(path.with_name(path.name[1:].removesuffix(self.suffix))) for path in stand_ins)
 
     def clean_up(self) -> None:
         """Another job may have written to a folder that this one has made."""
@@ -85,7 +86,7 @@ class Overlay:
         return list(filter(self.is_shown, folder.iterdir()))
 
     def is_shown(self, path: Path) -> bool:
-        return not path.name.endswith(self.suffix) and not self.is_gone(path)
+        return self.suffix not in path.name and not self.is_gone(path)
 
     def has_changes(self) -> bool:
         return (self.folder / _CHANGES).exists()

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from . import databases
 from .overlay import PASSING, REMOVED, STAND_IN, Overlay, is_folder, resolved
 
 _PATH_NAMES = {"f", "filename", "path", "where"}
@@ -79,6 +80,17 @@ class Protection:
             with _inside(self._thread):
                 name = self._files.target(name, _flags("x" if mode == "w-" else mode))
             init(opened, name, *args[1:], **kwargs)
+
+        return redirected
+
+    def connecting(self, connect: Callable[..., Any]) -> Callable[..., Any]:
+        """For `sqlite3.connect`, whose eighth argument is `uri`."""
+
+        @functools.wraps(connect)
+        def redirected(database: Any, *args: Any, **kwargs: Any) -> Any:
+            with _inside(self._thread):
+                uri = databases.redirected(self._files, database, args[6] if args[6:] else kwargs.get("uri", False))
+            return connect(uri, *args[:6], **kwargs | {"uri": True}) if uri else connect(database, *args, **kwargs)
 
         return redirected
 

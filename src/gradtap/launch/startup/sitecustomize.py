@@ -173,7 +173,7 @@ def _begin_trial(command: Any) -> None:
     )
     files.install()
     for_files = (_WRITERS, files.saving), (_READERS, files.loading), (_OPENERS, files.opening)
-    for table, wrap in *for_files, ({"wandb": "init"}, without_run):
+    for table, wrap in *for_files, ({"sqlite3.dbapi2": "connect"}, files.connecting), ({"wandb": "init"}, without_run):
         for module, paths in table.items():
             _WRAPS.setdefault(module, {}).update(dict.fromkeys(paths.split(), wrap))
 
