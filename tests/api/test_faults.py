@@ -29,9 +29,9 @@ def start(engine, timeout=30.0):
 @contextlib.contextmanager
 def impatient(run):
     """A short time-out on rank 0 alone, so that a busy machine cannot fail the calls that should succeed."""
-    run.attach(timeout=0.6 if dist.get_rank() == 0 else 30.0)
+    run.grads._view.tap.timeout = 0.6 if dist.get_rank() == 0 else 30.0
     yield
-    run.attach(timeout=30.0)
+    run.grads._view.tap.timeout = 30.0
 
 
 def settle(victim):
@@ -177,7 +177,8 @@ def test_a_rank_that_leaves_items_early():
 @pytest.mark.parametrize("victim", [0, 2], ids=["the store's host", "another"])
 def test_a_rank_killed_before_a_call(victim):
     def body():
-        run = start("ddp", timeout=2.0)
+        run = start("ddp")
+        run.grads._view.tap.timeout = 2.0
         run.backward(0)
         settle(victim)
         if dist.get_rank() == victim:

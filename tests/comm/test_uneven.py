@@ -112,7 +112,9 @@ def test_watch_records_a_gap_under_join(every, short_rank, background, tmp_path)
     watch = gradtap.watch(loop.grads, tmp_path, every, background=background)
     with told() as warnings:
         loop.join(*[2 if rank == short_rank else 7 for rank in range(2)])
-        loop.train(9)
+        loop.train(1)
+        agreement.OPTIONAL_TIMEOUT = NEVER  # From here on, no step may be missed however busy the machine is.
+        loop.train(8)
         watch.remove()
     assert len(warnings) <= 1 and (warnings or loop.rank == short_rank)
     if loop.rank == 0:
