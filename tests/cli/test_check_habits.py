@@ -30,6 +30,11 @@ def optimizer_before_fsdp1():
     train(FullyShardedDataParallel(model, device_id=torch.device("cpu")), optimizer)
 
 
+def optimizer_of_another_copy():
+    model = FullyShardedDataParallel(Model(), use_orig_params=True, device_id=torch.device("cpu"))
+    train(model, adamw(Model().parameters()))
+
+
 def optimizer_after_a_forward_of_fsdp2():
     """The root stays gathered, and shows the optimizer its copies: https://github.com/pytorch/pytorch/issues/149205"""
     model = fully_shard(Model())
@@ -76,6 +81,7 @@ def two_optimizers():
     ("script", "expected"),
     [
         (optimizer_before_fsdp1, ["zero"]),
+        (optimizer_of_another_copy, ["zero"]),
         (optimizer_after_a_forward_of_fsdp2, ["zero"]),
         (ddp_that_was_converted, ["replicas"]),
         (methods_of_the_module, ["replicas"]),

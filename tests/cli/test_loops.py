@@ -1,6 +1,7 @@
 """`check` and `run --watch` on loops that people write by hand: several models, no wrapper, no optimizer."""
 
 import copy
+import gc
 import json
 
 import lightning
@@ -250,6 +251,36 @@ def own_masters(sharded=False, by_shard=False, prepare=lambda model, optimizer: 
     return {"": norms}
 
 
+def twins(shares_trunk=False, by_hand=False):
+    first, second = Actor(), Actor()
+    second[0] = first[0] if shares_trunk else second[0]
+    parameters = list(dict.fromkeys([*first.parameters(), *second.parameters()]))
+    optimizer = None if by_hand else adamw(parameters)
+    for step in range(STEPS):
+        first.zero_grad(), second.zero_grad()
+        second(first(inputs(step))).square().mean().backward()
+        average(p.grad for p in parameters)
+        for p in parameters if by_hand else ():
+            p.data -= 0.1 * p.grad
+        if optimizer:
+            optimizer.step()
+
+
+def discarded_optimizer():
+    """It is in a cycle, which the collector has reached on one rank."""
+    gc.disable()
+    model = DistributedDataParallel(Actor())
+    cycle = [torch.optim.SGD(model.parameters(), 0.1)]
+    cycle.append(cycle)
+    del cycle
+    if dist.get_rank() == 0:
+        gc.collect()
+    optimizer = adamw(model.parameters())
+    for step in range(STEPS):
+        model(inputs(step)).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+
+
 def adversarial(set_to_none=True, attacks=True):
     model = Actor()
     optimizer = adamw(model.parameters())
@@ -303,6 +334,9 @@ def own_counts(clips):
         (in_backward, 0, {}, 4, []),
         (own_masters, 2, {"sharded": True}, 4, []),
         (own_masters, 0, {"copies": 2, "trained": 1}, 4, []),
+        (twins, 2, {"shares_trunk": True}, 6, []),
+        (twins, 2, {"by_hand": True}, 8, []),
+        (discarded_optimizer, 2, {}, 4, []),
         (adversarial, 0, {}, 4, ["batches"]),
         (adversarial, 0, {"set_to_none": False}, 4, ["batches"]),
         (local_sgd, 2, {}, 4, ["replicas"]),

@@ -251,6 +251,40 @@ def test_a_moving_average_of_the_weights(lost):
     assert not lost or "no optimizer trains differ: AveragedModel.module.0.weight" in result.findings[0].message
 
 
+def test_an_average_that_is_built_anew_in_each_step():
+    def script():
+        averages = [nn.Linear(4, 4)]
+
+        def after_step(model):
+            average = copy.deepcopy(averages[0])
+            average.weight.data.lerp_(model[0].weight.data, 0.5)
+            averages[0] = average
+
+        linear(after_step=after_step)
+
+    (found,) = resuming(script, script).findings
+    assert "no optimizer trains differ: Linear.weight" in found.message
+
+
+def test_no_rank_ends_the_job_while_another_is_saving():
+    def script():
+        torch.manual_seed(0)
+        model, data, first = DistributedDataParallel(nn.Linear(4, 4)), torch.randn(20, 2, 6, 4), 0
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if Path("last.pt").exists():
+            first, _ = 2, model.load_state_dict(torch.load("last.pt"))
+        try:
+            for step in range(first, 20):
+                model(data[step, dist.get_rank()]).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+                if step == 1 and dist.get_rank() == 0:
+                    threading.Timer(2, torch.save, (copy.deepcopy(model.state_dict()), "last.pt")).start()
+        finally:
+            assert Path("last.pt").exists()
+
+    assert_joins(resuming(script, script, 2))
+
+
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_an_average_that_the_first_rank_alone_loads_is_lost_only_if_it_is_sharded(is_sharded):
     def script(resumes):

@@ -35,7 +35,7 @@ def model_of(*optimizers: Any) -> nn.Module | dict[str, nn.Module]:
     if len(found) == 1:
         return found[0]
     named: dict[str, nn.Module] = {}
-    for model in sorted(found, key=lambda model: min(places[key] for key in candidates[model])):
+    for model in sorted(found, key=lambda model: sorted(places[key] for key in candidates[model])):
         named[unused(name_of(model), named)] = model
     return named
 
@@ -48,16 +48,15 @@ def model_of_masters(optimizer: Any, called: nn.Module | None = None) -> nn.Modu
     modules, running = live_modules(), set() if called is None else parameter_ids(called)
 
     def rank(module: nn.Module) -> tuple[bool, bool]:
-        return bool(running & parameter_ids(module) or with_gradient(module)), is_wrapper(module)
+        return bool(running & parameter_ids(module)) or has_any_gradient(module), is_wrapper(module)
 
     if optimizers_of(modules, [optimizer]):
         return {}
     return max((module for module in modules if masters_of(module, parameters_of(optimizer))), key=rank, default={})
 
 
-def with_gradient(module: nn.Module) -> list[str]:
-    found = find_parameters(module)
-    return [one.names[0] for one in found if one.parameter.is_leaf and one.parameter.grad is not None]
+def has_any_gradient(module: nn.Module) -> bool:
+    return any(parameter.is_leaf and parameter.grad is not None for parameter in module.parameters())
 
 
 def name_of(trained: nn.Module | torch.Tensor) -> str:
@@ -94,8 +93,10 @@ def unstepped(optimizer: Any, optimizers: Sequence[Any]) -> Finding | None:
         return None
     held = {id(parameter) for other in optimizers for parameter in parameters_of(other)}
     models = (module for module in live_modules() if held.isdisjoint(map(id, module.parameters())))
-    if not (names := max(map(with_gradient, models), key=len, default=[])):
+    if (model := next(filter(has_any_gradient, models), None)) is None:
         return None
+    # Under FSDP, each rank has the gradient of other parameters.
+    names = [found.names[0] for found in find_parameters(model) if found.parameter.requires_grad]
     message = (
         f"the {type(optimizer).__name__} holds none of the parameters that backward reaches, which are "
         f"{listed(names)}. The model never learns. Sharding, copying or loading with assign=True replaces the "

@@ -132,7 +132,7 @@ class Loops:
         if isinstance(model := finding.model_of_masters(optimizer), dict):
             self._without_masters.add(optimizer)
             return False
-        return bool(finding.with_gradient(model))
+        return finding.has_any_gradient(model)
 
     def _optimizers_of(self, modules: Iterable[nn.Module]) -> list[Any]:
         return finding.optimizers_of(modules, list(self._session.optimizers.values()))
@@ -184,6 +184,8 @@ class Loops:
         self, key: int, scaler: Any, *, after_backward: bool = False, called: nn.Module | None = None
     ) -> Tap | None:
         """Attach to an optimizer's model and all that step with it, unless a trainer or an engine has it."""
+        if len(self._sharing([self._session.optimizers.get(key)])) > 1:
+            gc.collect()  # One that the script has discarded may be gone on some ranks, and not yet on others.
         if (optimizer := self._session.optimizers.get(key)) is None:
             return None
         self._session.seen.add(optimizer)

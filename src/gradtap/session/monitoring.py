@@ -135,7 +135,7 @@ class Monitoring:
         handle.remove()
         with self._notes.attaching():
             self._presence.require_all()
-            if ranks := lacking(GRACE if len(self._names) == 1 else _BESIDE_ANOTHER):
+            if ranks := lacking(GRACE if self._trial or len(self._names) == 1 else _BESIDE_ANOTHER):
                 raise UnsupportedError(
                     f"no wrapper manages {listed(Gradients(tap).names)}, and {ranks} did not train such a model at "
                     "that time. To watch one rank's own, call gradtap.attach(..., group=) in the script."

@@ -41,7 +41,7 @@ class Schedules:
             with catching():  # It may be half built.
                 if id(scheduler.optimizer.param_groups[0]) in groups:
                     found += self._describe(scheduler)
-        return found
+        return sorted(found, key=lambda one: list(one.values()))  # The heap's order is chance.
 
     def _describe(self, scheduler: Any) -> list[Schedule]:
         count = int(getattr(scheduler, "last_epoch", getattr(scheduler, "last_batch_iteration", 0)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from gradtap.layout.names import derives_from
 from gradtap.record.measurement import UNREDUCED_BYTES
 from gradtap.session.session import Session
 from gradtap.step.turns import FIRST_STEPS
+from gradtap.trace.events import Graph
 
 _MOST_BACKWARDS = 128
 """After so many with no update, there is nothing to follow."""
@@ -126,17 +127,17 @@ class StepsByHand(TorchFunctionMode):
             _retire(self._session, self._stand_in, most_steps)
         self._stand_in = None
 
-    def around(self, backward_ended: Callable[[], None]) -> None:
+    def around(self, backward_ended: Callable[[], None], losses: Sequence[torch.Tensor]) -> None:
         self._leave()
         if not self._is_over:
-            self._choose_parameters()
+            self._choose_parameters(losses)
         backward_ended()
         if self._stand_in and not self._forward_hook:
             self._weights = {_address(p): p for p in self._reached if p.numel()}
             self._forward_hook = nn.modules.module.register_module_forward_pre_hook(lambda *_: self._leave())
             self.__enter__()
 
-    def _choose_parameters(self) -> None:
+    def _choose_parameters(self, losses: Sequence[torch.Tensor]) -> None:
         """At first those with a gradient. The first step shows which of them the script means."""
         written, self._written = self._written, {}
         self._backwards += 1
@@ -152,8 +153,7 @@ class StepsByHand(TorchFunctionMode):
             )
             return
         if self._backwards in _SEARCHES:
-            found = (p for module in live_modules() for p in module.parameters(recurse=False) if p.is_leaf)
-            self._reached |= dict.fromkeys(p for p in found if p.grad is not None)
+            self._reached |= dict.fromkeys(_with_gradient(losses))
         own = set(parameters_of(self._stand_in))
         if self._stand_in is None:
             self._stand_in = StandIn(self._reached) if self._reached else None
@@ -183,6 +183,13 @@ class StepsByHand(TorchFunctionMode):
                     self._steps, self._last_update = self._steps + 1, self._backwards
                     self._stand_in.step()
         return func(*args, **(kwargs or {}))
+
+
+def _with_gradient(losses: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The modules' parameters, in the order of the graph. Nothing else tells two models alike apart on all ranks."""
+    depths = {id(node.variable): at for at, node in enumerate(Graph(losses, False).nodes) if hasattr(node, "variable")}
+    found = (p for module in live_modules() for p in module.parameters(recurse=False) if p.is_leaf)
+    return sorted((p for p in found if p.grad is not None), key=lambda p: -depths.get(id(p), 0))
 
 
 def _is_free(mode: object) -> bool:

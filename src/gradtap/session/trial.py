@@ -19,6 +19,7 @@ from typing import Any
 
 from gradtap.api.view import View
 from gradtap.checks.model.nonfinite import KIND as NONFINITE
+from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.errors import RankMismatchError
 from gradtap.findings.finding import Finding, in_the_training, of_model, prefixed
 from gradtap.launch.client import Command
@@ -143,7 +144,7 @@ class Trial:
         if self._leading and self.inspection.is_probe_over and (tap := self._leading[1]).is_bound:
             with contextlib.suppress(RankMismatchError):
                 self.inspection.step_ended(tap, tap.step, None, is_last=True)
-                self.report(done=True)
+                self.report(done=True, tap=tap)
 
     def _step_ended(self, model: _Model, tap: Tap) -> None:
         done, self._under_way = False, (tap.binding.ranks.rank, tap.step)
@@ -154,7 +155,7 @@ class Trial:
             elif self._leading and model is self._leading[0]:
                 self.inspection.step_ended(tap, tap.step - 1, None, is_last=True)
                 done = bool(self.inspection.verdict.findings) or not self.inspection.begin_probe()
-        self.report(done=done)
+        self.report(done=done, tap=tap)
 
     def _audited_step_ended(self, model: _Model, tap: Tap) -> bool:
         """The trial goes on for a model that steps seldom, as a critic may."""
@@ -167,7 +168,7 @@ class Trial:
             active = [other for other in self._models.values() if other.audits[-1].is_active and other.parameters]
             done = is_last or (not self._waiting and all(other.has_enough(steps) for other in active))
             with contextlib.suppress(RankMismatchError):
-                with tap.call("ending the trial", optional=True) as call:
+                with tap.call("ending the trial", optional=may_leave_steps_out(tap.engine)) as call:
                     goes_on = call.share([not done])
                 done = not goes_on.mask
         self.inspection.step_ended(tap, tap.step - 1, model.audits[-1].last_step, is_last=done)
@@ -227,7 +228,8 @@ class Trial:
             "unaudited": unaudited | ({listed(self._waiting): _NO_STEP} if self._waiting else {}),
         }
 
-    def report(self, *, done: bool) -> None:
+    def report(self, *, done: bool, tap: Tap | None = None) -> None:
+        """The first result to arrive ends the job, so the ranks of `tap` wait until each of them is ready for that."""
         result, inspection = dict(self._audited or self._audit_result()), self.inspection
         causes = list(map(dataclasses.asdict, inspection.verdict.findings))
         result["findings"] = sorted([*result["findings"], *causes], key=lambda finding: finding["step"] or 0)
@@ -246,6 +248,9 @@ class Trial:
             sys.stderr.flush()
         if done and speaks():
             self._notes.send(f"{NEW_FILES[:-1]}{uuid.uuid4().hex}", json.dumps(self._files.new_files()))
+        if done and tap and tap.is_bound:
+            with contextlib.suppress(RankMismatchError), tap.call("the end", optional=may_leave_steps_out(tap.engine)):
+                pass
         self._notes.send(RESULT if done else PROGRESS, json.dumps(result))
         if done:
             self.halt()

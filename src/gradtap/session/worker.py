@@ -80,8 +80,8 @@ class Worker:
             if trial := self._session.trial:
                 trial.backward_ended()
             with self._ending_trial():
-                attach = functools.partial(self._loops.backward_ended, tensors_in([tensors]))
-                self._by_hand.around(functools.partial(self._in_backward.around, attach))
+                attach = functools.partial(self._loops.backward_ended, losses := tensors_in([tensors]))
+                self._by_hand.around(functools.partial(self._in_backward.around, attach), losses)
 
     @contextlib.contextmanager
     def _ending_trial(self) -> Iterator[None]:

@@ -182,7 +182,7 @@ def of_averages(old: Sequence[State], new: State) -> Iterator[Difference]:
             # A copy of the first rank's need not be loaded, since it shows in the gradient if it is used.
             copies = old[-1].by_rank[0]["untrained"].get(key, {}).values() if rank else ()
             for module, digest in saved.get(key, {}).items():
-                before = [step.get(key, {}).get(module, digest) for step in earlier]
+                before = [_digest_of(module, step.get(key, {}), len(saved[key]), digest) for step in earlier]
                 if len({*before, digest}) > len(before) and digest not in copies:
                     moves[key, module] = abs(digest - before[-1])
                     errors[key, module] = min(abs(digest - other) for other in theirs.values())
@@ -192,6 +192,11 @@ def of_averages(old: Sequence[State], new: State) -> Iterator[Difference]:
         names, ranks = listed(next(iter(lost.values())), 3), list(lost) if len(new.by_rank) > 1 else ()
         mend = "They change at each step, as a moving average or a teacher does. Save and load them, with their counts."
         yield Difference("weights that no optimizer trains", f"differ: {names}", mend, (), ranks)
+
+
+def _digest_of(module: str, digests: dict[str, float], count: int, default: float) -> float:
+    """A script may build its average anew in each step, and then only the one of its kind can be recognised."""
+    return next(iter(digests.values())) if len(digests) == count == 1 else digests.get(module, default)
 
 
 def _of_buffers(old: State, new: State, agrees: bool) -> Iterator[Difference]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
@@ -23,14 +24,14 @@ class Buffers(ModelCheck):
     def __init__(self, verdict: Verdict, trace: Trace) -> None:
         super().__init__(verdict, trace)
         self._digests: dict[str, float] = {}
-        self._read: set[int] = set()
-        """The ids of the constants that operations were given."""
+        self._read = WeakIdKeyDictionary()
+        """The constants that operations were given."""
 
     def after(self, operation: Operation) -> None:
         """A counter is only added to."""
         if operation.name not in ("add", "zero", "copy") and operation.outputs:
             floats = (one for one in operation.inputs if not one.requires_grad and values_of(one) is not None)
-            self._read.update(id(one) for one in floats if one.numel() > 1)
+            self._read.update((one, None) for one in floats if one.numel() > 1)
 
     def step_begins(self, tap: Tap) -> None:
         """Vectors are left out: running statistics and counts of tokens are each rank's own."""
@@ -54,7 +55,7 @@ class Buffers(ModelCheck):
             )
             self.verdict.note("buffers differ", Finding("replicas", message, names))
         unsaved = ((name, one) for name, one, is_saved in _buffers(step.tap) if step.is_last and not is_saved)
-        if names := [name for name, one in unsaved if id(one) in self._read and not one.any()]:
+        if names := [name for name, one in unsaved if one in self._read and not one.any()]:
             message = (
                 f"forward computes with {listed(names)}, which no checkpoint holds and which are all zeros. After "
                 "to_empty(), such a buffer has to be filled again."
