@@ -91,6 +91,8 @@ assert open("sharded/.metadata").read() == "staged"
 os.makedirs("fresh/deep")
 pathlib.Path("fresh/deep/a.txt").write_text("1")
 pathlib.Path("fresh/deep/a.txt").write_text("2")
+os.makedirs(entry := "kernels/" + "A2" * 26)  # as Triton names those of its cache
+pathlib.Path(entry, "kernel.ptx").touch()
 pathlib.Path("gone.txt").touch()
 os.remove("gone.txt")
 for step in range(100):
@@ -130,6 +132,7 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     out, err = capfd.readouterr()
     assert (status, json.loads(out)["audited_steps"]) == (0, 3), err
     after, new = contents(tmp_path), tmp_path / "fresh" / "deep" / "a.txt"
+    del after[tmp_path / "kernels" / ("A2" * 26) / "kernel.ptx"]
     assert after.pop(new)[0] == b"2" and after == before and (tmp_path / "latest").readlink().name == "old"
     assert json.loads(out)["new_files"] == [str(new)] and not (tmp_path / "log.bak").exists()
     assert "custom backwards match their forwards" in json.loads(out)["passed"] and not (tmp_path / "late").exists()
