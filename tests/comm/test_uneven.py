@@ -1,6 +1,7 @@
 """Under DDP on real ranks: inputs that run out early under torch's `Join`, and a rank that is late for a monitor."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -102,6 +103,27 @@ def test_a_rank_that_is_late_for_a_monitor_costs_one_gap():
         assert loop.grads.norm() == pytest.approx(1.5)
         loop.optimizer.step()
     assert loop.measured == [0, 2]
+
+
+@pytest.mark.parametrize("watched", [False, True])
+@on_ranks(3)
+def test_guard_holds_nothing_up_under_join_and_still_skips_a_nan(watched, tmp_path):
+    loop, agreement.OPTIONAL_TIMEOUT = Loop(), 1.0
+    guard = gradtap.guard(loop.grads)
+    if watched:
+        gradtap.watch(loop.grads, tmp_path)
+    with told() as warnings:
+        with loop.model.join():
+            for value in [1.0, 1.0, math.nan if loop.rank == 1 else 1.0, 1.0][: 4 if loop.rank else 1]:
+                loop.backward(value)
+                loop.optimizer.step()
+        loop.train(1)
+        agreement.OPTIONAL_TIMEOUT = NEVER
+        loop.backward(math.inf)
+        loop.optimizer.step()
+    assert guard.skipped == [2] * bool(loop.rank) + [5]
+    assert math.isfinite(loop.grads.weights.norm())
+    assert not loop.rank or "run out of input" in str(warnings)
 
 
 @pytest.mark.parametrize(("every", "short_rank"), [(1, 0), (1, 1), (3, 0), (3, 1)])

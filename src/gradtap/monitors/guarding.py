@@ -11,6 +11,10 @@ from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
 from gradtap.comm.call import Call
 from gradtap.engines.events import Phase
+from gradtap.engines.pytorch.join import may_leave_steps_out
+from gradtap.errors import RankMismatchError
+from gradtap.findings.warning import warn
+from gradtap.layout.pieces import is_reduced
 from gradtap.monitors import guard_history
 from gradtap.monitors.arguments import monitored
 from gradtap.monitors.guard_history import History
@@ -78,7 +82,18 @@ class Guard(Monitor):
         self._first_ranks_limit = call.from_first(int.from_bytes(struct.pack("d", self._limit()), "little"))
 
     def on_failure(self, record: StepRecord, error: Exception) -> None:
-        """The error is raised into the training."""
+        """The error is raised, unless a rank has run out of input. The others then lack a common limit."""
+        tap = self.view.tap
+        if not (isinstance(error, RankMismatchError) and may_leave_steps_out(tap.engine)):
+            return
+        if not self._has_failed:
+            self._has_failed = True
+            warn("while a rank has run out of input, guard skips only what is not finite.", self._line)
+        found = tap.gradients.pieces(self.view.entries)
+        pieces = [piece for some in found for piece in some]
+        is_same_everywhere = all(map(is_reduced, found)) and not any(piece.placement.split_over for piece in pieces)
+        if is_same_everywhere and tap.engine.loss_scale() == 1 and not all(p.values.isfinite().all() for p in pieces):
+            self._skip("its gradient is not finite")
 
     def on_step(self, record: StepRecord) -> None:
         assert record.gradient is not None

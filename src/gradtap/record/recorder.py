@@ -20,7 +20,7 @@ from gradtap.catching import catching
 from gradtap.comm.background import BackgroundRanks
 from gradtap.comm.call import Call
 from gradtap.engines.pytorch.join import may_leave_steps_out
-from gradtap.errors import GradtapError
+from gradtap.errors import GradtapError, RankMismatchError
 from gradtap.layout.catalog import Entry
 from gradtap.ops.statistics import Norms
 from gradtap.record.meter import Meter
@@ -175,6 +175,8 @@ class Recorder(Handle):
         request = " and ".join(dict.fromkeys(monitor.request for monitor, needs in due.items() if needs.statistics))
         self.run(request, functools.partial(self._measure, record, due), failed)
         if errors and not self._is_deferred:
+            if isinstance(errors[0], RankMismatchError) and may_leave_steps_out(self._tap.engine):
+                return
             required = {monitor: needs for monitor, needs in due.items() if not monitor.is_optional}
             has_others = any(needs.statistics and monitor.is_optional for monitor, needs in due.items())
             if required and has_others and not record.is_agreed:  # All ranks know, and it may be the others' fault.
@@ -257,7 +259,8 @@ class Recorder(Handle):
     def _call(self, request: str, turn: int = 0) -> Call:
         tap = self._tap
         if not self._is_deferred:
-            return self._view.call(request, optional=not any(monitor.is_patient for monitor in self._due()))
+            is_patient = any(monitor.is_patient for monitor in self._due()) and not may_leave_steps_out(tap.engine)
+            return self._view.call(request, optional=not is_patient)
         clock = tap.binding.clock
         moment = clock.now().position if may_leave_steps_out(tap.engine) else (clock.steps,)
         return Call(self._started()[0], request, json.dumps([*moment, turn]), tap.timeout)
