@@ -63,11 +63,17 @@ def edit_between_micro_batches(loop, batch):
         loop.grads.scale_(0.5)
 
 
+def zero_without_a_trace(loop):
+    for parameter in loop.model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.data.zero_()
+
+
 def sharpness_aware(loop, batch):
     loop.backward(batch)
     moves = [0.05 * parameter.grad for parameter in loop.model.parameters()]
     torch._foreach_add_([parameter.data for parameter in loop.model.parameters()], moves)
-    loop.optimizer.zero_grad(set_to_none=loop.grads.step < 2)
+    loop.optimizer.zero_grad() if loop.grads.step < 2 else zero_without_a_trace(loop)
     loop.backward(batch)
     torch._foreach_sub_([parameter.data for parameter in loop.model.parameters()], moves)
 
@@ -179,13 +185,18 @@ def test_faults_come_once_on_all_ranks_and_stop_nothing():
     (finding,) = Loop(fully_shard).train(two_share_their_samples).audit.findings
     assert "ranks 0, 2 made the same contribution" in finding.message
 
-    def zeroing_in_the_loop(loop, batch):
-        for part in micro_batches(batch, 2):
-            loop.optimizer.zero_grad(set_to_none=False)
-            loop.backward(part)
+    for zero, says in (
+        (zero_without_a_trace, "only micro-batch 2 of 2 counts"),
+        (lambda loop: loop.optimizer.zero_grad(set_to_none=False), "only the last 1 of 2 counts"),
+    ):
 
-    (finding,) = Loop().train(zeroing_in_the_loop).audit.findings
-    assert finding.kind == "batches" and "only micro-batch 2 of 2 counts" in finding.message
+        def zeroing_in_the_loop(loop, batch, zero=zero):
+            for part in micro_batches(batch, 2):
+                zero(loop)
+                loop.backward(part)
+
+        (finding,) = Loop().train(zeroing_in_the_loop).audit.findings
+        assert finding.kind == "batches" and says in finding.message
 
     def clip_each_local_shard(loop, batch):
         loop.backward(batch)

@@ -23,6 +23,8 @@ class View:
     source: Source
     chosen: frozenset[str] | Callable[[], frozenset[str]] | None = None
     """The selection, or what works it out once a trainer has been given its model."""
+    is_stepped_only: bool = False
+    """Whether it leaves out what no attached optimizer holds."""
 
     @property
     def selection(self) -> frozenset[str] | None:
@@ -35,6 +37,8 @@ class View:
 
     def entries_in(self, catalog: Catalog) -> list[Entry]:
         entries, selection = self.source.entries(catalog), self.selection
+        if self.is_stepped_only:
+            entries = [entry for entry in entries if entry.slot and entry.slot.group]
         return entries if selection is None else [entry for entry in entries if entry.name in selection]
 
     def has(self, key: object) -> bool:

@@ -55,6 +55,8 @@ class Backward(Generic[S]):
         """Called once in each graph task, before autograd has accumulated anything. It may never do so."""
         self.on_begin: Callable[[], None] = lambda: None
         """Called before a beginning is reported, and perhaps again during the same backward."""
+        self.on_end: Callable[[], None] = lambda: None
+        """Called before the end of one of autograd's own backwards is reported."""
         self.on_arrivals: Callable[[Sequence[S]], None] | None = None
         """Is told of the first arrival of each graph task at once, and of the others by the next `settle`."""
         self.is_withheld: Callable[[S], bool] = lambda slot: True
@@ -312,6 +314,7 @@ class Backward(Generic[S]):
             return
         self._awaited.clear()
         self.settle()
+        self.on_end()
         previous, _thread.ending = getattr(_thread, "ending", NO_TASK), current_task()
         try:
             self.report(Event.BACKWARD_ENDED)

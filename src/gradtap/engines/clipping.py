@@ -55,6 +55,18 @@ _originals: list[tuple[CellType, Any]] = []
 
 def observe(engine: Engine[Any]) -> None:
     """Report each clipping of this engine's parameters, until its hooks are removed."""
+    _install()
+    _observers.add(observer := _Observer(engine))
+    engine.hooks.on_removal(functools.partial(_stop_observing, observer))
+
+
+def listen(observer: Observer) -> None:
+    """For as long as it lives, tell it of each call, before any engine. It may attach one, which is then told too."""
+    _install()
+    _listeners.add(observer)
+
+
+def _install() -> None:
     if not _originals:
         # Since torch 2.6, `clip_grad_norm_` leaves the scaling to `clip_grads_with_norm_`.
         for function in (Clipping.with_norm(clip_grad) or clip_grad.clip_grad_norm_, clip_grad.clip_grad_value_):
@@ -62,18 +74,11 @@ def observe(engine: Engine[Any]) -> None:
                 if callable(cell.cell_contents):
                     _originals.append((cell, cell.cell_contents))
                     cell.cell_contents = _observed(cell.cell_contents, function is not clip_grad.clip_grad_value_)
-    _observers.add(observer := _Observer(engine))
-    engine.hooks.on_removal(functools.partial(_stop_observing, observer))
-
-
-def listen(observer: Observer) -> None:
-    """For as long as it lives, tell it of each call that is observed for some engine."""
-    _listeners.add(observer)
 
 
 def _stop_observing(observer: _Observer) -> None:
     _observers.discard(observer)
-    while _originals and not _observers:
+    while _originals and not (_observers or _listeners):
         cell, original = _originals.pop()
         cell.cell_contents = original
 
@@ -91,7 +96,7 @@ def _observed(clip: Callable[..., Any], by_norm: bool) -> Callable[..., Any]:
             given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             parameters = given or parameters  # Torch warns of a generator that is spent.
             # A discarded model must be free to go meanwhile.
-            for reference in list(map(weakref.ref, [*_listeners, *_observers])):
+            for reference in (one for told in (_listeners, _observers) for one in list(map(weakref.ref, told))):
                 if observer := reference():
                     observer.clipping_begins(given, by_norm, args[1] if args[1:] else kwargs.get("total_norm"))
         return clip(parameters, *args, **kwargs)

@@ -13,11 +13,12 @@ from typing import Any
 
 from gradtap.api.view import View
 from gradtap.comm.call import Call
+from gradtap.engines.pytorch.leftovers import write_counts
 from gradtap.errors import GradtapError
 from gradtap.layout.catalog import Catalog, Entry
 from gradtap.ops.statistics import Norms, total_norm
 from gradtap.record.measurement import Measurement, divided, is_small
-from gradtap.record.sample import Sample, common_factor, sampled, write_counts
+from gradtap.record.sample import Sample, common_factor, sampled
 from gradtap.record.step import Gradient, Needs
 
 _SAME = 1e-6

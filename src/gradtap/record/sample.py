@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradtap.engines.pytorch.leftovers import write_count
+from gradtap.engines.pytorch.leftovers import write_counts
 from gradtap.internals import Tensor
 from gradtap.layout.catalog import Entry
 from gradtap.layout.pieces import is_reduced
@@ -79,10 +79,6 @@ class Sample:
         if self._scales == other._scales and torch.equal(self._raw, other._raw):
             return True
         return torch.equal(self.values().nan_to_num(), other.values().nan_to_num())
-
-
-def write_counts(gradients: Sequence[torch.Tensor | None]) -> list[int]:
-    return [0 if gradient is None else write_count(gradient) for gradient in gradients]
 
 
 def common_factor(before: torch.Tensor, after: torch.Tensor, *, coarse: bool) -> float:

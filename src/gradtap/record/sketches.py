@@ -15,6 +15,7 @@ from gradtap.catching import catching, reason_of
 from gradtap.engines.base import Engine
 from gradtap.engines.events import Phase
 from gradtap.engines.groups import settings_by_group
+from gradtap.engines.pytorch.leftovers import write_counts
 from gradtap.errors import GradtapError, PhaseError
 from gradtap.kernels import measure
 from gradtap.kernels.blocks import numbers_on
@@ -24,7 +25,7 @@ from gradtap.layout.pieces import Piece, Pieces, is_reduced
 from gradtap.layout.placement import Placement
 from gradtap.record.inputs import InputGradients
 from gradtap.record.recorder import Recorder
-from gradtap.record.sample import Sample, sampled, write_counts
+from gradtap.record.sample import Sample, sampled
 from gradtap.record.terms import Terms, recorded_terms
 from gradtap.sources.base import Source
 from gradtap.step.contributions import COUNTERS, SEED

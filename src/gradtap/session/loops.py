@@ -47,9 +47,12 @@ class Loops:
         self._bare: weakref.WeakSet[Any] = weakref.WeakSet()
         """Optimizers of tensors that backward reaches and no module holds. One batch's attack has such a one too."""
         self._without_masters: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._clipped: set[int] = set()
+        """The ids of what the script has clipped since the last backward."""
         self._model_steps = 0
         self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """For each optimizer, how many steps the models had taken when it was made."""
+        """For each optimizer that was never attached to, how many steps the models had taken when it was made."""
 
     def optimizer_made(self, optimizer: Any) -> None:
         self._made_at[optimizer] = self._model_steps
@@ -82,7 +85,7 @@ class Loops:
         self._scalers[scaler] = None
         # A contribution is recorded with its backward's scale.
         if self._session.orders.attach_early and scaler.is_enabled():
-            loops = list(filter(_is_plain_loop, self._session.bound()))
+            loops = self._loops()
             for tap in loops:
                 if tap in self._early and isinstance(tap.engine, TorchEngine) and tap.engine.takes_scaler:
                     tap.engine.follow_scaler(scaler)
@@ -94,33 +97,67 @@ class Loops:
         scaler = next((scaler for scaler in self._scalers if scaler.is_enabled()), None)
         self._scalers.clear()
         self._early.clear()
+        self._clipped.clear()
         if self._session.orders.audit:
             self._has_stepped.update(
                 {one: False for one in self._session.optimizers.values() if one not in self._has_stepped}
             )
-        for tap in filter(_is_plain_loop, self._session.bound()):
-            lifecycle = tap.lifecycle
-            if self._transitions.get(tap) == lifecycle.transitions or not lifecycle.is_settled:
-                continue  # This backward was another model's.
-            if lifecycle.backwards == 1 and tap.engine.structure.changes():
-                self._session.seen.difference_update(
-                    [*tap.engine.optimizers, *self._optimizers_of(tap.engine.all_modules)]
-                )
-                tap.detach()  # It is attached again below, as it is now.
-            elif scaler:
-                _follow_new_scaler(tap, scaler)
+        if [tap for tap in self._loops() if self._detach_if_changed(tap, scaler)]:
+            gc.collect()  # An optimizer that the script has discarded was kept by its attachment.
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
             if self._awaits_attaching(self._session.optimizers.get(key)):
                 missed_backward(self._attach(key, scaler, after_backward=True), losses)
             elif self._awaits_copying(self._session.optimizers.get(key)):
                 missed_backward(self._attach(key, scaler), losses)
-        for tap in filter(_is_plain_loop, self._session.bound()):
+        for tap in self._loops():
             self._split(tap, scaler, losses)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})
 
+    def _loops(self) -> list[Tap]:
+        return list(filter(_is_plain_loop, self._session.bound()))
+
+    def _detach_if_changed(self, tap: Tap, scaler: Any) -> bool:
+        """After a backward. The model is then attached again, as it is now."""
+        lifecycle, structure = tap.lifecycle, tap.engine.structure
+        if self._transitions.get(tap) == lifecycle.transitions or not lifecycle.is_settled:
+            has_changed = bool(structure.outside())  # This backward was another model's, or all its tensors are new.
+        elif not (has_changed := lifecycle.backwards <= 1 and bool(structure.changes())) and scaler:
+            _follow_new_scaler(tap, scaler)
+        if has_changed:
+            self._release(tap)
+        return has_changed
+
+    def _release(self, tap: Tap) -> None:
+        """An optimizer that holds what has left the model, and has a successor, must not bring stale gradients back."""
+        modules, own = tap.engine.all_modules, tap.engine.optimizers
+        new = [one for one in self._optimizers_of(modules) if one not in self._session.stepped]
+        gone = {id(slot.parameter) for slot in tap.engine.slots}.difference(*map(parameter_ids, modules))
+        self._replaced.update(one for one in own if new and one not in new and gone & trained_by([one]))
+        self._session.seen.difference_update(
+            one for one in (*own, *self._optimizers_of(modules)) if one not in self._replaced
+        )
+        tap.detach()
+
+    def clips(self, parameters: Sequence[torch.Tensor]) -> None:
+        """The last moment to attach to gradients that no backward has brought, as those that a script assigns."""
+        given = set(map(id, parameters))
+        for key in list(self._session.optimizers):
+            if self._awaits_clipping(self._session.optimizers.get(key), given):
+                missed_backward(self._attach(key, None))
+        self._clipped |= given
+
+    def _awaits_clipping(self, optimizer: Any, given: set[int]) -> bool:
+        if optimizer is None or optimizer in self._session.seen or self._is_passing(optimizer):
+            return False
+        return not given.isdisjoint(trained_by([optimizer])) and has_gradient(optimizer)
+
+    def _is_passing(self, optimizer: Any) -> bool:
+        """Whether it is one of bare tensors that has yet to live through a model's step."""
+        return optimizer in self._bare and self._made_at.get(optimizer) == self._model_steps
+
     def _awaits_attaching(self, optimizer: Any) -> bool:
-        is_open = optimizer is not None and optimizer not in self._session.seen and optimizer not in self._bare
+        is_open = optimizer is not None and optimizer not in self._session.seen and not self._is_passing(optimizer)
         return is_open and has_gradient(optimizer)
 
     def _awaits_copying(self, optimizer: Any) -> bool:
@@ -165,13 +202,19 @@ class Loops:
             self._has_stepped[optimizer] = True
             self._look_for_unstepped(optimizer)
         self._session.stepped.add(optimizer)
-        if optimizer not in self._bare:
-            self._model_steps += 1
-        elif self._made_at.get(optimizer) == self._model_steps:
-            return
-        if optimizer not in self._session.seen and not _is_creating_state():
+        self._model_steps += optimizer not in self._bare
+        if optimizer in self._replaced:  # It is in use after all.
+            self._replaced.discard(optimizer)
+            self._session.seen.discard(optimizer)
+        for tap in self._loops():
+            if optimizer in tap.engine.optimizers and tap.engine.structure.outside():
+                self._release(tap)
+        if optimizer not in self._session.seen and not self._is_passing(optimizer) and not _is_creating_state():
             self._session.optimizers[id(optimizer)] = optimizer
-            self._attach(id(optimizer), scaler)
+            if clipped := self._clipped & trained_by([optimizer]):  # Its next step is the first that can be right.
+                self._clipped -= clipped
+            else:
+                self._attach(id(optimizer), scaler)
 
     def _look_for_unstepped(self, optimizer: Any) -> None:
         """An optimizer that was made before the model was wrapped may hold none of its parameters."""
@@ -212,10 +255,13 @@ class Loops:
     def _waits_without_module(self, optimizer: Any, after_backward: bool) -> bool:
         """Beside a model, it is attached only at a step, once it has shown that it lasts."""
         if after_backward:
+            is_new = optimizer not in self._bare
             self._bare.add(optimizer)
-            return bool(self._session.bound()) or any(
-                one not in self._bare for one in self._session.optimizers.values()
-            )
+            others = self._session.optimizers.values()
+            if self._model_steps or any(one not in self._bare for one in others) or self._has_model():
+                return self._is_passing(optimizer)
+            self._count_search(is_new)
+            return False
         if optimizer not in self._bare:
             raise UnsupportedError(
                 f"no module holds the parameters of this {type(optimizer).__name__}, and no backward reaches them. "
@@ -235,7 +281,7 @@ class Loops:
         modules = list(model.values()) if isinstance(model, dict) else [model]
         if self._detach_from(optimizer):
             gc.collect()  # An optimizer that the script has discarded was kept by its attachment.
-        found = [optimizer, *self._optimizers_of(modules)]
+        found = [optimizer, *(one for one in self._optimizers_of(modules) if not self._is_anothers(one, modules))]
         optimizers = [one for one in self._session.optimizers.values() if one in found]
         own = self._turns.with_(optimizer, optimizers)
         others = frozenset(id(p) for one in optimizers if one not in own for p in parameters_of(one))
@@ -243,19 +289,27 @@ class Loops:
         for one in own:
             self._detach_from(one)
         self._session.seen.update(own)
+        self._made_at.pop(optimizer, None)
         connect_alone(tap := Tap(TIMEOUT), model, finding.outermost(own), others - trained_by(own))
         if isinstance(tap.engine, TorchEngine):  # A scaler that this model's loss does not go through is another's.
             tap.engine.follow_scaler(scaler or torch.amp.GradScaler(enabled=False))
         self._session.take_on(tap, confirmed=False, name=self._name_of(tap, modules))
         return tap
 
+    def _is_anothers(self, optimizer: Any, modules: Sequence[nn.Module]) -> bool:
+        """As that of an earlier phase is, whose encoder has been frozen and given a new head."""
+        trained = trained_by([optimizer])
+        is_elsewhere = bool(trained) and all(trained.isdisjoint(parameter_ids(module)) for module in modules)
+        return optimizer in self._replaced or (is_elsewhere and optimizer in self._session.stepped)
+
     def _sharing(self, optimizers: Sequence[Any]) -> list[Any]:
         trained = trained_by(optimizers)
-        return [one for one in self._session.optimizers.values() if trained & trained_by([one])]
+        in_use = (one for one in self._session.optimizers.values() if one not in self._replaced)
+        return [one for one in in_use if trained & trained_by([one])]
 
     def _detach_from(self, optimizer: Any) -> bool:
         """The model has a further optimizer now, or another one."""
-        trained, loops = trained_by([optimizer]), filter(_is_plain_loop, self._session.bound())
+        trained, loops = trained_by([optimizer]), self._loops()
         taps = [tap for tap in loops if not trained.isdisjoint(id(slot.parameter) for slot in tap.engine.slots)]
         for tap in taps:
             tap.detach()
@@ -273,11 +327,17 @@ class Loops:
         known = [model for model in self._session.monitoring.models if not isinstance(model, Members)]
         if (whole := next((model for model in known if wanted <= parameter_ids(model)), None)) is not None:
             return whole
-        self._searches += not any(wanted & parameter_ids(model) for model in known)
-        if self._searches > _MOST_SEARCHES:
-            raise UnsupportedError(f"only the first {_MOST_SEARCHES} models of a process are looked for.")
+        self._count_search(not any(wanted & parameter_ids(model) for model in known))
         found = finding.model_of(optimizer)  # A module has no truth value: a compiled one raises, and some are empty.
         return finding.model_of_masters(optimizer, called) if found == {} and not after_backward else found
+
+    def _count_search(self, is_new: bool) -> None:
+        self._searches += is_new
+        if self._searches > _MOST_SEARCHES:
+            raise UnsupportedError(f"only the first {_MOST_SEARCHES} models of a process are looked for.")
+
+    def _has_model(self) -> bool:
+        return any(one not in self._bare for tap in self._session.bound() for one in tap.engine.optimizers)
 
     def _name_of(self, tap: Tap, modules: Sequence[nn.Module]) -> str:
         """Nothing, unless the script has optimizers for other parameters too."""

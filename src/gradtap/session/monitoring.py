@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from gradtap.api.attach import confirm, described
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.members import Members
 from gradtap.errors import UnsupportedError
 from gradtap.findings.finding import Finding
 from gradtap.launch.orders import ATTACHED, FINDINGS, Orders
@@ -62,9 +64,13 @@ class Monitoring:
         self.models: weakref.WeakKeyDictionary[nn.Module, dict[frozenset[int], _Model]] = weakref.WeakKeyDictionary()
         """By module, and by the parameters in it that are left to other optimizers."""
         self._names: dict[int, str] = {}
+        self._of_bare: weakref.WeakKeyDictionary[Any, dict[frozenset[int], _Model]] = weakref.WeakKeyDictionary()
+        """The same by optimizer, where there is no module. A script may give it new tensors again and again."""
 
     def _model(self, tap: Tap, name: str) -> _Model:
-        known, turn = self.models.setdefault(tap.engine.model, {}), _turn_of(tap)
+        is_bare = isinstance(tap.engine.model, Members)
+        known = self._of_bare.setdefault(tap.engine.optimizers[0], {}) if is_bare else {}
+        known, turn = self.models.setdefault(tap.engine.model, known), _turn_of(tap)
         if turn not in known:
             number = max(self._names, default=0) + 1
             if not name or (not turn and "" in self._names.values()):
@@ -89,10 +95,11 @@ class Monitoring:
             Handle((tap.callbacks.released, lambda: model.count(tap)))
             if orders.save:
                 self._save(tap, model)
-            guarding = guard(Gradients(tap)) if orders.guard else None
+            grads = Gradients(View(tap, tap.gradients, is_stepped_only=bool(_unstepped(tap))))
+            guarding = guard(grads) if orders.guard else None
             if orders.watch:
                 options = {"background": True, **orders.watch_options}
-                watch(Gradients(tap), model.folder(orders.watch), orders.every, **options).name_command(orders.command)
+                watch(grads, model.folder(orders.watch), orders.every, **options).name_command(orders.command)
             if orders.audit:
                 self._audit(tap, model, guarding)
         finally:
@@ -153,6 +160,14 @@ class Monitoring:
             verb = verb if orders.watch or orders.audit or orders.save else "guarding"
             place = f", in {model.folder(orders.watch or orders.save)}" * bool(orders.watch or orders.save)
             self._notes.say(f"{verb} {plural(len(Gradients(tap)), 'parameter')} under {tap.engine.name}{place}")
+            if (orders.watch or orders.guard) and not self._trial and (names := _unstepped(tap)):
+                self._notes.say(f"no optimizer of this model steps {listed(names)}, so the norm leaves them out")
+
+
+def _unstepped(tap: Tap) -> list[str]:
+    """A loop clears only what it steps, so the gradient of the others piles up, and keeps a NaN for good."""
+    is_loop = isinstance(tap.engine, TorchEngine) and not (tap.trainer_steps or tap.engine.pipelined)
+    return [entry.name for entry in tap.catalog.trainable if not entry.held.group] if is_loop else []
 
 
 def _turn_of(tap: Tap) -> frozenset[int]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from gradtap import cuda
+from gradtap.engines import clipping
 from gradtap.engines.backward import inside_backward
 from gradtap.launch import client
 from gradtap.layout.batches import tensors_in
@@ -40,6 +41,7 @@ class Worker:
         self._session, self._loops, self._frameworks = session, Loops(session), Frameworks(session)
         self._in_backward, self._by_hand = StepsInBackward(session), StepsByHand(session)
         self._steps_unseen = 0
+        clipping.listen(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def handle(self, event: str, /, *args: Any, **kwargs: Any) -> None:
@@ -91,6 +93,10 @@ class Worker:
             return
         if self._session.trial and not self._session.bound() and not self._session.optimizers:
             self._session.trial.report(done=True)
+
+    def clipping_begins(self, parameters: Sequence[torch.Tensor], by_norm: bool, norm: object) -> None:
+        if not inside_backward():
+            self.handle("clips", parameters)
 
     def optimizer_steps(self, optimizer: Any) -> None:
         session = self._session

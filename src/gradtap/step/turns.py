@@ -67,6 +67,8 @@ def missed_backward(tap: Tap | None, losses: Sequence[Any] = ()) -> None:
     """For an attachment that is made just after its first backward."""
     if tap:
         tap.binding.contribution_log.missed_beginning()
+        if isinstance(tap.engine, TorchEngine):
+            tap.engine.missed_backward()
         if tap.engine.backward.losses:
             tap.engine.backward.losses.note(losses)
         tap.lifecycle.report(Event.BACKWARD_BEGAN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.conversion import watch_conversions
 from gradtap.engines.pytorch.ddp import NoWrapper
-from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
+from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, write_counts
 from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.parts import take_apart
@@ -65,7 +66,10 @@ class TorchEngine(Engine[TorchSlot]):
         self._scaling = Scaling(self._optimizers)
         self.stepping = Stepping(self, self._optimizers, self._scaling, self._has_gradients)
         self._leftovers = Leftovers(self.slots)
-        self._parameter_count = -1
+        self._held: list[int] = []
+        """The ids of what the optimizers held at the last look."""
+        self._mark: tuple[TorchSlot, list[int]] | None = None
+        """One gradient's count of writes, as the last backward or edit left it."""
         self._versions: dict[TorchSlot, int] = {}
         """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
@@ -135,6 +139,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
+        self._mark_writes()
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
@@ -175,6 +180,7 @@ class TorchEngine(Engine[TorchSlot]):
         self.structure.making_way = [part.making_way for part in self.parts]
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
+        backward.on_end = self._mark_writes
         backward.on_arrivals = self._arrived if any(part.notes_arrivals for part in self.parts) else None
         for part in self.parts:
             part.watch(backward, self.hooks)
@@ -250,8 +256,22 @@ class TorchEngine(Engine[TorchSlot]):
             return
         if self.backward.is_adding_in_place:
             return
-        if not any(slot.holds_gradient() for slot in arrived) or (self._scaling.changes_course and self._was_zeroed()):
+        may_be_zeroed = self._scaling.changes_course or self._was_written()
+        if not any(slot.holds_gradient() for slot in arrived) or (may_be_zeroed and self._was_zeroed()):
             self._report_cleared()
+
+    def missed_backward(self) -> None:
+        """Take the gradients that are there for those of a backward that ended just before attaching."""
+        self.backward.arrivals.update(slot for slot in reversed(self.slots) if slot.holds_gradient())
+        self._mark_writes()
+
+    def _mark_writes(self) -> None:
+        """`zero_grad(set_to_none=False)` writes to all, so one tells when it is worth waiting for the device."""
+        held = (slot for slot in reversed(self.slots) if slot.shows_assignments and slot.optimized.grad is not None)
+        self._mark = (slot, write_counts([slot.optimized.grad])) if (slot := next(held, None)) else None
+
+    def _was_written(self) -> bool:
+        return self._mark is not None and write_counts([self._mark[0].optimized.grad]) != self._mark[1]
 
     def _backward_begins(self) -> None:
         if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):
@@ -293,10 +313,12 @@ class TorchEngine(Engine[TorchSlot]):
         return {place: p for place, p in self._optimizers.places() if id(p) not in own and p.requires_grad}
 
     def _added_outside(self) -> str:
-        if (count := sum(len(group["params"]) for _, group in self._optimizers.groups())) != self._parameter_count:
+        held = list(map(id, itertools.chain.from_iterable(group["params"] for _, group in self._optimizers.groups())))
+        if held != self._held:
             if outside := self.outside():
                 return f"giving the optimizer a parameter from outside the model ({next(iter(outside))})"
-            self._parameter_count = count
+            self._held = held
+            self._follow_parameters()
         return ""
 
     def _keep_own_slots(self) -> None:

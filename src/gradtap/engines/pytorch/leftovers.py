@@ -81,3 +81,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 def write_count(tensor: torch.Tensor) -> int:
     """The number of writes in place, which tensors from inference mode do not keep."""
     return 0 if tensor.is_inference() else Tensor.version(tensor)
+
+
+def write_counts(gradients: Sequence[torch.Tensor | None]) -> list[int]:
+    return [0 if gradient is None else write_count(gradient) for gradient in gradients]

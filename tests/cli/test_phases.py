@@ -1,0 +1,128 @@
+"""`run --watch` on loops that change course: new parameters, new optimizers, and backwards that are thrown away."""
+
+import copy
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam
+
+from tests.cli.test_loops import Actor, Critic, inputs
+from tests.cli.test_run import run_on_ranks, start_as_worker
+from tests.monitor.common import strict_lines
+
+
+def train(forward, optimizer, steps=range(3)):
+    """The norm and the loss of each step, as the log must have them."""
+    for step in steps:
+        optimizer.zero_grad()
+        (loss := forward(inputs(step)).square().mean()).backward()
+        yield clip_and_step(optimizer), loss.item()
+
+
+def clip_and_step(optimizer):
+    norm = nn.utils.clip_grad_norm_([p for group in optimizer.param_groups for p in group["params"]], 0.0123)
+    optimizer.step()
+    return float(norm)
+
+
+def new_head(keeps_optimizer):
+    model = Actor()
+    yield from train(model, first := SGD(model.parameters(), 0.1))
+    first, model[2] = first if keeps_optimizer else None, nn.Linear(8, 3)
+    yield from train(model, SGD(model.parameters(), 0.2))
+
+
+def new_optimizers():
+    model, made = Actor(), weakref.WeakSet()
+    for _ in range(3):
+        made.add(optimizer := SGD(model.parameters(), 0.1))
+        yield from train(model, optimizer)
+    gc.collect()
+    assert len(made) == 1
+
+
+def frozen_encoder():
+    first = nn.Sequential(encoder := Actor(), nn.Linear(8, 8))
+    yield from train(first, Adam(first.parameters()))
+    second = nn.Sequential(encoder.requires_grad_(False), nn.Linear(8, 3))
+    yield from train(second, Adam(second[1].parameters()))
+
+
+def densified(in_a_module):
+    points = (nn.ParameterDict if in_a_module else dict)({"xyz": nn.Parameter(torch.ones(1, 8))})
+    optimizer = SGD(points.values(), 0.1)
+    for _ in range(3):
+        yield from train(lambda x: x @ points["xyz"].T, optimizer)
+        points["xyz"] = optimizer.param_groups[0]["params"][0] = nn.Parameter(points["xyz"].detach().repeat(2, 1))
+
+
+def head_alone():
+    """The rest is not frozen, so its gradient piles up, until the optimizer gets it too."""
+    model = Actor()
+    yield from train(model, optimizer := SGD(model[2].parameters(), 0.1))
+    optimizer.param_groups[0]["params"] += model[0].parameters()
+    yield from train(model, optimizer)
+
+
+def bare_sweep():
+    for _ in range(2):
+        yield from train((weight := torch.randn(8, requires_grad=True)).mul, SGD([weight], 0.1))
+
+
+def assigned():
+    optimizer = Adam((model := Actor()).parameters())
+    for step in range(3):
+        gradients = torch.autograd.grad(model(inputs(step)).square().mean(), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        yield clip_and_step(optimizer), 0.0  # There is no backward, and so no loss.
+
+
+def copied():
+    """Nothing shows the copy before its first step, whose gradient is clipped by then."""
+    model = Actor()
+    model, optimizer = copy.deepcopy((model, Adam(model.parameters())))
+    yield from list(train(model, optimizer, range(4)))[1:]
+
+
+def dropped_batches(set_to_none):
+    optimizer = Adam((model := Critic()).parameters())
+    for step in range(3):
+        (model(inputs(step)).sum() * math.inf).backward()
+        model.zero_grad(set_to_none)
+        (loss := model(inputs(step)).square().mean()).backward()
+        yield clip_and_step(optimizer), loss.item()
+        model.zero_grad(set_to_none)
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "logs"),
+    [
+        (new_head, [False], [""]),
+        (new_head, [True], [""]),
+        (new_optimizers, [], [""]),
+        (frozen_encoder, [], ["", "model-2"]),
+        (densified, [False], [""]),
+        (densified, [True], [""]),
+        (head_alone, [], [""]),
+        (bare_sweep, [], ["", "model-2"]),
+        (assigned, [], [""]),
+        (copied, [], [""]),
+        (dropped_batches, [True], [""]),
+        (dropped_batches, [False], [""]),
+    ],
+)
+def test_the_log_has_the_norm_and_the_loss_of_each_step(script, arguments, logs, tmp_path):
+    def body():
+        start_as_worker(tmp_path)
+        return list(script(*arguments))
+
+    (true,) = run_on_ranks(body, 0)
+    lines = [line for name in logs for line in strict_lines(tmp_path / name) if "step" in line]
+    assert [line["norm"] for line in lines] == pytest.approx([norm for norm, _ in true], rel=1e-5)
+    assert [line.get("loss", 0.0) for line in lines] == pytest.approx([loss for _, loss in true], rel=1e-5)
+    assert all(len(line["lr"]) == 1 for line in lines)
