@@ -1,4 +1,4 @@
-"""Two probes that measure a gradient's rounding: one batch twice, and rounded otherwise the second time."""
+"""Three probes of one batch. The second shows whether a step repeats, and the third is rounded otherwise."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ _PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "einsum", "conv1d", "conv
 
 
 class Rounding(ModelCheck):
-    """It finds nothing. The recording notes the two gradients down, and has the first step skipped."""
+    """It finds nothing. The recording notes the gradients down, and has their steps skipped."""
 
-    priority, subject, most_probes = 80, "the model's own rounding", 2
+    priority, subject, most_probes = 80, "the model's own rounding", 3
 
     def __init__(self, verdict: Verdict, trace: Trace, feeder: Feeder) -> None:
         super().__init__(verdict, trace)
@@ -29,14 +29,14 @@ class Rounding(ModelCheck):
         number = len(self._feeder.micro_batches)
         if self.is_probing and self.probes == 1 and number not in self._random:
             self._random[number] = randomness.state()
-        elif self.is_probing and self.probes == 2 and number in self._random.keys() - self._restored:
+        elif self.is_probing and self.probes > 1 and number in self._random.keys() - self._restored:
             self._restored.add(number)
             randomness.restore(self._random[number])
 
     def after(self, operation: Operation) -> None:
         """Each product moves by up to half its last bit. A sum saves nothing for backward."""
         result = operation.result
-        if not (self.is_probing and self.probes == 2 and is_plain(result) and result.is_floating_point()):
+        if not (self.is_probing and self.probes == 3 and is_plain(result) and result.is_floating_point()):
             return
         if operation.name in _PRODUCTS and not operation.is_custom:
             generator = torch.Generator(result.device).manual_seed(result.numel())
@@ -45,5 +45,5 @@ class Rounding(ModelCheck):
 
     def judge(self, step: TracedStep) -> None:
         if self.is_probing:
-            feeder = self._feeder
-            feeder.replace = again(feeder.take(), any_shape=not feeder.uses_outputs) if self.probes == 1 else None
+            feeder, self._restored = self._feeder, set()
+            feeder.replace = again(feeder.take(), any_shape=not feeder.uses_outputs) if self.probes < 3 else None

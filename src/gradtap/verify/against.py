@@ -151,11 +151,17 @@ class _Commands(Checker):
 
 
 def _rounding(steps: Sequence[Recorded]) -> float | None:
-    """How far apart the gradients of the two probes lie. A count of tokens may be another in the second."""
+    """None unless the step repeats. A weight of the loss may follow a schedule, or be drawn by Python."""
     probes = [step for step in steps if step.probe and step.is_finite]
-    if [step.probe for step in probes] != [1, 2]:
+    if [step.probe for step in probes] != [1, 2, 3]:
         return None
-    first, second = probes
+    repeated = _apart(*probes[:2])
+    is_repeated = repeated is not None and repeated <= TOLERANCES[probes[0].precision] / _ROUNDINGS
+    return _apart(*probes[1:]) if is_repeated else None
+
+
+def _apart(first: Recorded, second: Recorded) -> float | None:
+    """How far apart the gradients of two probes lie. A count of tokens may be another in the second."""
     if first.misses_labels or first.shapes != second.shapes or _distance(first, second):
         return None
     if first.samples is None or second.samples is None or not samples.are_same(first.samples, second.samples):

@@ -63,7 +63,7 @@ class Recorded:
     mixes_samples: bool
     """Whether the model normalises over the batch."""
     probe: int
-    """1 or 2 for the steps that measure the rounding, and else 0."""
+    """From 1 to 3 for the steps that measure the rounding, and else 0."""
     has_counts: bool
     misses_labels: bool
     """See `Feeder` for these two."""
