@@ -16,6 +16,9 @@ _VISIBLE = 100
 # After this many steps even a small update should have shown once.
 _PATIENCE = 200
 
+# So few values that stay at zero may be projected there, as the multipliers of constraints that hold are.
+_MULTIPLIERS = 16
+
 _MOVE = "the weights move"
 
 
@@ -58,7 +61,7 @@ class Movement(Check):
             )
             verdict.find("left out", Finding("zero", message, left_out))
 
-        still &= stepped & (last.rates > 0)
+        still &= stepped & (last.rates > 0) & ((sizes > 0) | (numels > _MULTIPLIERS))
         norm, limit = last.clipping.tolist()
         # SGD moves a value by its gradient times the rate, and Adam by about the rate.
         least = last.rates * torch.minimum(gradients * (limit / norm if norm > limit else 1), numels.sqrt())

@@ -151,7 +151,7 @@ def _as_text(result: Result) -> str:
             passed.append(f"the gradient {agree} with the other command's")
         if result.resume:
             passed.append(f"the resumed run is the saved one for {plural(result.resume.steps, 'step')}")
-        lines += ["", f"OK: {'; '.join(passed) or 'the gradient reaches the step'}."]
+        lines += ["", f"OK: {'; '.join(passed)}."]
     return "\n".join(map(printable, lines + verdict.as_lines(result.left_out)))
 
 

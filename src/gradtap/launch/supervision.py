@@ -123,6 +123,9 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float,
     elif trial.unaudited and not trial.findings:
         missed = "; ".join(f"{what}: {why}" for what, why in trial.unaudited.items())
         trial.error = f"the audit found nothing, but it has not covered {missed}."
+    elif not trial.passed and not trial.findings:
+        reasons = "; ".join(f"{what}: {why}" for what, why in list(trial.left_out.items())[:3])
+        trial.error = f"the audit found nothing, but none of its checks could run. {reasons}"
     return trial
 
 

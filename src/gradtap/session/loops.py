@@ -131,6 +131,8 @@ class Loops:
     def _release(self, tap: Tap) -> None:
         """An optimizer that holds what has left the model, and has a successor, must not bring stale gradients back."""
         modules, own = tap.engine.all_modules, tap.engine.optimizers
+        if self._session.trial:
+            self._session.notes.say(f"the audit begins anew, after the script's {tap.engine.structure.changes()}")
         new = [one for one in self._optimizers_of(modules) if one not in self._session.stepped]
         gone = {id(slot.parameter) for slot in tap.engine.slots}.difference(*map(parameter_ids, modules))
         self._replaced.update(one for one in own if new and one not in new and gone & trained_by([one]))

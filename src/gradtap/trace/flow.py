@@ -20,6 +20,7 @@ _NO_VALUES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "ran
 _FIRST_VALUES = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside"}
 _LINEAR = {"add", "sub", "neg", "sum", "mean", "stack", "to", "float", "clone", "view", "reshape", "squeeze", "getitem"}
+_EXITS = {"numpy", "tolist", "array"}
 _LOSSES = ("_loss", "cross_entropy", "with_logits", "kl_div")
 _CONSTANT = 1
 """In the place of parameters, for a loss that depends on none."""
@@ -72,6 +73,13 @@ class Flow(Observer):
         self._cuts_before: dict[Operation, int] = {}
         self._losses: list[Dependence] = []
         self._reached: set[Any] = set()
+        self._exits: dict[Place, int] = {}
+        """Where the values of which parameters have left torch."""
+        self._differentiated = 0
+        self._has_item = self._follows_numbers = False
+        """A script may check the type of what `item()` returns, so that is followed only once a number comes back."""
+        self.missed_number = False
+        """Whether that has first happened in this step."""
         self.stops_gradient = False
         """Whether some loss has depended on a float that was detached, as many methods mean it to."""
         self.error: Exception | None = None
@@ -93,6 +101,13 @@ class Flow(Observer):
         cuts = (cut for cut in self._cuts_in(chosen) if cut.parameters & self._bits[slot])
         return min(cuts, key=lambda cut: cut.is_discrete, default=None)
 
+    def exit_of(self, slot: Slot) -> Place | None:
+        return next((place for place, values in self._exits.items() if values & self._bits.get(slot, 0)), None)
+
+    def is_differentiated(self, slot: Slot) -> bool:
+        """Whether the forward takes a derivative of what it computes. That of a sum no longer depends on a bias."""
+        return bool(self._differentiated & self._bits.get(slot, 0))
+
     def is_target(self, slot: Slot) -> bool:
         """Whether what it computes without a gradient goes into no further layer, as with a teacher."""
         return not any(cut.parameters & self._bits[slot] for cut in self._cuts_in(self._feeding))
@@ -107,7 +122,7 @@ class Flow(Observer):
 
     def step_ended(self) -> None:
         self._known, self._cuts, self._losses, self._reached = WeakIdKeyDictionary(), [], [], set()
-        self._feeding = 0
+        self._feeding, self._exits, self._differentiated, self.missed_number = 0, {}, 0, False
 
     # Following the forward
 
@@ -119,7 +134,10 @@ class Flow(Observer):
         name, cuts_before = operation.name, self._cuts_before.pop(operation, None)
         if name == "grad":
             self._reached.update(root.grad_fn for root in operation.inputs if not root.dim())
-        if name.startswith(_NO_VALUES) or not (operation.outputs or name == "item"):
+        if self._has_item and any(type(one) is float for one in operation.args):
+            self.missed_number |= not self._follows_numbers
+            self._follows_numbers = True
+        if name.startswith(_NO_VALUES) or not (operation.outputs or name == "item" or name in _EXITS):
             return
         inputs = [*operation.inputs[: 1 if name in _FIRST_VALUES else None], *filter(_is_followed, operation.args)]
         sources = [(one, found) for one in inputs if (found := self._of(one)).values]
@@ -128,8 +146,14 @@ class Flow(Observer):
             self._known[operation.outputs[0]] = Dependence(_CONSTANT, 0, bit, bit)
         if not sources:
             return
+        if name in _EXITS:
+            self._exits[operation.place] = self._exits.get(operation.place, 0) | sources[0][1].values
+            return
+        if name == "grad":
+            self._differentiated |= _union(found.values for _, found in sources)
         if name == "item":
-            if type(operation.result) is float:
+            self._has_item = True
+            if type(operation.result) is float and self._follows_numbers:
                 operation.result = _Number(operation.result, self._result(operation, sources, False, True))
             return
         # Reentrant checkpointing switches gradients off by itself.
@@ -149,6 +173,7 @@ class Flow(Observer):
                 self._known[base] = _joined([self._of(base), result])
 
     def backward_begins(self, graph: Graph) -> None:
+        self._has_item = False
         if self._tracer.has_seen_forward and not graph.is_nested:
             self._losses += [self._of(root) for root in graph.roots]
             wanted = {node for cut in self._cuts for node in cut.nodes}

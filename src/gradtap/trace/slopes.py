@@ -165,6 +165,8 @@ class Replay:
     def _is_step(self, gradients: Mapping[int, torch.Tensor]) -> bool:
         """A smooth function moves in proportion to its input. Rounding jumps, or stays."""
         start, changes = self._run([self._widened(one) for one in self.args]), []
+        if any(_has_few_levels(output, self.args[at]) for output in start.values() for at in gradients):
+            return True
         for step in 5e-2, 1e-2:
             outputs = self._run(self._moved(gradients, step, 1))
             changes.append(
@@ -198,6 +200,14 @@ class Replay:
         autocast = torch.autocast(self._device.type, self._autocast, is_on, cache_enabled=False)
         with randomness.replaying(self._random), autocast, torch.enable_grad(), _Alone():
             yield
+
+
+def _has_few_levels(output: torch.Tensor, given: torch.Tensor) -> bool:
+    """As a sign has that is multiplied by a mean. Small moves change only that mean, and smoothly."""
+    if output.shape != given.shape:
+        return False
+    output, given = (one.detach().flatten()[: 1 << 14].float() for one in (output, given))
+    return 0 < 4 * len(output[output != 0].unique()) <= len(given[output != 0].unique())
 
 
 def _errors(measured: torch.Tensor, other: torch.Tensor | None = None) -> tuple[float, float]:

@@ -46,10 +46,13 @@ class CutGradient(ModelCheck):
         self._set_by_hand: set[Slot] = set()
         """Those whose weights change without a gradient, as a teacher's do, and not just by decay."""
         self._steps: Counter[Slot] = Counter()
+        self._exits: dict[Slot, Place] = {}
+        self._cancelled: set[Slot] = set()
+        """Biases that a derivative inside the forward may have removed."""
         self._labelled: list[tuple[bool, Place]] = []
         """For each cross-entropy of this forward, whether it has a label."""
         self._unlabelled: tuple[Place, int, bool] | None = None
-        self._cause = ""
+        self._cause, self._has_loss = "", False
 
     def after(self, operation: Operation) -> None:
         if operation.name not in ("cross_entropy", "nll_loss") or not operation.outputs[0].requires_grad:
@@ -62,6 +65,7 @@ class CutGradient(ModelCheck):
             self._labelled.append((has_label, operation.place))
 
     def backward_begins(self, graph: Graph) -> None:
+        self._has_loss |= self.tracer.has_seen_forward and all(root.numel() == 1 for root in graph.roots)
         labelled, self._labelled = self._labelled, []
         if labelled and not any(has_label for has_label, _ in labelled):
             is_nan = any(root.numel() == 1 and math.isnan(root.detach()) for root in graph.roots)
@@ -80,6 +84,11 @@ class CutGradient(ModelCheck):
                 self._connected.add(slot)
             self._feeding.update([slot] * (not flow.is_target(slot)))
             self._moving[slot] = self._moving.get(slot) or (None if slot in self._connected else flow.cut_of(slot))
+            if flow.is_differentiated(slot) and len(slot.placement.shape) < 2:
+                self._cancelled.add(slot)
+        for slot in (slot for tap in self.tracer.names.taps for slot in tap.engine.slots):
+            if not flow.moves_loss(slot) and (place := flow.exit_of(slot)):
+                self._exits.setdefault(slot, place)
         is_zero = audited is not None and self._is_all_zero(audited)
         self._judge_labels(step, is_zero)
         self._judge_terms()
@@ -127,7 +136,16 @@ class CutGradient(ModelCheck):
         slots = [entry.slot for entry in audited.entries if entry.slot]
         if self._learning.isdisjoint(slots) and (is_last or self._cause):
             cause = self._cause or "Look for a loss that is multiplied by zero or masked whole, or for weights of zero."
-            self.verdict.find("all zero", Finding("cut", f"the whole gradient is exactly zero at every step. {cause}"))
+            if self._learning and not self._cause:
+                names = [slot.names[0] for slot in slots]
+                message = (
+                    f"the gradient of {listed(names)} is exactly zero at every step, while another model learns. If "
+                    "their loss begins later, as a discriminator's may, check that with --from."
+                )
+                self.verdict.note("all zero", Finding("cut", message, names))
+            else:
+                message = f"the whole gradient is exactly zero at every step. {cause}"
+                self.verdict.find("all zero", Finding("cut", message))
 
     def _judge_terms(self) -> None:
         for term, cut in self.trace.flow.dead_terms():
@@ -147,7 +165,7 @@ class CutGradient(ModelCheck):
                 continue
             if cut and (not step.is_last or slot in by_hand or (teacher and slot.names[0].startswith(f"{teacher}."))):
                 continue
-            if slot in self._connected and slot not in self._arrived:
+            if slot in self._connected and slot not in self._arrived and slot not in self._cancelled:
                 by_mend[_NO_ARRIVAL][slot.names[0]] = None
             # Some routers have a bias that only steers their choice, and that is set by hand.
             elif slot not in self._connected and cut and not (cut.is_discrete and len(slot.placement.shape) < 2):
@@ -160,8 +178,24 @@ class CutGradient(ModelCheck):
             (self.verdict.note if mend == _TARGET else self.verdict.find)(
                 mend, Finding("cut", message, names, **place.fields)
             )
-        if self._connected and not by_mend and step.is_last:
+        if step.is_last and not by_mend:
+            self._conclude(by_hand)
+
+    def _conclude(self, by_hand: set[Slot]) -> None:
+        idle = self._steps.keys() - self._learning - by_hand - self._moving.keys()
+        if exits := {slot.names[0]: place for slot, place in self._exits.items() if slot in idle}:
+            place = next(iter(exits.values()))
+            message = (
+                f"there is no gradient for {listed(list(exits))}, and what they compute leaves torch {place}. If it "
+                "comes back into the loss, they never learn. Keep it in tensors."
+            )
+            self.verdict.note("leaves torch", Finding("cut", message, list(exits), **place.fields))
+        elif self.trace.flow.missed_number:
+            self.left_out[self.subject] = "a number from item() may go into the loss, which takes one more step to tell"
+        elif self._connected:
             self.verdict.passes("no gradient is cut off")
+        elif self._has_loss and not self._moving:
+            self.left_out[self.subject] = "the loss cannot be followed back, as through TorchScript or torch.func"
 
 
 def _how(cut: Cut) -> str:
