@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.members import parameter_ids
 from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.engines.wrappers import live_modules
@@ -22,6 +23,10 @@ from gradtap.session.trial import Trial
 from gradtap.step.tap import Tap
 
 TIMEOUT = 120.0
+
+
+def is_plain_loop(tap: Tap) -> bool:
+    return isinstance(tap.engine, TorchEngine) and not tap.trainer_steps
 
 
 class Session:
@@ -48,6 +53,9 @@ class Session:
 
     def bound(self) -> list[Tap]:
         return [tap for tap in self._taps if tap.is_bound]
+
+    def loops(self) -> list[Tap]:
+        return list(filter(is_plain_loop, self.bound()))
 
     def never_stepped(self) -> list[str]:
         """The parameters of optimizers that have neither stepped nor seen a forward so far."""
