@@ -32,6 +32,20 @@ def test_a_loss_that_is_read_as_a_number_stays_a_float():
     assert kinds(trained(loss_of)) == []
 
 
+@pytest.mark.parametrize("weight", [1, 0.05, 1 / 3])
+def test_a_number_that_is_added_at_one_step_only_is_found_or_listed(weight):
+    steps = iter(range(99))
+
+    def loss_of(model, x):
+        scores = model(x)
+        loss, penalty = scores.square().mean(), scores.abs().mean()
+        return loss if next(steps) else loss + weight * penalty.item()
+
+    result = trained(loss_of)
+    assert kinds(result) == ["cut"] * (weight != 1 / 3), result
+    assert kinds(result) or "may come from item()" in result.left_out["whether a gradient is cut off"], result
+
+
 def test_a_way_through_numpy_gets_a_note():
     result = trained(lambda model, x: model[2](torch.from_numpy(model[0](x).detach().numpy())).square().mean())
     assert kinds(result) == [] and NOT_CUT not in result.trial.passed, result

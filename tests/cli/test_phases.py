@@ -7,11 +7,14 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import SGD, Adam
 
+from gradtap.launch.orders import Orders
+from tests.cli.forked import become_worker
 from tests.cli.test_loops import Actor, Critic, inputs
-from tests.cli.test_run import run_on_ranks, start_as_worker
+from tests.cli.test_run import logged_norms, run_on_ranks, start_as_worker
 from tests.monitor.common import strict_lines
 
 
@@ -126,3 +129,48 @@ def test_the_log_has_the_norm_and_the_loss_of_each_step(script, arguments, logs,
     assert [line["norm"] for line in lines] == pytest.approx([norm for norm, _ in true], rel=1e-5)
     assert [line.get("loss", 0.0) for line in lines] == pytest.approx([loss for _, loss in true], rel=1e-5)
     assert all(len(line["lr"]) == 1 for line in lines)
+
+
+@pytest.mark.parametrize("is_shared_out", [False, True])
+def test_the_norm_leaves_out_only_what_no_rank_steps(is_shared_out, tmp_path):
+    def body():
+        start_as_worker(tmp_path)
+        parameters, norms = list((model := nn.parallel.DistributedDataParallel(Actor())).parameters()), []
+        stepped = parameters if is_shared_out else parameters[2:]
+        optimizer = SGD(stepped[dist.get_rank() :: 2] if is_shared_out else stepped, 0.0)
+        for step in range(3):
+            model.zero_grad()
+            model(inputs(step)).square().mean().backward()
+            norms.append(float(nn.utils.clip_grad_norm_(stepped, 0.0123)))
+            optimizer.step()
+        return norms
+
+    true = run_on_ranks(body, 2)[0]
+    assert list(logged_norms(tmp_path).values()) == pytest.approx(true, rel=1e-5)
+
+
+def test_the_guard_sees_a_nan_that_clipping_brings_from_what_is_not_stepped(tmp_path):
+    def body():
+        become_worker(Orders(guard=True), tmp_path)
+        optimizer = SGD((model := Actor())[2].parameters(), 0.1)
+        for step in range(3):
+            model.zero_grad()
+            model(inputs(step)).square().mean().backward()
+            model[0].bias.grad[0] = math.nan if step == 1 else 0
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        return bool(model[2].weight.isfinite().all())
+
+    assert run_on_ranks(body, 0) == [True]
+
+
+def test_a_model_that_changes_at_every_step_is_given_up(tmp_path, capfd):
+    def body():
+        start_as_worker(tmp_path)
+        optimizer = SGD(points := [nn.Parameter(torch.ones(8))], 0.1)
+        for step in range(20):
+            list(train(points[0].mul, optimizer, [step]))
+            points[0] = optimizer.param_groups[0]["params"][0] = nn.Parameter(points[0].detach().clone())
+
+    run_on_ranks(body, 0)
+    assert len(logged_norms(tmp_path)) == 9 and "at every step" in capfd.readouterr().err

@@ -23,8 +23,8 @@ class View:
     source: Source
     chosen: frozenset[str] | Callable[[], frozenset[str]] | None = None
     """The selection, or what works it out once a trainer has been given its model."""
-    is_stepped_only: bool = False
-    """Whether it leaves out what no attached optimizer holds."""
+    is_unstepped: Callable[[str], bool] | None = None
+    """Tells by name what is left out, for as long as no attached optimizer holds it."""
 
     @property
     def selection(self) -> frozenset[str] | None:
@@ -37,8 +37,8 @@ class View:
 
     def entries_in(self, catalog: Catalog) -> list[Entry]:
         entries, selection = self.source.entries(catalog), self.selection
-        if self.is_stepped_only:
-            entries = [entry for entry in entries if entry.slot and entry.slot.group]
+        if self.is_unstepped:
+            entries = [entry for entry in entries if not self.is_unstepped(entry.name) or entry.held.group]
         return entries if selection is None else [entry for entry in entries if entry.name in selection]
 
     def has(self, key: object) -> bool:

@@ -95,10 +95,10 @@ def _observed(clip: Callable[..., Any], by_norm: bool) -> Callable[..., Any]:
         if not torch.compiler.is_compiling() and is_a_limit(*args, **kwargs):
             given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             parameters = given or parameters  # Torch warns of a generator that is spent.
-            # A discarded model must be free to go meanwhile.
-            for reference in (one for told in (_listeners, _observers) for one in list(map(weakref.ref, told))):
-                if observer := reference():
-                    observer.clipping_begins(given, by_norm, args[1] if args[1:] else kwargs.get("total_norm"))
+            for told in _listeners, _observers:
+                for reference in list(map(weakref.ref, told)):  # A discarded model must be free to go meanwhile.
+                    if observer := reference():
+                        observer.clipping_begins(given, by_norm, args[1] if args[1:] else kwargs.get("total_norm"))
         return clip(parameters, *args, **kwargs)
 
     return observed

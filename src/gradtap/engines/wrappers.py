@@ -32,11 +32,11 @@ def live_modules() -> list[nn.Module]:
     """All that are in use, the outer ones first. It walks the heap, whose own order differs by rank and by run."""
 
     def order(module: nn.Module) -> tuple[int, str, list[str]]:
-        paths = [path for path, _ in module.named_modules()]
+        paths = [path for path, _ in nn.Module.named_modules(module)]
         return (
             -len(paths),
             type(module).__qualname__,
-            paths + [name for name, _ in module.named_parameters(recurse=False)],
+            paths + [name for name, _ in Module.parameters(module).items()],
         )
 
     gc.collect()

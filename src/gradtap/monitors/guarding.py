@@ -88,7 +88,7 @@ class Guard(Monitor):
             return
         if not self._has_failed:
             self._has_failed = True
-            warn("while a rank has run out of input, guard skips only what is not finite.", self._line)
+            warn("a rank is late, or has run out of input. Meanwhile guard skips only what is not finite.", self._line)
         found = tap.gradients.pieces(self.view.entries)
         pieces = [piece for some in found for piece in some]
         is_same_everywhere = all(map(is_reduced, found)) and not any(piece.placement.split_over for piece in pieces)
@@ -98,6 +98,9 @@ class Guard(Monitor):
     def on_step(self, record: StepRecord) -> None:
         assert record.gradient is not None
         norm, (limit,) = record.gradient.norm, struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
+        if self.view.is_unstepped and math.isnan(record.gradient.clip) and math.isfinite(norm):
+            # A clipping of the whole model spreads a NaN from what is left out here to all the rest.
+            norm = norm if math.isfinite(Gradients(self.view).norm()) else math.nan
         if math.isfinite(norm):
             self._history.recent = [*self._history.recent, (norm, norm > limit)][-_RECENT:]
             if norm > limit:

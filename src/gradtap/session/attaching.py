@@ -24,6 +24,7 @@ from gradtap.step.turns import Turns, name_of_turn
 
 # Finding an optimizer's model walks the heap, and some programs make a model for every batch.
 _MOST_MODELS = 16
+_MOST_CHANGES = 8
 
 
 class Attacher:
@@ -31,7 +32,9 @@ class Attacher:
         self._session, self._turns = session, turns
         self._bare: weakref.WeakSet[Any] = weakref.WeakSet()
         """Optimizers of tensors that backward reaches and no module holds. One batch's attack has such a one too."""
-        self._without_masters: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_looked_for_masters = False
+        self._changes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """By optimizer, for how many steps running its model has changed."""
         self._replaced: weakref.WeakSet[Any] = weakref.WeakSet()
         """Those that hold what has left their model, and have a successor."""
         self._model_steps = self._searches = self._bare_models = 0
@@ -57,14 +60,12 @@ class Attacher:
 
     def awaits_copying(self, optimizer: Any) -> bool:
         """Whether it holds master weights of a model that has a gradient. By its step, that may have been clipped."""
-        if optimizer is None or self._made_at.get(optimizer) != 0:
+        if optimizer is None or optimizer in self._session.seen or optimizer in self._bare:
             return False
-        if any(optimizer in known for known in (self._session.seen, self._bare, self._without_masters)):
+        if self._has_looked_for_masters or len(self._session.optimizers) > 1:  # Each look walks the heap.
             return False
-        if isinstance(model := finding.model_of_masters(optimizer), dict):
-            self._without_masters.add(optimizer)
-            return False
-        return finding.has_any_gradient(model)
+        self._has_looked_for_masters, model = True, finding.model_of_masters(optimizer)
+        return not isinstance(model, dict) and finding.has_any_gradient(model)
 
     def attach(
         self, key: int, scaler: Any, *, after_backward: bool = False, called: nn.Module | None = None
@@ -84,18 +85,20 @@ class Attacher:
             return None
         return self._connect(optimizer, model, scaler)
 
-    def release(self, tap: Tap) -> None:
-        """Detach from a model that has changed, so that it is attached again as it is now."""
-        modules, own = tap.engine.all_modules, tap.engine.optimizers
-        if self._session.trial:
-            self._session.notes.say(f"the audit begins anew, after the script's {tap.engine.structure.changes()}")
-        new = [one for one in self._optimizers_of(modules) if one not in self._session.stepped]
+    def release(self, tap: Tap) -> bool:
+        """Detach from a model that has changed, to attach to it as it is now. True if it has a new optimizer."""
+        modules, own, change = tap.engine.all_modules, tap.engine.optimizers, tap.engine.structure.changes()
         gone = {id(slot.parameter) for slot in tap.engine.slots}.difference(*map(parameter_ids, modules))
+        self._changes[own[0]] = 1 + self._changes.get(own[0], 0) * (tap.lifecycle.clock.steps <= 1)
+        tap.detach()
+        if self._changes[own[0]] > _MOST_CHANGES:
+            raise UnsupportedError(f"the script is {change} at every step. Write into the parameter that is there.")
+        new = [one for one in self._optimizers_of(modules) if one not in self._session.stepped]
         self._replaced.update(one for one in own if new and one not in new and gone & trained_by([one]))
         self._session.seen.difference_update(
             one for one in (*own, *self._optimizers_of(modules)) if one not in self._replaced
         )
-        tap.detach()
+        return bool(new)
 
     def is_followed(self, optimizer: Any) -> bool:
         return any(_is_part_of(tap, optimizer) for tap in self._session.bound())
@@ -116,8 +119,9 @@ class Attacher:
             others = self._session.optimizers.values()
             if self._model_steps or any(one not in self._bare for one in others) or self._has_model():
                 return self.is_passing(optimizer)
-            self._bare_models += is_new
-            _require_room(self._bare_models * is_new)
+            if is_new:
+                self._bare_models += 1
+                _require_room(self._bare_models)
             return False
         if optimizer not in self._bare:
             raise UnsupportedError(

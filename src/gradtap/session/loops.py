@@ -93,7 +93,7 @@ class Loops:
             self._has_stepped.update(
                 {one: False for one in self._session.optimizers.values() if one not in self._has_stepped}
             )
-        if [tap for tap in self._session.loops() if self._detach_if_changed(tap, scaler)]:
+        if self._follow_changes(scaler):
             gc.collect()  # An optimizer that the script has discarded was kept by its attachment.
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
@@ -108,15 +108,21 @@ class Loops:
     def _scaler(self) -> Any:
         return next((scaler for scaler in self._scalers if scaler.is_enabled()), None)
 
-    def _detach_if_changed(self, tap: Tap, scaler: Any) -> bool:
-        lifecycle, structure = tap.lifecycle, tap.engine.structure
-        if self._transitions.get(tap) == lifecycle.transitions or not lifecycle.is_settled:
-            has_changed = bool(structure.outside())  # This backward was another model's, or all its tensors are new.
-        elif not (has_changed := lifecycle.backwards <= 1 and bool(structure.changes())) and scaler:
-            _follow_new_scaler(tap, scaler)
-        if has_changed:
-            self._attacher.release(tap)
-        return has_changed
+    def _follow_changes(self, scaler: Any) -> bool:
+        """After a backward. True if some model has changed, and has a new optimizer."""
+        has_successor = False
+        for tap in self._session.loops():
+            lifecycle, structure = tap.lifecycle, tap.engine.structure
+            is_reached = self._transitions.get(tap) != lifecycle.transitions and lifecycle.is_settled
+            if is_reached:
+                has_changed = lifecycle.backwards <= 1 and bool(structure.changes())
+            else:  # This backward was another model's, unless the optimizer has been given all new tensors.
+                has_changed = bool(structure.outside())
+            if has_changed:
+                has_successor |= self._attacher.release(tap)
+            elif is_reached and scaler:
+                _follow_new_scaler(tap, scaler)
+        return has_successor
 
     def clips(self, parameters: Sequence[torch.Tensor]) -> None:
         """The last moment to attach to gradients that no backward has brought, as those that a script assigns."""

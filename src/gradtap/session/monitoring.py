@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,7 @@ class Monitoring:
         """The same by optimizer, where there is no module. A script may give it new tensors again and again."""
 
     def _model(self, tap: Tap, name: str) -> _Model:
-        is_bare = isinstance(tap.engine.model, Members)
+        is_bare = isinstance(tap.engine.model, Members)  # With any module, the first of those would stand here.
         known = self._of_bare.setdefault(tap.engine.optimizers[0], {}) if is_bare else {}
         known, turn = self.models.setdefault(tap.engine.model, known), _turn_of(tap)
         if turn not in known:
@@ -86,16 +86,17 @@ class Monitoring:
         # Where the script's own attachment is shared, what its hooks do counts as its clipping.
         orders, hooks = self._orders, tap.callbacks.before_step
         theirs = {handle: hooks.pop(handle) for handle in list(hooks)}
+        left_out = set(() if confirmed else _unstepped(tap))
         try:
             if confirmed:
                 self._announce(tap, model)
             else:
                 lacking = self._presence.mark_model(described(tap.engine)) if _has_no_wrapper(tap) else lambda _: ""
-                handle: Handle = Handle((hooks, lambda: self._confirm(tap, model, handle, lacking)))
+                handle: Handle = Handle((hooks, lambda: self._confirm(tap, model, handle, lacking, left_out)))
             Handle((tap.callbacks.released, lambda: model.count(tap)))
             if orders.save:
                 self._save(tap, model)
-            grads = Gradients(View(tap, tap.gradients, is_stepped_only=bool(_unstepped(tap))))
+            grads = Gradients(View(tap, tap.gradients, is_unstepped=left_out.__contains__ if left_out else None))
             guarding = guard(grads) if orders.guard else None
             if orders.watch:
                 options = {"background": True, **orders.watch_options}
@@ -137,7 +138,9 @@ class Monitoring:
         else:
             Audit(View(tap, tap.gradients), self._orders.every, tell=self.tell_of)
 
-    def _confirm(self, tap: Tap, model: _Model, handle: Handle, lacking: Callable[[float], str]) -> None:
+    def _confirm(
+        self, tap: Tap, model: _Model, handle: Handle, lacking: Callable[[float], str], left_out: set[str]
+    ) -> None:
         """At the first step the ranks are together, and can finish attaching."""
         handle.remove()
         with self._notes.attaching():
@@ -148,11 +151,12 @@ class Monitoring:
                     "that time. To watch one rank's own, call gradtap.attach(..., group=) in the script."
                 )
             confirm(tap)
-            self._announce(tap, model)
+            left_out.intersection_update(*tap.binding.ranks.from_each(sorted(left_out)))  # Another rank may step them.
+            self._announce(tap, model, [name for name in _unstepped(tap) if name in left_out])
             return
         tap.detach()
 
-    def _announce(self, tap: Tap, model: _Model) -> None:
+    def _announce(self, tap: Tap, model: _Model, left_out: Sequence[str] = ()) -> None:
         if not model.announced:
             model.announced, orders = True, self._orders
             self._notes.send(ATTACHED)
@@ -160,14 +164,13 @@ class Monitoring:
             verb = verb if orders.watch or orders.audit or orders.save else "guarding"
             place = f", in {model.folder(orders.watch or orders.save)}" * bool(orders.watch or orders.save)
             self._notes.say(f"{verb} {plural(len(Gradients(tap)), 'parameter')} under {tap.engine.name}{place}")
-            if (orders.watch or orders.guard) and not self._trial and (names := _unstepped(tap)):
-                self._notes.say(f"no optimizer of this model steps {listed(names)}, so the norm leaves them out")
+            if (orders.watch or orders.guard) and not self._trial and left_out:
+                self._notes.say(f"of those, the norm leaves out {listed(left_out)}, which its optimizers do not step")
 
 
 def _unstepped(tap: Tap) -> list[str]:
     """A loop clears only what it steps, so the gradient of the others piles up, and keeps a NaN for good."""
-    is_loop = isinstance(tap.engine, TorchEngine) and not (tap.trainer_steps or tap.engine.pipelined)
-    return [entry.name for entry in tap.catalog.trainable if not entry.held.group] if is_loop else []
+    return [entry.name for entry in tap.catalog.trainable if not entry.held.group]
 
 
 def _turn_of(tap: Tap) -> frozenset[int]:

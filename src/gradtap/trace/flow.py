@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -76,10 +77,12 @@ class Flow(Observer):
         self._exits: dict[Place, int] = {}
         """Where the values of which parameters have left torch."""
         self._differentiated = 0
-        self._has_item = self._follows_numbers = False
-        """A script may check the type of what `item()` returns, so that is followed only once a number comes back."""
-        self.missed_number = False
-        """Whether that has first happened in this step."""
+        self._items: list[_Number] = []
+        """What `item()` has returned as plain floats in this forward."""
+        self._follows_numbers = False
+        """A script may check their type, so arithmetic on them is followed only once some other float is used."""
+        self.unknown_numbers: set[Place] = set()
+        """Where that was, until it is seen again."""
         self.stops_gradient = False
         """Whether some loss has depended on a float that was detached, as many methods mean it to."""
         self.error: Exception | None = None
@@ -122,7 +125,7 @@ class Flow(Observer):
 
     def step_ended(self) -> None:
         self._known, self._cuts, self._losses, self._reached = WeakIdKeyDictionary(), [], [], set()
-        self._feeding, self._exits, self._differentiated, self.missed_number = 0, {}, 0, False
+        self._feeding, self._exits, self._differentiated = 0, {}, 0
 
     # Following the forward
 
@@ -134,12 +137,10 @@ class Flow(Observer):
         name, cuts_before = operation.name, self._cuts_before.pop(operation, None)
         if name == "grad":
             self._reached.update(root.grad_fn for root in operation.inputs if not root.dim())
-        if self._has_item and any(type(one) is float for one in operation.args):
-            self.missed_number |= not self._follows_numbers
-            self._follows_numbers = True
+        numbers = self._numbers_in(operation)
         if name.startswith(_NO_VALUES) or not (operation.outputs or name == "item" or name in _EXITS):
             return
-        inputs = [*operation.inputs[: 1 if name in _FIRST_VALUES else None], *filter(_is_followed, operation.args)]
+        inputs = [*operation.inputs[: 1 if name in _FIRST_VALUES else None], *numbers]
         sources = [(one, found) for one in inputs if (found := self._of(one)).values]
         if not sources and name.endswith(_LOSSES) and not operation.outputs[0].requires_grad:
             bit = self._cut(operation, 0, True)
@@ -152,9 +153,12 @@ class Flow(Observer):
         if name == "grad":
             self._differentiated |= _union(found.values for _, found in sources)
         if name == "item":
-            self._has_item = True
-            if type(operation.result) is float and self._follows_numbers:
-                operation.result = _Number(operation.result, self._result(operation, sources, False, True))
+            if type(plain := operation.result) is float:
+                number = _Number(plain, self._result(operation, sources, False, True))
+                if self._follows_numbers:
+                    operation.result = number
+                else:
+                    self._items.append(number)
             return
         # Reentrant checkpointing switches gradients off by itself.
         if self._tracer.functions.running or (torch.is_grad_enabled() and any(map(self._is_weight, inputs))):
@@ -173,13 +177,23 @@ class Flow(Observer):
                 self._known[base] = _joined([self._of(base), result])
 
     def backward_begins(self, graph: Graph) -> None:
-        self._has_item = False
+        self._items.clear()
         if self._tracer.has_seen_forward and not graph.is_nested:
             self._losses += [self._of(root) for root in graph.roots]
             wanted = {node for cut in self._cuts for node in cut.nodes}
             self._reached.update(wanted.intersection(graph.nodes) if wanted else ())
             cuts = self._cuts_in(_union(loss.cuts for loss in self._losses))
             self.stops_gradient |= any(not cut.is_discrete for cut in cuts)
+
+    def _numbers_in(self, operation: Operation) -> list[_Number]:
+        floats = [one for one in operation.args if isinstance(one, float)]
+        numbers = [next((_Number(one, n.dependence) for n in self._items if n.is_in(one)), one) for one in floats]
+        if self._items and not all(map(_is_followed, numbers)):
+            self._follows_numbers = True
+            self.unknown_numbers.add(operation.place)
+        elif floats and self.unknown_numbers:
+            self.unknown_numbers.discard(operation.place)
+        return [one for one in numbers if isinstance(one, _Number)]
 
     def _result(
         self, operation: Operation, sources: list[tuple[Any, Dependence]], has_gradient: bool, is_float: bool
@@ -241,6 +255,11 @@ class _Number(float):
         number = super().__new__(cls, value)
         number.dependence = dependence
         return number
+
+    def is_in(self, other: float) -> bool:
+        """Whether that is this one times a weight such as 0.05. With so many digits, it cannot be by chance."""
+        ratio = other / float(self) if len(repr(self)) > 10 else 0.0
+        return bool(ratio) and math.isclose(ratio, float(f"{ratio:.3g}"), rel_tol=1e-14)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return float, (float(self),)

@@ -190,8 +190,8 @@ class CutGradient(ModelCheck):
                 "comes back into the loss, they never learn. Keep it in tensors."
             )
             self.verdict.note("leaves torch", Finding("cut", message, list(exits), **place.fields))
-        elif self.trace.flow.missed_number:
-            self.left_out[self.subject] = "a number from item() may go into the loss, which takes one more step to tell"
+        elif places := self.trace.flow.unknown_numbers:
+            self.left_out[self.subject] = f"a number {min(places)} may come from item(), and was used in one step only"
         elif self._connected:
             self.verdict.passes("no gradient is cut off")
         elif self._has_loss and not self._moving:

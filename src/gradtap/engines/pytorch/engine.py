@@ -33,6 +33,9 @@ from gradtap.layout.catalog import group_label
 from gradtap.layout.names import common_module, derives_from
 from gradtap.layout.pieces import Piece, Pieces, Reduction
 
+_MOST_LOOKS = 4
+"""A script that edits between its backwards must not wait for the device each time."""
+
 
 class TorchEngine(Engine[TorchSlot]):
     name = "PyTorch"
@@ -68,8 +71,10 @@ class TorchEngine(Engine[TorchSlot]):
         self._leftovers = Leftovers(self.slots)
         self._held: list[int] = []
         """The ids of what the optimizers held at the last look."""
-        self._mark: tuple[TorchSlot, list[int]] | None = None
+        self._mark: tuple[TorchSlot, int] | None = None
         """One gradient's count of writes, as the last backward or edit left it."""
+        self._edits_between = 0
+        """How often the script has written to it between two backwards, and not zeroed it."""
         self._versions: dict[TorchSlot, int] = {}
         """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
@@ -256,9 +261,12 @@ class TorchEngine(Engine[TorchSlot]):
             return
         if self.backward.is_adding_in_place:
             return
-        may_be_zeroed = self._scaling.changes_course or self._was_written()
+        is_written = self._edits_between < _MOST_LOOKS and self._was_written()
+        may_be_zeroed = is_written or self._scaling.changes_course
         if not any(slot.holds_gradient() for slot in arrived) or (may_be_zeroed and self._was_zeroed()):
             self._report_cleared()
+        else:
+            self._edits_between += is_written
 
     def missed_backward(self) -> None:
         """Take the gradients that are there for those of a backward that ended just before attaching."""
@@ -268,10 +276,10 @@ class TorchEngine(Engine[TorchSlot]):
     def _mark_writes(self) -> None:
         """`zero_grad(set_to_none=False)` writes to all, so one tells when it is worth waiting for the device."""
         held = (slot for slot in reversed(self.slots) if slot.shows_assignments and slot.optimized.grad is not None)
-        self._mark = (slot, write_counts([slot.optimized.grad])) if (slot := next(held, None)) else None
+        self._mark = (slot, write_counts([slot.optimized.grad])[0]) if (slot := next(held, None)) else None
 
     def _was_written(self) -> bool:
-        return self._mark is not None and write_counts([self._mark[0].optimized.grad]) != self._mark[1]
+        return self._mark is not None and write_counts([self._mark[0].optimized.grad])[0] != self._mark[1]
 
     def _backward_begins(self) -> None:
         if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):

@@ -23,7 +23,7 @@ def redirected(files: Overlay, database: Any, is_uri: bool) -> str | None:
     if name in ("", ":memory:") or query.get("mode") == "memory" or not (path := resolved(name, None, follow=True)):
         return None
     is_old = files.existed(path) and path.is_file() and not files.is_gone(path) and not files.stand_in(path).exists()
-    if is_old and path.stat().st_size > _MOST_BYTES:
+    if is_old and (path.stat().st_size > _MOST_BYTES or not os.access(path.parent, os.W_OK)):
         query["mode"] = "ro"
     with (files.folder / "databases").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # No process may connect to a copy that another is still making.
