@@ -14,7 +14,7 @@ _MOST_BYTES = 1 << 30
 """A connection does not say whether it will write. A larger database is taken for a data set, and only read."""
 
 
-def redirected(files: Overlay, database: Any, is_uri: bool) -> str | None:
+def uri_for(files: Overlay, database: Any, is_uri: bool) -> str | None:
     """The URI to connect to in its place, unless it will do as it is."""
     name, query = os.fsdecode(database), dict[str, str]()
     if is_uri and name.startswith("file:"):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import databases
+from .databases import uri_for
 from .overlay import PASSING, REMOVED, STAND_IN, Overlay, is_folder, resolved
 
 _PATH_NAMES = {"f", "filename", "path", "where"}
@@ -89,7 +89,7 @@ class Protection:
         @functools.wraps(connect)
         def redirected(database: Any, *args: Any, **kwargs: Any) -> Any:
             with _inside(self._thread):
-                uri = databases.redirected(self._files, database, args[6] if args[6:] else kwargs.get("uri", False))
+                uri = uri_for(self._files, database, args[6] if args[6:] else kwargs.get("uri", False))
             return connect(uri, *args[:6], **kwargs | {"uri": True}) if uri else connect(database, *args, **kwargs)
 
         return redirected
