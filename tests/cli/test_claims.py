@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
 from torch.nn.parallel import DistributedDataParallel
 
 from gallery.common import adamw
@@ -63,6 +65,27 @@ def test_a_loss_of_forces_does_not_depend_on_the_last_bias():
         return (forces - 1).square().mean()
 
     assert kinds(result := trained(loss_of)) == [] and NOT_CUT in result.trial.passed, result
+
+
+def test_a_cut_in_the_first_stage_of_a_pipeline():
+    class Cutting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.side, self.main = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return self.main(x + self.side(x).detach())
+
+    def script():
+        model = Actor() if (rank := dist.get_rank()) else Cutting()
+        stage = pipelining.PipelineStage(model, rank, 2, torch.device("cpu"))
+        schedule, optimizer = pipelining.Schedule1F1B(stage, 2, nn.functional.mse_loss), adamw(model.parameters())
+        for _ in range(12):
+            schedule.step(target=torch.randn(4, 8)) if rank else schedule.step(torch.randn(4, 8))
+            optimizer.step(), optimizer.zero_grad()
+
+    result = checked(script)
+    assert kinds(result) == ["cut"] and "side.weight" in result.findings[0].message, result
 
 
 class ScaledSign(torch.autograd.Function):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn, overrides
+from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 
 from gradtap import cuda
@@ -50,6 +51,8 @@ class Tracer(TorchFunctionMode):
         self._observers: dict[str, list[Observer]] = {}
         self.is_in_forward, self._thread = False, threading.get_ident()
         self._undo = contextlib.ExitStack()
+        self._stage_outputs: dict[tuple[Any, int], torch.Tensor] = {}
+        """By their edges in the graph, which is all that a newer pipeline keeps of them for backward."""
 
     def start(self, observers: Sequence[Observer], *, is_eager: bool = False) -> None:
         """With `is_eager`, what the script compiles runs as it is written."""
@@ -79,6 +82,7 @@ class Tracer(TorchFunctionMode):
     def step_ended(self) -> None:
         self.end_forward()
         self.names.forget_tensors()
+        self._stage_outputs.clear()
         self.micro_batch = 0
 
     def sample_dim(self, shape: Sequence[int]) -> int | None:
@@ -106,12 +110,18 @@ class Tracer(TorchFunctionMode):
         finally:
             self.running.pop()
         self._tell("module_ended", call)
+        if not (self.running or is_recomputed) and any(tap.engine.pipelined for tap in self.names.taps):
+            self._stage_outputs |= {(one.grad_fn, one.output_nr): one for one in tensors_in([call.result])}
         return call.result
 
     def backward_begins(self, roots: Any) -> None:
         self.end_forward()
         if not self._is_inferring_shapes():
-            self._tell("backward_begins", Graph(tensors_in([roots]), inside_backward()))
+            given = roots if type(roots) in (list, tuple) else [roots]
+            outputs = [
+                self._stage_outputs.pop(one[:2], None) if isinstance(one, GradientEdge) else one for one in given
+            ]
+            self._tell("backward_begins", Graph(tensors_in(outputs), inside_backward()))
 
     def backward_ended(self) -> None:
         if self._is_inferring_shapes():

@@ -65,7 +65,7 @@ class CutGradient(ModelCheck):
             self._labelled.append((has_label, operation.place))
 
     def backward_begins(self, graph: Graph) -> None:
-        self._has_loss |= self.tracer.has_seen_forward and all(root.numel() == 1 for root in graph.roots)
+        self._has_loss |= self.tracer.has_seen_forward and any(root.numel() == 1 for root in graph.roots)
         labelled, self._labelled = self._labelled, []
         if labelled and not any(has_label for has_label, _ in labelled):
             is_nan = any(root.numel() == 1 and math.isnan(root.detach()) for root in graph.roots)
