@@ -17,7 +17,7 @@ from gradtap.engines.events import Event
 from gradtap.engines.hooks import is_wrapped
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.masters import masters_of
-from gradtap.engines.pytorch.optimizers import has_gradient, parameters_of, trained_by
+from gradtap.engines.pytorch.optimizers import parameters_of, trained_by
 from gradtap.engines.wrappers import WRAPPERS
 from gradtap.errors import UnsupportedError
 from gradtap.internals import Checkpoint
@@ -133,9 +133,7 @@ class Loops:
         self._clipped |= given
 
     def _awaits_clipping(self, optimizer: Any, given: set[int]) -> bool:
-        if optimizer is None or optimizer in self._session.seen or self._attacher.is_passing(optimizer):
-            return False
-        return not given.isdisjoint(trained_by([optimizer])) and has_gradient(optimizer)
+        return self._attacher.awaits_attaching(optimizer) and not given.isdisjoint(trained_by([optimizer]))
 
     def _split(self, tap: Tap, scaler: Any, losses: Sequence[Any]) -> None:
         """Optimizers that turn out to take turns each get an attachment of their own."""

@@ -16,7 +16,7 @@ from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.conversion import watch_conversions
 from gradtap.engines.pytorch.ddp import NoWrapper
-from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero, write_counts
+from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
 from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.parts import take_apart
@@ -24,6 +24,7 @@ from gradtap.engines.pytorch.redundancy import narrowed_to_owners
 from gradtap.engines.pytorch.scaler import Scaling
 from gradtap.engines.pytorch.slots import Part, TorchSlot, grad_reader
 from gradtap.engines.pytorch.stepping import Stepping
+from gradtap.engines.pytorch.writes import Writes
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.scope import Scope
 from gradtap.errors import BadValueError, PhaseError
@@ -32,9 +33,6 @@ from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import group_label
 from gradtap.layout.names import common_module, derives_from
 from gradtap.layout.pieces import Piece, Pieces, Reduction
-
-_MOST_LOOKS = 4
-"""A script that edits between its backwards must not wait for the device each time."""
 
 
 class TorchEngine(Engine[TorchSlot]):
@@ -71,10 +69,7 @@ class TorchEngine(Engine[TorchSlot]):
         self._leftovers = Leftovers(self.slots)
         self._held: list[int] = []
         """The ids of what the optimizers held at the last look."""
-        self._mark: tuple[TorchSlot, int] | None = None
-        """One gradient's count of writes, as the last backward or edit left it."""
-        self._edits_between = 0
-        """How often the script has written to it between two backwards, and not zeroed it."""
+        self._writes = Writes(self.slots)
         self._versions: dict[TorchSlot, int] = {}
         """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
@@ -144,7 +139,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
-        self._mark_writes()
+        self._writes.mark()
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
@@ -185,7 +180,7 @@ class TorchEngine(Engine[TorchSlot]):
         self.structure.making_way = [part.making_way for part in self.parts]
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
-        backward.on_end = self._mark_writes
+        backward.on_end = self._writes.mark
         backward.on_arrivals = self._arrived if any(part.notes_arrivals for part in self.parts) else None
         for part in self.parts:
             part.watch(backward, self.hooks)
@@ -261,25 +256,17 @@ class TorchEngine(Engine[TorchSlot]):
             return
         if self.backward.is_adding_in_place:
             return
-        is_written = self._edits_between < _MOST_LOOKS and self._was_written()
+        is_written = self._writes.may_have_zeroed()
         may_be_zeroed = is_written or self._scaling.changes_course
         if not any(slot.holds_gradient() for slot in arrived) or (may_be_zeroed and self._was_zeroed()):
             self._report_cleared()
         else:
-            self._edits_between += is_written
+            self._writes.edits += is_written
 
     def missed_backward(self) -> None:
         """Take the gradients that are there for those of a backward that ended just before attaching."""
         self.backward.arrivals.update(slot for slot in reversed(self.slots) if slot.holds_gradient())
-        self._mark_writes()
-
-    def _mark_writes(self) -> None:
-        """`zero_grad(set_to_none=False)` writes to all, so one tells when it is worth waiting for the device."""
-        held = (slot for slot in reversed(self.slots) if slot.shows_assignments and slot.optimized.grad is not None)
-        self._mark = (slot, write_counts([slot.optimized.grad])[0]) if (slot := next(held, None)) else None
-
-    def _was_written(self) -> bool:
-        return self._mark is not None and write_counts([self._mark[0].optimized.grad])[0] != self._mark[1]
+        self._writes.mark()
 
     def _backward_begins(self) -> None:
         if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):
