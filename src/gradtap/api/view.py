@@ -76,10 +76,10 @@ class View:
             )
         return entry
 
-    def call(self, request: str, *, optional: bool = False) -> Call:
+    def call(self, request: str) -> Call:
         self.tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen, before any is looked up
         request = request if self.source is self.tap.gradients else f"{self.source.noun}.{request}"
-        return self.tap.call(request, optional=optional)
+        return self.tap.call(request)
 
     def read(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:
         entries = self.entries_in(self.tap.binding.catalog) if entries is None else entries

@@ -15,7 +15,6 @@ from gradtap.checks.base import AnyRank, AuditedStep, Check
 from gradtap.comm.call import Call
 from gradtap.comm.clock import Clock
 from gradtap.engines.events import Phase
-from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.layout.axes import joint_size
@@ -236,7 +235,7 @@ class Audit(Monitor):
                 check.judge(step)
 
     def _call(self, request: str) -> Call:
-        return self.view.tap.call(request, optional=not self.is_patient or may_leave_steps_out(self.view.tap.engine))
+        return self.view.tap.monitors_call(request, patient=self.is_patient)
 
     def _terms_of_all_ranks(self, seen: Evidence, weights: torch.Tensor) -> torch.Tensor:
         with self._call("audit(), looking for the cause") as call:

@@ -11,8 +11,6 @@ from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
 from gradtap.comm.call import Call
 from gradtap.engines.events import Phase
-from gradtap.engines.pytorch.join import may_leave_steps_out
-from gradtap.errors import RankMismatchError
 from gradtap.findings.warning import warn
 from gradtap.layout.pieces import is_reduced
 from gradtap.monitors import guard_history
@@ -84,7 +82,7 @@ class Guard(Monitor):
     def on_failure(self, record: StepRecord, error: Exception) -> None:
         """The error is raised, unless a rank has run out of input. The others then lack a common limit."""
         tap = self.view.tap
-        if not (isinstance(error, RankMismatchError) and may_leave_steps_out(tap.engine)):
+        if not tap.excuses(error):
             return
         if not self._has_failed:
             self._has_failed = True

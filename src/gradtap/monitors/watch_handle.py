@@ -17,7 +17,6 @@ from gradtap.catching import catching, reason_of
 from gradtap.comm.call import Call
 from gradtap.engines.events import Phase
 from gradtap.engines.pytorch import dtensor
-from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.kernels.scales import scale_in
 from gradtap.logs.record import Activation
@@ -145,7 +144,7 @@ class Watch(Monitor):
     def needs(self) -> Needs | None:
         options, tap = self.options, self.view.tap
         is_due = self._shift is None or (tap.step + self._shift) % options.every == 0
-        if is_due or may_leave_steps_out(tap.engine):
+        if is_due or tap.may_leave_steps_out:
             return Needs(True, options.histograms, True, options.ratios or options.updates)
         return None
 

@@ -19,8 +19,7 @@ from gradtap.api.view import View
 from gradtap.catching import catching
 from gradtap.comm.background import BackgroundRanks
 from gradtap.comm.call import Call
-from gradtap.engines.pytorch.join import may_leave_steps_out
-from gradtap.errors import GradtapError, RankMismatchError
+from gradtap.errors import GradtapError
 from gradtap.layout.catalog import Entry
 from gradtap.ops.statistics import Norms
 from gradtap.record.meter import Meter
@@ -175,7 +174,7 @@ class Recorder(Handle):
         request = " and ".join(dict.fromkeys(monitor.request for monitor, needs in due.items() if needs.statistics))
         self.run(request, functools.partial(self._measure, record, due), failed)
         if errors and not self._is_deferred:
-            if isinstance(errors[0], RankMismatchError) and may_leave_steps_out(self._tap.engine):
+            if self._tap.excuses(errors[0]):
                 return
             required = {monitor: needs for monitor, needs in due.items() if not monitor.is_optional}
             has_others = any(needs.statistics and monitor.is_optional for monitor, needs in due.items())
@@ -199,7 +198,7 @@ class Recorder(Handle):
         loss_scale, record.arrivals = tap.engine.loss_scale(), list(tap.engine.backward.arrivals)
         # An audit that has failed on one rank may be due there alone, which must not fail the call.
         has_others = call.share([others := not all(one.statistics for one in due.values()), not others])
-        own_steps = clock.steps - clock.missed if is_deferred and may_leave_steps_out(tap.engine) else None
+        own_steps = clock.steps - clock.missed if is_deferred and tap.may_leave_steps_out else None
         counts_steps = not tap.lifecycle.has_counter
         for monitor in due:
             monitor.prepare(call)
@@ -259,10 +258,10 @@ class Recorder(Handle):
     def _call(self, request: str, turn: int = 0) -> Call:
         tap = self._tap
         if not self._is_deferred:
-            is_patient = any(monitor.is_patient for monitor in self._due()) and not may_leave_steps_out(tap.engine)
-            return self._view.call(request, optional=not is_patient)
+            tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen
+            return tap.monitors_call(request, patient=any(monitor.is_patient for monitor in self._due()))
         clock = tap.binding.clock
-        moment = clock.now().position if may_leave_steps_out(tap.engine) else (clock.steps,)
+        moment = clock.now().position if tap.may_leave_steps_out else (clock.steps,)
         return Call(self._started()[0], request, json.dumps([*moment, turn]), tap.timeout)
 
     def _started(self) -> tuple[BackgroundRanks, BackgroundQueue]:

@@ -10,7 +10,6 @@ from gradtap.checks import all_checks
 from gradtap.checks.base import AuditedStep
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.checks.model.nonfinite import NonFinite
-from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.session.calls import ModuleCalls
@@ -154,6 +153,6 @@ class Inspection:
 
 def from_each_rank(tap: Tap, value: object) -> list[Any]:
     """Collective."""
-    with tap.call("the checks of the trial", optional=may_leave_steps_out(tap.engine)) as call:
+    with tap.monitors_call("the checks of the trial") as call:
         pass
     return call.ranks.from_each(value)

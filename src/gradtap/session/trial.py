@@ -19,7 +19,6 @@ from typing import Any
 
 from gradtap.api.view import View
 from gradtap.checks.model.nonfinite import KIND as NONFINITE
-from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.errors import RankMismatchError
 from gradtap.findings.finding import Finding, in_the_training, of_model, prefixed
 from gradtap.launch.client import Command
@@ -168,7 +167,7 @@ class Trial:
             active = [other for other in self._models.values() if other.audits[-1].is_active and other.parameters]
             done = is_last or (not self._waiting and all(other.has_enough(steps) for other in active))
             with contextlib.suppress(RankMismatchError):
-                with tap.call("ending the trial", optional=may_leave_steps_out(tap.engine)) as call:
+                with tap.monitors_call("ending the trial") as call:
                     goes_on = call.share([not done])
                 done = not goes_on.mask
         self.inspection.step_ended(tap, tap.step - 1, model.audits[-1].last_step, is_last=done)
@@ -249,7 +248,7 @@ class Trial:
         if done and speaks():
             self._notes.send(f"{NEW_FILES[:-1]}{uuid.uuid4().hex}", json.dumps(self._files.new_files()))
         if done and tap and tap.is_bound:
-            with contextlib.suppress(RankMismatchError), tap.call("the end", optional=may_leave_steps_out(tap.engine)):
+            with contextlib.suppress(RankMismatchError), tap.monitors_call("the end"):
                 pass
         self._notes.send(RESULT if done else PROGRESS, json.dumps(result))
         if done:

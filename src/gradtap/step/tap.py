@@ -20,6 +20,7 @@ from gradtap.engines import clipping
 from gradtap.engines.base import Engine
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.engines.hooks import Hooks
+from gradtap.engines.pytorch.join import may_leave_steps_out
 from gradtap.engines.refusals import unknown_release, unsupported
 from gradtap.errors import BadValueError, GradtapError, PhaseError, RankMismatchError
 from gradtap.findings.finding import Finding
@@ -274,7 +275,7 @@ class Tap:
         return Kept(self.gradients, choose) if self._keep else None
 
     def check_reduction(self) -> None:
-        self.binding.reduction_check.run(self.engine, functools.partial(self.call, optional=True))
+        self.binding.reduction_check.run(self.engine, functools.partial(self.monitors_call, patient=False))
 
     def all_ranks_failed(self, error: Exception) -> bool:
         """Meet each call that the other ranks' hooks still make, which fails it, until they fail too or go on."""
@@ -289,8 +290,20 @@ class Tap:
 
     # Calls
 
+    @property
+    def may_leave_steps_out(self) -> bool:
+        return may_leave_steps_out(self.engine)
+
+    def excuses(self, error: Exception) -> bool:
+        """Whether a monitor's call may have failed only because some rank has run out of input."""
+        return isinstance(error, RankMismatchError) and self.may_leave_steps_out
+
+    def monitors_call(self, request: str, *, patient: bool = True) -> Call:
+        """One that is not `patient` is optional. So are all where a rank may have run out of input."""
+        return self.call(request, optional=not patient or self.may_leave_steps_out)
+
     def call(self, request: str, ranks: Ranks | None = None, *, optional: bool = False) -> Call:
-        """An `optional` call is a monitor's, which soon gives up. Only a pipeline's stages may well be far apart."""
+        """An `optional` call soon gives up. Only a pipeline's stages may well be far apart."""
         binding, timeout = self.binding, self.timeout
         if optional and not binding.engine.pipelined:
             timeout = min(timeout, agreement.OPTIONAL_TIMEOUT)

@@ -14,9 +14,10 @@ from gradtap.engines.base import Engine, Unreduced, where
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.clearing import Clearing
 from gradtap.engines.pytorch.conversion import watch_conversions
 from gradtap.engines.pytorch.ddp import NoWrapper
-from gradtap.engines.pytorch.leftovers import Leftovers, any_nonzero
+from gradtap.engines.pytorch.leftovers import Leftovers
 from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.pytorch.optimizers import Optimizers
 from gradtap.engines.pytorch.parts import take_apart
@@ -24,7 +25,6 @@ from gradtap.engines.pytorch.redundancy import narrowed_to_owners
 from gradtap.engines.pytorch.scaler import Scaling
 from gradtap.engines.pytorch.slots import Part, TorchSlot, grad_reader
 from gradtap.engines.pytorch.stepping import Stepping
-from gradtap.engines.pytorch.writes import Writes
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.scope import Scope
 from gradtap.errors import BadValueError, PhaseError
@@ -69,7 +69,7 @@ class TorchEngine(Engine[TorchSlot]):
         self._leftovers = Leftovers(self.slots)
         self._held: list[int] = []
         """The ids of what the optimizers held at the last look."""
-        self._writes = Writes(self.slots)
+        self._clearing = Clearing(self.slots, self.backward)
         self._versions: dict[TorchSlot, int] = {}
         """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
@@ -139,7 +139,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
-        self._writes.mark()
+        self._clearing.mark()
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
@@ -180,7 +180,7 @@ class TorchEngine(Engine[TorchSlot]):
         self.structure.making_way = [part.making_way for part in self.parts]
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
-        backward.on_end = self._writes.mark
+        backward.on_end = self._clearing.mark
         backward.on_arrivals = self._arrived if any(part.notes_arrivals for part in self.parts) else None
         for part in self.parts:
             part.watch(backward, self.hooks)
@@ -210,7 +210,7 @@ class TorchEngine(Engine[TorchSlot]):
             if self._leftovers.were_replaced():
                 self._scaling.note_backward(first=True)
                 self.listener.report(Event.GRADIENT_FOUND)
-        elif phase in (Phase.GRADIENT, Phase.INTERRUPTED) and not self.backward.withheld and self._was_cleared():
+        elif self._has_gradient_to_lose() and self._was_cleared():
             self._report_cleared()
 
     def commit_edits(self) -> None:
@@ -251,22 +251,19 @@ class TorchEngine(Engine[TorchSlot]):
 
     def _backward_nears(self) -> None:
         """This is the last moment at which it shows that the script has thrown the earlier micro-batches away."""
-        arrived = self.backward.arrivals
-        if self.listener.phase not in (Phase.GRADIENT, Phase.INTERRUPTED) or self.backward.withheld or not arrived:
-            return
-        if self.backward.is_adding_in_place:
-            return
-        is_written = self._writes.may_have_zeroed()
-        may_be_zeroed = is_written or self._scaling.changes_course
-        if not any(slot.holds_gradient() for slot in arrived) or (may_be_zeroed and self._was_zeroed()):
+        if self._has_gradient_to_lose() and self._clearing.starts_afresh(is_suspected=self._scaling.changes_course):
             self._report_cleared()
-        else:
-            self._writes.edits += is_written
+
+    def _has_gradient_to_lose(self) -> bool:
+        return self.listener.phase in (Phase.GRADIENT, Phase.INTERRUPTED) and not self.backward.withheld
+
+    def _was_cleared(self) -> bool:
+        return self._clearing.is_gone()
 
     def missed_backward(self) -> None:
         """Take the gradients that are there for those of a backward that ended just before attaching."""
         self.backward.arrivals.update(slot for slot in reversed(self.slots) if slot.holds_gradient())
-        self._writes.mark()
+        self._clearing.mark()
 
     def _backward_begins(self) -> None:
         if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):
@@ -331,12 +328,6 @@ class TorchEngine(Engine[TorchSlot]):
     def _has_gradients(self) -> bool:
         return any(slot.gradient(1.0) for slot in self.slots if slot.parameter.requires_grad)
 
-    def _was_zeroed(self) -> bool:
-        """Whether `zero_grad(set_to_none=False)` has been called. To find out, the host waits for the device."""
-        gradients = [slot.optimized.grad for slot in self.backward.arrivals if slot.placement.numel]
-        found = [gradient for gradient in gradients if gradient is not None]
-        return bool(found) and not any_nonzero(found)
-
     def _require_untouched(self, slot: TorchSlot) -> None:
         if self._scaling.unscaled_another() or (slot.placement.numel and not slot.gradient(1.0)):
             raise unsupported(
@@ -362,13 +353,6 @@ class TorchEngine(Engine[TorchSlot]):
         self.backward.on_arrival(self._note_version, set(self.slots) - self._stepped if self.optimizers else ())
         for part in self.parts:
             part.parameters_changed(self)
-
-    def _was_cleared(self) -> bool:
-        """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
-        trainable = (slot for slot in self.slots if slot.parameter.requires_grad)
-        if any(piece.tensor.numel() for slot in trainable for piece in slot.gradient(1.0)):
-            return False
-        return any(slot.placement.numel for slot in self.backward.arrivals)
 
     def _find_device(self) -> torch.device:
         if device := next((part.device for part in self.parts if part.device), None):

@@ -1,0 +1,56 @@
+"""Noticing that the script has thrown a gradient away without a step. No hook tells of that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradtap.engines.backward import Backward
+from gradtap.engines.pytorch.leftovers import any_nonzero, write_counts
+from gradtap.engines.pytorch.slots import TorchSlot
+
+_MOST_EDITS = 4
+"""A script that edits between its backwards must not wait for the device each time."""
+
+
+class Clearing:
+    """`zero_grad(set_to_none=False)` writes to all gradients, so one tells when it is worth looking at the values."""
+
+    def __init__(self, slots: Sequence[TorchSlot], backward: Backward[TorchSlot]) -> None:
+        self._slots, self._backward = slots, backward
+        self._exposed = [slot for slot in reversed(slots) if slot.shows_assignments]
+        self._mark: tuple[TorchSlot, int] | None = None
+        self._edits = 0
+        """How many writes have turned out not to be a zeroing."""
+
+    def mark(self) -> None:
+        """After a backward, or an edit of gradtap's."""
+        slot = next((slot for slot in self._exposed if slot.optimized.grad is not None), None)
+        self._mark = (slot, _count(slot)) if slot else None
+
+    def is_gone(self) -> bool:
+        """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
+        trainable = (slot for slot in self._slots if slot.parameter.requires_grad)
+        if any(piece.tensor.numel() for slot in trainable for piece in slot.gradient(1.0)):
+            return False
+        return any(slot.placement.numel for slot in self._backward.arrivals)
+
+    def starts_afresh(self, *, is_suspected: bool) -> bool:
+        """Whether a backward that is about to accumulate finds nothing of the earlier ones, or only zeros."""
+        arrived = self._backward.arrivals
+        if not arrived or self._backward.is_adding_in_place:
+            return False
+        is_written = self._edits < _MOST_EDITS and self._mark is not None and _count(self._mark[0]) != self._mark[1]
+        if not any(slot.holds_gradient() for slot in arrived) or ((is_written or is_suspected) and self._is_zeroed()):
+            return True
+        self._edits += is_written
+        return False
+
+    def _is_zeroed(self) -> bool:
+        """To find out, the host waits for the device."""
+        gradients = [slot.optimized.grad for slot in self._backward.arrivals if slot.placement.numel]
+        found = [gradient for gradient in gradients if gradient is not None]
+        return bool(found) and not any_nonzero(found)
+
+
+def _count(slot: TorchSlot) -> int:
+    return write_counts([slot.optimized.grad])[0]
