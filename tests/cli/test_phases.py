@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import pickle
 import weakref
 
 import pytest
@@ -85,11 +86,13 @@ def assigned():
         yield clip_and_step(optimizer), 0.0  # There is no backward, and so no loss.
 
 
-def copied():
-    """Nothing shows the copy before its first step, whose gradient is clipped by then."""
+def copied(duplicate):
+    """A backup is never trained."""
     model = Actor()
-    model, optimizer = copy.deepcopy((model, Adam(model.parameters())))
-    yield from list(train(model, optimizer, range(4)))[1:]
+    model, optimizer = duplicate((model, Adam(model.parameters())))
+    backup = duplicate(optimizer)
+    yield from train(model, optimizer)
+    assert not backup.state
 
 
 def dropped_batches(set_to_none):
@@ -100,6 +103,16 @@ def dropped_batches(set_to_none):
         (loss := model(inputs(step)).square().mean()).backward()
         yield clip_and_step(optimizer), loss.item()
         model.zero_grad(set_to_none)
+
+
+def dropped_beside_unstepped(set_to_none, layer):
+    optimizer = Adam((model := Actor())[layer].parameters())
+    for step in range(3):
+        model(inputs(step)).sum().backward()
+        optimizer.zero_grad(set_to_none)
+        (loss := model(inputs(step)).square().mean()).backward()
+        yield clip_and_step(optimizer), loss.item()
+        optimizer.zero_grad(set_to_none)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +127,11 @@ def dropped_batches(set_to_none):
         (head_alone, [], [""]),
         (bare_sweep, [], ["", "model-2"]),
         (assigned, [], [""]),
-        (copied, [], [""]),
+        (copied, [copy.deepcopy], [""]),
+        (copied, [lambda value: pickle.loads(pickle.dumps(value))], [""]),
+        (dropped_beside_unstepped, [True, 0], [""]),
+        (dropped_beside_unstepped, [False, 0], [""]),
+        (dropped_beside_unstepped, [False, 2], [""]),
         (dropped_batches, [True], [""]),
         (dropped_batches, [False], [""]),
     ],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from torch import nn
 from gradtap import cuda
 from gradtap.engines import clipping
 from gradtap.engines.backward import inside_backward
+from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.launch import client
 from gradtap.layout.batches import tensors_in
 from gradtap.layout.names import derives_from
@@ -41,6 +43,8 @@ class Worker:
         self._session, self._loops, self._frameworks = session, Loops(session), Frameworks(session)
         self._in_backward, self._by_hand = StepsInBackward(session), StepsByHand(session)
         self._steps_unseen = 0
+        self._copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Optimizers that were copied or unpickled. Most are kept as a backup, and never train."""
         clipping.listen(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -63,6 +67,16 @@ class Worker:
         if session.orders.attach_early:
             session.calls.listen(self._module_called)
 
+    def optimizer_restored(self, optimizer: Any, *_: object) -> None:
+        if id(optimizer) not in self._session.optimizers:
+            self._copies[id(optimizer)] = optimizer
+
+    def _take_on_copies(self) -> None:
+        """A copy of a `Parameter` has no gradient until a backward has reached it."""
+        for key, optimizer in list(self._copies.items()):
+            if any(isinstance(p, nn.Parameter) and p.grad is not None for p in parameters_of(optimizer)):
+                self.optimizer_made(self._copies.pop(key))
+
     def forward_begins(self, module: Any) -> None:
         self._loops.give_up_inside(module)
         if derives_from(module, "DeepSpeedEngine"):
@@ -81,6 +95,7 @@ class Worker:
         if not inside_backward():
             if trial := self._session.trial:
                 trial.backward_ended()
+            self._take_on_copies()
             with self._ending_trial():
                 attach = functools.partial(self._loops.backward_ended, losses := tensors_in([tensors]))
                 self._by_hand.around(functools.partial(self._in_backward.around, attach), losses)
@@ -104,7 +119,7 @@ class Worker:
             with self._ending_trial():
                 self._in_backward.optimizer_steps(optimizer)
             return
-        if not isinstance(optimizer, StandIn):  # It may have been copied or unpickled, and not made.
+        if not isinstance(optimizer, StandIn):  # It may have come about in a way that does not show.
             self._by_hand.end()
         self._loops.optimizer_steps(optimizer)
         if self._module_called in session.calls.listeners and all(

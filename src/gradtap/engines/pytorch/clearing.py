@@ -24,7 +24,9 @@ class Clearing:
 
     def mark(self) -> None:
         """After a backward, or an edit of gradtap's."""
-        slot = next((slot for slot in self._exposed if slot.optimized.grad is not None), None)
+        held = (slot for slot in self._exposed if slot.optimized.grad is not None)
+        slot = next(held, None)
+        slot = slot if slot is None or slot.group else next((other for other in held if other.group), slot)
         self._mark = (slot, _count(slot)) if slot else None
 
     def is_gone(self) -> bool:
@@ -36,20 +38,28 @@ class Clearing:
 
     def starts_afresh(self, *, is_suspected: bool) -> bool:
         """Whether a backward that is about to accumulate finds nothing of the earlier ones, or only zeros."""
-        arrived = self._backward.arrivals
+        arrived = self._cleared_by_loop()
         if not arrived or self._backward.is_adding_in_place:
             return False
         is_written = self._edits < _MOST_EDITS and self._mark is not None and _count(self._mark[0]) != self._mark[1]
-        if not any(slot.holds_gradient() for slot in arrived) or ((is_written or is_suspected) and self._is_zeroed()):
+        if not any(slot.holds_gradient() for slot in arrived) or (
+            (is_written or is_suspected) and _are_zeroed(arrived)
+        ):
             return True
         self._edits += is_written
         return False
 
-    def _is_zeroed(self) -> bool:
-        """To find out, the host waits for the device."""
-        gradients = [slot.optimized.grad for slot in self._backward.arrivals if slot.placement.numel]
-        found = [gradient for gradient in gradients if gradient is not None]
-        return bool(found) and not any_nonzero(found)
+    def _cleared_by_loop(self) -> list[TorchSlot]:
+        """Of those that backward has reached. An optimizer's `zero_grad` leaves the other parameters alone."""
+        arrived = self._backward.arrivals
+        return [slot for slot in arrived if slot.group] or list(arrived)
+
+
+def _are_zeroed(slots: Sequence[TorchSlot]) -> bool:
+    """To find out, the host waits for the device."""
+    gradients = [slot.optimized.grad for slot in slots if slot.placement.numel]
+    found = [gradient for gradient in gradients if gradient is not None]
+    return bool(found) and not any_nonzero(found)
 
 
 def _count(slot: TorchSlot) -> int:

@@ -30,7 +30,7 @@ _MARKS = {
         "PipelineScheduleSingle.step": "schedule_steps",
         "PipelineScheduleMulti.step": "schedule_steps",
     },
-    "torch.optim.optimizer": {"Optimizer.__init__": "optimizer_made"},
+    "torch.optim.optimizer": {"Optimizer.__init__": "optimizer_made", "Optimizer.__setstate__": "optimizer_restored"},
     "torch.autograd": {"backward": "backward_ended backward_begins"},
     "transformers.trainer": {"Trainer.train": "trainer_starts"},
     "lightning.pytorch.loops.fit_loop": {"_FitLoop.run": "fit_loop_starts"},
