@@ -347,7 +347,7 @@ def test_a_sound_loop_is_covered_whole(script, ranks, options, parameters, notes
     trial = (result := checked(lambda: script(**options), ranks)).trial
     assert kinds(result) == [] and [note.kind for note in trial.notes] == notes, result
     assert trial.steps >= 3 and trial.parameters == parameters, result
-    assert "each step gets the sum of what its backwards computed" in trial.passed, result
+    assert "the backwards of each step add up" in trial.passed, result
 
 
 @pytest.mark.parametrize(

@@ -525,29 +525,30 @@ def test_a_part_that_the_loop_runs_under_no_grad(loss, found, notes):
 class Rewriter(nn.Module):
     """Its decoder is told of the whole text: by an encoder's last state, or by a noisy code."""
 
-    def __init__(self, is_variational):
+    def __init__(self, shares_embeddings, is_variational):
         super().__init__()
-        self.is_variational, self.embed, self.head = is_variational, nn.Embedding(TOKENS, 8), nn.Linear(8, TOKENS)
+        self.shares_embeddings, self.is_variational = shares_embeddings, is_variational
+        self.embed, self.head = nn.Embedding(TOKENS, 8), nn.Linear(8, TOKENS)
         self.encoder, self.decoder = nn.GRU(8, 8, batch_first=True), nn.GRU(8, 8, batch_first=True)
 
     def forward(self, text):
-        source = self.embed(text[:, :-1] if self.is_variational else text)
+        source = self.embed(text[:, :-1] if self.shares_embeddings else text)
         code = self.encoder(source)[1]
         if self.is_variational:
-            states = self.decoder(source, code + torch.randn_like(code))[0]
+            states = self.decoder(source + (code + torch.randn_like(code)).transpose(0, 1))[0]
         else:
-            states = self.decoder(self.embed(text[:, :-1]), code)[0]
+            states = self.decoder(source if self.shares_embeddings else self.embed(text[:, :-1]), code)[0]
         return functional.cross_entropy(self.head(states).flatten(0, 1), text[:, 1:].flatten())
 
 
-@pytest.mark.parametrize("is_variational", [False, True])
-def test_an_encoder_may_read_the_decoders_text(is_variational):
+@pytest.mark.parametrize(("shares_embeddings", "is_variational"), [(False, False), (True, False), (True, True)])
+def test_an_encoder_may_read_the_decoders_text(shares_embeddings, is_variational):
     def script():
-        loop(Rewriter(is_variational), lambda model, _: model(torch.randint(TOKENS, (ROWS, LENGTH))))
+        loop(Rewriter(shares_embeddings, is_variational), lambda model, _: model(torch.randint(TOKENS, (ROWS, LENGTH))))
 
     result = checked(script, 0)
-    assert (kinds(result), [note.kind for note in result.trial.notes]) == ([], ["leak"] * is_variational), result
-    assert is_variational or "no prediction sees its target" in result.trial.passed
+    assert (kinds(result), [note.kind for note in result.trial.notes]) == ([], ["leak"] * shares_embeddings), result
+    assert shares_embeddings or "no prediction sees its target" in result.trial.passed
 
 
 def test_ranks_that_recognise_the_loss_in_other_micro_batches_end_their_probe_together():

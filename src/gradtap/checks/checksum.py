@@ -20,7 +20,7 @@ TOLERANCE = 3e-2
 
 THE_SUM = "the sum of the contributions"
 
-_ADDS_UP = "each step gets the sum of what its backwards computed"
+_ADDS_UP = "the backwards of each step add up"
 
 _PART_OF_A_TERM = 0.25
 _SMALLEST_IN_FP16 = 6e-8

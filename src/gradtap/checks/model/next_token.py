@@ -19,6 +19,7 @@ from gradtap.api.attach import world
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
+from gradtap.layout.batches import tensors_in
 from gradtap.places import Place
 from gradtap.text import plural
 from gradtap.trace import tokens
@@ -28,7 +29,8 @@ from gradtap.trace.tokens import Embedded, Prediction, Scored
 _FAINT = 1e-5
 """A mask leaves exact zeros, but a convolution by FFT leaves rounding. This is relative to the strongest position."""
 _ATTENTION = ("scaled_dot_product_attention", "flex_attention", "multi_head_attention_forward")
-_MIXING = (*_ATTENTION, "softmax", "conv1d", "batch_norm", "lstm")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_MIXING = (*_ATTENTION, *_RECURRENT, "softmax", "conv1d", "batch_norm")
 
 _LATER, _DOCUMENT, _SAMPLE = "later tokens", "the tokens of another packed document", "the tokens of other samples"
 _MENDS = {
@@ -81,7 +83,7 @@ class NextToken(ModelCheck):
         self._probe: _Probe | None = None
         self.ends_with = 0
         self._has_latent = False
-        """Whether the model draws normal noise, as a variational autoencoder does of a code for the whole text."""
+        """Whether there is a sign of a code for the whole text: normal noise, or a recurrence that begins from one."""
         self._forget()
 
     def _forget(self) -> None:
@@ -90,6 +92,8 @@ class NextToken(ModelCheck):
         self._named: dict[str, torch.Tensor] = {}
         self._blocks: list[_Block] = []
         self._mixing: Place | None = None
+        self._initial_states: list[Any] = []
+        """The nodes that have made those of the recurrences."""
 
     def module_begins(self, call: ModuleCall) -> None:
         if not self.is_probing or not self.tracer.is_in_forward:
@@ -112,6 +116,9 @@ class NextToken(ModelCheck):
         elif self._embedded:
             self._scored += tokens.scored(operation)
             self._has_latent |= operation.name in ("randn", "randn_like", "normal")
+            if operation.name in _RECURRENT:  # A packed sequence comes with its lengths, ahead of the state.
+                states = [one for one in tensors_in(operation.args[1:3]) if one.dim() == 3]
+                self._initial_states += [state.grad_fn for state in states]
         if operation.name in _MIXING:
             self._mixing = self._mixing or operation.place
             if self._blocks and self._blocks[-1].is_around(operation):
@@ -134,6 +141,7 @@ class NextToken(ModelCheck):
             if prediction and not self._probe and not ((group := world()) and group.rank()):
                 downstream = graph.depending_on(prediction.embedded.edge.node)  # An encoder sees all that it is given.
                 self._blocks = [block for block in self._blocks if block.given.node in downstream]
+                self._has_latent |= not downstream.isdisjoint(self._initial_states)
                 self._begin_probe(prediction)
         self._forget()
 
