@@ -1,6 +1,8 @@
 """`gradtap check --` leaves every file that existed as it was."""
 
+import contextlib
 import json
+import os
 import sqlite3
 import sys
 
@@ -136,3 +138,19 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     assert after.pop(new)[0] == b"2" and after == before and (tmp_path / "latest").readlink().name == "old"
     assert json.loads(out)["new_files"] == [str(new)] and not (tmp_path / "log.bak").exists()
     assert "custom backwards match their forwards" in json.loads(out)["passed"] and not (tmp_path / "late").exists()
+
+
+def test_a_large_database_is_read_and_not_copied(tmp_path, capfd):
+    with contextlib.closing(sqlite3.connect(path := tmp_path / "data.db")) as data:
+        data.executescript("create table samples (x); insert into samples values (7)")
+    os.truncate(path, (1 << 30) + 4096)  # It takes no room, and SQLite goes by the size in its header.
+    before = path.stat().st_mtime_ns
+    script = (
+        f"import os, sqlite3; data = sqlite3.connect({str(path)!r});"
+        f"print('seen', data.execute('select x from samples').fetchall(), len(list(os.scandir({str(tmp_path)!r}))));"
+        "data.execute('delete from samples')"
+    )
+    assert cli.main(["check", "--", sys.executable, "-c", script]) == 2
+    err = capfd.readouterr().err
+    assert "seen [(7,)] 1" in err and "with OperationalError: attempt to write a readonly database" in err
+    assert path.stat().st_mtime_ns == before and list(tmp_path.iterdir()) == [path]

@@ -1,10 +1,9 @@
 """The conformance suite's reads on further set-ups, and those of its other tests in which each could differ."""
 
-import inspect
-
 import pytest
 
 from tests.conformance import test_edits, test_reads
+from tests.setups import run_variant
 from tests.setups.megatron_new import VARIANTS
 
 pytestmark = pytest.mark.long
@@ -28,5 +27,4 @@ def test_reading(setup):
     ],
 )
 def test_editing(name, test, request):
-    fixtures = {key: request.getfixturevalue(key) for key in list(inspect.signature(test).parameters)[1:]}
-    test(next(setup for setup in VARIANTS if setup.name == name), **fixtures)
+    run_variant(test, name, VARIANTS, request)

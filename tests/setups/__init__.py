@@ -36,6 +36,12 @@ def named(name):
     return next(setup for setup in SETUPS if setup.name == name)
 
 
+def run_variant(test, name, variants, request):
+    """A test of the conformance suite, with its fixtures, on a set-up that is not in `SETUPS`."""
+    fixtures = {key: request.getfixturevalue(key) for key in list(inspect.signature(test).parameters)[1:]}
+    test(next(setup for setup in variants if setup.name == name), **fixtures)
+
+
 def conforms(*needs, depth=1, where=lambda setup: True, ranks=None):
     """Decorates `test(setup, ...)`, so that it runs on each set-up's ranks: with `--long` alone, if not `depth` deep.
 
