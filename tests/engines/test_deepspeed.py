@@ -264,6 +264,20 @@ def test_attaching_at_every_moment():
 
 
 @on_ranks(2)
+def test_a_batch_that_zero_grad_throws_away():
+    for run, owner in zip(runs(0, 0, 3, recipe={"accumulation": 1}), ("engine", "optimizer", "optimizer"), strict=True):
+        engine = run.job.model
+        grads = gradtap.attach(engine, contributions=True)
+        engine.backward(100 * run.job.loss(engine, run.job.batch((7, 0, dist.get_rank()))))
+        (engine if owner == "engine" else engine.optimizer).zero_grad()
+        with pytest.raises(gradtap.PhaseError, match="cleared after backward"):
+            grads.norm()
+        run.backward(0)
+        run.check_gradients()
+        assert len(grads.contributions()) == 2
+
+
+@on_ranks(2)
 def test_attaching_to_sums_that_may_have_been_reduced():
     (run,) = runs(0, job=Summed, attach=False, recipe={"accumulation": 1})
     run.backward(0)

@@ -40,6 +40,7 @@ class Editing(Reading):
         with self._view.call("update()") as call:
             given = self._tensors(call, mapping, arguments.whole)
             access = self._view.write(call, list(given))
+            given = edit.apart_from(access, given)
         access.require_creatable()
         edit.assign(access.source, given)
 
@@ -185,8 +186,7 @@ class Editing(Reading):
 
     def _mask_by(self, other: Reading) -> None:
         with self._view.call("mask_() by a snapshot") as call:
-            names = other._view.selection
-            if not (entries := [entry for entry in self._view.entries if names is None or entry.name in names]):
+            if not (entries := list(filter(other._view.covers, self._view.entries))):
                 raise BadValueError("the mask has none of this selection's parameters. Compare their .names.")
             operands = self._operands(call, "mask_()", [other], writing=True, entries=entries)
         operands.apply(combine.mask, creates=False)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradtap.comm.call import Call
 from gradtap.errors import BadValueError, UnknownNameError
@@ -17,38 +18,58 @@ from gradtap.sources.base import Source
 from gradtap.step.tap import Tap
 
 
+class Selection(NamedTuple):
+    """Names, which stay valid when the catalog is made anew."""
+
+    names: frozenset[str]
+    frozen: frozenset[str] = frozenset()
+    """What the patterns have matched besides. Those count while they are trainable."""
+
+    def covers(self, entry: Entry) -> bool:
+        return entry.name in self.names or entry.name in self.frozen
+
+
 @dataclass(frozen=True)
 class View:
     tap: Tap
     source: Source
-    chosen: frozenset[str] | Callable[[], frozenset[str]] | None = None
+    chosen: Selection | Callable[[], Selection] | None = None
     """The selection, or what works it out once a trainer has been given its model."""
     is_unstepped: Callable[[str], bool] | None = None
     """Tells by name what is left out, for as long as no attached optimizer holds it."""
 
     @property
     def selection(self) -> frozenset[str] | None:
-        """Names, which stay valid when the catalog is made anew. None follows whatever the source has."""
+        """The names as they were when it was made. None follows whatever the source has."""
+        return self._chosen.names if self._chosen else None
+
+    @property
+    def _chosen(self) -> Selection | None:
         return self.chosen() if callable(self.chosen) else self.chosen
+
+    def covers(self, entry: Entry) -> bool:
+        return self._chosen is None or self._chosen.covers(entry)
 
     @property
     def entries(self) -> list[Entry]:
         return self.entries_in(self.tap.catalog)
 
     def entries_in(self, catalog: Catalog) -> list[Entry]:
-        entries, selection = self.source.entries(catalog), self.selection
+        entries, chosen = self.source.entries(catalog), self._chosen
         if self.is_unstepped:
             entries = [entry for entry in entries if not self.is_unstepped(entry.name) or entry.held.group]
-        return entries if selection is None else [entry for entry in entries if entry.name in selection]
+        return entries if chosen is None else list(filter(chosen.covers, entries))
 
     def has(self, key: object) -> bool:
         catalog = self.tap.catalog
         return catalog.get(key) in self.entries_in(catalog)
 
     def select(self, patterns: Sequence[Pattern]) -> View:
-        def match() -> frozenset[str]:
+        def match() -> Selection:
             catalog = self.tap.catalog
-            return frozenset(entry.name for entry in catalog.select(patterns, self.entries_in(catalog)))
+            names = frozenset(entry.name for entry in catalog.select(patterns, self.entries_in(catalog)))
+            frozen = (entry for pattern in patterns for entry in catalog.match(pattern) if not entry.trainable)
+            return Selection(names, frozenset(entry.name for entry in frozen if self.covers(entry)) - names)
 
         self.tap.require_attached()
         return dataclasses.replace(self, chosen=match() if self.tap.knows_model else functools.cache(match))
@@ -58,13 +79,12 @@ class View:
         return dataclasses.replace(self, source=source)
 
     def narrowed(self, entries: Sequence[Entry]) -> View:
-        return dataclasses.replace(self, chosen=frozenset(entry.name for entry in entries))
+        return dataclasses.replace(self, chosen=Selection(frozenset(entry.name for entry in entries)))
 
     def find(self, key: object) -> Entry:
         """An entry to read. One that the source leaves out for being frozen can still be asked for by name."""
         entry = (catalog := self.tap.binding.catalog).find(key)
-        unselected = self.selection is not None and entry.name not in self.selection
-        if unselected and (entry.trainable or entry in self.source.entries(catalog)):
+        if not self.covers(entry) and (entry.trainable or entry in self.source.entries(catalog)):
             raise UnknownNameError(f"{entry.name!r} is not in this selection or snapshot. See its .names.")
         return entry
 
@@ -90,7 +110,7 @@ class View:
         if self.source.model() is not other.source.model():
             raise BadValueError(f"this {self.source.noun} is of another model. Both sides must come from the same one.")
         for entry in entries:
-            if self.selection is not None and entry.name not in self.selection:
+            if not self.covers(entry):
                 raise BadValueError(
                     f"the other side does not have {entry.name!r}. Narrow this side with select(*other.names)."
                 )

@@ -65,6 +65,8 @@ class Backward(Generic[S]):
         """False under a pipeline, where one backward consists of many of autograd's."""
         self.muted = False
         """Set while an optimizer evaluates its closure again, as L-BFGS does. Those backwards are part of its step."""
+        self.is_superseded = False
+        """Whether such a backward has come since the step began."""
         self.fixed_count: int | None = None
         """The number of micro-batches, where a schedule states it."""
         self.offers_arrive = False
@@ -177,6 +179,7 @@ class Backward(Generic[S]):
 
     def begin(self) -> None:
         """Report that a backward is under way, and see to it that its end is reported too."""
+        self.is_superseded = self.muted
         if self.muted or cuda.is_capturing():
             return
         self._began_in = task = current_task()
@@ -229,7 +232,7 @@ class Backward(Generic[S]):
         self._hook_state.reached.clear()
         self._buffers.clear()
         self._arrivals, self.withheld, self._began_in = Counter(), {}, None
-        self.window += 1
+        self.window, self.is_superseded = self.window + 1, False
         if self.losses:
             self.losses.clear()
 

@@ -40,15 +40,15 @@ def records_of(optimizers: Iterable[Any]) -> list[Record]:
 
 
 def per_element_keys(records: Iterable[Record]) -> list[str]:
-    """The keys under which some tensor has state of its own shape. A count of steps has that of a scalar parameter."""
-    return sorted(
-        {
-            key
-            for stepped, state in records
-            for key, value in state.items()
-            if isinstance(key, str) and key != "step" and getattr(value, "shape", None) == stepped.shape
-        }
-    )
+    """The keys under which some tensor has state of its own shape. For a scalar parameter, any number has that."""
+    alike, numbers = set(), {"step"}
+    for stepped, state in records:
+        for key, value in state.items():
+            if (shape := getattr(value, "shape", None)) == stepped.shape and isinstance(key, str):
+                alike.add(key)
+            elif shape == ():
+                numbers.add(key)
+    return sorted(alike - numbers)
 
 
 class StateFinder:
@@ -56,10 +56,14 @@ class StateFinder:
 
     def __init__(self, records: Iterable[Record], key: str) -> None:
         self._key = key
-        by_address = {}
+        by_address: dict[int, tuple[Record, torch.Tensor]] = {}
+        self._ambiguous: set[int] = set()
         for record in records:
             if (local := _local(record.stepped)).numel():
-                by_address[local.data_ptr()] = record, local
+                if (start := local.data_ptr()) in by_address and by_address[start][0].state and record.state:
+                    self._ambiguous.add(start)
+                if record.state or start not in by_address:
+                    by_address[start] = record, local
         self._starts = sorted(by_address)
         self._records = [by_address[start] for start in self._starts]
         self._checked: dict[int, torch.Tensor | None] = {}
@@ -73,6 +77,8 @@ class StateFinder:
         if (found := self._locate(master)) is None:
             return None
         at, offset = found
+        if self._starts[at] in self._ambiguous:
+            raise Unplaceable("kept twice, for two parameters that share their memory")
         record, stepped = self._records[at]
         if at not in self._checked:
             self._checked[at] = self._values(record, stepped)

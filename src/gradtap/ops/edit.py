@@ -76,6 +76,13 @@ def writing(source: Source, entries: Sequence[Entry]) -> Iterator[tuple[Entry, P
         source.written(entries)
 
 
+def apart_from(access: Access, values: Mapping[Entry, torch.Tensor]) -> dict[Entry, torch.Tensor]:
+    """The values, with a copy for each that lies in the memory which is about to be written, as in a swap."""
+    pieces = (piece for some in (*access.pieces, *access.source.copies(access.entries)) for piece in some)
+    written = {piece.values.untyped_storage().data_ptr() for piece in pieces}
+    return {entry: one.clone() if one.untyped_storage().data_ptr() in written else one for entry, one in values.items()}
+
+
 def assign(source: Source, values: Mapping[Entry, torch.Tensor]) -> None:
     """Replace values, given whole and alike on every rank. Nothing is communicated."""
     replace(source, values, lambda entry, piece: store(piece, values[entry]))

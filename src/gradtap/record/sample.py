@@ -12,7 +12,6 @@ import torch
 from gradtap.engines.pytorch.leftovers import write_counts
 from gradtap.internals import Tensor
 from gradtap.layout.catalog import Entry
-from gradtap.layout.pieces import is_reduced
 from gradtap.sources.base import Source
 
 _TENSORS, _VALUES = 16, 256
@@ -42,17 +41,15 @@ class Sample:
         self._scales = [1.0] * _TENSORS
         self.is_coarse = False
         """Whether some of the values have only 16 bits."""
-        self.is_reduced = True
         rows = self._raw.unbind()
         for at, pieces in enumerate(source.pieces(entries)):
-            self.is_reduced &= is_reduced(pieces)
             if pieces and (values := pieces[0].values).numel():
                 while values.dim() > 1 and not values.is_contiguous():
                     values = values[0]
                 count = min(values.numel(), _VALUES)
                 stride = values.numel() // count * (values.stride(0) if values.dim() == 1 else 1)
                 (rows[at] if count == _VALUES else rows[at][:count]).copy_(values.as_strided((count,), (stride,)))
-                self._scales[at] = pieces[0].scale
+                self._scales[at] = pieces[0].scale * pieces[0].placement.replicas
                 self.is_coarse |= values.dtype.itemsize < 4
 
     @staticmethod

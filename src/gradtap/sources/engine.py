@@ -119,7 +119,7 @@ class EngineGradients(EngineSource):
     def for_reading(self) -> Source:
         """After a step that is what `keep` holds, until there is a new gradient."""
         self._poll()
-        return self._attachment.kept or self
+        return self if self.engine.backward.is_superseded else self._attachment.kept or self
 
     def require_readable(self, entries: Sequence[Entry]) -> None:
         self._require_gradient("read")
@@ -155,6 +155,8 @@ class EngineGradients(EngineSource):
     def home(self, entry: Entry) -> Placement:
         return entry.held.placement
 
+    @torch.inference_mode(False)  # Later backwards add to what this allocates.
+    @torch.no_grad()
     def open(self, entries: Sequence[Entry]) -> None:
         self._tell(self.engine.open_gradients, entries)
 
@@ -176,6 +178,11 @@ class EngineGradients(EngineSource):
             raise PhaseError(
                 f"cannot {verb} gradients from inside backward ({where(engine)}). Wait until it returns, or use "
                 "grads.after_backward(...)."
+            )
+        if engine.backward.is_superseded:
+            raise PhaseError(
+                f"cannot {verb} the gradient of a further backward inside the optimizer's step ({where(engine)}). Do "
+                "this in grads.before_step(...), which sees the step's first."
             )
         if engine.listener.phase is Phase.INTERRUPTED and engine.backward.is_compiled:
             setting = "compiled autograd, which does not tell whether a backward has finished,"

@@ -311,6 +311,16 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     def watch_reduction(self) -> None:
         self.hooks.after(self.ds, "allreduce_gradients", self._reduced)
 
+    def watch_clearing(self, *owners: Any) -> None:
+        """For the modes in which `zero_grad` of these objects can throw the whole gradient away."""
+
+        def look() -> None:
+            if self.listener.phase is Phase.GRADIENT and self.inspect_buffers() is None:
+                self.listener.report(Event.CLEARED)
+
+        for owner in owners:
+            self.hooks.after(owner, "zero_grad", look)
+
     def drop_gradients(self) -> None:
         self.clear_buffers()
         self.ds.zero_grad()

@@ -22,6 +22,10 @@ class _Replicated(DeepSpeed):
     def place(self, slot: DeepSpeedSlot) -> Placement:
         return slot.everywhere()
 
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        self.watch_clearing(self.ds, self.optimizer)
+
     def finding(self, has_gradient: bool) -> Event | None:
         """Nothing shows whether the ranks have reduced. That is harmless only where reducing twice changes nothing."""
         if not has_gradient:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradtap.engines.deepspeed.engine import DeepSpeed, DeepSpeedSlot
-from gradtap.engines.events import Event
+from gradtap.engines.events import Event, Listener
 from gradtap.engines.refusals import require_attributes, unsupported
 from gradtap.engines.state import Record, records_of
 from gradtap.kernels import measure
@@ -107,6 +107,10 @@ class Zero3(DeepSpeed):
         if not optimizer.offload_optimizer:
             return (self._partition(slot),)
         return self._partition(slot), self._in_flat(slot, optimizer.fp32_partitioned_groups_flat[slot.list_index].grad)
+
+    def install(self, listener: Listener) -> None:
+        super().install(listener)
+        self.watch_clearing(self.optimizer)
 
     def watch_reduction(self) -> None:
         self.hooks.after(self.optimizer, "independent_gradient_partition_epilogue", self._reduced)

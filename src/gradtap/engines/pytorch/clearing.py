@@ -13,12 +13,14 @@ _MOST_EDITS = 4
 
 
 class Clearing:
-    """`zero_grad(set_to_none=False)` writes to all gradients, so one tells when it is worth looking at the values."""
+    """A module's `zero_grad(set_to_none=False)` writes to all gradients, so one tells when to look at the values."""
 
-    def __init__(self, slots: Sequence[TorchSlot], backward: Backward[TorchSlot]) -> None:
-        self._slots, self._backward = slots, backward
+    def __init__(self, slots: Sequence[TorchSlot], backward: Backward[TorchSlot], optimizers: Sequence[object]) -> None:
+        self._slots, self._backward, self._optimizers = slots, backward, set(map(id, optimizers))
+        self._zeroed: set[int] = set()
+        """The ids of the optimizers whose `zero_grad` has been called since the mark."""
         self._exposed = [slot for slot in reversed(slots) if slot.shows_assignments]
-        self._mark: tuple[TorchSlot, int] | None = None
+        self._mark: tuple[TorchSlot, object] | None = None
         self._edits = 0
         """How many writes have turned out not to be a zeroing."""
 
@@ -27,21 +29,28 @@ class Clearing:
         held = (slot for slot in self._exposed if slot.optimized.grad is not None)
         slot = next(held, None)
         slot = slot if slot is None or slot.group else next((other for other in held if other.group), slot)
-        self._mark = (slot, _count(slot)) if slot else None
+        self._mark = (slot, _state(slot)) if slot else None
+        self._zeroed.clear()
+
+    def note_zeroing(self, optimizer: object) -> None:
+        self._zeroed.add(id(optimizer))
 
     def is_gone(self) -> bool:
         """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
-        trainable = (slot for slot in self._slots if slot.parameter.requires_grad)
-        if any(piece.tensor.numel() for slot in trainable for piece in slot.gradient(1.0)):
+        arrived = self._backward.arrivals  # Some may have been frozen since.
+        slots = (slot for slot in self._slots if slot.parameter.requires_grad or slot in arrived)
+        if any(piece.tensor.numel() for slot in slots for piece in slot.gradient(1.0)):
             return False
-        return any(slot.placement.numel for slot in self._backward.arrivals)
+        return any(slot.placement.numel for slot in arrived)
 
     def starts_afresh(self, *, is_suspected: bool) -> bool:
         """Whether a backward that is about to accumulate finds nothing of the earlier ones, or only zeros."""
         arrived = self._cleared_by_loop()
         if not arrived or self._backward.is_adding_in_place:
             return False
-        is_written = self._edits < _MOST_EDITS and self._mark is not None and _count(self._mark[0]) != self._mark[1]
+        if arrived[0].group and self._zeroed >= self._optimizers:
+            return True
+        is_written = self._edits < _MOST_EDITS and self._mark is not None and _state(self._mark[0]) != self._mark[1]
         if not any(slot.holds_gradient() for slot in arrived) or (
             (is_written or is_suspected) and _are_zeroed(arrived)
         ):
@@ -62,5 +71,6 @@ def _are_zeroed(slots: Sequence[TorchSlot]) -> bool:
     return bool(found) and not any_nonzero(found)
 
 
-def _count(slot: TorchSlot) -> int:
-    return write_counts([slot.optimized.grad])[0]
+def _state(slot: TorchSlot) -> tuple[int, int]:
+    """Which tensor the gradient is, since DDP may move it to another bucket, and how often it has been written to."""
+    return id(gradient := slot.optimized.grad), write_counts([gradient])[0]

@@ -17,6 +17,7 @@ from gradtap import internals
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import dtensor, settings
+from gradtap.engines.pytorch.leftovers import Leftovers
 from gradtap.engines.pytorch.slots import Part, TorchSlot, dense, identity
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.engines.settings import arguments_of, changed_arguments, changed_attributes
@@ -37,6 +38,7 @@ _NO_SYNC = "the last backward ran under no_sync(). Run that forward and backward
 _SECOND_BACKWARD = "DDP reduces only the first backward after a forward. Add the losses, and run backward once."
 _BYPASSED = "the forward went around DDP, as model.module(x) does, so nothing was reduced. Call model(x)."
 _ASSIGNED = "DDP reduces only what backward() accumulates, and not what torch.autograd.grad returns. Call backward()."
+_REPLACED = "the script has put other tensors into .grad since DDP reduced it. Average those over the ranks."
 _NO_WRAPPER = "no wrapper reduces these gradients. Average them over the ranks before the step, or wrap them in DDP."
 
 
@@ -81,6 +83,8 @@ class Ddp(Part):
         """Why the last backward was not reduced, and why one would not be while DDP is not armed."""
         self._hook = ""
         self._since_forward: set[Slot] = set()
+        self._as_reduced: Leftovers | None = None
+        """The tensors in `.grad` that are known to be the same on all ranks."""
 
     @classmethod
     def around(cls, wrapper: Any, engine: Named) -> Ddp:
@@ -123,8 +127,19 @@ class Ddp(Part):
             elif not self._since_forward.isdisjoint(own):
                 self._armed = False
             self._since_forward |= own
+            self._as_reduced = None
             self._synced, self.passed_hook = self._armed and not self._hook, self._armed
             self._cause = self._hook if self._armed else self._idle_cause
+
+    def gradients_known(self) -> None:
+        if self._synced and self.size > 1:
+            self._as_reduced = Leftovers(self.slots)
+        if self._armed and self._since_forward and not self.unfinished():  # It has passed over the unused parameters.
+            self._armed = False
+
+    def poll(self) -> None:
+        if self._synced and self._as_reduced and self._as_reduced.were_assigned():
+            self._synced, self._cause = False, _REPLACED
 
     def unreduced_cause(self) -> str:
         if self.synced:

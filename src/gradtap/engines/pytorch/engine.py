@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +15,10 @@ from gradtap.engines.base import Engine, Unreduced, where
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Listener, Phase
 from gradtap.engines.hooks import revive_hooks
 from gradtap.engines.pytorch import dtensor
+from gradtap.engines.pytorch.aliases import separate
 from gradtap.engines.pytorch.clearing import Clearing
 from gradtap.engines.pytorch.conversion import watch_conversions
-from gradtap.engines.pytorch.ddp import NoWrapper
+from gradtap.engines.pytorch.ddp import Ddp, NoWrapper
 from gradtap.engines.pytorch.leftovers import Leftovers
 from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.pytorch.optimizers import Optimizers
@@ -69,7 +71,7 @@ class TorchEngine(Engine[TorchSlot]):
         self._leftovers = Leftovers(self.slots)
         self._held: list[int] = []
         """The ids of what the optimizers held at the last look."""
-        self._clearing = Clearing(self.slots, self.backward)
+        self._clearing = Clearing(self.slots, self.backward, self.optimizers)
         self._versions: dict[TorchSlot, int] = {}
         """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
@@ -136,10 +138,11 @@ class TorchEngine(Engine[TorchSlot]):
                 mend = "Leave it out with select(...), or attach to each network with its own optimizer."
                 raise unsupported(self, f"giving {slot.names[0]!r} a gradient during another optimizer's turn", mend)
             slot.open()
+        separate(slots, self.slots)
 
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
-        self._clearing.mark()
+        self._gradients_known()
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
@@ -180,11 +183,14 @@ class TorchEngine(Engine[TorchSlot]):
         self.structure.making_way = [part.making_way for part in self.parts]
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
-        backward.on_end = self._clearing.mark
+        backward.on_end = self._gradients_known
         backward.on_arrivals = self._arrived if any(part.notes_arrivals for part in self.parts) else None
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
+        for leaf in self.optimizers:
+            if type(leaf).zero_grad is torch.optim.Optimizer.zero_grad:  # One of its own may keep the gradient.
+                self.hooks.after(leaf, "zero_grad", functools.partial(self._zeroed, leaf))
         for module in self.roots():
             watch_conversions(module, self, self.hooks)
         if self.covers_optimizers:
@@ -205,8 +211,9 @@ class TorchEngine(Engine[TorchSlot]):
 
     def poll(self) -> None:
         super().poll()
-        phase = self.listener.phase
-        if phase in WITHOUT_GRADIENT:
+        for part in self.parts:
+            part.poll()
+        if self.listener.phase in WITHOUT_GRADIENT:
             if self._leftovers.were_replaced():
                 self._scaling.note_backward(first=True)
                 self.listener.report(Event.GRADIENT_FOUND)
@@ -254,6 +261,11 @@ class TorchEngine(Engine[TorchSlot]):
         if self._has_gradient_to_lose() and self._clearing.starts_afresh(is_suspected=self._scaling.changes_course):
             self._report_cleared()
 
+    def _zeroed(self, optimizer: Any) -> None:
+        # What FSDP has yet to reduce is out of an optimizer's reach.
+        if all(part.synced or isinstance(part, Ddp) for part in self.parts):
+            self._clearing.note_zeroing(optimizer)
+
     def _has_gradient_to_lose(self) -> bool:
         return self.listener.phase in (Phase.GRADIENT, Phase.INTERRUPTED) and not self.backward.withheld
 
@@ -264,6 +276,11 @@ class TorchEngine(Engine[TorchSlot]):
         """Take the gradients that are there for those of a backward that ended just before attaching."""
         self.backward.arrivals.update(slot for slot in reversed(self.slots) if slot.holds_gradient())
         self._clearing.mark()
+
+    def _gradients_known(self) -> None:
+        self._clearing.mark()
+        for part in self.parts:
+            part.gradients_known()
 
     def _backward_begins(self) -> None:
         if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):

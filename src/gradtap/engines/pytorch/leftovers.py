@@ -15,7 +15,7 @@ from gradtap.internals import Tensor
 
 
 class Leftovers:
-    """What was in `.grad` when the last step ended, or the gradient was cleared."""
+    """What was in `.grad` at some moment, as when the last step ended or the gradient was cleared."""
 
     def __init__(self, slots: Sequence[TorchSlot]) -> None:
         self._slots = [slot for slot in slots if slot.shows_assignments]
@@ -25,17 +25,25 @@ class Leftovers:
     def remember(self) -> None:
         self._seen = _Marks.of(self._gradients())
 
+    def were_assigned(self) -> bool:
+        """Whether some `.grad` is a new tensor."""
+        return self._written_to() is None
+
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
+        return (written := self._written_to()) is None or any_nonzero(written)
+
+    def _written_to(self) -> list[torch.Tensor] | None:
+        """None if there is a new tensor."""
         written = []
         for slot, token, number, writes in zip(self._slots, *self._seen, strict=True):
             if (gradient := slot.optimized.grad) is None or slot.is_engines_view(gradient):
                 continue
             if (now := _identity(gradient))[0] is not token or now[1] != number:
-                return True
+                return None
             if write_count(gradient) != writes:
                 written.append(gradient)
-        return any_nonzero(written)
+        return written
 
 
 class _Marks(NamedTuple):

@@ -55,6 +55,8 @@ class Scaling:
         """What that look found in the gradients of a skipped step, before they were dropped."""
         self._strangers: dict[int, Any] = {}
         """By id, the optimizers that are not attached and were unscaled since the last `update`."""
+        self._renewed: set[int] = set()
+        """The ids of the optimizers that it has stepped since the last `update`, with a backward after that."""
         self._before_update: tuple[torch.Tensor, set[int]] | None = None
         """The scale and the unscaled parameters as they were when `update` made the scaler forget them."""
         self.is_applied = True
@@ -86,7 +88,7 @@ class Scaling:
 
     def unscaled_parameters(self) -> set[int]:
         """The ids of the parameters whose gradients the scaler has divided by the scale."""
-        found = {id(p) for optimizer in self._unscaled() for p in parameters_of(optimizer)}
+        found = {id(p) for one in self._unscaled() if id(one) not in self._renewed for p in parameters_of(one)}
         return found | self._before_update[1] if self._before_update else found
 
     def unscaled_another(self) -> bool:
@@ -122,7 +124,11 @@ class Scaling:
         self.is_applied = not self._is_probe() or (self.is_applied and not first)
         self._probes += not self.is_applied and Scaler.scale(self.scaler) is not None
         self._reached_in.discard(current_task())
-        self._before_update = None
+        self._before_update, self._renewed = None, self._stepped()
+
+    def _stepped(self) -> set[int]:
+        states = Scaler.states(self.scaler) if self.scaler else {}
+        return {id(one) for one in self._optimizers if states.get(id(one), {}).get("stage") is OptState.STEPPED}
 
     def note_step(self) -> bool:
         """The scaler is stepping, and so divides. Returns whether that comes as a surprise."""
@@ -153,12 +159,11 @@ class Scaling:
 
     def _remember(self) -> None:
         # After an attached optimizer's step nothing reads these gradients, so the usual loop is spared the copy.
-        states = Scaler.states(self.scaler)
-        stepped = any(id(one) in states and states[id(one)]["stage"] is OptState.STEPPED for one in self._optimizers)
-        if Scaler.scale(self.scaler) is not None and not stepped:
+        if Scaler.scale(self.scaler) is not None and self._stepped() <= self._renewed:
             scale = self._before_update[0] if self._before_update else Scaler.scale(self.scaler).clone()
             self._before_update = scale, self.unscaled_parameters()
         self._strangers.clear()
+        self._renewed.clear()
         self._reached_in.clear()
 
     # The step
@@ -183,7 +188,7 @@ class Scaling:
         self.commit_edits()
         self._overflows.clear()
         if self.scaler is not None and Scaler.scale(self.scaler) is not None:
-            unscaled = self.unscaled_parameters()
+            unscaled = self.unscaled_parameters() | {id(p) for one in self._unscaled() for p in parameters_of(one)}
             for leaf in self._optimizers.leaves:
                 if unscaled.isdisjoint(map(id, parameters_of(leaf))):
                     self.scaler.unscale_(leaf)

@@ -1,0 +1,200 @@
+"""Scripts that put tensors into `.grad`, or throw them away, by themselves."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+import gradtap
+from tests.api.test_torch_loops import loss_of, norm_of, sgd, two_layers
+from tests.harness.ranks import on_ranks
+from tests.monitor.test_clipping import assert_logged
+
+
+def assign(model, loss, combine=lambda old, new: new):
+    parameters = list(model.parameters())
+    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+        parameter.grad = combine(parameter.grad, gradient)
+
+
+def sharing():
+    """`w` and `delta` get one tensor, `left` and `right` parts of that, and `bias` an expanded number."""
+    shapes = {"w": (4, 2), "delta": (4, 2), "left": (2, 2), "right": (2, 2), "bias": (3,)}
+    model = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
+    total = model.w + model.delta + torch.cat([model.left, model.right])
+    assign(model, total.square().sum() + model.bias.sum())
+    assert model.w.grad.data_ptr() == model.delta.grad.data_ptr() and model.bias.grad.stride() == (0,)
+    return model, gradtap.attach(model), {name: p.grad.clone() for name, p in model.items()}
+
+
+@on_ranks(0)
+def test_gradients_that_share_memory_are_each_edited_once():
+    for name in "w", "delta", "left", "right", "bias":
+        model, grads, before = sharing()
+        grads.select(name).scale_(0.5)
+        assert all(torch.equal(p.grad, before[own] * (0.5 if own == name else 1)) for own, p in model.items()), name
+    model, grads, before = sharing()
+    grads.clip_norm_(0.1)
+    assert norm_of(model) == 0.1
+    model, grads, before = sharing()
+    grads.mask_({"bias": torch.tensor([True, False, True])})
+    assert model.bias.grad.tolist() == [1, 0, 1]
+    grads.update({"left": model.right.grad, "right": model.left.grad.T})
+    assert torch.equal(model.left.grad, before["right"]) and torch.equal(model.right.grad, before["left"].T)
+    weights = grads.weights.gather()
+    grads.weights.update({"w": model.delta, "delta": model.w})
+    assert torch.equal(model.w, weights["delta"]) and torch.equal(model.delta, weights["w"])
+
+
+@on_ranks(0)
+def test_a_gradient_that_an_edit_makes_under_inference_mode_can_be_added_to():
+    grads = gradtap.attach(model := two_layers(), sgd(model))
+    loss_of(model[0]).backward()
+    with torch.inference_mode():
+        grads.add_(grads.weights)
+    loss_of(model).backward()
+    assert grads.norm() == norm_of(model)
+
+
+@on_ranks(0)
+def test_freezing_after_backward_and_unfreezing_after_select():
+    model = two_layers()
+    model[0].requires_grad_(False)
+    grads = gradtap.attach(model, sgd(model))
+    weights, nested = grads.select("*.weight"), grads.select("1").select("*.weight")
+    model[0].requires_grad_(True)
+    loss_of(model).backward()
+    assert (weights.names, nested.names) == (["0.weight", "1.weight"], ["1.weight"])
+    assert torch.equal(weights["0.weight"], model[0].weight.grad)
+    model.requires_grad_(False)
+    assert grads.norms() == {}
+    model.requires_grad_(True)
+    assert grads.norm() == norm_of(model)
+
+
+@on_ranks(0)
+def test_a_closure_that_is_evaluated_again_reads_no_earlier_gradient():
+    optimizer = torch.optim.LBFGS((model := two_layers()).parameters(), max_iter=3)
+    grads, read = gradtap.attach(model, optimizer, keep=True), []
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := loss_of(model)).backward()
+        if read:
+            with pytest.raises(gradtap.PhaseError, match="a further backward inside the optimizer's step"):
+                grads.norm()
+        read.append(None if read else grads.norm())
+        return loss
+
+    optimizer.step(closure)
+    assert len(read) == 3 and grads.norm() == read[0]
+
+
+@on_ranks(0)
+def test_a_backward_between_the_scalers_step_and_its_update():
+    scaler, optimizer = torch.amp.GradScaler("cpu", 1024.0, growth_interval=1), sgd(model := two_layers())
+    grads = gradtap.attach(model, optimizer, scaler=scaler)
+    scaler.scale(loss_of(model)).backward()
+    scaler.step(optimizer)
+    optimizer.zero_grad()
+    scaler.scale(loss_of(model)).backward()
+    assert 1024 * grads.norm() == norm_of(model)
+    scaler.update()
+    assert 1024 * grads.norm() == norm_of(model)
+
+
+@on_ranks(0)
+def test_state_of_parameters_that_share_memory_and_of_a_scalar():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight.data, model.gain = model[0].weight.data, nn.Parameter(torch.tensor(2.0))
+    grads = gradtap.attach(model, optimizer := torch.optim.NAdam(model.parameters()))
+    (loss_of(model) * model.gain).backward()
+    optimizer.step()
+    assert grads.state_keys == ["exp_avg", "exp_avg_sq"]
+    assert torch.equal(grads.state("exp_avg")["0.bias"], optimizer.state[model[0].bias]["exp_avg"])
+    with pytest.raises(gradtap.UnsupportedError, match="share their memory"):
+        grads.state("exp_avg")["0.weight"]
+
+
+class WithHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = two_layers(), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.body(x)
+
+
+@on_ranks(2)
+def test_ddp_does_not_pass_off_what_a_rank_has_added_since_the_reduction():
+    def replaced(model, optimizer):
+        optimizer.zero_grad()
+        assign(model.body, loss_of(model.body))
+
+    def added(model, optimizer):
+        assign(model.body, loss_of(model.body), torch.add)
+
+    def unused_head(model, optimizer):
+        loss_of(model.head).backward()
+
+    for habit in replaced, added, unused_head:
+        wrapped = DistributedDataParallel(model := WithHead(), find_unused_parameters=True)
+        grads = gradtap.attach(wrapped, optimizer := sgd(model))
+        loss_of(wrapped).backward()
+        habit(model, optimizer)
+        handle = grads.before_step(lambda grads: grads.norm())
+        with pytest.raises(gradtap.UnsupportedError, match="each rank steps on its own gradient"):
+            optimizer.step()
+        handle.remove()
+        held = [p for p in model.parameters() if p.grad is not None]
+        for parameter in held:
+            dist.all_reduce(parameter.grad.div_(2))
+        assert grads.norm() == norm_of(nn.ParameterList(held)), habit.__name__
+
+
+@on_ranks(2)
+def test_clipping_into_new_tensors_under_ddp(tmp_path):
+    warnings.simplefilter("error", gradtap.GradtapWarning)
+    for background in False, True:
+        wrapped, norms = DistributedDataParallel(model := two_layers()), []
+        grads = gradtap.attach(wrapped, optimizer := sgd(model))
+        watch, audit = gradtap.watch(grads, tmp_path / str(background), background=background), gradtap.audit(grads)
+        for step in range(3):
+            loss_of(wrapped, step).backward()
+            norms.append((norm := norm_of(model).expected, 0.25))
+            for parameter in model.parameters():
+                parameter.grad = parameter.grad * (0.25 / norm)
+            assert grads.norm() == norm_of(model) and torch.equal(grads.local()["0.bias"][0], model[0].bias.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+        watch.remove()
+        assert (audit.findings, audit.steps, audit.unchecked) == ([], 3, {})
+        if dist.get_rank() == 0:
+            assert_logged(tmp_path / str(background), norms)
+
+
+@on_ranks(2)
+def test_a_batch_that_is_zeroed_in_place_is_no_contribution():
+    def views(model):
+        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+    def fsdp(model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+
+    for wrap, by_module in (views, False), (views, True), (fsdp, False), (DistributedDataParallel, False):
+        wrapped = wrap(model := two_layers())
+        grads = gradtap.attach(wrapped, optimizer := sgd(wrapped), contributions=True)
+        for _ in range(6 * (wrap is DistributedDataParallel)):  # Edits between backwards are soon no longer looked at.
+            loss_of(wrapped).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        (100 * loss_of(wrapped)).backward()
+        (wrapped if by_module else optimizer).zero_grad(set_to_none=False)
+        loss_of(wrapped).backward()
+        rows = [row.norm for row in grads.contributions()]
+        optimizer.zero_grad()
+        loss_of(wrapped).backward()
+        assert rows == pytest.approx([row.norm for row in grads.contributions()]) and len(rows) == 2, wrap
