@@ -33,6 +33,22 @@ def test_the_reference_is_fed_the_batches_that_the_ranks_drew():
     assert found.factor == pytest.approx(0.5, rel=1e-3)
 
 
+def test_a_last_batch_that_one_loader_pads_is_not_blamed_on_the_loss():
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(WithLoss(6, 5))).parameters())
+        rank, size = dist.get_rank(), dist.get_world_size()
+        for _ in range(8):
+            x, labels = torch.randn(6, 4, 6), torch.randint(5, (6, 4))
+            for at in (own := range(rank, 6 if size > 1 else 5, size)):
+                (model(x[at], labels[at]) / len(own)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = checked(train, against=train)
+    assert result.findings == [] and "they see other samples at step 0" in result.error, result
+
+
 class WithLoss(torch.nn.Linear):
     def forward(self, x, labels=None):
         scores = super().forward(x)

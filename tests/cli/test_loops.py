@@ -1,5 +1,6 @@
 """`check` and `run --watch` on loops that people write by hand: several models, no wrapper, no optimizer."""
 
+import contextlib
 import copy
 import gc
 import json
@@ -320,6 +321,31 @@ def own_counts(clips):
         optimizer.step()
 
 
+def unfrozen_under_ddp():
+    (model := Actor())[0].requires_grad_(False)
+    wrapped, optimizer = DistributedDataParallel(model), torch.optim.Adam(model.parameters())
+    warning = pytest.warns(gradtap.GradtapWarning, match="step 1 could not be audited")
+    with warning if dist.get_rank() == 0 else contextlib.nullcontext():
+        for step in range(6):
+            wrapped(inputs(step)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            model.requires_grad_(True)
+
+
+def line_search():
+    optimizer = torch.optim.LBFGS((model := Actor()).parameters(), lr=0.1, max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(model(x), (x[:, 0] > 0).long())).backward()
+        return loss
+
+    for step in range(8):
+        x = inputs(step)
+        optimizer.step(closure)
+
+
 @pytest.mark.parametrize(
     ("script", "ranks", "options", "parameters", "notes"),
     [
@@ -331,6 +357,7 @@ def own_counts(clips):
         (by_hand, 0, {}, 4, []),
         (attack_with_an_optimizer, 2, {}, 4, []),
         (saliency_first, 0, {}, 4, []),
+        (line_search, 0, {}, 4, []),
         (in_backward, 0, {}, 4, []),
         (own_masters, 2, {"sharded": True}, 4, []),
         (own_masters, 0, {"copies": 2, "trained": 1}, 4, []),
@@ -377,6 +404,7 @@ def test_a_fault_is_found_wherever_it_is(script, ranks, options, kind, says):
         (shared_parameters, 0, {}, "take turns on parameters that they share"),
         (late_temperature, 0, {}, "tensor: their optimizer took no step"),
         (in_backward, 2, {}, "step inside backward"),
+        (unfrozen_under_ddp, 2, {}, "which DDP ignores or found frozen"),
     ],
 )
 def test_what_was_not_audited_gets_no_ok(script, ranks, options, reason):

@@ -12,11 +12,14 @@ import torch.distributed as dist
 from torch import nn
 
 import gradtap
+from tests.cli.forked import checked, kinds
+from tests.cli.test_run import run_on_ranks, start_as_worker
 from tests.harness import model as harness_model
 from tests.harness.faults import engine_fault
 from tests.harness.model import Net, Recipe, make_model
 from tests.harness.ranks import on_ranks
 from tests.harness.run import Run, assert_all_close
+from tests.monitor.common import strict_lines
 from tests.setups.deepspeed import FP32_SUMS, DeepSpeed, make_config, setup
 
 OVERLAP = {"zero": {"overlap_comm": True}}
@@ -261,6 +264,35 @@ def test_attaching_at_every_moment():
             pieces = pieces.snapshot()
         whole, local = run.grads.gather(), pieces.local()
         assert local and all(torch.equal(tensor, at.take(whole[name])) for name, (tensor, at) in local.items())
+
+
+def beside_a_teacher(calls_autograd, folder=None):
+    """The loss of each step. The teacher's engine has no optimizer, and is called with gradients enabled."""
+    if folder:
+        start_as_worker(folder)
+    torch.manual_seed(0)
+    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 3, "reduce_bucket_size": 100}}
+    teacher = deepspeed.initialize(model=nn.Linear(4, 3).requires_grad_(False), config=config)[0]
+    config = config | {"gradient_accumulation_steps": 2, "zero_optimization": {"stage": 2, "reduce_bucket_size": 100}}
+    model, losses = nn.Linear(4, 3), []
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)[0]
+    for x in torch.randn(12, 2, 4, 4)[:, dist.get_rank()].to(engine.device):
+        losses.append(loss := nn.functional.cross_entropy(engine(x), teacher(x).argmax(1)))
+        loss.backward() if calls_autograd else engine.backward(loss)
+        engine.step()
+    return torch.stack(losses).detach().view(-1, 2).mean(1).tolist()
+
+
+@pytest.mark.parametrize("calls_autograd", [False, True])
+def test_the_logged_loss_has_the_division_by_the_accumulation_count(calls_autograd, tmp_path):
+    losses = run_on_ranks(lambda: beside_a_teacher(calls_autograd, tmp_path / "log"), 2)
+    logged = [line["loss"] for line in strict_lines(tmp_path / "log") if "step" in line]
+    assert logged == pytest.approx(torch.tensor(losses).mean(0).tolist(), rel=1e-5)
+
+
+def test_check_passes_a_plain_backward_beside_a_teacher():
+    result = checked(lambda: beside_a_teacher(True))
+    assert (kinds(result), result.trial.notes, result.trial.steps) == ([], [], 3), result
 
 
 @on_ranks(2)

@@ -106,6 +106,21 @@ def test_each_way_to_clip(tmp_path):
 
 
 @on_ranks(0)
+def test_a_clipping_between_two_optimizers_steps_is_not_left_out_of_the_factor(tmp_path):
+    model, norms = Loop().model, []
+    optimizers = [torch.optim.SGD(layer.parameters(), 0.1) for layer in model[::2]]
+    gradtap.watch(gradtap.attach(model, optimizers), tmp_path)
+    for _ in range(2):
+        (model(torch.randn(32, 4)) - 1).square().mean().backward()
+        norms.append((pytest.approx(norm_of(model)), "NaN"))
+        for optimizer in optimizers:
+            clip_grad_norm_(optimizer.param_groups[0]["params"], 0.01)
+            optimizer.step()
+        model.zero_grad()
+    assert [(line["norm"], line["clip"]) for line in strict_lines(tmp_path)[1:]] == norms
+
+
+@on_ranks(0)
 def test_a_step_of_unforeseen_length(tmp_path):
     for dtype, tolerance in (torch.float32, 1e-5), (torch.bfloat16, 1e-2):
         loop, directory = Loop(Loop().model.to(dtype)), tmp_path / str(dtype)

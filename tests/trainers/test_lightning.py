@@ -13,6 +13,7 @@ import gradtap
 from tests.harness.faults import engine_fault
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks, run_on_ranks
+from tests.monitor.common import strict_lines
 from tests.trainers.lightning_engines import Module, fabric_loop, make_trainer, set_up_fabric
 from tests.trainers.script import DDP, DDP_FP16, FSDP1, FSDP2, ONE, ZERO2, ZERO3, Script
 from tests.trainers.task import (
@@ -144,6 +145,25 @@ def test_clipping_by_value_does_not_hide_an_overflow_after_an_edit(tmp_path):
     gradtap.attach(trainer).before_step(lambda grads: grads.update({"gain": torch.tensor([torch.inf])}))
     trainer.fit(module, own_loader())
     assert all(map(torch.equal, module.parameters(), Model().parameters()))
+
+
+@on_ranks(0)
+def test_clipping_by_value_shows_in_the_log(tmp_path):
+    trainer = make_trainer(ONE, tmp_path, gradient_clip_algorithm="value", gradient_clip_val=1e-3, max_steps=1)
+    gradtap.watch(gradtap.attach(trainer), tmp_path / "log")
+    trainer.fit(Module(), own_loader())
+    (line,) = strict_lines(tmp_path / "log")[1:]
+    assert (line["norm"], line["clip"]) == (pytest.approx(norm_of(one_process()[0][0]), rel=1e-5), "NaN")
+
+
+@on_ranks(0)
+def test_a_guard_does_not_judge_one_model_by_anothers_norms(tmp_path):
+    trainer, louder = make_trainer(ONE, tmp_path), Module()
+    guard, louder.loss_factor = gradtap.guard(grads := gradtap.attach(trainer), sigma=100, window=4), 1e4
+    trainer.fit(Module(), own_loader())
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(louder, own_loader())
+    assert (guard.skipped, grads.step) == ([], 2 * STEPS)
 
 
 @on_ranks(0)

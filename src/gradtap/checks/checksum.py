@@ -194,7 +194,8 @@ class _Misfit:
         mend = (
             "Clip, scale and reduce once, after the last micro-batch, and look at any communication hook."
             if self.step.any_rank.is_reachable
-            else "The engine accumulates, so try another release of it, or a step of one micro-batch."
+            else "Look for a zero_grad() between the micro-batches. If there is none, the engine accumulates wrongly: "
+            "try another release of it, or a step of one micro-batch."
         )
         return "batches", Finding("batches", f"{measured}{self._where}. {effect} {mend}", self._names)
 

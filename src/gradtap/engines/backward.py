@@ -69,6 +69,8 @@ class Backward(Generic[S]):
         """Whether such a backward has come since the step began."""
         self.fixed_count: int | None = None
         """The number of micro-batches, where a schedule states it."""
+        self.loss_divisor = 1
+        """What the engine divides the gradient by on its way from the loss of the present backward to the model."""
         self.offers_arrive = False
         """Set where a schedule adds up what `torch.autograd.grad` returns, so that no arrival need follow an offer."""
         self.looks_first = False
@@ -109,6 +111,11 @@ class Backward(Generic[S]):
     def count(self) -> int:
         """The number of micro-batches since the last step."""
         return self.fixed_count or max(self.arrivals.values(), default=0)
+
+    @property
+    def is_engines_call(self) -> bool:
+        """Whether `run` is under way."""
+        return bool(self._engine_calls)
 
     def watch(self, slot: S, tensor: torch.Tensor) -> None:
         """Notice when autograd reaches `tensor`, which is the slot's parameter or what stands for it in forward."""
@@ -186,7 +193,7 @@ class Backward(Generic[S]):
         self.on_begin()
         if self.losses and task != NO_TASK:
             with catching():
-                self.losses.note_running()
+                self.losses.note_running(self.loss_divisor)
         if self._engine_calls or not self.ends_with_autograd:
             self.report(Event.BACKWARD_BEGAN)
         elif task == NO_TASK:  # Something other than autograd is calling the parameters' hooks.

@@ -46,13 +46,13 @@ class Losses:
             self._running = current_task(), None if self.is_told else self._pass_of(_running()[0])
         return self._running[1]
 
-    def note_running(self) -> None:
+    def note_running(self, divisor: int) -> None:
         """From inside a backward that reaches the parameters."""
         if not self.is_told and (task := current_task()) != self._noted_task:
             self._noted_task = task
-            self.note(*_running())
+            self.note(*_running(), divisor)
 
-    def note(self, roots: Sequence[Any], gradients: Sequence[Any] = ()) -> None:
+    def note(self, roots: Sequence[Any], gradients: Sequence[Any] = (), divisor: int = 1) -> None:
         roots = [root for root in roots if isinstance(root, torch.Tensor)]
         if (found := self._pass_of(roots)) is None or found.part_of is self.values:
             return
@@ -61,7 +61,8 @@ class Losses:
         # Megatron leaves one element of a stage's output, whose gradient is whole.
         scalars = ((root, weight) for root, weight in zip(roots, weights, strict=False) if root.numel() == 1)
         terms = [_term(root, weight) for root, weight in scalars if weight is None or weight.numel() == 1]
-        self.values.append(sum(terms[1:], terms[0]) if terms else None)
+        total = sum(terms[1:], terms[0]) if terms else None
+        self.values.append(total if total is None or divisor == 1 else total / divisor)
 
     def _pass_of(self, roots: Sequence[Any]) -> Pass | None:
         """Reentrant checkpointing runs several tasks in one."""

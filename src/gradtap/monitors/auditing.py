@@ -67,6 +67,8 @@ class Audit(Monitor):
         self._is_on = True
         self.steps = 0
         """How many steps were audited and applied. One that overflows or is skipped does not count."""
+        self.refusal = ""
+        """What has kept the last step from being audited, if that was unsupported."""
         self.last_step: AuditedStep | None = None
         """The one that has just ended, if it could be audited."""
         callbacks, collector = view.tap.callbacks, self._collector
@@ -214,8 +216,10 @@ class Audit(Monitor):
     def _judge(self, seen: Evidence, summary: Summary, any_rank: AnyRank) -> None:
         verdict, tap = self._verdict, self.view.tap
         steps, previous, self._previous = tap.binding.clock.steps, self._previous, None
+        self.refusal = seen.obstacle * (seen.is_refused and any_rank.is_hidden)
         if any_rank.is_hidden:
-            verdict.leave_out("everything", seen.obstacle or "no backward came before the step on some rank")
+            reason = seen.obstacle or "no backward came before the step on some rank"
+            self._leave_step_out(reason) if self.refusal else verdict.leave_out("everything", reason)
             return
         self.last_step = step = AuditedStep(
             *(self._entries, summary, any_rank, seen),
@@ -245,7 +249,9 @@ class Audit(Monitor):
             return of_all_ranks(call.ranks, own, seen.terms.data_axes)
 
     def _tell_of_failure(self, error: Exception) -> None:
-        reason = f"{type(error).__name__}: {error}"
+        self._leave_step_out(f"{type(error).__name__}: {error}")
+
+    def _leave_step_out(self, reason: str) -> None:
         self._verdict.leave_out("everything", reason)
         if not self._has_failed:
             self._has_failed = True

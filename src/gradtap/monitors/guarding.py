@@ -65,7 +65,12 @@ class Guard(Monitor):
         self.skipped = skipped
         """The steps that this handle has skipped, as `grads.step` numbers them."""
         callbacks = view.tap.callbacks
-        super().__init__(view, (callbacks.released, self._hide), (callbacks.concluded, self._store))
+        super().__init__(
+            view,
+            (callbacks.bound, self._follow_optimizer),
+            (callbacks.released, self._hide),
+            (callbacks.concluded, self._store),
+        )
         alike = [other for other in self._sharing_key()[:-1] if other.view.selection == view.selection]
         self._name = guard_history.name_for(view.selection, len(alike))
         if view.tap.is_bound:  # Distributed checkpointing loads only the keys that are there already.
@@ -135,6 +140,11 @@ class Guard(Monitor):
         engine = self.view.tap.engine
         optimizers = [*engine.torch_optimizers(), *engine.optimizers]
         return [groups[0] for optimizer in optimizers if (groups := getattr(optimizer, "param_groups", None))]
+
+    def _follow_optimizer(self) -> None:
+        """The history goes with the optimizer. A trainer makes a new one for each trial of a sweep."""
+        if not any(self._key in group for group in self._groups()):
+            self._history, self._stored, self._unclaimed = History(), "", {}
 
     def _sharing_key(self) -> list[Guard]:
         return [one for one in self.view.tap.callbacks.concluded if isinstance(one, Guard) and one._key == self._key]

@@ -190,7 +190,8 @@ class Watch(Monitor):
         self.recorder.later(action) if self.in_background else action()
 
     def on_release(self, record: StepRecord) -> None:
-        if not self.options.updates and not self.view.tap.records_sketches:  # Else the line waits for the step's end.
+        """The line waits for the step's end if more can be learned until then."""
+        if not (self.options.updates or self.view.tap.records_sketches or len(self.view.tap.engine.optimizers) > 1):
             self._emit_unless_held()
 
     def on_failure(self, record: StepRecord, error: Exception) -> None:
@@ -239,6 +240,8 @@ class Watch(Monitor):
         (record, extras), options, outputs = opened, self.options, self._outputs
         facts = {"engine": tap.engine.name, "engine_version": tap.engine.version, "world_size": tap.binding.ranks.size}
         known, self._last_written = len(tap.findings), record if record.step % options.every == 0 else None
+        if len(tap.engine.optimizers) > 1 and tap.lifecycle.is_clipped_in_step:
+            record.later_clip = lambda: math.nan
 
         def write() -> None:
             if record.gradient is None or record.step % options.every:
@@ -247,7 +250,7 @@ class Watch(Monitor):
                 labels = list(map(str, statistics.labels(record.gradient.entries, options.by)))
                 line = make_line(record, None if options.by is None else labels, with_ratios=options.ratios)
                 add_extras(line.record, extras, labels, record.weight_norms, options.noise)
-                clip = line.record.clip * (record.trainer_clip() if math.isfinite(line.record.norm) else 1)
+                clip = line.record.clip * (record.later_clip() if math.isfinite(line.record.norm) else 1)
                 findings, self._findings = tuple(tap.findings[self._findings : known]), known
                 incidents = outputs.judge(line.record)
                 logged = replace(line.record, clip=clip, skipped=record.skipped, findings=findings)

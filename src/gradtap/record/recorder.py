@@ -229,7 +229,7 @@ class Recorder(Handle):
         record, monitors = opened
         record.skipped = self._tap.lifecycle.skipped
         if (before := self._before_trainer) and (after := self._trainer_sample()):
-            record.trainer_clip = functools.partial(before.factor_to, after)
+            record.later_clip = functools.partial(before.factor_to, after)
         for monitor in monitors:
             with catching(functools.partial(monitor.on_failure, record)):
                 monitor.on_release(record)

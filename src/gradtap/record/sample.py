@@ -65,9 +65,8 @@ class Sample:
         return (self._raw.cpu() / torch.tensor(scales, dtype=torch.float64, device="cpu")[:, None]).view(-1)
 
     def factor_to(self, later: Sample) -> float:
-        """What this rank's values were multiplied by, or 1 if that was no one factor."""
-        factor = 1.0 if self.equals(later) else common_factor(self.values(), later.values(), coarse=self.is_coarse)
-        return 1.0 if math.isnan(factor) else factor
+        """What this rank's values were multiplied by, or NaN if that was no one factor."""
+        return 1.0 if self.equals(later) else common_factor(self.values(), later.values(), coarse=self.is_coarse)
 
     def writes_since(self, earlier: Sample) -> int:
         return max(map(operator.sub, self._writes, earlier._writes), default=0)

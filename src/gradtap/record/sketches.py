@@ -16,7 +16,7 @@ from gradtap.engines.base import Engine
 from gradtap.engines.events import Phase
 from gradtap.engines.groups import settings_by_group
 from gradtap.engines.pytorch.leftovers import write_counts
-from gradtap.errors import GradtapError, PhaseError
+from gradtap.errors import GradtapError, PhaseError, UnsupportedError
 from gradtap.kernels import measure
 from gradtap.kernels.blocks import numbers_on
 from gradtap.kernels.sketch import Term, sketches
@@ -105,6 +105,8 @@ class Evidence:
     unconsumed: str = ""
     obstacle: str = ""
     """Why the step could not be looked at."""
+    is_refused: bool = False
+    """Whether that is something about the model or the engine, which will be there at the next step too."""
 
 
 class SketchCollector:
@@ -216,5 +218,8 @@ class SketchCollector:
 
     @contextlib.contextmanager
     def _excused(self) -> Iterator[None]:
-        with catching(lambda error: setattr(self.evidence, "obstacle", reason_of(error))), torch.no_grad():
+        def note(error: Exception) -> None:
+            self.evidence.obstacle, self.evidence.is_refused = reason_of(error), isinstance(error, UnsupportedError)
+
+        with catching(note), torch.no_grad():
             yield

@@ -59,5 +59,5 @@ class StepRecord:
     """In the order of this rank's backward."""
     skipped: str = ""
     """Once the optimizer begins: why the step is skipped, if it is."""
-    trainer_clip: Callable[[], float] = lambda: 1.0
-    """From then on, on the first rank: gives the factor by which a trainer has clipped after the hooks."""
+    later_clip: Callable[[], float] = lambda: 1.0
+    """From then on, on the first rank: gives the factor of a clipping after the hooks, such as a trainer's."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from gradtap.api.attach import connect, link_of
+from gradtap.engines.deepspeed import has_optimizer
 from gradtap.engines.pytorch.pipeline import stages_of
 from gradtap.internals import Schedule
 from gradtap.session import finding
@@ -22,6 +23,8 @@ class Frameworks:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._megatron_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The DeepSpeed engines that the next backward may train. A forward need not be on all ranks."""
 
     def trainer_starts(self, trainer: Any, *_: object, **__: object) -> None:
         if not self._session.is_new(trainer):
@@ -55,7 +58,17 @@ class Frameworks:
     def deepspeed_made(self, _: None, engine: Any, *__: object, **___: object) -> None:
         self._session.seen.update(filter(None, [engine.optimizer, engine.basic_optimizer]))
 
+    def deepspeed_called(self, engine: Any, *_: object, **__: object) -> None:
+        if torch.is_grad_enabled() and engine not in self._session.seen and has_optimizer(engine):
+            self._called[id(engine)] = engine
+
+    def autograd_begins(self) -> None:
+        """For a script that calls `loss.backward()`, and not the engine's."""
+        while self._called:
+            self.deepspeed_trains(self._called.pop(next(iter(self._called))))
+
     def deepspeed_trains(self, engine: Any, *_: object, **__: object) -> None:
+        self._called.pop(id(engine), None)
         if self._session.is_new(engine) and not any(tap.engine.model is engine for tap in self._session.bound()):
             self.deepspeed_made(None, engine)
             follow_direct_steps(self._connect(engine, None))

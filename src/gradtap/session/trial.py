@@ -67,7 +67,13 @@ class _Model:
         audit = self.audits[-1]
         return self.steps >= steps + (_MOST_LOCAL_STEPS if audit.may_withdraw else audit.has_doubts)
 
+    def is_missed(self, steps: int) -> bool:
+        """Whether nothing can be said of it. An early step is no sample of a model that has changed since."""
+        return bool(self.parameters) and (not self.steps or (self.steps < steps and bool(self.audits[-1].refusal)))
+
     def unaudited(self) -> str:
+        if self.steps:
+            return self.audits[-1].refusal.removesuffix(".")
         reasons = (why for audit in self.audits for what, why in audit.unchecked.items() if " at step " in what)
         return "; ".join(dict.fromkeys(reasons)) or "all its steps were skipped" if self.steps_seen else _NO_STEP
 
@@ -208,9 +214,10 @@ class Trial:
         for number, model in enumerate(model for model in models if model.steps):
             own = dict.fromkeys(what for audit in model.audits for what in audit.passed)
             passed = [what for what in passed if what in own] if number else list(own)
-        missed = [model for model in self._models.values() if model.parameters and not model.steps]
+        missed = [model for model in self._models.values() if model.is_missed(self._orders.steps)]
         unaudited = {
-            listed(model.parameters) + f" of {model.name}" * bool(model.name): model.unaudited()
+            ("the later steps" if model.steps else listed(model.parameters))
+            + f" of {model.name}" * bool(model.name): model.unaudited()
             for model in missed
             if model.steps_seen or model.audits[-1].is_active
         }

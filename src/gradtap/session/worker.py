@@ -15,6 +15,7 @@ from torch import nn
 from gradtap import cuda
 from gradtap.engines import clipping
 from gradtap.engines.backward import inside_backward
+from gradtap.engines.deepspeed import has_optimizer
 from gradtap.engines.pytorch.optimizers import parameters_of
 from gradtap.launch import client
 from gradtap.layout.batches import tensors_in
@@ -80,7 +81,7 @@ class Worker:
     def forward_begins(self, module: Any) -> None:
         self._loops.give_up_inside(module)
         if derives_from(module, "DeepSpeedEngine"):
-            if module.optimizer is not None:
+            if has_optimizer(module):
                 self._frameworks.deepspeed_trains(module)
         elif derives_from(module, "_BaseDataParallel"):
             self._frameworks.megatron_forward(module)
@@ -88,6 +89,8 @@ class Worker:
             self._loops.forward_begins(module)
 
     def backward_begins(self, tensors: Any, *_: object, **__: object) -> None:
+        if not inside_backward():
+            self._frameworks.autograd_begins()
         if trial := self._session.trial:
             trial.inspection.tracer.backward_begins(tensors)
 

@@ -135,7 +135,10 @@ class _Commands(Checker):
                 continue
             if (own := fitted(split.terms, split.checksum, tolerance / 2)) is None or own[0].std() > 2 * tolerance:
                 continue  # Its own gradient is not the plain sum, which is for the audit to explain.
-            if (weights := fit[0] / own[0].mean()).std() > tolerance / 2 * weights.abs().mean():
+            weights = fit[0] / own[0].mean()
+            if (weights.abs() < 2 * tolerance).any() and _see_other_samples(a, b):
+                continue  # One has a micro-batch more, as where a loader has padded an epoch's last batch.
+            if weights.std() > tolerance / 2 * weights.abs().mean():
                 each = "; ".join(
                     f"rank {rank}: {listed([f'{weight:.3g}' for weight in row], 8)}"
                     for rank, row in enumerate(weights.T.tolist()[:4])
@@ -148,6 +151,10 @@ class _Commands(Checker):
                 )
                 return [Finding("weighting", message)]
         return []
+
+
+def _see_other_samples(a: Recorded, b: Recorded) -> bool:
+    return a.samples is not None and b.samples is not None and not samples.are_same(a.samples, b.samples)
 
 
 def _rounding(steps: Sequence[Recorded]) -> float | None:
@@ -193,7 +200,7 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
             return
         if a.samples is None or b.samples is None:
             result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
-        elif not samples.are_same(a.samples, b.samples):
+        elif _see_other_samples(a, b):
             result.obstacle, result.wants_feeding = _OTHER_SAMPLES.format(a.origin.step), not result.was_fed
             return
         elif not result.was_fed:

@@ -75,7 +75,7 @@ class TokenWeights(ModelCheck):
         engine, self._whole = tap.engine, 0.0
         with catching(kind=GradtapError):
             divisor = engine.averaging(engine.slots[0]) / joint_size(engine.data_axes)
-            self._whole = float(engine.loss_scale()) * divisor
+            self._whole = float(engine.loss_scale()) * divisor / engine.backward.loss_divisor
 
     def share(self) -> list[tuple[str, list[tuple[int, float]]]]:
         return [(place.location, means) for place, means in self._means.items()]
@@ -89,8 +89,10 @@ class TokenWeights(ModelCheck):
             )
             self.verdict.find("padding", Finding("labels", message, **place.fields, rank=step.rank))
         own, self._means = self._means, {}
+        kept = step.audited.any_rank.micro_batches if step.audited else 0  # L-BFGS clears each but the last.
         for place in own:
-            if self.tracer.micro_batch == len(own[place]) > 1 and all(one == self._whole for _, one in own[place]):
+            is_each = self.tracer.micro_batch == len(own[place]) == kept > 1
+            if is_each and all(one == self._whole for _, one in own[place]):
                 message = (
                     f"the cross-entropy {place} is a mean in each of {len(own[place])} micro-batches, and these are "
                     "added up. That multiplies the gradient, for the clipping and for SGD. Divide by their number."

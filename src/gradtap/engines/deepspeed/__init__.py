@@ -13,11 +13,16 @@ from gradtap.errors import BadValueError
 from gradtap.layout.names import derives_from
 
 
+def has_optimizer(engine: Any) -> bool:
+    """Under ZeRO-3, an engine that only runs forward has a stand-in for one."""
+    return engine.optimizer is not None and not derives_from(engine.optimizer, "DummyOptim", "DeepSpeedZeRoOffload")
+
+
 def adapt(model: Any, optimizer: Any) -> DeepSpeed | None:
     if not derives_from(model, "DeepSpeedEngine"):
         return None
     inner = model.optimizer
-    if inner is None or derives_from(inner, "DummyOptim", "DeepSpeedZeRoOffload"):
+    if not has_optimizer(model):
         raise BadValueError(
             "this DeepSpeed engine has no optimizer, so it trains nothing. Attach to the one that does."
         )

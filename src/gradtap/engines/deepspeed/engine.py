@@ -299,7 +299,7 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
             hooks.wrap(engine, "backward", self._backward)
         # In releases that allow a plain `loss.backward()`, this is where it enters the engine.
         if hasattr(type(engine), "_backward_prologue"):
-            hooks.before(engine, "_backward_prologue", self._backward_begins)
+            hooks.before(engine, "_backward_prologue", self._enters_engine)
         hooks.after(engine, "load_checkpoint", lambda: listener.report(Event.LOADED))
         hooks.wrap(engine, "_take_model_step", self._take_step)
         hooks.wrap(engine, "train_batch" if engine.pipeline_parallelism else "step", self._step)
@@ -340,6 +340,12 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
 
     def _loss_reached(self, gradients: Sequence[torch.Tensor | None]) -> None:
         self._loss_gradient = gradients[0] if len(gradients) == 1 else None
+
+    def _enters_engine(self) -> None:
+        """Where `engine.backward` has not divided the loss by the accumulation count, a hook divides its gradient."""
+        is_plain = not (self.backward.is_engines_call or self.ds.pipeline_parallelism)
+        self.backward.loss_divisor = self.ds.gradient_accumulation_steps() if is_plain else 1
+        self._backward_begins()
 
     def _backward_begins(self) -> None:
         self.synced = False
