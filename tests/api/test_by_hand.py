@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -157,6 +158,32 @@ def test_ddp_does_not_pass_off_what_a_rank_has_added_since_the_reduction():
 
 
 @on_ranks(2)
+def test_a_gradient_that_one_rank_replaces_and_sends_to_the_others():
+    wrapped = DistributedDataParallel(model := two_layers())
+    grads = gradtap.attach(wrapped, sgd(model))
+    loss_of(wrapped).backward()
+    for parameter in model.parameters():
+        if dist.get_rank() == 0:
+            parameter.grad = parameter.grad.sign()
+        dist.broadcast(parameter.grad, 0)
+    assert grads.clip_norm_(0.1) == pytest.approx(35**0.5) and norm_of(model) == 0.1
+    grads["0.bias"] = _functional_collectives.all_reduce(torch.ones(4), "sum", dist.group.WORLD)
+    assert model[0].bias.grad.tolist() == [2] * 4
+
+
+@on_ranks(0)
+def test_gradients_that_are_set_aside_during_zero_grad_still_count():
+    grads = gradtap.attach(model := two_layers(), optimizer := sgd(model), contributions=True)
+    loss_of(model).backward()
+    kept = [parameter.grad for parameter in model.parameters()]
+    optimizer.zero_grad()
+    for parameter, gradient in zip(model.parameters(), kept, strict=True):
+        parameter.grad = gradient
+    loss_of(model, 1).backward()
+    assert len(grads.contributions()) == 2
+
+
+@on_ranks(2)
 def test_clipping_into_new_tensors_under_ddp(tmp_path):
     warnings.simplefilter("error", gradtap.GradtapWarning)
     for background in False, True:
@@ -186,11 +213,8 @@ def test_a_batch_that_is_zeroed_in_place_is_no_contribution():
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
     for wrap, by_module in (views, False), (views, True), (fsdp, False), (DistributedDataParallel, False):
-        wrapped = wrap(model := two_layers())
+        wrapped = wrap(two_layers())
         grads = gradtap.attach(wrapped, optimizer := sgd(wrapped), contributions=True)
-        for _ in range(6 * (wrap is DistributedDataParallel)):  # Edits between backwards are soon no longer looked at.
-            loss_of(wrapped).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         (100 * loss_of(wrapped)).backward()
         (wrapped if by_module else optimizer).zero_grad(set_to_none=False)
         loss_of(wrapped).backward()

@@ -95,6 +95,13 @@ def copied(duplicate):
     assert not backup.state
 
 
+def copied_as_a_reference():
+    optimizer = Adam((model := Actor()).parameters())
+    reference, its_optimizer = copy.deepcopy((model, optimizer))
+    yield from train(lambda x: model(x) + reference(x), optimizer)
+    assert not its_optimizer.state
+
+
 def dropped_batches(set_to_none):
     optimizer = Adam((model := Critic()).parameters())
     for step in range(3):
@@ -132,6 +139,7 @@ def dropped_beside_unstepped(set_to_none, layer):
         (dropped_beside_unstepped, [True, 0], [""]),
         (dropped_beside_unstepped, [False, 0], [""]),
         (dropped_beside_unstepped, [False, 2], [""]),
+        (copied_as_a_reference, [], [""]),
         (dropped_batches, [True], [""]),
         (dropped_batches, [False], [""]),
     ],

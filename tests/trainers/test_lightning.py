@@ -157,6 +157,15 @@ def test_clipping_by_value_shows_in_the_log(tmp_path):
 
 
 @on_ranks(0)
+def test_a_later_hook_is_not_taken_for_the_trainers_clipping(tmp_path):
+    trainer = make_trainer(ONE, tmp_path, gradient_clip_val=None, max_steps=1)
+    gradtap.watch(grads := gradtap.attach(trainer), tmp_path / "log")
+    grads.before_step(lambda grads: grads.add_noise_(1.0, 0))
+    trainer.fit(Module(), own_loader())
+    assert "clip" not in strict_lines(tmp_path / "log")[1]
+
+
+@on_ranks(0)
 def test_a_guard_does_not_judge_one_model_by_anothers_norms(tmp_path):
     trainer, louder = make_trainer(ONE, tmp_path), Module()
     guard, louder.loss_factor = gradtap.guard(grads := gradtap.attach(trainer), sigma=100, window=4), 1e4

@@ -214,6 +214,10 @@ class Engine(ABC, Generic[S]):
         """What a step that began now may consume as each rank has it, if anything."""
         return None
 
+    def replaced(self, slots: Sequence[S]) -> Unreduced[S] | None:
+        """The replicated ones among these, if the script has replaced a gradient of theirs since it was reduced."""
+        return None
+
     def step_ended(self) -> None:
         """Forget what was noted about the gradient that has just been consumed."""
 

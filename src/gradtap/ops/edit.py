@@ -79,8 +79,13 @@ def writing(source: Source, entries: Sequence[Entry]) -> Iterator[tuple[Entry, P
 def apart_from(access: Access, values: Mapping[Entry, torch.Tensor]) -> dict[Entry, torch.Tensor]:
     """The values, with a copy for each that lies in the memory which is about to be written, as in a swap."""
     pieces = (piece for some in (*access.pieces, *access.source.copies(access.entries)) for piece in some)
-    written = {piece.values.untyped_storage().data_ptr() for piece in pieces}
-    return {entry: one.clone() if one.untyped_storage().data_ptr() in written else one for entry, one in values.items()}
+    written = {_storage_of(piece.values) for piece in pieces} - {None}
+    return {entry: value.clone() if _storage_of(value) in written else value for entry, value in values.items()}
+
+
+def _storage_of(tensor: torch.Tensor) -> int | None:
+    """A subclass may have none, as the result of a functional collective does."""
+    return tensor.untyped_storage().data_ptr() if type(tensor) in (torch.Tensor, torch.nn.Parameter) else None
 
 
 def assign(source: Source, values: Mapping[Entry, torch.Tensor]) -> None:

@@ -57,6 +57,7 @@ class Recorder(Handle):
             (callbacks.clipping, functools.partial(self._observe, self._clipping_begins)),
             (callbacks.announced, functools.partial(self._observe, self._step_announced)),
             (callbacks.before_step, self._before_step),
+            (callbacks.ready, self._hooks_ran),
             (callbacks.released, self._release),
             (callbacks.after_step, self._release),
             (callbacks.unbound, self.close),
@@ -183,7 +184,7 @@ class Recorder(Handle):
             elif required:
                 raise errors[0]
             return
-        self._open, self._before_trainer = (record, list(due)), self._trainer_sample()
+        self._open, self._before_trainer = (record, list(due)), None
         for monitor in due:
             if monitor.is_active:
                 with catching(functools.partial(monitor.on_failure, record)) if monitor.is_optional else _NOTHING:
@@ -221,6 +222,9 @@ class Recorder(Handle):
             record.gradient = read()
 
         return finish
+
+    def _hooks_ran(self) -> None:
+        self._before_trainer = self._trainer_sample() if self._open else None
 
     def _release(self) -> None:
         opened, self._open = self._open, None

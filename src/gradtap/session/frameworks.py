@@ -10,21 +10,27 @@ import torch
 
 from gradtap.api.attach import connect, link_of
 from gradtap.engines.deepspeed import has_optimizer
+from gradtap.engines.pytorch.members import parameter_ids
 from gradtap.engines.pytorch.pipeline import stages_of
 from gradtap.internals import Schedule
+from gradtap.layout.batches import tensors_in
 from gradtap.session import finding
 from gradtap.session.session import TIMEOUT, Session
 from gradtap.step.tap import Tap
+from gradtap.trace.events import Graph
 from gradtap.trainers import link_for
 from gradtap.trainers.fabric import follow_direct_steps
+
+_MOST_MISSES = 16
+"""Each look walks the graph. An engine that trains only later is attached at its own `backward` or `step`."""
 
 
 class Frameworks:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._megatron_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._called: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        """The DeepSpeed engines that the next backward may train. A forward need not be on all ranks."""
+        self._untrained: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """The DeepSpeed engines that have yet to train, each with the number of backwards that have passed it by."""
 
     def trainer_starts(self, trainer: Any, *_: object, **__: object) -> None:
         if not self._session.is_new(trainer):
@@ -57,18 +63,21 @@ class Frameworks:
 
     def deepspeed_made(self, _: None, engine: Any, *__: object, **___: object) -> None:
         self._session.seen.update(filter(None, [engine.optimizer, engine.basic_optimizer]))
+        if engine not in self._session.seen and has_optimizer(engine):
+            self._untrained[engine] = 0
 
-    def deepspeed_called(self, engine: Any, *_: object, **__: object) -> None:
-        if torch.is_grad_enabled() and engine not in self._session.seen and has_optimizer(engine):
-            self._called[id(engine)] = engine
-
-    def autograd_begins(self) -> None:
-        """For a script that calls `loss.backward()`, and not the engine's."""
-        while self._called:
-            self.deepspeed_trains(self._called.pop(next(iter(self._called))))
+    def autograd_begins(self, tensors: Any) -> None:
+        """For a script that calls `loss.backward()`. Where that reaches an engine, it does so on all ranks."""
+        waiting = [engine for engine, misses in self._untrained.items() if misses < _MOST_MISSES]
+        nodes = Graph(tensors_in([tensors]), False).nodes if waiting else ()
+        reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        for engine in waiting:
+            self._untrained[engine] += 1
+            if not reached.isdisjoint(parameter_ids(engine)):
+                self.deepspeed_trains(engine)
 
     def deepspeed_trains(self, engine: Any, *_: object, **__: object) -> None:
-        self._called.pop(id(engine), None)
+        self._untrained.pop(engine, None)
         if self._session.is_new(engine) and not any(tap.engine.model is engine for tap in self._session.bound()):
             self.deepspeed_made(None, engine)
             follow_direct_steps(self._connect(engine, None))

@@ -16,7 +16,7 @@ from gradtap import cuda
 from gradtap.engines import clipping
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.deepspeed import has_optimizer
-from gradtap.engines.pytorch.optimizers import parameters_of
+from gradtap.engines.pytorch.optimizers import has_gradient, parameters_of
 from gradtap.launch import client
 from gradtap.layout.batches import tensors_in
 from gradtap.layout.names import derives_from
@@ -73,10 +73,10 @@ class Worker:
             self._copies[id(optimizer)] = optimizer
 
     def _take_on_copies(self) -> None:
-        """A copy of a `Parameter` has no gradient until a backward has reached it."""
-        for key, optimizer in list(self._copies.items()):
-            if any(isinstance(p, nn.Parameter) and p.grad is not None for p in parameters_of(optimizer)):
-                self.optimizer_made(self._copies.pop(key))
+        """A copy of a `Parameter` has no gradient until backward reaches it, but it may be only a reference then."""
+        reached = [key for key, one in self._copies.items() if any(map(_was_reached, parameters_of(one)))]
+        if len(reached) == 1 and not any(map(has_gradient, self._session.optimizers.values())):
+            self.optimizer_made(self._copies.pop(reached[0]))
 
     def forward_begins(self, module: Any) -> None:
         self._loops.give_up_inside(module)
@@ -90,7 +90,7 @@ class Worker:
 
     def backward_begins(self, tensors: Any, *_: object, **__: object) -> None:
         if not inside_backward():
-            self._frameworks.autograd_begins()
+            self._frameworks.autograd_begins(tensors)
         if trial := self._session.trial:
             trial.inspection.tracer.backward_begins(tensors)
 
@@ -136,3 +136,7 @@ class Worker:
 
     def _module_called(self, module: nn.Module, *_: object) -> None:
         self.handle("forward_begins", module)
+
+
+def _was_reached(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.grad is not None

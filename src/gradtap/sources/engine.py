@@ -131,7 +131,7 @@ class EngineGradients(EngineSource):
         self.engine.require_editable([entry.slot for entry in entries if entry.slot])
 
     def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces]) -> None:
-        """The mean of unreduced gradients is the gradient only as long as the ranks do not each step on their own."""
+        """A mean or a replica is the gradient only as long as the ranks do not each step on their own."""
         engine = self.engine
         if not call.ranks.has_peers or engine.heterogeneous:
             return
@@ -140,7 +140,7 @@ class EngineGradients(EngineSource):
             asked = {entry.slot for entry in entries}
             unreduced.slots = [slot for slot in unreduced.slots if slot in asked]
         else:
-            unreduced = None
+            unreduced = engine.replaced([entry.slot for entry in entries if entry.slot])
         is_apart, cause = step_apart(call, engine, unreduced), unreduced.cause if unreduced else "see the other ranks."
 
         def judge() -> None:

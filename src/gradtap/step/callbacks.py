@@ -41,6 +41,8 @@ class StepCallbacks:
         """Observers of the gradient as the script hands it to a clip function. See `Tap.observe_clipping`."""
         self.announced = Callbacks()
         """Observers of the gradient as the script hands it to the step."""
+        self.ready = Callbacks()
+        """Observers of the gradient after the hooks, as a trainer's clipping gets it."""
         self.released = Callbacks()
         """Observers of the gradient after the hooks and a trainer's clipping, or after a hook has raised."""
         self.concluded = Callbacks()

@@ -132,6 +132,8 @@ class Lifecycle:
             self._run_after_backward()
         elif event in (Event.BACKWARD_INFERRED, Event.SETTLED):
             self._callbacks.settled.run()
+        elif event is Event.HOOKS_RAN:
+            self._callbacks.ready.run()
         elif event in (Event.STEP_BEGAN, Event.HOOKS_FAILED):
             self._callbacks.released.run()
 

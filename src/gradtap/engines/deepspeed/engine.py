@@ -319,7 +319,8 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
                 self.listener.report(Event.CLEARED)
 
         for owner in owners:
-            self.hooks.after(owner, "zero_grad", look)
+            if hasattr(owner, "zero_grad"):  # Old releases' BF16_Optimizer has none.
+                self.hooks.after(owner, "zero_grad", look)
 
     def drop_gradients(self) -> None:
         self.clear_buffers()

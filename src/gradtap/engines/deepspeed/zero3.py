@@ -110,7 +110,8 @@ class Zero3(DeepSpeed):
 
     def install(self, listener: Listener) -> None:
         super().install(listener)
-        self.watch_clearing(self.optimizer)
+        if hasattr(self.optimizer, _RECORDS_WINDOW):  # The others would still step on it.
+            self.watch_clearing(self.optimizer)
 
     def watch_reduction(self) -> None:
         self.hooks.after(self.optimizer, "independent_gradient_partition_epilogue", self._reduced)

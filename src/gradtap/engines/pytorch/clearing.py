@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from gradtap.engines.backward import Backward
+from gradtap.engines.hooks import Hooks
 from gradtap.engines.pytorch.leftovers import any_nonzero, write_counts
 from gradtap.engines.pytorch.slots import TorchSlot
 
@@ -13,16 +18,26 @@ _MOST_EDITS = 4
 
 
 class Clearing:
-    """A module's `zero_grad(set_to_none=False)` writes to all gradients, so one tells when to look at the values."""
+    """`zero_grad(set_to_none=False)` writes to all gradients, so one tells when to look at the values."""
 
-    def __init__(self, slots: Sequence[TorchSlot], backward: Backward[TorchSlot], optimizers: Sequence[object]) -> None:
-        self._slots, self._backward, self._optimizers = slots, backward, set(map(id, optimizers))
+    def __init__(self, slots: Sequence[TorchSlot], backward: Backward[TorchSlot], optimizers: Sequence[Any]) -> None:
+        self._slots, self._backward, self._optimizers = slots, backward, optimizers
         self._zeroed: set[int] = set()
-        """The ids of the optimizers whose `zero_grad` has been called since the mark."""
+        """Under FSDP1: the ids of the optimizers whose `zero_grad` has been called since the mark."""
         self._exposed = [slot for slot in reversed(slots) if slot.shows_assignments]
         self._mark: tuple[TorchSlot, object] | None = None
         self._edits = 0
         """How many writes have turned out not to be a zeroing."""
+
+    def install(self, hooks: Hooks, is_reduced: Callable[[], bool]) -> None:
+        """FSDP1 hides such a write, so there it is the call that tells. That does not reach what is unreduced."""
+
+        def note(optimizer: Any) -> None:
+            self._zeroed.update([id(optimizer)] * is_reduced())
+
+        for optimizer in () if self._exposed else self._optimizers:
+            if type(optimizer).zero_grad is torch.optim.Optimizer.zero_grad:  # One of its own may keep the gradient.
+                hooks.after(optimizer, "zero_grad", functools.partial(note, optimizer))
 
     def mark(self) -> None:
         """After a backward, or an edit of gradtap's."""
@@ -31,9 +46,6 @@ class Clearing:
         slot = slot if slot is None or slot.group else next((other for other in held if other.group), slot)
         self._mark = (slot, _state(slot)) if slot else None
         self._zeroed.clear()
-
-    def note_zeroing(self, optimizer: object) -> None:
-        self._zeroed.add(id(optimizer))
 
     def is_gone(self) -> bool:
         """Empty pieces are no evidence either way. A rank that has only those leaves the judgement to the others."""
@@ -48,12 +60,12 @@ class Clearing:
         arrived = self._cleared_by_loop()
         if not arrived or self._backward.is_adding_in_place:
             return False
-        if arrived[0].group and self._zeroed >= self._optimizers:
+        if arrived[0].group and len(self._zeroed) == len(self._optimizers):
+            self._zeroed.clear()
             return True
         is_written = self._edits < _MOST_EDITS and self._mark is not None and _state(self._mark[0]) != self._mark[1]
-        if not any(slot.holds_gradient() for slot in arrived) or (
-            (is_written or is_suspected) and _are_zeroed(arrived)
-        ):
+        may_be_zeroed = is_written or is_suspected
+        if not any(slot.holds_gradient() for slot in arrived) or (may_be_zeroed and _are_zeroed(arrived)):
             return True
         self._edits += is_written
         return False

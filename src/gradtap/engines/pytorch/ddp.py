@@ -38,7 +38,7 @@ _NO_SYNC = "the last backward ran under no_sync(). Run that forward and backward
 _SECOND_BACKWARD = "DDP reduces only the first backward after a forward. Add the losses, and run backward once."
 _BYPASSED = "the forward went around DDP, as model.module(x) does, so nothing was reduced. Call model(x)."
 _ASSIGNED = "DDP reduces only what backward() accumulates, and not what torch.autograd.grad returns. Call backward()."
-_REPLACED = "the script has put other tensors into .grad since DDP reduced it. Average those over the ranks."
+REPLACED = "the script has put other tensors into .grad since DDP reduced it. Average those over the ranks."
 _NO_WRAPPER = "no wrapper reduces these gradients. Average them over the ranks before the step, or wrap them in DDP."
 
 
@@ -83,8 +83,6 @@ class Ddp(Part):
         """Why the last backward was not reduced, and why one would not be while DDP is not armed."""
         self._hook = ""
         self._since_forward: set[Slot] = set()
-        self._as_reduced: Leftovers | None = None
-        """The tensors in `.grad` that are known to be the same on all ranks."""
 
     @classmethod
     def around(cls, wrapper: Any, engine: Named) -> Ddp:
@@ -117,6 +115,7 @@ class Ddp(Part):
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         super().watch(backward, hooks)
         self._own, self._settle = frozenset(self.slots), WeakHook(backward.settle)
+        self._as_reduced = Leftovers(self.slots)
         self._watch_forward(hooks)
 
     def note_arrivals(self, slots: Sequence[Slot]) -> None:
@@ -127,19 +126,17 @@ class Ddp(Part):
             elif not self._since_forward.isdisjoint(own):
                 self._armed = False
             self._since_forward |= own
-            self._as_reduced = None
             self._synced, self.passed_hook = self._armed and not self._hook, self._armed
             self._cause = self._hook if self._armed else self._idle_cause
 
-    def gradients_known(self) -> None:
+    def backward_ended(self) -> None:
         if self._synced and self.size > 1:
-            self._as_reduced = Leftovers(self.slots)
+            self._as_reduced.remember()
         if self._armed and self._since_forward and not self.unfinished():  # It has passed over the unused parameters.
             self._armed = False
 
-    def poll(self) -> None:
-        if self._synced and self._as_reduced and self._as_reduced.were_assigned():
-            self._synced, self._cause = False, _REPLACED
+    def has_replaced(self, slots: Sequence[TorchSlot]) -> bool:
+        return self._synced and self.size > 1 and self._as_reduced.were_assigned(slots)
 
     def unreduced_cause(self) -> str:
         if self.synced:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.aliases import separate
 from gradtap.engines.pytorch.clearing import Clearing
 from gradtap.engines.pytorch.conversion import watch_conversions
-from gradtap.engines.pytorch.ddp import Ddp, NoWrapper
+from gradtap.engines.pytorch.ddp import REPLACED, DdpSlot, NoWrapper
 from gradtap.engines.pytorch.leftovers import Leftovers
 from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.pytorch.optimizers import Optimizers
@@ -66,7 +65,7 @@ class TorchEngine(Engine[TorchSlot]):
         # Experts are reduced over fewer ranks than see other samples, so it is a dense parameter that tells those.
         self._densest = max(self.slots, key=_data_size, default=None)
         self.data_groups = self._densest.data_groups if self._densest else ()
-        self._scaling = Scaling(self._optimizers)
+        self._scaling = Scaling(self._optimizers, self._reached)
         self.stepping = Stepping(self, self._optimizers, self._scaling, self._has_gradients)
         self._leftovers = Leftovers(self.slots)
         self._held: list[int] = []
@@ -142,7 +141,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
-        self._gradients_known()
+        self._clearing.mark()
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
@@ -183,14 +182,12 @@ class TorchEngine(Engine[TorchSlot]):
         self.structure.making_way = [part.making_way for part in self.parts]
         backward = self.backward
         backward.on_first_offer, backward.on_begin = self._backward_nears, self._backward_begins
-        backward.on_end = self._gradients_known
+        backward.on_end = self._backward_ended
         backward.on_arrivals = self._arrived if any(part.notes_arrivals for part in self.parts) else None
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
-        for leaf in self.optimizers:
-            if type(leaf).zero_grad is torch.optim.Optimizer.zero_grad:  # One of its own may keep the gradient.
-                self.hooks.after(leaf, "zero_grad", functools.partial(self._zeroed, leaf))
+        self._clearing.install(self.hooks, lambda: self.synced and self._has_gradient_to_lose())
         for module in self.roots():
             watch_conversions(module, self, self.hooks)
         if self.covers_optimizers:
@@ -211,8 +208,6 @@ class TorchEngine(Engine[TorchSlot]):
 
     def poll(self) -> None:
         super().poll()
-        for part in self.parts:
-            part.poll()
         if self.listener.phase in WITHOUT_GRADIENT:
             if self._leftovers.were_replaced():
                 self._scaling.note_backward(first=True)
@@ -241,6 +236,12 @@ class TorchEngine(Engine[TorchSlot]):
             method=parts[0].method or "post-local SGD" * averages,
         )
 
+    def replaced(self, slots: Sequence[TorchSlot]) -> Unreduced[TorchSlot] | None:
+        if not any(part.has_replaced(slots) for part in self.parts):
+            return None
+        own = [slot for slot in slots if isinstance(slot, DdpSlot) and slot.ddp.synced]
+        return Unreduced(own, REPLACED, is_final=True, optimizer_may_reduce=self._optimizers.may_reduce())
+
     def unwrapped(self) -> Sequence[TorchSlot]:
         """The trainable slots that are taken for replicas although no wrapper says so."""
         slots = (slot for part in self.parts if isinstance(part, NoWrapper) for slot in part.slots)
@@ -261,11 +262,6 @@ class TorchEngine(Engine[TorchSlot]):
         if self._has_gradient_to_lose() and self._clearing.starts_afresh(is_suspected=self._scaling.changes_course):
             self._report_cleared()
 
-    def _zeroed(self, optimizer: Any) -> None:
-        # What FSDP has yet to reduce is out of an optimizer's reach.
-        if all(part.synced or isinstance(part, Ddp) for part in self.parts):
-            self._clearing.note_zeroing(optimizer)
-
     def _has_gradient_to_lose(self) -> bool:
         return self.listener.phase in (Phase.GRADIENT, Phase.INTERRUPTED) and not self.backward.withheld
 
@@ -277,10 +273,10 @@ class TorchEngine(Engine[TorchSlot]):
         self.backward.arrivals.update(slot for slot in reversed(self.slots) if slot.holds_gradient())
         self._clearing.mark()
 
-    def _gradients_known(self) -> None:
+    def _backward_ended(self) -> None:
         self._clearing.mark()
         for part in self.parts:
-            part.gradients_known()
+            part.backward_ended()
 
     def _backward_begins(self) -> None:
         if self.listener.phase not in (Phase.BACKWARD, Phase.CLOSING):
@@ -341,6 +337,9 @@ class TorchEngine(Engine[TorchSlot]):
         for part in self.parts:
             part.slots = [slot for slot in part.slots if slot in own]
         self.parts = [part for part in self.parts if part.slots]
+
+    def _reached(self) -> set[int]:
+        return {id(self.stepped(slot)) for slot in self.backward.arrivals}
 
     def _has_gradients(self) -> bool:
         return any(slot.gradient(1.0) for slot in self.slots if slot.parameter.requires_grad)

@@ -19,31 +19,30 @@ class Leftovers:
 
     def __init__(self, slots: Sequence[TorchSlot]) -> None:
         self._slots = [slot for slot in slots if slot.shows_assignments]
+        self._positions = {slot: at for at, slot in enumerate(self._slots)}
         self._gradients = grad_reader(self._slots)
         self.remember()
 
     def remember(self) -> None:
         self._seen = _Marks.of(self._gradients())
 
-    def were_assigned(self) -> bool:
-        """Whether some `.grad` is a new tensor."""
-        return self._written_to() is None
+    def were_assigned(self, slots: Sequence[TorchSlot]) -> bool:
+        """Whether the `.grad` of one of these is a new tensor."""
+        return any(self._is_new(at) for slot in slots if (at := self._positions.get(slot)) is not None)
 
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
-        return (written := self._written_to()) is None or any_nonzero(written)
+        if self.were_assigned(self._slots):
+            return True
+        rows = zip(self._slots, self._gradients(), self._seen.writes, strict=True)
+        held = ((one, writes) for slot, one, writes in rows if one is not None and not slot.is_engines_view(one))
+        return any_nonzero([gradient for gradient, writes in held if write_count(gradient) != writes])
 
-    def _written_to(self) -> list[torch.Tensor] | None:
-        """None if there is a new tensor."""
-        written = []
-        for slot, token, number, writes in zip(self._slots, *self._seen, strict=True):
-            if (gradient := slot.optimized.grad) is None or slot.is_engines_view(gradient):
-                continue
-            if (now := _identity(gradient))[0] is not token or now[1] != number:
-                return None
-            if write_count(gradient) != writes:
-                written.append(gradient)
-        return written
+    def _is_new(self, at: int) -> bool:
+        if (gradient := self._slots[at].optimized.grad) is None or self._slots[at].is_engines_view(gradient):
+            return False
+        token, number = _identity(gradient)
+        return token is not self._seen.tokens[at] or number != self._seen.numbers[at]
 
 
 class _Marks(NamedTuple):

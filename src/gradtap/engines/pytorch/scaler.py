@@ -45,8 +45,9 @@ class Scaling:
     `scaler.scale`, and this backward has met none of those, nor can it be carrying on a gradient that has.
     """
 
-    def __init__(self, optimizers: Optimizers) -> None:
-        self._optimizers = optimizers
+    def __init__(self, optimizers: Optimizers, reached: Callable[[], set[int]]) -> None:
+        """`reached` gives the ids of the parameters that backward has reached since the last step."""
+        self._optimizers, self._reached_parameters = optimizers, reached
         self.scaler: Any = None
         self._is_declared, self._scalers = False, _Scalers()
         self._edited = False
@@ -88,7 +89,9 @@ class Scaling:
 
     def unscaled_parameters(self) -> set[int]:
         """The ids of the parameters whose gradients the scaler has divided by the scale."""
-        found = {id(p) for one in self._unscaled() if id(one) not in self._renewed for p in parameters_of(one)}
+        found = {id(p) for optimizer in self._unscaled() for p in parameters_of(optimizer)}
+        if renewed := {id(p) for one in self._optimizers if id(one) in self._renewed for p in parameters_of(one)}:
+            found -= renewed & self._reached_parameters()
         return found | self._before_update[1] if self._before_update else found
 
     def unscaled_another(self) -> bool:

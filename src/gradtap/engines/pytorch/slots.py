@@ -184,11 +184,12 @@ class Part:
     def notes_arrivals(self) -> bool:
         return type(self).note_arrivals is not Part.note_arrivals
 
-    def gradients_known(self) -> None:
-        """What is in `.grad` now comes from a backward that has just ended, or from an edit of gradtap's."""
+    def backward_ended(self) -> None:
+        """The wrapper has finished its part of it, too."""
 
-    def poll(self) -> None:
-        """Before the gradient is used: notice what the script has done to it."""
+    def has_replaced(self, slots: Sequence[TorchSlot]) -> bool:
+        """Whether the script has put another tensor into the `.grad` of one of these, since that was reduced."""
+        return False
 
     def step_ended(self) -> None:
         """A step is over."""
