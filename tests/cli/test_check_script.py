@@ -78,7 +78,7 @@ def test_a_sound_script_is_ended_with_all_that_it_started(tmp_path, capfd):
     assert cli.main(["check", "--steps", "2", "--", sys.executable, "-c", ENDLESS, str(tmp_path / "pid")]) == 0
     out, err = capfd.readouterr()
     assert out.startswith("PyTorch on 1 rank, 2 parameters: audited 2 steps\n\nOK: ") and "Not checked:" not in out
-    assert "the backwards of each step add up; the weights move; no gradient is cut off." in out
+    assert "the backwards of each step add up; the weights move; what moves the loss gets a gradient." in out
     assert "the script's own output" in err
     with contextlib.suppress(psutil.NoSuchProcess):
         assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE

@@ -11,7 +11,7 @@ from gallery.common import adamw
 from tests.cli.forked import checked, kinds
 from tests.cli.test_loops import Actor, Critic, inputs
 
-NOT_CUT = "no gradient is cut off"
+NOT_CUT = "what moves the loss gets a gradient"
 
 
 def trained(loss_of, make=Actor):

@@ -130,7 +130,11 @@ ENGINES = {
     "transformers": trainer,
     "lightning": lambda model, _: lightning(model),
 }
-PASSED = {"no gradient is cut off", "custom backwards match their forwards", "no prediction sees its target"}
+PASSED = {
+    "what moves the loss gets a gradient",
+    "custom backwards match their forwards",
+    "no prediction sees its target",
+}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -483,7 +487,7 @@ def plainly(model):
 def test_a_sound_script_gets_a_note_at_most(script, notes):
     result = checked(script, 2 * (script is same_dropout))
     assert kinds(result) == [] and sorted(note.kind for note in result.trial.notes) == notes, result
-    assert "no gradient is cut off" in result.trial.passed and not result.left_out, result
+    assert "what moves the loss gets a gradient" in result.trial.passed and not result.left_out, result
 
 
 class WithTwin(nn.Module):
@@ -518,7 +522,7 @@ def taught(share):
 def test_a_part_that_the_loop_runs_under_no_grad(loss, found, notes):
     result = checked(lambda: small(loss, WithTwin()), 0)
     assert (kinds(result), [note.kind for note in result.trial.notes]) == (found, notes), result
-    assert ("no gradient is cut off" in result.trial.passed) == (not found and not notes)
+    assert ("what moves the loss gets a gradient" in result.trial.passed) == (not found and not notes)
     assert all(one.parameters[0] == "twin.0.weight" for one in (*result.findings, *result.trial.notes))
 
 

@@ -31,6 +31,7 @@ class AnyRank(NamedTuple):
     is_unconsumed: int
     is_lossy: int
     is_scaled: int
+    is_clipped_scaled: int
     backwards: int
     kept_backwards: int
     """How many of those, counted from the last, made the gradient."""
@@ -101,6 +102,9 @@ class Check:
     def judge(self, step: AuditedStep) -> None:
         """Tell the verdict what is found, and what has to be left out."""
         raise NotImplementedError
+
+    def end(self) -> None:
+        """It will be shown no further step, so what it has held back for one is to be told now."""
 
     def pending(self) -> dict[str, str]:
         """What it could not check in the steps so far, and why."""

@@ -81,6 +81,14 @@ class Checksum(Check):
         else:
             verdict.find(key, finding)
 
+    def end(self) -> None:
+        if deferred := self._deferred:
+            message = (
+                f"{deferred[1].message} An earlier step's gradient, left there without zero_grad(), looks the same."
+            )
+            self.verdict.find(deferred[0], dataclasses.replace(deferred[1], message=message))
+        self._deferred = None
+
     def _one_of_many(self, step: AuditedStep, judged: torch.Tensor, terms: int) -> tuple[str, Finding] | None:
         """Among many terms, one is smaller than the room for rounding. But rounding does not point along a term."""
         summary, names = step.summary, [entry.name for entry in step.entries]

@@ -15,6 +15,7 @@ _WHOLE = 1e-6
 
 # Nobody means to clip at less than this, and a limit that was multiplied by the loss scale is larger.
 _LEAST_LIMIT = 1e-2
+_MUCH_SHORTER = 0.1
 
 _OWN_NORMS = (
     "Each has clipped by the norm of its own part, which turns the gradient and leaves it too long. Clip by the norm "
@@ -29,7 +30,7 @@ class Clipping(Check):
         if step.has_one_scale and not step.own.is_skipped:
             if not step.any_rank.is_unreduced:
                 self._judge_script(step)
-            if step.any_rank.is_scaled:
+            if step.any_rank.is_scaled or step.any_rank.is_clipped_scaled:
                 self._judge_loss_scale(step)
             if step.is_whole_model:
                 self._judge_engine(step)
@@ -73,16 +74,21 @@ class Clipping(Check):
             self.verdict.find("norm", Finding("clipping", message, factor=factor))
 
     def _judge_loss_scale(self, step: AuditedStep) -> None:
-        """Clipping leaves one and the same norm at every step, which tells it from a division by a count of tokens."""
-        summary = step.summary
+        """Clipping by hand leaves the same norm at every step, which tells it from a division by a count of tokens."""
+        summary, is_called = step.summary, step.any_rank.is_clipped_scaled
         (scale, factor), norm = summary.by_rank[0, :2].tolist(), math.sqrt(summary.squares.sum())
-        if factor < 1 and 0 < norm < _LEAST_LIMIT:
+        if math.isnan(norm):  # No wrapper has reduced it.
+            norm = float(summary.released.norm())
+        if is_called and math.isnan(factor):  # It was clipped by value, or in parts.
+            factor = float(summary.released.norm() / summary.settled.norm())
+        if factor < 1 and 0 < norm < _LEAST_LIMIT and (step.any_rank.is_scaled or factor < _MUCH_SHORTER):
             message = (
                 f"the gradient was clipped to {norm * scale:.3g} while it still held the loss scale of {scale:g}. "
                 f"The step gets a norm of {norm:.2g}, whatever the loss. Call scaler.unscale_(optimizer) before "
                 "clipping."
             )
-            self.verdict.suspect(f"clipped to {norm * scale:.5g}", Finding("clipping", message, factor=factor))
+            key = "clipped while scaled" if is_called and factor < _MUCH_SHORTER else f"clipped to {norm * scale:.5g}"
+            self.verdict.suspect(key, Finding("clipping", message, factor=factor))
 
 
 def _own_counts(step: AuditedStep, tolerance: float) -> str:

@@ -32,10 +32,15 @@ class Movement(Check):
         self._last: Summary | None = None
         self._since = torch.zeros(0)
         """For each entry, the step since which it has stood still."""
+        self._failures = torch.zeros(0)
+        """For each entry, how often it should have moved since it last did. A branch may not be taken at each step."""
+        self._doubted: list[str] = []
         self._has_compared = False
 
     def pending(self) -> dict[str, str]:
         which = "the newly trained weights" if _MOVE in self.verdict.passed else "the weights"
+        if self._doubted and not self.verdict.has("still"):
+            return {f"whether {listed(self._doubted)} move": "they did not at the one step that should have moved them"}
         return {} if self._has_compared else {f"whether {which} move": "that takes two applied steps"}
 
     def judge(self, step: AuditedStep) -> None:
@@ -45,13 +50,15 @@ class Movement(Check):
         last, self._last = self._last, summary
         if last is None:
             self._since = torch.full((len(step.entries),), verdict.step, device="cpu")
+            self._failures = torch.zeros_like(self._since)
             return
         self._has_compared = True
         sizes, gradients = last.weights.norm(dim=1), last.released.norm(dim=1)
         # A gradient whose terms cancel, as that of the bias of attention's keys, is only rounding.
-        still = ((summary.weights - last.weights).norm(dim=1) <= 1e-12 * sizes) & (gradients > 1e-5 * gradients.max())
-        self._since[~still] = verdict.step
-        if gradients.any() and not still.any():
+        is_same = (summary.weights - last.weights).norm(dim=1) <= 1e-12 * sizes
+        still = is_same & (gradients > 1e-5 * gradients.max())
+        self._since[~still], self._failures[~is_same] = verdict.step, 0
+        if gradients.any() and not still.any() and not self._failures.any():
             verdict.passes(_MOVE)
         if (left_out := step.names_where(still & ~stepped)) and last.rates.any():
             message = (
@@ -69,6 +76,9 @@ class Movement(Check):
         is_warming_up = bool((summary.rates > last.rates).any())
         if numels[still].sum() > 0.9 * numels[stepped].sum() and not is_warming_up:
             overdue = still
+        self._failures += still & overdue
+        self._failures[still & ~overdue] = 0
+        self._doubted = step.names_where(self._failures > 0)
         if names := step.names_where(still & overdue):
             mend = (
                 "The updates are lost in the rounding of 16-bit weights. Keep master weights in fp32."
@@ -76,4 +86,5 @@ class Movement(Check):
                 else "Look for an optimizer that holds copies of them, or for code that puts the old weights back."
             )
             message = f"the weights of {listed(names)} do not move, although they have a gradient and a learning rate"
-            verdict.suspect("still", Finding("zero", f"{message}. They never learn. {mend}", names))
+            tell = verdict.find if (self._failures > 1).any() else verdict.suspect
+            tell("still", Finding("zero", f"{message}. They never learn. {mend}", names))

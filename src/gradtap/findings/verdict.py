@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from gradtap.findings.finding import Finding
 from gradtap.text import plural
@@ -18,22 +19,19 @@ class Verdict:
         """What is no fault: a known method that was recognised."""
         self.passed: dict[str, None] = {}
         """What has held at some step, in words."""
+        self.unchecked: dict[str, str] = {}
+        """What is left out for a reason that belongs to no one step."""
         self.step = 0
         """The step that is being judged."""
         self.wants_next_step = False
         self._found: dict[str, Finding] = {}
-        self._suspects: set[str] = set()
-        self._earlier_suspects: set[str] = set()
+        self._suspects: dict[str, Finding] = {}
+        self._earlier_suspects: dict[str, Finding] = {}
         self._left_out: dict[tuple[str, str], tuple[int, int]] = {}
 
     def begin(self, step: int) -> None:
         self.step, self.wants_next_step = step, False
-        self._earlier_suspects, self._suspects = self._suspects, set()
-
-    @property
-    def by_key(self) -> Mapping[str, Finding]:
-        """The findings and the notes."""
-        return self._found
+        self._earlier_suspects, self._suspects = self._suspects, {}
 
     def has(self, key: str) -> bool:
         return key in self._found
@@ -56,6 +54,11 @@ class Verdict:
     def suspects(self, key: str) -> bool:
         return key in self._suspects and key not in self._found
 
+    @property
+    def suspicions(self) -> list[Finding]:
+        """What the last step has given cause for, and only the next can confirm."""
+        return [finding for key, finding in self._suspects.items() if key not in self._found]
+
     def _dated(self, finding: Finding) -> Finding:
         return dataclasses.replace(finding, step=self.step if finding.step is None else finding.step)
 
@@ -63,7 +66,7 @@ class Verdict:
         """For what a sound script may do once, such as dropping a bad batch. It counts if it comes twice running."""
         if key in self._earlier_suspects:
             self.find(key, finding)
-        self._suspects.add(key)
+        self._suspects[key] = finding
         self.wants_next_step |= key not in self._found
 
     def leave_out(self, what: str, why: str) -> None:
@@ -71,9 +74,21 @@ class Verdict:
         if count or len(self._left_out) < 100:  # Reasons may quote the step, and a run may be long.
             self._left_out[what, why] = first, count + 1
 
+    def as_json(self) -> dict[str, Any]:
+        """For another rank's `take_over`."""
+        found = [(key, one in self.notes, dataclasses.asdict(one)) for key, one in self._found.items()]
+        return {"found": found, "passed": list(self.passed), "unchecked": self.unchecked}
+
+    def take_over(self, theirs: Mapping[str, Any]) -> None:
+        """What this one has already stays as it is."""
+        for key, is_note, fields in theirs["found"]:
+            (self.note if is_note else self.find)(key, Finding(**fields))
+        self.passed |= dict.fromkeys(theirs["passed"])
+        self.unchecked = theirs["unchecked"] | self.unchecked
+
     @property
     def left_out(self) -> dict[str, str]:
-        return {
+        return self.unchecked | {
             f"{what} at step {first}" + f" and {plural(count - 1, 'other')}" * (count > 1): why
             for (what, why), (first, count) in self._left_out.items()
         }

@@ -85,6 +85,8 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float,
     is_done = (folder / RESULT).exists()
     path = folder / (RESULT if is_done else PROGRESS)
     result = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    if (if_ended := result.pop("if_ended", None)) and status == 0:
+        result |= if_ended
     result |= {key: [Finding(**finding) for finding in result.get(key, ())] for key in ("findings", "notes")}
     probes, is_probing, reached = result.pop("probes", ()), result.pop("is_probing", False), result.pop("reached", None)
     trial = Trial(**result)

@@ -111,6 +111,14 @@ class Audit(Monitor):
         return self._verdict.wants_next_step
 
     @property
+    def doubt(self) -> str:
+        """That in words, for a script that has ended there."""
+        if suspicions := self._verdict.suspicions:
+            return f"the command ended, and it takes one more to confirm that {suspicions[0].message}".removesuffix(".")
+        is_finite = self.last_step is None or self.last_step.is_finite
+        return f"the command ended{' on a gradient that is not finite' * (not is_finite)}" * self.has_doubts
+
+    @property
     def may_withdraw(self) -> bool:
         """Whether a few more steps could show that a finding is a method."""
         return any(check.may_withdraw for check in self._checks)
@@ -130,6 +138,9 @@ class Audit(Monitor):
 
     def _start_again(self) -> None:
         """A trainer builds a new engine for each run."""
+        known = list(self.findings)
+        self._end_checks()
+        self._tell_of_all_but(known)
         self._collector.begin()
         self._is_on, self._previous = True, None
         self.view.tap.record(self, sketches=True)
@@ -155,9 +166,16 @@ class Audit(Monitor):
         self._collector.begin(with_inputs=verdict.suspects("cleared"))
         self._is_on = clock.steps >= self._due
         tap.record(self, sketches=self._is_on)
+        self._tell_of_all_but(known)
+
+    def _tell_of_all_but(self, known: Sequence[Finding]) -> None:
         for finding in [finding for finding in self.findings if finding not in known]:
-            tap.findings.append(finding)
+            self.view.tap.findings.append(finding)
             self._tell(finding)
+
+    def _end_checks(self) -> None:
+        for check in self._checks:
+            check.end()
 
     def _audit(self, seen: Evidence) -> None:
         """Collective."""
@@ -181,7 +199,12 @@ class Audit(Monitor):
             summary = own.summed(ranks, any_rank.data_size)
         # Freezing a model for another's turn makes new entries, of the same parameters.
         if [(one.name, one.shape) for one in entries] != [(one.name, one.shape) for one in self._entries]:
-            self._previous, self._checks = None, [check(self._verdict) for check in all_checks(Check)]
+            self._end_checks()
+            self._checks = [check(self._verdict) for check in all_checks(Check)]
+            self._previous = self._previous and (
+                self._previous[0],
+                _rows_for(entries, self._entries, self._previous[1]),
+            )
         self._entries = entries
         if entries:
             self._judge(seen, summary, any_rank)
@@ -201,10 +224,11 @@ class Audit(Monitor):
             is_unreduced=bool(seen.unreduced),
             may_reduce_in_step=seen.may_reduce_in_step,
             has_local_steps=bool(seen.method),
-            reaches_inputs=any(seen.reached_inputs) and not seen.reached_inputs[-1],
+            reaches_inputs=seen.attacks_inputs,
             is_unconsumed=bool(seen.unconsumed),
             is_lossy=bool(engine.lossy_reduction()),
             is_scaled=bool(seen.announced and seen.announced.scale >= seen.loss_scale > 1),
+            is_clipped_scaled=seen.is_clipped_scaled,
             backwards=len(seen.windows),
             kept_backwards=seen.windows.count(seen.windows[-1]) if seen.windows else 0,
             micro_batches=seen.terms.sketches.shape[1] if seen.terms else 0,
@@ -259,3 +283,10 @@ class Audit(Monitor):
                 f"step {self._verdict.step} could not be audited ({reason}) Training goes on, and later steps are "
                 "tried again."
             )
+
+
+def _rows_for(entries: Sequence[Entry], earlier: Sequence[Entry], rows: torch.Tensor) -> torch.Tensor:
+    """A table of the earlier entries, with zeros for those that are new."""
+    positions = {(entry.name, entry.shape): at for at, entry in enumerate(earlier)}
+    padded = torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    return padded[[positions.get((entry.name, entry.shape), len(rows)) for entry in entries]]

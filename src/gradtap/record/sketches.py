@@ -96,6 +96,8 @@ class Evidence:
     """Whether weights moved or another optimizer stepped between the backwards, as in SAM or a GAN."""
     is_reachable: bool = False
     """Whether the script can clear the gradient behind the engine's back."""
+    is_clipped_scaled: bool = False
+    """Whether a call to clip got it while it held the loss scale."""
     is_skipped: bool = False
     reached_inputs: list[bool] = field(default_factory=list)
     """For each backward, whether it left a gradient in a tensor that is no parameter. Only a suspicion has it seen."""
@@ -107,6 +109,12 @@ class Evidence:
     """Why the step could not be looked at."""
     is_refused: bool = False
     """Whether that is something about the model or the engine, which will be there at the next step too."""
+
+    @property
+    def attacks_inputs(self) -> bool:
+        """Whether the backwards that were thrown away each served an input, and the last did not."""
+        reached, kept = self.reached_inputs, self.windows.count(self.windows[-1]) if self.windows else 0
+        return any(reached) and not reached[-1] and all(reached[: len(reached) - kept])
 
 
 class SketchCollector:
@@ -142,6 +150,10 @@ class SketchCollector:
     def clipping(self) -> None:
         writes, self._writes = self._writes, None
         with catching(), torch.no_grad():
+            if (scale := self._tap.engine.loss_scale()) > 1:
+                found = self._tap.gradients.pieces(self.evidence.entries)
+                scales = [some[0].scale / some[0].placement.addends for some in found if some]
+                self.evidence.is_clipped_scaled |= min(scales, default=1.0) >= scale
             if writes is not None and writes != self._count_writes():
                 self.evidence.clipped = look(self._tap, self._tap.gradients, self.evidence.entries)
 

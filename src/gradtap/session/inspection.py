@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -40,7 +39,8 @@ class Inspection:
         self._under_way = ""
         self.verdict = Verdict()
         """What all ranks have found."""
-        self.left_out: dict[str, str] = {}
+        self.conclusion = Verdict()
+        """What they would find besides, if the script were to end after the last step."""
 
     def begin(self) -> None:
         if not self.has_begun:
@@ -72,6 +72,7 @@ class Inspection:
     def step_ended(self, tap: Tap, step: int, audited: AuditedStep | None, *, is_last: bool) -> None:
         """Collective."""
         self._own.begin(step)
+        (conclusion := self._own if is_last else Verdict()).begin(step)
         traced, self.tracer.passes = self.tracer.passes, 0
         ranks = tap.binding.ranks
         shared: list[Any] = [[None] * len(self._active)] * ranks.size
@@ -80,17 +81,20 @@ class Inspection:
             shared = from_each_rank(tap, shared[ranks.rank])
         finally:  # Where a rank has run out of input, the others must not take this step for a part of the next.
             for at, check in enumerate(self._active):
-                self._excused(check, check.judge, TracedStep(tap, audited, [one[at] for one in shared], is_last))
+                seen = TracedStep(tap, audited, [one[at] for one in shared], is_last)
+                self._excused(check, check.judge, seen)
+                self._excused(check, check.conclude, seen, conclusion)
             for part in self.tracer, self.trace.flow, self.trace.origins:
                 part.step_ended()
+        self._own.unchecked |= {what: why for check in self._checks for what, why in check.left_out.items()}
         own = {
-            "found": [(key, one in self._own.notes, dataclasses.asdict(one)) for key, one in self._own.by_key.items()],
-            "passed": list(self._own.passed),
-            "left_out": {what: why for check in self._checks for what, why in check.left_out.items()},
+            "verdict": self._own.as_json(),
+            "conclusion": conclusion.as_json(),
             "wanted": [at for at, check in enumerate(self._checks) if check.wants_probe],
             "traced": bool(traced),
             "compiles": self.tracer.compiles,
         }
+        self.conclusion = Verdict()
         for theirs in from_each_rank(tap, own):
             self._take_over(theirs)
         if self._active is self._checks:
@@ -102,10 +106,8 @@ class Inspection:
         return check.of_unfinished_step(rank) if check else None
 
     def _take_over(self, theirs: dict[str, Any]) -> None:
-        for key, is_note, fields in theirs["found"]:
-            (self.verdict.note if is_note else self.verdict.find)(key, Finding(**fields))
-        self.verdict.passed |= dict.fromkeys(theirs["passed"])
-        self.left_out = theirs["left_out"] | self.left_out
+        self.verdict.take_over(theirs["verdict"])
+        self.conclusion.take_over(theirs["conclusion"])
         self._wanted.update(theirs["wanted"])
         self._has_traced |= theirs["traced"]
         self.tracer.compiles |= theirs["compiles"]
@@ -130,7 +132,7 @@ class Inspection:
         """False if none is left. A script that compiles is traced only now, when running out of memory loses little."""
         if not (pending := self.pending):
             if not self._has_traced:
-                self.left_out[THE_MODEL] = "no forward of a module was seen with its backward"
+                self.verdict.unchecked[THE_MODEL] = "no forward of a module was seen with its backward"
             return False
         self._under_way = pending[0]
         if pending[0] == THE_MODEL:

@@ -21,6 +21,7 @@ from gradtap.api.view import View
 from gradtap.checks.model.nonfinite import KIND as NONFINITE
 from gradtap.errors import RankMismatchError
 from gradtap.findings.finding import Finding, in_the_training, of_model, prefixed
+from gradtap.findings.verdict import Verdict
 from gradtap.launch.client import Command
 from gradtap.launch.ending import end_from_inside
 from gradtap.launch.files.overlay import Overlay
@@ -95,6 +96,9 @@ class Trial:
         self._leading: tuple[_Model, Tap] | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
+        self._not_begun: dict[Handle, Callable[[], None]] = {}
+        """For each model that is on its way to the step given by `--from`, what begins its audit."""
+        self._overtaken: dict[str, str] = {}
         self._under_way = 0, 0
         """This process's rank, and the number of the step."""
         self._recording: Recordings | States | None = None
@@ -117,17 +121,26 @@ class Trial:
     def follow(self, number: int, name: str, tap: Tap, guard: Guard | None) -> None:
         """`number` tells the process's models apart. A guard only brings the script to the step that it came to."""
 
+        def begin() -> None:
+            waiting.remove()
+            if guard:
+                guard.remove()
+            self._begin(number, name, tap)
+            if tap.step < start:
+                why = f"another model got there first, so this one was audited from its step {tap.step} on"
+                self._overtaken[f"step {start} of {name or 'the first model'}"] = why
+
         def begin_when_due() -> None:
-            if tap.step >= (self._orders.start or 0):
-                waiting.remove()
-                if guard:
-                    guard.remove()
-                self._begin(number, name, tap)
+            self._not_begun[waiting] = begin
+            if tap.step >= start or self.inspection.has_begun:
+                while self._not_begun:  # The trial would not wait for a model that steps more seldom.
+                    self._not_begun.pop(next(iter(self._not_begun)))()
             elif time.monotonic() > self._last_report + 1:
                 self._last_report = time.monotonic()
                 self._notes.send(PROGRESS, json.dumps({"ran": tap.engine.name, "reached": tap.step}))
 
-        waiting = Handle((tap.callbacks.after_step, begin_when_due))
+        start, waiting = self._orders.start or 0, Handle((tap.callbacks.after_step, begin_when_due))
+        Handle((tap.callbacks.unbound, lambda: self._not_begun.pop(waiting, None)))
         begin_when_due()
 
     def _begin(self, number: int, name: str, tap: Tap) -> None:
@@ -201,7 +214,7 @@ class Trial:
         if finding := self.inspection.of_unfinished_step(rank):
             self._notes.send(UNFINISHED, json.dumps(dataclasses.asdict(finding) | {"step": step}))
 
-    def _audit_result(self) -> dict[str, Any]:
+    def _audit_result(self, *, has_ended: bool = False) -> dict[str, Any]:
         models = [model for model in self._models.values() if model.steps_seen]
         findings, notes, passed = list(self._findings), list[Finding](), list[str]()
         left_out: dict[str, str] = {}
@@ -221,6 +234,9 @@ class Trial:
             for model in missed
             if model.steps_seen or model.audits[-1].is_active
         }
+        for model in models if has_ended else ():
+            if model.steps and (doubt := model.audits[-1].doubt):
+                unaudited[f"the step after the last{of_model(model.name, len(models))}"] = doubt
         return {
             "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
             "ranks": max((model.ranks for model in models), default=0),
@@ -230,20 +246,18 @@ class Trial:
             "findings": list(map(dataclasses.asdict, findings)),
             "notes": list(map(dataclasses.asdict, notes)),
             "passed": passed,
-            "left_out": left_out,
+            "left_out": left_out | self._overtaken,
             "unaudited": unaudited | ({listed(self._waiting): _NO_STEP} if self._waiting else {}),
         }
 
     def report(self, *, done: bool, tap: Tap | None = None) -> None:
         """The first result to arrive ends the job, so the ranks of `tap` wait until each of them is ready for that."""
-        result, inspection = dict(self._audited or self._audit_result()), self.inspection
-        causes = list(map(dataclasses.asdict, inspection.verdict.findings))
-        result["findings"] = sorted([*result["findings"], *causes], key=lambda finding: finding["step"] or 0)
-        result["notes"] = [*result["notes"], *map(dataclasses.asdict, inspection.verdict.notes)]
-        result["passed"] = [*result["passed"], *inspection.verdict.passed]
-        result["left_out"] = result["left_out"] | inspection.left_out
-        if inspection.verdict.has(NONFINITE):  # That says why the audit has covered so little.
-            result["left_out"] = result["unaudited"] = {}
+        inspection = self.inspection
+        result = _with_verdict(self._audited or self._audit_result(), inspection.verdict)
+        if not done and self._audited is None:
+            (whole := Verdict()).take_over(inspection.verdict.as_json())
+            whole.take_over(inspection.conclusion.as_json())
+            result["if_ended"] = _with_verdict(self._audit_result(has_ended=True), whole)
         result["probes"] = [] if done else inspection.unfinished
         result["is_probing"] = self._leading is not None
         if done:
@@ -284,6 +298,20 @@ def _await_busy_threads() -> None:
         if places <= {"concurrent.futures.thread"}:
             return
         time.sleep(0.1)
+
+
+def _with_verdict(audited: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
+    """The audit's result, and that of the checks of the model."""
+    findings: list[dict[str, Any]] = [*audited["findings"], *map(dataclasses.asdict, verdict.findings)]
+    result: dict[str, Any] = audited | {
+        "findings": sorted(findings, key=lambda finding: finding["step"] or 0),
+        "notes": [*audited["notes"], *map(dataclasses.asdict, verdict.notes)],
+        "passed": [*audited["passed"], *verdict.passed],
+        "left_out": audited["left_out"] | verdict.unchecked,
+    }
+    if verdict.has(NONFINITE):  # That says why the audit has covered so little.
+        result["left_out"] = result["unaudited"] = {}
+    return result
 
 
 def _of_all_ranks(results: list[dict[str, Any]]) -> dict[str, Any]:

@@ -103,7 +103,7 @@ def compare(own: Path, other: Path, tolerance: float | None, *, was_fed: bool) -
             break
         if a.is_finite and b.is_finite:
             _add_gradient(result, a, b, step := checker.compare(a, b, drift))
-            if not (result.findings or result.obstacle) and _add_update(result, steps[: number + 1], step):
+            if not (result.findings or result.obstacle) and _add_update(result, steps, number, step):
                 small_updates.append(step.small_updates)
         if result.findings or result.obstacle:
             break
@@ -216,16 +216,18 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
         result.findings.append(dataclasses.replace(finding, message=message, step=a.origin.step))
 
 
-def _add_update(result: Against, steps: Sequence[tuple[Recorded, Recorded]], step: Compared) -> bool:
-    """Of the last of these steps. Returns whether it counts."""
-    a, b = steps[-1]
+def _add_update(result: Against, all_steps: Sequence[tuple[Recorded, Recorded]], number: int, step: Compared) -> bool:
+    """Returns whether it counts."""
+    steps, (a, b) = all_steps[: number + 1], all_steps[number]
     if not (a.stepped and b.stepped):
         return False
     has_skipped = not all(one.is_finite for one, _ in steps)
-    if has_skipped and differing(a.stepped.settings[0], b.stepped.settings[0])[:1] == ["lr"]:
+    has_other_rate = differing(a.stepped.settings[0], b.stepped.settings[0])[:1] == ["lr"]
+    if has_skipped and has_other_rate and any(map(_has_schedule, zip(*all_steps, strict=True))):
         result.left_out["the update"] = "an overflow has held up one command's schedule, and not the other's"
         return False
-    if step.update is not None:
+    has_moved = bool(a.stepped.update.any() or b.stepped.update.any() or a.stepped.settings[0].get("lr"))
+    if step.update is not None and has_moved and len(step.small_updates) < len(a.stepped.names):
         result.update_errors[a.origin.step] = step.update
     scales = (one.stepped.loss_scales for pair in steps for one in pair if one.stepped)
     has_grown = any(after > before for before, after in scales)
@@ -237,7 +239,11 @@ def _add_update(result: Against, steps: Sequence[tuple[Recorded, Recorded]], ste
     if names and not step.update_findings:
         message = f"the updates of {listed(names)} are still close to the other command's, and will part. {cause}"
         result.findings.append(Finding("update", message, names, step=a.origin.step))
-    return True
+    return has_moved
+
+
+def _has_schedule(run: Sequence[Recorded]) -> bool:
+    return len({step.stepped.settings[0].get("lr") for step in run if step.stepped}) > 1
 
 
 def _other_model(a: Recorded, b: Recorded) -> str:

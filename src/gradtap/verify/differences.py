@@ -149,6 +149,7 @@ def of_schedules(old: State, new: State, left_out: dict[str, str]) -> Iterator[D
     """A count need not be restored where the rates to come are the same without it."""
     for saved in (one for one in old.schedules if one["count"] > 0):
         if not (others := [one for one in new.schedules if one["kind"] == saved["kind"]]):
+            left_out[f"the scheduler {printable(saved['kind'])}"] = "the resumed run has none of that class"
             continue
         steps, resumed = max(((_steps_alike(saved, one), one) for one in others), key=lambda pair: pair[0])
         what, mend = f"the scheduler {printable(saved['kind'])}", "Save and load its state_dict."

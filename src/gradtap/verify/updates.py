@@ -117,7 +117,9 @@ def other_settings(a: Stepped, b: Stepped) -> tuple[list[str], str]:
     """The parameters whose groups differ in what a few steps may hardly show, and the first such setting in words."""
     theirs, found = dict(zip(b.names, b.settings, strict=True)), {}
     for name, own in zip(a.names, a.settings, strict=True):
-        if text := _of_settings({key: own[key] for key in own.keys() & _SLOW_TO_SHOW}, theirs[name]):
+        rates = own.get("lr", 0), theirs[name].get("lr", 0)
+        keys = _SLOW_TO_SHOW if math.isclose(*rates, rel_tol=_TOLERANCE) else {*_SLOW_TO_SHOW, "lr"}
+        if text := _of_settings({key: own[key] for key in own.keys() & keys}, theirs[name]):
             found[name] = text
     return list(found), next(iter(found.values()), "")
 

@@ -68,5 +68,8 @@ class ModelCheck(Observer):
     def judge(self, step: TracedStep) -> None:
         """After a step: tell the verdict what is found. This must not communicate."""
 
+    def conclude(self, step: TracedStep, verdict: Verdict) -> None:
+        """After `judge`: what is found if this step is the last. Any may be, so it changes nothing but `verdict`."""
+
     def failed(self, error: Exception) -> None:
         self.left_out[self.subject] = reason_of(error)

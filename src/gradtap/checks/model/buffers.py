@@ -54,13 +54,15 @@ class Buffers(ModelCheck):
                 "forward updates those from the batch, sum over the ranks first. Else load them on all ranks alike."
             )
             self.verdict.note("buffers differ", Finding("replicas", message, names))
-        unsaved = ((name, one) for name, one, is_saved in _buffers(step.tap) if step.is_last and not is_saved)
+
+    def conclude(self, step: TracedStep, verdict: Verdict) -> None:
+        unsaved = ((name, one) for name, one, is_saved in _buffers(step.tap) if not is_saved)
         if names := [name for name, one in unsaved if one in self._read and not one.any()]:
             message = (
                 f"forward computes with {listed(names)}, which no checkpoint holds and which are all zeros. After "
                 "to_empty(), such a buffer has to be filled again."
             )
-            self.verdict.note("buffers empty", Finding("buffer", message, names))
+            verdict.note("buffers empty", Finding("buffer", message, names))
 
 
 def _buffers(tap: Tap) -> Iterator[tuple[str, torch.Tensor, bool]]:

@@ -89,15 +89,21 @@ class CutGradient(ModelCheck):
         for slot in (slot for tap in self.tracer.names.taps for slot in tap.engine.slots):
             if not flow.moves_loss(slot) and (place := flow.exit_of(slot)):
                 self._exits.setdefault(slot, place)
-        is_zero = audited is not None and self._is_all_zero(audited)
-        self._judge_labels(step, is_zero)
+        self._judge_labels(step, audited is not None and self._is_all_zero(audited))
         self._judge_terms()
         if audited and audited.is_finite and not audited.own.is_skipped:
             self._count(audited)
-        if is_zero and audited and not self.verdict.has(NO_LABELS):
-            self._judge_whole(audited, step.is_last)
-        elif not is_zero:
-            self._judge_parameters(step)
+        self._judge_gradient(audited, self.verdict, is_last=False)
+
+    def conclude(self, step: TracedStep, verdict: Verdict) -> None:
+        if not self.trace.flow.error:
+            self._judge_gradient(step.audited, verdict, is_last=True)
+
+    def _judge_gradient(self, audited: AuditedStep | None, verdict: Verdict, *, is_last: bool) -> None:
+        if audited is None or not self._is_all_zero(audited):
+            self._judge_parameters(verdict, is_last)
+        elif not self.verdict.has(NO_LABELS):
+            self._judge_whole(audited, verdict, is_last)
 
     @staticmethod
     def _is_all_zero(audited: AuditedStep) -> bool:
@@ -131,7 +137,7 @@ class CutGradient(ModelCheck):
             finding = Finding("cut", message, **place.fields, rank=step.rank, micro_batch=micro_batch)
             self.verdict.find(NO_LABELS, finding)
 
-    def _judge_whole(self, audited: AuditedStep, is_last: bool) -> None:
+    def _judge_whole(self, audited: AuditedStep, verdict: Verdict, is_last: bool) -> None:
         """A hinge that is satisfied, or equal rewards, may make one step's gradient zero."""
         slots = [entry.slot for entry in audited.entries if entry.slot]
         if self._learning.isdisjoint(slots) and (is_last or self._cause):
@@ -142,10 +148,10 @@ class CutGradient(ModelCheck):
                     f"the gradient of {listed(names)} is exactly zero at every step, while another model learns. If "
                     "their loss begins later, as a discriminator's may, check that with --from."
                 )
-                self.verdict.note("all zero", Finding("cut", message, names))
+                verdict.note("all zero", Finding("cut", message, names))
             else:
                 message = f"the whole gradient is exactly zero at every step. {cause}"
-                self.verdict.find("all zero", Finding("cut", message))
+                verdict.find("all zero", Finding("cut", message))
 
     def _judge_terms(self) -> None:
         for term, cut in self.trace.flow.dead_terms():
@@ -156,14 +162,14 @@ class CutGradient(ModelCheck):
                 )
                 self.verdict.find(f"term {cut.place.location}", Finding("cut", message, **cut.place.fields))
 
-    def _judge_parameters(self, step: TracedStep) -> None:
+    def _judge_parameters(self, verdict: Verdict, is_last: bool) -> None:
         by_mend: defaultdict[str, dict[str, Cut | None]] = defaultdict(dict)
         by_hand = self._set_by_hand - self._learning
         teacher = common_module([slot.names[0] for slot in by_hand])  # Some of its weights may change too little.
         for slot, cut in self._moving.items():
-            if slot in self._learning or self._steps[slot] < 2 - step.is_last:
+            if slot in self._learning or self._steps[slot] < 2 - is_last:
                 continue
-            if cut and (not step.is_last or slot in by_hand or (teacher and slot.names[0].startswith(f"{teacher}."))):
+            if cut and (not is_last or slot in by_hand or (teacher and slot.names[0].startswith(f"{teacher}."))):
                 continue
             if slot in self._connected and slot not in self._arrived and slot not in self._cancelled:
                 by_mend[_NO_ARRIVAL][slot.names[0]] = None
@@ -175,13 +181,11 @@ class CutGradient(ModelCheck):
             names, cut = list(cuts), next(iter(cuts.values()))
             how, place = (f": {_how(cut)}", cut.place) if cut else ("", Place(common_module(names)))
             message = f"the loss depends on {listed(names)}, and they get no gradient{how}. They never learn. {mend}"
-            (self.verdict.note if mend == _TARGET else self.verdict.find)(
-                mend, Finding("cut", message, names, **place.fields)
-            )
-        if step.is_last and not by_mend:
-            self._conclude(by_hand)
+            (verdict.note if mend == _TARGET else verdict.find)(mend, Finding("cut", message, names, **place.fields))
+        if is_last and not by_mend:
+            self._pass_or_leave_out(verdict, by_hand)
 
-    def _conclude(self, by_hand: set[Slot]) -> None:
+    def _pass_or_leave_out(self, verdict: Verdict, by_hand: set[Slot]) -> None:
         idle = self._steps.keys() - self._learning - by_hand - self._moving.keys()
         if exits := {slot.names[0]: place for slot, place in self._exits.items() if slot in idle}:
             place = next(iter(exits.values()))
@@ -189,13 +193,14 @@ class CutGradient(ModelCheck):
                 f"there is no gradient for {listed(list(exits))}, and what they compute leaves torch {place}. If it "
                 "comes back into the loss, they never learn. Keep it in tensors."
             )
-            self.verdict.note("leaves torch", Finding("cut", message, list(exits), **place.fields))
+            verdict.note("leaves torch", Finding("cut", message, list(exits), **place.fields))
         elif places := self.trace.flow.unknown_numbers:
-            self.left_out[self.subject] = f"a number {min(places)} may come from item(), and was used in one step only"
+            why = f"a number {min(places)} may come from item(), and was used in one step only"
+            verdict.unchecked[self.subject] = why
         elif self._connected:
-            self.verdict.passes("no gradient is cut off")
+            verdict.passes("what moves the loss gets a gradient")
         elif self._has_loss and not self._moving:
-            self.left_out[self.subject] = "the loss cannot be followed back, as through TorchScript or torch.func"
+            verdict.unchecked[self.subject] = "the loss cannot be followed back, as through TorchScript or torch.func"
 
 
 def _how(cut: Cut) -> str:

@@ -37,6 +37,8 @@ class Derivatives(ModelCheck):
         self._findings: dict[str, Finding] = {}
         self._methods: dict[str, Finding] = {}
         self._has_passed = False
+        self._awaited: set[str] = set()
+        """The functions that the audited steps have called, and the probe has not."""
 
     def is_wanted(self, operation: Operation) -> bool:
         """Not an engine's own, nor a collective. An operator's backward is C++, or a function with a made-up name."""
@@ -59,6 +61,7 @@ class Derivatives(ModelCheck):
             self._counts[operation.function] = _MOST_CALLS
 
     def before(self, operation: Operation) -> None:
+        self._awaited.difference_update([operation.name] * self.is_probing)
         if not self.is_probing or not self._is_new(operation):
             return
         trained = [one for one in operation.inputs if one.requires_grad]
@@ -72,6 +75,7 @@ class Derivatives(ModelCheck):
         if not self.is_probing:
             is_differentiated = self._is_new(operation) and (_node_of(operation) or self.tracer.functions.running)
             self.wants_probe |= bool(is_differentiated)
+            self._awaited.update([operation.name] * bool(is_differentiated and not self.probes))
         elif (call := self._calls.pop(operation, None)) and (node := _node_of(operation)):
             self._tried.add(_signature(operation))
             self._counts[operation.function] += 1
@@ -157,7 +161,9 @@ class Derivatives(ModelCheck):
             self.verdict.find(f"backward of {name}", finding)
         for name, note in self._methods.items():
             self.verdict.note(f"method of {name}", note)
-        if self._has_passed:
+        for name in sorted(self._awaited) if self.probes else ():
+            self._leave_out(name, "the step that was probed did not call it. Try another --steps")
+        if self._has_passed and not self._awaited:
             self.verdict.passes(f"{self.subject} match their forwards")
 
     def _leave_out(self, name: str, why: str) -> None:

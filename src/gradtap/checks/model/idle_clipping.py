@@ -62,14 +62,15 @@ class IdleClipping(ModelCheck):
         return sorted(self._working)
 
     def judge(self, step: TracedStep) -> None:
-        engine, audited = step.tap.engine, step.audited
         if self._consumed is None:  # Backward is replayed from a graph, or is the engine's own.
             self._idle = {place: cause for place, cause in self._idle.items() if cause != "late"}
         else:
-            self._consumed.update(id(slot.parameter) for slot in engine.slots)
+            self._consumed.update(id(slot.parameter) for slot in step.tap.engine.slots)
+
+    def conclude(self, step: TracedStep, verdict: Verdict) -> None:
         working = {line for lines in step.shared for line in lines or ()}
-        for place, cause in self._idle.items() if audited and audited.summary.released.any() else ():
+        for place, cause in self._idle.items() if step.audited and step.audited.summary.released.any() else ():
             # The parameters of a module that is not used yet have no gradient either.
-            if place.location not in working and not (cause == "no gradient" and working) and step.is_last:
+            if place.location not in working and not (cause == "no gradient" and working):
                 message = f"nothing is clipped: the call to clip_grad {place} {_CAUSES[cause]}"
-                self.verdict.find(f"clipping {place}", Finding("clipping", message, **place.fields))
+                verdict.find(f"clipping {place}", Finding("clipping", message, **place.fields))

@@ -29,15 +29,15 @@ class Unregistered(ModelCheck):
             if is_new and not is_engine_calling() and names.slot_of(given, running) is None:
                 self._strangers[given] = operation.place  # type: ignore[index]
 
-    def judge(self, step: TracedStep) -> None:
+    def conclude(self, step: TracedStep, verdict: Verdict) -> None:
         taps = self.tracer.names.taps
         stepped = {id(p) for tap in taps for one in tap.engine.torch_optimizers() for p in parameters_of(one)}
         idle = {p: place for p, place in self._strangers.items() if p.grad is not None and id(p) not in stepped}
-        if idle and step.is_last:
+        if idle:
             shapes, place = [list(parameter.shape) for parameter in idle], next(iter(idle.values()))
             message = (
                 f"the model computes with parameters that are not among its own, {place}, of shape {listed(shapes)}. "
                 "They get a gradient, and no optimizer steps them. Keep modules in an nn.ModuleList and not in a list, "
                 "make none inside forward, or freeze them."
             )
-            self.verdict.note("unregistered", Finding("zero", message, **place.fields))
+            verdict.note("unregistered", Finding("zero", message, **place.fields))

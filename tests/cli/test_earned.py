@@ -1,0 +1,184 @@
+"""Faults that `check` must not pass because the script is short, or takes another way from step to step."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.cli.forked import checked, kinds
+
+
+def layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
+
+
+def inputs(step):
+    rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    return torch.randn(16, 8, generator=torch.Generator().manual_seed(step))[rank::size]
+
+
+def loss_of(model, x):
+    return (model(x) - 3).square().mean()
+
+
+def test_a_script_that_ends_early_keeps_what_would_be_found_at_the_end():
+    def script(is_sound):
+        model = layers()
+        optimizer = torch.optim.SGD(parameters := model.parameters(), 0.05)
+        for step in range(2):
+            optimizer.zero_grad()
+            hidden = model[0](inputs(step))
+            loss_of(model[1:], hidden if is_sound else hidden.detach()).backward()
+            nn.utils.clip_grad_norm_(model.parameters() if is_sound else parameters, 0.1)
+            optimizer.step()
+
+    assert kinds(checked(lambda: script(False), 0)) == ["cut", "clipping"]
+    result = checked(lambda: script(True), 0)
+    assert kinds(result) == [] and "what moves the loss gets a gradient" in result.trial.passed, result
+
+
+def test_a_script_that_ends_on_a_suspicion_gets_no_verdict():
+    def cleared():
+        optimizer = torch.optim.SGD((model := layers()).parameters(), 0.05)
+        for micro_batch in range(4):
+            optimizer.zero_grad()
+            loss_of(model, inputs(micro_batch)).backward()
+        optimizer.step()
+
+    def overflowing():
+        optimizer, scaler = torch.optim.SGD((model := layers()).parameters(), 0.05), torch.amp.GradScaler("cpu", 1024)
+        for step in range(4):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, inputs(step)) * (1e37 if step else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert "it takes one more to confirm that the gradient was cleared" in checked(cleared, 0).error
+    assert "ended on a gradient that is not finite" in checked(overflowing, 0).error
+
+
+@pytest.mark.parametrize("is_sound", [False, True])
+@pytest.mark.parametrize("way", ["then unscaled", "in parts", "by value"])
+def test_each_way_to_clip_a_scaled_gradient(way, is_sound):
+    def script():
+        optimizer, scaler = torch.optim.SGD((model := layers()).parameters(), 0.05), torch.amp.GradScaler("cpu")
+        for step in range(8):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, inputs(step))).backward()
+            clip = nn.utils.clip_grad_value_ if way == "by value" else nn.utils.clip_grad_norm_
+            for part in (model[:2], model[2:]) if way == "in parts" else [model]:
+                clip(part.parameters(), 0.05 * (scaler.get_scale() if is_sound else 1))
+            if way == "then unscaled":
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert kinds(checked(script, 0)) == ["clipping"] * (not is_sound)
+
+
+@pytest.mark.parametrize("is_sound", [False, True])
+@pytest.mark.parametrize(("toggles", "kind"), [(True, "leftover"), (False, "batches")])
+def test_a_leftover_where_the_parameters_or_the_optimizer_change_at_each_step(toggles, kind, is_sound):
+    def script():
+        optimizer = torch.optim.SGD((model := layers()).parameters(), 0.05)
+        for step in range(12):
+            model[2].requires_grad_(not toggles or step % 2 == 0)
+            optimizer = optimizer if toggles else torch.optim.SGD(model.parameters(), 0.05)
+            is_sound and optimizer.zero_grad()
+            loss_of(model, inputs(step)).backward()
+            optimizer.step()
+
+    assert set(kinds(checked(script, 0))) == (set() if is_sound else {kind})
+
+
+def test_from_covers_a_model_that_steps_more_seldom():
+    def script():
+        slow, quick = DistributedDataParallel(layers()), DistributedDataParallel(layers())
+        optimizers = {model: torch.optim.SGD(model.parameters(), 0.05) for model in (quick, slow)}
+        for step in range(60):
+            for model in [quick, *[slow] * (step % 5 == 0)]:
+                optimizers[model].zero_grad()
+                loss_of(model.module if model is slow else model, inputs(step)).backward()
+                optimizers[model].step()
+
+    result = checked(script, flags=["--from", 10])
+    assert kinds(result) == ["replicas"] and result.trial.parameters == 12, result
+
+
+def test_an_attack_that_wipes_earlier_micro_batches_is_no_method():
+    def script():
+        optimizer = torch.optim.SGD((model := layers()).parameters(), 0.05)
+        for step in range(8):
+            for micro_batch in range(2):
+                loss_of(model, x := inputs(2 * step + micro_batch).requires_grad_()).backward()
+                optimizer.zero_grad()
+                loss_of(model, (x + 0.01 * x.grad.sign()).detach()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert kinds(checked(script, 0)) == ["batches"]
+
+
+def test_weights_that_stand_still_in_a_branch_of_every_other_step():
+    def script():
+        model = nn.ModuleList([layers(), layers()])
+        optimizer, first = torch.optim.SGD(model.parameters(), 0.05), copy.deepcopy(model[0].state_dict())
+        for step in range(20):
+            optimizer.zero_grad()
+            loss_of(model[step % 2], inputs(step)).backward()
+            optimizer.step()
+            model[0].load_state_dict(first)
+
+    assert kinds(checked(script, 0, flags=["--steps", 4])) == ["zero"]
+    result = checked(script, 0)
+    assert "the weights move" not in result.trial.passed and any("0.0.weight" in what for what in result.left_out)
+
+
+class Right(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, x: 2 * x)
+
+
+class Wrong(torch.autograd.Function):
+    forward, backward = staticmethod(lambda _, x: 2 * x), staticmethod(lambda _, gradient: -gradient)
+
+
+def test_a_function_that_the_probe_does_not_meet_is_listed():
+    def script():
+        optimizer = torch.optim.SGD((model := layers()).parameters(), 0.05)
+        for step in range(8):
+            optimizer.zero_grad()
+            output = Right.apply(model(inputs(step)))
+            (output if step % 2 else Wrong.apply(output)).square().mean().backward()
+            optimizer.step()
+
+    result = checked(script, 0)
+    assert list(result.left_out) == ["the backward of Wrong"], result
+    assert "custom backwards match their forwards" not in result.trial.passed
+
+
+def test_another_learning_rate_after_an_overflow_or_in_a_faint_warm_up():
+    def after_an_overflow():
+        size = dist.get_world_size()
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(layers())).parameters(), 1e-3 * size)
+        scaler = torch.amp.GradScaler("cpu", 2.0**127 if size > 1 else 1024.0, backoff_factor=2.0**-110)
+        for step in range(12):
+            optimizer.zero_grad()
+            scaler.scale(1000 * loss_of(model, inputs(step))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    def warming_up():
+        optimizer = torch.optim.SGD((model := DistributedDataParallel(layers())).parameters(), 0.0)
+        for step in range(12):
+            optimizer.param_groups[0]["lr"] = 1e-9 * step * dist.get_world_size()
+            optimizer.zero_grad()
+            loss_of(model, inputs(step)).backward()
+            optimizer.step()
+
+    for script in after_an_overflow, warming_up:
+        result = checked(script, against=script)
+        assert kinds(result) == ["update"] and "another learning rate" in result.findings[0].message, result
