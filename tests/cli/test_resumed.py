@@ -190,6 +190,14 @@ def test_a_lost_scheduler_is_found_by_the_rates_to_come(make, says):
     assert says or list(result.left_out) == ["the schedule after 10,000 more steps"]
 
 
+def test_a_scheduler_that_the_resumed_run_lacks_is_listed():
+    def first():
+        linear(lambda _, optimizer: {"plan": schedulers.StepLR(optimizer, 1000)}, [], lambda _, plan: plan.step())
+
+    result = resuming(first, lambda: linear(lambda *_: {}, [], lambda _: None))
+    assert result.left_out == {"the scheduler StepLR": "the resumed run has none of that class"}, result
+
+
 class Counting:
     calls = 0
 
