@@ -58,7 +58,7 @@ def test_a_script_that_ends_on_a_suspicion_gets_no_verdict():
             scaler.update()
 
     assert "it takes one more to confirm that the gradient was cleared" in checked(cleared, 0).error
-    assert "ended on a gradient that is not finite" in checked(overflowing, 0).error
+    assert "ended on gradients that are not finite" in checked(overflowing, 0).error
 
 
 @pytest.mark.parametrize("is_sound", [False, True])
@@ -107,6 +107,51 @@ def test_from_covers_a_model_that_steps_more_seldom():
 
     result = checked(script, flags=["--from", 10])
     assert kinds(result) == ["replicas"] and result.trial.parameters == 12, result
+
+
+def test_from_only_lists_a_model_that_has_finished():
+    def script():
+        for model, steps in (layers(), 3), (layers(), 60):
+            optimizers.append(optimizer := torch.optim.SGD(model.parameters(), 0.05))
+            for step in range(steps):
+                optimizer.zero_grad()
+                loss_of(model, inputs(step)).backward()
+                optimizer.step()
+
+    optimizers = []
+    result = checked(script, 0, flags=["--from", 10])
+    assert kinds(result) == [] and list(result.left_out) == ["step 10 of the first model"], result
+
+
+def test_an_attack_whose_gradient_is_zeroed_in_place_is_a_method():
+    def script():
+        optimizer = torch.optim.SGD((model := layers()).parameters(), 0.05)
+        for step in range(8):
+            delta = torch.zeros(16, 8, requires_grad=True)
+            for _ in range(2):
+                loss_of(model, inputs(step) + delta).backward()
+                delta.data += 0.01 * delta.grad.sign()
+                delta.grad.zero_()
+            optimizer.zero_grad()
+            loss_of(model, inputs(step) + delta.detach()).backward()
+            optimizer.step()
+
+    result = checked(script, 0)
+    assert (kinds(result), [note.kind for note in result.trial.notes]) == ([], ["batches"]), result
+
+
+def test_a_small_gradient_under_a_scaled_limit_and_a_last_step_that_overflows():
+    def script():
+        optimizer, scaler = torch.optim.SGD((model := layers()).parameters(), 0.05), torch.amp.GradScaler("cpu", 1024)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, inputs(step)) * (1e37 if step == 2 else 1)).backward()
+            torch._foreach_div_([parameter.grad for parameter in model.parameters()], 2000)
+            nn.utils.clip_grad_norm_(model.parameters(), scaler.get_scale())
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert kinds(checked(script, 0)) == []
 
 
 def test_an_attack_that_wipes_earlier_micro_batches_is_no_method():

@@ -77,7 +77,8 @@ class Checksum(Check):
         elif key == "cleared":
             verdict.suspect(key, finding)
         elif previous is None and verdict.step:  # Only the next step can show whether this is a leftover.
-            self._deferred, verdict.wants_next_step = (key, dataclasses.replace(finding, step=verdict.step)), True
+            self._deferred = key, dataclasses.replace(finding, step=verdict.step)
+            verdict.suspect(f"{key} at step {verdict.step}", finding)
         else:
             verdict.find(key, finding)
 

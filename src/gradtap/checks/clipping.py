@@ -15,7 +15,8 @@ _WHOLE = 1e-6
 
 # Nobody means to clip at less than this, and a limit that was multiplied by the loss scale is larger.
 _LEAST_LIMIT = 1e-2
-_MUCH_SHORTER = 0.1
+# Nor at more than this, unless it was multiplied.
+_MOST_LIMIT = 100
 
 _OWN_NORMS = (
     "Each has clipped by the norm of its own part, which turns the gradient and leaves it too long. Clip by the norm "
@@ -75,20 +76,19 @@ class Clipping(Check):
 
     def _judge_loss_scale(self, step: AuditedStep) -> None:
         """Clipping by hand leaves the same norm at every step, which tells it from a division by a count of tokens."""
-        summary, is_called = step.summary, step.any_rank.is_clipped_scaled
+        summary = step.summary
         (scale, factor), norm = summary.by_rank[0, :2].tolist(), math.sqrt(summary.squares.sum())
         if math.isnan(norm):  # No wrapper has reduced it.
             norm = float(summary.released.norm())
-        if is_called and math.isnan(factor):  # It was clipped by value, or in parts.
-            factor = float(summary.released.norm() / summary.settled.norm())
-        if factor < 1 and 0 < norm < _LEAST_LIMIT and (step.any_rank.is_scaled or factor < _MUCH_SHORTER):
+        is_by_call = step.any_rank.is_clipped_scaled and norm * scale < _MOST_LIMIT
+        if 0 < norm < _LEAST_LIMIT and (is_by_call or (step.any_rank.is_scaled and factor < 1)):
             message = (
                 f"the gradient was clipped to {norm * scale:.3g} while it still held the loss scale of {scale:g}. "
                 f"The step gets a norm of {norm:.2g}, whatever the loss. Call scaler.unscale_(optimizer) before "
                 "clipping."
             )
-            key = "clipped while scaled" if is_called and factor < _MUCH_SHORTER else f"clipped to {norm * scale:.5g}"
-            self.verdict.suspect(key, Finding("clipping", message, factor=factor))
+            key = "clipped while scaled" if is_by_call else f"clipped to {norm * scale:.5g}"
+            self.verdict.suspect(key, Finding("clipping", message, factor=None if math.isnan(factor) else factor))
 
 
 def _own_counts(step: AuditedStep, tolerance: float) -> str:

@@ -76,7 +76,7 @@ class Movement(Check):
         is_warming_up = bool((summary.rates > last.rates).any())
         if numels[still].sum() > 0.9 * numels[stepped].sum() and not is_warming_up:
             overdue = still
-        self._failures += still & overdue
+        self._failures += still & overdue & (numels > _MULTIPLIERS)
         self._failures[still & ~overdue] = 0
         self._doubted = step.names_where(self._failures > 0)
         if names := step.names_where(still & overdue):

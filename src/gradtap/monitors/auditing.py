@@ -65,6 +65,8 @@ class Audit(Monitor):
         self._previous: tuple[int, torch.Tensor] | None = None
         """By the clock, the last step that was judged, and the sketch of its gradient."""
         self._is_on = True
+        self._nonfinite_steps = 0
+        """Of the latest. One alone is a loss scale's routine."""
         self.steps = 0
         """How many steps were audited and applied. One that overflows or is skipped does not count."""
         self.refusal = ""
@@ -115,8 +117,7 @@ class Audit(Monitor):
         """That in words, for a script that has ended there."""
         if suspicions := self._verdict.suspicions:
             return f"the command ended, and it takes one more to confirm that {suspicions[0].message}".removesuffix(".")
-        is_finite = self.last_step is None or self.last_step.is_finite
-        return f"the command ended{' on a gradient that is not finite' * (not is_finite)}" * self.has_doubts
+        return "the command ended on gradients that are not finite" * (self._nonfinite_steps > 1)
 
     @property
     def may_withdraw(self) -> bool:
@@ -252,7 +253,9 @@ class Audit(Monitor):
             is_whole_model=self.view.selection is None,
             fetch_terms=functools.partial(self._terms_of_all_ranks, seen),
         )
-        if is_finite := step.is_finite:
+        is_finite = step.is_finite
+        self._nonfinite_steps = 0 if is_finite else self._nonfinite_steps + 1
+        if is_finite:
             self._previous = steps, summary.released
             self.steps += not seen.is_skipped
         else:

@@ -6,7 +6,7 @@ import gc
 
 import torch
 
-from gradtap.engines.pytorch.leftovers import write_count
+from gradtap.engines.pytorch.leftovers import any_nonzero, write_count
 
 
 class InputGradients:
@@ -18,7 +18,8 @@ class InputGradients:
     def are_new(self) -> bool:
         """Since the last look."""
         known, self._known = self._known, _gradients()
-        return any(key not in known or known[key][1] != count for key, (_, count) in self._known.items())
+        written = (one for key, (one, count) in self._known.items() if key not in known or known[key][1] != count)
+        return any(any_nonzero([gradient]) for gradient in written)  # The script may have zeroed the last attack's.
 
 
 def _gradients() -> dict[int, tuple[torch.Tensor, int]]:

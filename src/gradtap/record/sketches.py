@@ -82,6 +82,8 @@ class Evidence:
     settled: Look | None = None
     clipped: Look | None = None
     """What a call to clip got, if the script had written to the gradient by then."""
+    scaled: Look | None = None
+    """What the first call to clip got that came while the gradient held the loss scale."""
     announced: Look | None = None
     released: Look | None = None
     weights: Look | None = None
@@ -96,8 +98,6 @@ class Evidence:
     """Whether weights moved or another optimizer stepped between the backwards, as in SAM or a GAN."""
     is_reachable: bool = False
     """Whether the script can clear the gradient behind the engine's back."""
-    is_clipped_scaled: bool = False
-    """Whether a call to clip got it while it held the loss scale."""
     is_skipped: bool = False
     reached_inputs: list[bool] = field(default_factory=list)
     """For each backward, whether it left a gradient in a tensor that is no parameter. Only a suspicion has it seen."""
@@ -111,10 +111,15 @@ class Evidence:
     """Whether that is something about the model or the engine, which will be there at the next step too."""
 
     @property
+    def is_clipped_scaled(self) -> bool:
+        """Whether that call has left less than a tenth of this rank's part."""
+        return bool(self.scaled and self.released and 10 * self.released.rows.norm() < self.scaled.rows.norm())
+
+    @property
     def attacks_inputs(self) -> bool:
-        """Whether the backwards that were thrown away each served an input, and the last did not."""
+        """Whether a backward served an input, as did all later ones that were thrown away, and the last did not."""
         reached, kept = self.reached_inputs, self.windows.count(self.windows[-1]) if self.windows else 0
-        return any(reached) and not reached[-1] and all(reached[: len(reached) - kept])
+        return any(reached) and not reached[-1] and all(reached[reached.index(True) : len(reached) - kept])
 
 
 class SketchCollector:
@@ -135,7 +140,7 @@ class SketchCollector:
 
     def settled(self) -> None:
         tap, evidence = self._tap, self.evidence
-        evidence.settled = evidence.clipped = self._writes = None
+        evidence.settled = evidence.clipped = evidence.scaled = self._writes = None
         with self._excused():
             evidence.entries = entries = self._view.entries
             if tap.lifecycle.backwards > len(evidence.windows):
@@ -150,10 +155,11 @@ class SketchCollector:
     def clipping(self) -> None:
         writes, self._writes = self._writes, None
         with catching(), torch.no_grad():
-            if (scale := self._tap.engine.loss_scale()) > 1:
+            if (scale := self._tap.engine.loss_scale()) > 1 and self.evidence.scaled is None:
                 found = self._tap.gradients.pieces(self.evidence.entries)
                 scales = [some[0].scale / some[0].placement.addends for some in found if some]
-                self.evidence.is_clipped_scaled |= min(scales, default=1.0) >= scale
+                if min(scales, default=1.0) >= scale:
+                    self.evidence.scaled = look(self._tap, self._tap.gradients, self.evidence.entries)
             if writes is not None and writes != self._count_writes():
                 self.evidence.clipped = look(self._tap, self._tap.gradients, self.evidence.entries)
 

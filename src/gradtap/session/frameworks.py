@@ -30,7 +30,7 @@ class Frameworks:
         self._session = session
         self._megatron_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._untrained: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        """The DeepSpeed engines that have yet to train, each with the number of backwards that have passed it by."""
+        """The DeepSpeed engines that were called and have yet to train, each with the backwards that have missed it."""
 
     def trainer_starts(self, trainer: Any, *_: object, **__: object) -> None:
         if not self._session.is_new(trainer):
@@ -63,11 +63,13 @@ class Frameworks:
 
     def deepspeed_made(self, _: None, engine: Any, *__: object, **___: object) -> None:
         self._session.seen.update(filter(None, [engine.optimizer, engine.basic_optimizer]))
-        if engine not in self._session.seen and has_optimizer(engine):
-            self._untrained[engine] = 0
+
+    def deepspeed_called(self, engine: Any, *_: object, **__: object) -> None:
+        if torch.is_grad_enabled() and engine not in self._session.seen and has_optimizer(engine):
+            self._untrained.setdefault(engine, 0)
 
     def autograd_begins(self, tensors: Any) -> None:
-        """For a script that calls `loss.backward()`. Where that reaches an engine, it does so on all ranks."""
+        """For a script that calls `loss.backward()`. An engine that this reaches reduces, so all ranks are here."""
         waiting = [engine for engine, misses in self._untrained.items() if misses < _MOST_MISSES]
         nodes = Graph(tensors_in([tensors]), False).nodes if waiting else ()
         reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}

@@ -58,6 +58,8 @@ class _Model:
     audits: list[Audit] = dataclasses.field(default_factory=list)
     """A model that gets another optimizer is attached anew."""
     steps_seen: int = 0
+    is_overtaken: bool = False
+    """Whether another model came to the step given by `--from` first. This one may have finished long before."""
 
     @property
     def steps(self) -> int:
@@ -70,6 +72,8 @@ class _Model:
 
     def is_missed(self, steps: int) -> bool:
         """Whether nothing can be said of it. An early step is no sample of a model that has changed since."""
+        if self.is_overtaken and not self.steps_seen:
+            return False
         return bool(self.parameters) and (not self.steps or (self.steps < steps and bool(self.audits[-1].refusal)))
 
     def unaudited(self) -> str:
@@ -98,7 +102,6 @@ class Trial:
         self._last_report = 0.0
         self._not_begun: dict[Handle, Callable[[], None]] = {}
         """For each model that is on its way to the step given by `--from`, what begins its audit."""
-        self._overtaken: dict[str, str] = {}
         self._under_way = 0, 0
         """This process's rank, and the number of the step."""
         self._recording: Recordings | States | None = None
@@ -126,9 +129,7 @@ class Trial:
             if guard:
                 guard.remove()
             self._begin(number, name, tap)
-            if tap.step < start:
-                why = f"another model got there first, so this one was audited from its step {tap.step} on"
-                self._overtaken[f"step {start} of {name or 'the first model'}"] = why
+            self._models[number].is_overtaken = tap.step < start
 
         def begin_when_due() -> None:
             self._not_begun[waiting] = begin
@@ -227,6 +228,10 @@ class Trial:
         for number, model in enumerate(model for model in models if model.steps):
             own = dict.fromkeys(what for audit in model.audits for what in audit.passed)
             passed = [what for what in passed if what in own] if number else list(own)
+        for model in (model for model in self._models.values() if model.is_overtaken):
+            how = "was audited at earlier steps" if model.steps else "took no step that could be audited"
+            what = f"step {self._orders.start} of {model.name or 'the first model'}"
+            left_out[what] = f"another model got there first, and this one {how}"
         missed = [model for model in self._models.values() if model.is_missed(self._orders.steps)]
         unaudited = {
             ("the later steps" if model.steps else listed(model.parameters))
@@ -246,7 +251,7 @@ class Trial:
             "findings": list(map(dataclasses.asdict, findings)),
             "notes": list(map(dataclasses.asdict, notes)),
             "passed": passed,
-            "left_out": left_out | self._overtaken,
+            "left_out": left_out,
             "unaudited": unaudited | ({listed(self._waiting): _NO_STEP} if self._waiting else {}),
         }
 

@@ -88,8 +88,8 @@ class Worker:
         else:
             self._loops.forward_begins(module)
 
-    def backward_begins(self, tensors: Any, *_: object, **__: object) -> None:
-        if not inside_backward():
+    def backward_begins(self, tensors: Any, *_: object, inputs: object = None, **__: object) -> None:
+        if inputs is None and not inside_backward():
             self._frameworks.autograd_begins(tensors)
         if trial := self._session.trial:
             trial.inspection.tracer.backward_begins(tensors)

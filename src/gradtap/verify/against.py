@@ -243,7 +243,8 @@ def _add_update(result: Against, all_steps: Sequence[tuple[Recorded, Recorded]],
 
 
 def _has_schedule(run: Sequence[Recorded]) -> bool:
-    return len({step.stepped.settings[0].get("lr") for step in run if step.stepped}) > 1
+    steps = [step.stepped for step in run if step.stepped]
+    return any(step.has_scheduler for step in steps) or len({step.settings[0].get("lr") for step in steps}) > 1
 
 
 def _other_model(a: Recorded, b: Recorded) -> str:

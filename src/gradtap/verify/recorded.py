@@ -35,6 +35,7 @@ class Stepped:
     loss_scales: list[float]
     """Before the step and after it."""
     is_sharded: bool
+    has_scheduler: bool
 
     def write(self, directory: Path, number: int) -> None:
         torch.save(vars(self), directory / f"update-{number}.pt")

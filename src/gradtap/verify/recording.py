@@ -166,6 +166,7 @@ class Recording(ABC):
             optimizer=" and ".join(sorted({type(one).__name__ for one in engine.torch_optimizers()})),
             loss_scales=[float(engine.loss_scale())],
             is_sharded=any(piece.placement.flat or piece.placement.spans for piece in stepped),
+            has_scheduler=any("initial_lr" in group for one in engine.torch_optimizers() for group in one.param_groups),
         )
 
     def _step_ended(self) -> None:

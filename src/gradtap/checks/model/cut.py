@@ -96,7 +96,9 @@ class CutGradient(ModelCheck):
         self._judge_gradient(audited, self.verdict, is_last=False)
 
     def conclude(self, step: TracedStep, verdict: Verdict) -> None:
-        if not self.trace.flow.error:
+        if not step.is_last and max(self._steps.values(), default=0) < 2:  # A teacher shows only once it has moved.
+            verdict.unchecked[self.subject] = "that takes two applied steps"
+        elif not self.trace.flow.error:
             self._judge_gradient(step.audited, verdict, is_last=True)
 
     def _judge_gradient(self, audited: AuditedStep | None, verdict: Verdict, *, is_last: bool) -> None:

@@ -37,6 +37,7 @@ _MARKS = {
     "pytorch_lightning.loops.fit_loop": {"_FitLoop.run": "fit_loop_starts"},
     "deepspeed.runtime.engine": {
         "DeepSpeedEngine.__init__": "deepspeed_made",
+        "DeepSpeedEngine.forward": "deepspeed_called",
         "DeepSpeedEngine.backward": "deepspeed_trains",
         "DeepSpeedEngine.step": "deepspeed_trains",
     },
