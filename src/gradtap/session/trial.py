@@ -14,13 +14,12 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from gradtap.api.view import View
 from gradtap.checks.model.nonfinite import KIND as NONFINITE
 from gradtap.errors import RankMismatchError
-from gradtap.findings.finding import Finding, in_the_training, of_model, prefixed
+from gradtap.findings.finding import Finding
 from gradtap.findings.verdict import Verdict
 from gradtap.launch.client import Command
 from gradtap.launch.ending import end_from_inside
@@ -28,59 +27,21 @@ from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.orders import NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.guarding import Guard
+from gradtap.session import results
 from gradtap.session.calls import ModuleCalls
 from gradtap.session.inspection import Inspection, from_each_rank
 from gradtap.session.notes import Notes, speaks
 from gradtap.session.recording import Recordings
+from gradtap.session.results import Model
 from gradtap.session.states import States
 from gradtap.step.callbacks import Handle
 from gradtap.step.tap import Tap
-from gradtap.text import listed
-
-_NO_STEP = "their optimizer took no step in that time. Raise --steps, or have it begin sooner"
 
 _GRACE = 15.0
 """Seconds for which a halted worker waits for a command that has stopped answering."""
 
 _SAVING = 30.0
 """Seconds for which a trial waits for a checkpoint that a thread is still writing."""
-
-_MOST_LOCAL_STEPS = 16
-"""How many more steps ranks that have parted get, to average their weights."""
-
-
-@dataclass
-class _Model:
-    name: str
-    engine: str
-    ranks: int
-    parameters: list[str]
-    audits: list[Audit] = dataclasses.field(default_factory=list)
-    """A model that gets another optimizer is attached anew."""
-    steps_seen: int = 0
-    is_overtaken: bool = False
-    """Whether another model came to the step given by `--from` first. This one may have finished long before."""
-
-    @property
-    def steps(self) -> int:
-        return sum(audit.steps for audit in self.audits)
-
-    def has_enough(self, steps: int) -> bool:
-        """One more step settles what the last one has only made suspect."""
-        audit = self.audits[-1]
-        return self.steps >= steps + (_MOST_LOCAL_STEPS if audit.may_withdraw else audit.has_doubts)
-
-    def is_missed(self, steps: int) -> bool:
-        """Whether nothing can be said of it. An early step is no sample of a model that has changed since."""
-        if self.is_overtaken and not self.steps_seen:
-            return False
-        return bool(self.parameters) and (not self.steps or (self.steps < steps and bool(self.audits[-1].refusal)))
-
-    def unaudited(self) -> str:
-        if self.steps:
-            return self.audits[-1].refusal.removesuffix(".")
-        reasons = (why for audit in self.audits for what, why in audit.unchecked.items() if " at step " in what)
-        return "; ".join(dict.fromkeys(reasons)) or "all its steps were skipped" if self.steps_seen else _NO_STEP
 
 
 class Trial:
@@ -90,14 +51,14 @@ class Trial:
         """A trial must not outlive its command, which cannot reach other hosts, and may be killed."""
         self._command, self._orders, self._notes = command, orders, notes
         self._files = Overlay(orders.files or command.variable)
-        self._models: dict[int, _Model] = {}
+        self._models: dict[int, Model] = {}
         self._never_stepped, self._waiting = never_stepped, list[str]()
         self._findings: list[Finding] = []
         """Those that were made without an attachment."""
         self.inspection = Inspection(calls, orders.start is not None)
         self._audited: dict[str, Any] | None = None
         """The audit's result, once the ranks have agreed on it. The probes come after that."""
-        self._leading: tuple[_Model, Tap] | None = None
+        self._leading: tuple[Model, Tap] | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
         self._not_begun: dict[Handle, Callable[[], None]] = {}
@@ -146,7 +107,7 @@ class Trial:
 
     def _begin(self, number: int, name: str, tap: Tap) -> None:
         names = [entry.name for entry in tap.catalog.trainable]
-        model = self._models.setdefault(number, _Model(name, tap.engine.name, tap.binding.ranks.size, names))
+        model = self._models.setdefault(number, Model(name, tap.engine.name, tap.binding.ranks.size, names))
         if self._recording:
             self._recording.follow(tap, name)
         model.audits.append(Audit(View(tap, tap.gradients), 1, patient=True, tell=lambda finding: None))
@@ -165,7 +126,7 @@ class Trial:
                 self.inspection.step_ended(tap, tap.step, None, is_last=True)
                 self.report(done=True, tap=tap)
 
-    def _step_ended(self, model: _Model, tap: Tap) -> None:
+    def _step_ended(self, model: Model, tap: Tap) -> None:
         done, self._under_way = False, (tap.binding.ranks.rank, tap.step)
         # Each host may have a command of its own, and the first to end its ranks would cut the others' audit short.
         with contextlib.suppress(RankMismatchError):
@@ -176,7 +137,7 @@ class Trial:
                 done = bool(self.inspection.verdict.findings) or not self.inspection.begin_probe()
         self.report(done=done, tap=tap)
 
-    def _audited_step_ended(self, model: _Model, tap: Tap) -> bool:
+    def _audited_step_ended(self, model: Model, tap: Tap) -> bool:
         """The trial goes on for a model that steps seldom, as a critic may."""
         model.steps_seen += 1
         # While another model has its turn, this one may be frozen.
@@ -195,7 +156,7 @@ class Trial:
             return True
         if not done:
             return False
-        self._audited = _of_all_ranks(from_each_rank(tap, self._audit_result()))
+        self._audited = results.of_all_ranks(from_each_rank(tap, self._audit_result()))
         if self._audited["findings"] or self.inspection.verdict.findings:
             return True
         self._leading = model, tap
@@ -216,53 +177,18 @@ class Trial:
             self._notes.send(UNFINISHED, json.dumps(dataclasses.asdict(finding) | {"step": step}))
 
     def _audit_result(self, *, has_ended: bool = False) -> dict[str, Any]:
-        models = [model for model in self._models.values() if model.steps_seen]
-        findings, notes, passed = list(self._findings), list[Finding](), list[str]()
-        left_out: dict[str, str] = {}
-        for model in models:
-            label, words = of_model(model.name, len(models)), in_the_training(model.name, len(models))
-            for audit in model.audits:
-                findings += prefixed(audit.findings, words)
-                notes += prefixed(audit.notes, words)
-                left_out |= {what + label: why for what, why in audit.unchecked.items()}
-        for number, model in enumerate(model for model in models if model.steps):
-            own = dict.fromkeys(what for audit in model.audits for what in audit.passed)
-            passed = [what for what in passed if what in own] if number else list(own)
-        for model in (model for model in self._models.values() if model.is_overtaken):
-            how = "was audited at earlier steps" if model.steps else "took no step that could be audited"
-            what = f"step {self._orders.start} of {model.name or 'the first model'}"
-            left_out[what] = f"another model got there first, and this one {how}"
-        missed = [model for model in self._models.values() if model.is_missed(self._orders.steps)]
-        unaudited = {
-            ("the later steps" if model.steps else listed(model.parameters))
-            + f" of {model.name}" * bool(model.name): model.unaudited()
-            for model in missed
-            if model.steps_seen or model.audits[-1].is_active
-        }
-        for model in models if has_ended else ():
-            if model.steps and (doubt := model.audits[-1].doubt):
-                unaudited[f"the step after the last{of_model(model.name, len(models))}"] = doubt
-        return {
-            "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
-            "ranks": max((model.ranks for model in models), default=0),
-            "parameters": sum(len(model.parameters) for model in models),
-            "models": [model.name for model in models],
-            "steps": min((model.steps for model in models if model.steps), default=0),
-            "findings": list(map(dataclasses.asdict, findings)),
-            "notes": list(map(dataclasses.asdict, notes)),
-            "passed": passed,
-            "left_out": left_out,
-            "unaudited": unaudited | ({listed(self._waiting): _NO_STEP} if self._waiting else {}),
-        }
+        return results.of_audits(
+            self._models.values(), self._findings, self._waiting, self._orders, has_ended=has_ended
+        )
 
     def report(self, *, done: bool, tap: Tap | None = None) -> None:
         """The first result to arrive ends the job, so the ranks of `tap` wait until each of them is ready for that."""
         inspection = self.inspection
-        result = _with_verdict(self._audited or self._audit_result(), inspection.verdict)
+        result = results.with_verdict(self._audited or self._audit_result(), inspection.verdict)
         if not done and self._audited is None:
             (whole := Verdict()).take_over(inspection.verdict.as_json())
             whole.take_over(inspection.conclusion.as_json())
-            result["if_ended"] = _with_verdict(self._audit_result(has_ended=True), whole)
+            result["if_ended"] = results.with_verdict(self._audit_result(has_ended=True), whole)
         result["probes"] = [] if done else inspection.unfinished
         result["is_probing"] = self._leading is not None
         if done:
@@ -303,27 +229,3 @@ def _await_busy_threads() -> None:
         if places <= {"concurrent.futures.thread"}:
             return
         time.sleep(0.1)
-
-
-def _with_verdict(audited: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
-    """The audit's result, and that of the checks of the model."""
-    findings: list[dict[str, Any]] = [*audited["findings"], *map(dataclasses.asdict, verdict.findings)]
-    result: dict[str, Any] = audited | {
-        "findings": sorted(findings, key=lambda finding: finding["step"] or 0),
-        "notes": [*audited["notes"], *map(dataclasses.asdict, verdict.notes)],
-        "passed": [*audited["passed"], *verdict.passed],
-        "left_out": audited["left_out"] | verdict.unchecked,
-    }
-    if verdict.has(NONFINITE):  # That says why the audit has covered so little.
-        result["left_out"] = result["unaudited"] = {}
-    return result
-
-
-def _of_all_ranks(results: list[dict[str, Any]]) -> dict[str, Any]:
-    """The command takes whichever rank's result comes first, and only some may know of a step or a model."""
-    joined = dict(results[0])
-    for key in "findings", "notes":
-        joined[key] = next((result[key] for result in results if result[key]), [])
-    for key in "left_out", "unaudited":
-        joined[key] = {what: why for result in results for what, why in result[key].items()}
-    return joined

@@ -1,0 +1,122 @@
+"""What a trial has found in each model, put together as the result that it sends to its command."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradtap.checks.model.nonfinite import KIND as NONFINITE
+from gradtap.findings.finding import Finding, in_the_training, of_model, prefixed
+from gradtap.findings.verdict import Verdict
+from gradtap.launch.orders import Orders
+from gradtap.monitors.auditing import Audit
+from gradtap.text import listed
+
+_NO_STEP = "their optimizer took no step in that time. Raise --steps, or have it begin sooner"
+
+_MOST_LOCAL_STEPS = 16
+"""How many more steps ranks that have parted get, to average their weights."""
+
+
+@dataclass
+class Model:
+    name: str
+    engine: str
+    ranks: int
+    parameters: list[str]
+    audits: list[Audit] = dataclasses.field(default_factory=list)
+    """A model that gets another optimizer is attached anew."""
+    steps_seen: int = 0
+    is_overtaken: bool = False
+    """Whether another model came to the step given by `--from` first. This one may have finished long before."""
+
+    @property
+    def steps(self) -> int:
+        return sum(audit.steps for audit in self.audits)
+
+    def has_enough(self, steps: int) -> bool:
+        """One more step settles what the last one has only made suspect."""
+        audit = self.audits[-1]
+        return self.steps >= steps + (_MOST_LOCAL_STEPS if audit.may_withdraw else audit.has_doubts)
+
+    def is_missed(self, steps: int) -> bool:
+        """Whether nothing can be said of it. An early step is no sample of a model that has changed since."""
+        if self.is_overtaken and not self.steps_seen:
+            return False
+        return bool(self.parameters) and (not self.steps or (self.steps < steps and bool(self.audits[-1].refusal)))
+
+    def unaudited(self) -> str:
+        if self.steps:
+            return self.audits[-1].refusal.removesuffix(".")
+        reasons = (why for audit in self.audits for what, why in audit.unchecked.items() if " at step " in what)
+        return "; ".join(dict.fromkeys(reasons)) or "all its steps were skipped" if self.steps_seen else _NO_STEP
+
+
+def of_audits(
+    known: Collection[Model], findings: Sequence[Finding], waiting: Sequence[str], orders: Orders, *, has_ended: bool
+) -> dict[str, Any]:
+    """`findings` were made without an attachment, and `waiting` are parameters whose optimizers have yet to step."""
+    models = [model for model in known if model.steps_seen]
+    findings, notes, passed = list(findings), list[Finding](), list[str]()
+    left_out: dict[str, str] = {}
+    for model in models:
+        label, words = of_model(model.name, len(models)), in_the_training(model.name, len(models))
+        for audit in model.audits:
+            findings += prefixed(audit.findings, words)
+            notes += prefixed(audit.notes, words)
+            left_out |= {what + label: why for what, why in audit.unchecked.items()}
+    for number, model in enumerate(model for model in models if model.steps):
+        own = dict.fromkeys(what for audit in model.audits for what in audit.passed)
+        passed = [what for what in passed if what in own] if number else list(own)
+    for model in (model for model in known if model.is_overtaken):
+        how = "was audited at earlier steps" if model.steps else "took no step that could be audited"
+        what = f"step {orders.start} of {model.name or 'the first model'}"
+        left_out[what] = f"another model got there first, and this one {how}"
+    missed = [model for model in known if model.is_missed(orders.steps)]
+    unaudited = {
+        ("the later steps" if model.steps else listed(model.parameters))
+        + f" of {model.name}" * bool(model.name): model.unaudited()
+        for model in missed
+        if model.steps_seen or model.audits[-1].is_active
+    }
+    for model in models if has_ended else ():
+        if model.steps and (doubt := model.audits[-1].doubt):
+            unaudited[f"the step after the last{of_model(model.name, len(models))}"] = doubt
+    return {
+        "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
+        "ranks": max((model.ranks for model in models), default=0),
+        "parameters": sum(len(model.parameters) for model in models),
+        "models": [model.name for model in models],
+        "steps": min((model.steps for model in models if model.steps), default=0),
+        "findings": list(map(dataclasses.asdict, findings)),
+        "notes": list(map(dataclasses.asdict, notes)),
+        "passed": passed,
+        "left_out": left_out,
+        "unaudited": unaudited | ({listed(waiting): _NO_STEP} if waiting else {}),
+    }
+
+
+def with_verdict(audited: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
+    """The audit's result, and that of the checks of the model."""
+    findings: list[dict[str, Any]] = [*audited["findings"], *map(dataclasses.asdict, verdict.findings)]
+    result: dict[str, Any] = audited | {
+        "findings": sorted(findings, key=lambda finding: finding["step"] or 0),
+        "notes": [*audited["notes"], *map(dataclasses.asdict, verdict.notes)],
+        "passed": [*audited["passed"], *verdict.passed],
+        "left_out": audited["left_out"] | verdict.unchecked,
+    }
+    if verdict.has(NONFINITE):  # That says why the audit has covered so little.
+        result["left_out"] = result["unaudited"] = {}
+    return result
+
+
+def of_all_ranks(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """The command takes whichever rank's result comes first, and only some may know of a step or a model."""
+    joined = dict(results[0])
+    for key in "findings", "notes":
+        joined[key] = next((result[key] for result in results if result[key]), [])
+    for key in "left_out", "unaudited":
+        joined[key] = {what: why for result in results for what, why in result[key].items()}
+    return joined
