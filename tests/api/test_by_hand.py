@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradtap
 from tests.api.test_torch_loops import loss_of, norm_of, sgd, two_layers
 from tests.harness.ranks import on_ranks
+from tests.monitor.common import strict_lines
 from tests.monitor.test_clipping import assert_logged
 
 
@@ -222,3 +223,30 @@ def test_a_batch_that_is_zeroed_in_place_is_no_contribution():
         optimizer.zero_grad()
         loss_of(wrapped).backward()
         assert rows == pytest.approx([row.norm for row in grads.contributions()]) and len(rows) == 2, wrap
+
+
+@on_ranks(0)
+def test_a_new_tensor_is_noticed_although_it_has_the_id_of_the_old_one(tmp_path):
+    def renew(model, factor):
+        for parameter in model.parameters():
+            values, old, writes = factor * parameter.grad, id(parameter.grad), parameter.grad._version
+            parameter.grad = None
+            candidates = [values.clone() for _ in range(1000)]
+            parameter.grad = next((one for one in candidates if id(one) == old), values)
+            for _ in range(writes):
+                parameter.grad.mul_(1)
+
+    grads = gradtap.attach(model := two_layers(), sgd(model), contributions=True)
+    loss_of(model).backward()
+    renew(model, 0)
+    loss_of(model).backward()
+    assert [row.norm for row in grads.contributions()] == pytest.approx([norm_of(model)])
+
+    grads = gradtap.attach(model := two_layers(), optimizer := sgd(model))
+    grads.before_step(lambda _: renew(model, 3))
+    watch = gradtap.watch(grads, tmp_path)
+    loss_of(model).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1e6)
+    optimizer.step()
+    watch.remove()
+    assert [line["norm"] for line in strict_lines(tmp_path)[1:]] == pytest.approx([norm_of(model)])

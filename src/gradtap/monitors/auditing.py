@@ -108,13 +108,13 @@ class Audit(Monitor):
         return self._verdict.left_out | {what: why for check in self._checks for what, why in check.pending().items()}
 
     @property
-    def has_doubts(self) -> bool:
-        """Whether the last step gave a suspicion that only the next can settle."""
+    def wants_next_step(self) -> bool:
+        """Whether the last step has left something open that only the next can settle."""
         return self._verdict.wants_next_step
 
     @property
-    def doubt(self) -> str:
-        """That in words, for a script that has ended there."""
+    def unsettled(self) -> str:
+        """What stands in the way of a verdict if the script ends here, or nothing."""
         if suspicions := self._verdict.suspicions:
             return f"the command ended, and it takes one more to confirm that {suspicions[0].message}".removesuffix(".")
         return "the command ended on gradients that are not finite" * (self._nonfinite_steps > 1)
@@ -231,7 +231,7 @@ class Audit(Monitor):
             is_scaled=bool(seen.announced and seen.announced.scale >= seen.loss_scale > 1),
             is_clipped_scaled=seen.is_clipped_scaled,
             backwards=len(seen.windows),
-            kept_backwards=seen.windows.count(seen.windows[-1]) if seen.windows else 0,
+            kept_backwards=seen.kept_backwards,
             micro_batches=seen.terms.sketches.shape[1] if seen.terms else 0,
             data_size=joint_size(engine.data_axes),
         )

@@ -16,7 +16,7 @@ from gradtap.catching import catching
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.base import Engine
 from gradtap.engines.hooks import Hooks
-from gradtap.engines.pytorch.leftovers import write_count
+from gradtap.engines.pytorch.marks import write_count
 from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.wrappers import layers_of
 from gradtap.layout.batches import batch_size_of, tensors_in

@@ -6,7 +6,7 @@ import gc
 
 import torch
 
-from gradtap.engines.pytorch.leftovers import any_nonzero, write_count
+from gradtap.engines.pytorch.marks import any_nonzero, write_count
 
 
 class InputGradients:

@@ -13,7 +13,7 @@ from typing import Any
 
 from gradtap.api.view import View
 from gradtap.comm.call import Call
-from gradtap.engines.pytorch.leftovers import write_counts
+from gradtap.engines.pytorch.marks import Marks
 from gradtap.errors import GradtapError
 from gradtap.layout.catalog import Catalog, Entry
 from gradtap.ops.statistics import Norms, total_norm
@@ -51,7 +51,8 @@ class Meter:
         self._after: Sample | None = None
         """Of the one that the script handed to the step."""
         self._is_clipped = False
-        self._writes: object = None
+        self._announced: tuple[int, Marks] | None = None
+        """If hooks come before the measurement: the count of gradtap's writes by then, and the gradients."""
 
     def backward_ended(self) -> None:
         self.step_passed()
@@ -66,7 +67,8 @@ class Meter:
 
     def step_announced(self, *, has_hooks_before: bool) -> None:
         if self._before and self._tap.lifecycle.is_settled:
-            self._after, self._writes = self.sample(), self._count_writes() if has_hooks_before else None
+            self._after = self.sample()
+            self._announced = (self._tap.gradients.writes, self._marks()) if has_hooks_before else None
 
     def can_defer(self) -> bool:
         """Whether another thread can finish the measuring, when the gradient is gone. All ranks must decide alike."""
@@ -141,13 +143,17 @@ class Meter:
         if early is None or self._after is None or (early.needs, early.call.ranks) != (needs, call.ranks):
             return False
         view.source.for_reading().require_readable(early.entries)
-        is_edited = self._writes is not None and self._writes != self._count_writes()
-        return not is_edited and early.entries == view.entries_in(self._tap.binding.catalog)
+        return not self._is_edited() and early.entries == view.entries_in(self._tap.binding.catalog)
 
-    def _count_writes(self) -> object:
+    def _is_edited(self) -> bool:
+        if self._announced is None:
+            return False
+        writes, marks = self._announced
+        return writes != self._tap.gradients.writes or not marks.equals(self._marks())
+
+    def _marks(self) -> Marks:
         slots = [entry.slot for entry in self._view.entries_in(self._tap.binding.catalog) if entry.slot]
-        gradients = self._tap.engine.exposed(slots)()
-        return self._tap.gradients.writes, list(map(id, gradients)), write_counts(gradients)
+        return Marks(self._tap.engine.exposed(slots)())
 
     def _norms_now(self, new_call: Callable[[str], Call]) -> Norms | None:
         """Its call is never agreed on, since only some of the ranks may want it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradtap.engines.pytorch.leftovers import write_counts
+from gradtap.engines.pytorch.marks import write_counts
 from gradtap.internals import Tensor
 from gradtap.layout.catalog import Entry
 from gradtap.sources.base import Source

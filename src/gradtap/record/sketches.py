@@ -15,7 +15,7 @@ from gradtap.catching import catching, reason_of
 from gradtap.engines.base import Engine
 from gradtap.engines.events import Phase
 from gradtap.engines.groups import settings_by_group
-from gradtap.engines.pytorch.leftovers import write_counts
+from gradtap.engines.pytorch.marks import Marks
 from gradtap.errors import GradtapError, PhaseError, UnsupportedError
 from gradtap.kernels import measure
 from gradtap.kernels.blocks import numbers_on
@@ -57,9 +57,13 @@ def look(tap: Tap, source: Source, entries: Sequence[Entry], size: int = COUNTER
         sketches(terms, len(entries), size, SEED, tap.binding.ranks.device),
         [_as_replica(entry, pieces, is_unreduced) for entry, pieces in zip(entries, found, strict=True)],
         [pieces[0].values.dtype if pieces else None for pieces in found],
-        min((some[0].scale / some[0].placement.addends for some in found if some), default=1.0),
+        _least_scale(found),
         tap.gradients.writes,
     )
+
+
+def _least_scale(found: Sequence[Pieces]) -> float:
+    return min((some[0].scale / some[0].placement.addends for some in found if some), default=1.0)
 
 
 def _as_replica(entry: Entry, pieces: Pieces, is_unreduced: bool) -> Placement | None:
@@ -111,6 +115,11 @@ class Evidence:
     """Whether that is something about the model or the engine, which will be there at the next step too."""
 
     @property
+    def kept_backwards(self) -> int:
+        """How many backwards, counted from the last, made the gradient."""
+        return self.windows.count(self.windows[-1]) if self.windows else 0
+
+    @property
     def is_clipped_scaled(self) -> bool:
         """Whether that call has left less than a tenth of this rank's part."""
         return bool(self.scaled and self.released and 10 * self.released.rows.norm() < self.scaled.rows.norm())
@@ -118,7 +127,7 @@ class Evidence:
     @property
     def attacks_inputs(self) -> bool:
         """Whether a backward served an input, as did all later ones that were thrown away, and the last did not."""
-        reached, kept = self.reached_inputs, self.windows.count(self.windows[-1]) if self.windows else 0
+        reached, kept = self.reached_inputs, self.kept_backwards
         return any(reached) and not reached[-1] and all(reached[reached.index(True) : len(reached) - kept])
 
 
@@ -134,13 +143,13 @@ class SketchCollector:
     def begin(self, *, with_inputs: bool = False) -> None:
         self._stop_listening()
         self._inputs = InputGradients() if with_inputs else None
-        self._writes: list[int] | None = None
+        self._settled: Marks | None = None
         self.evidence, self._weights = Evidence(), None
         self._edits = self._tap.gradients.edits
 
     def settled(self) -> None:
         tap, evidence = self._tap, self.evidence
-        evidence.settled = evidence.clipped = evidence.scaled = self._writes = None
+        evidence.settled = evidence.clipped = evidence.scaled = self._settled = None
         with self._excused():
             evidence.entries = entries = self._view.entries
             if tap.lifecycle.backwards > len(evidence.windows):
@@ -150,21 +159,19 @@ class SketchCollector:
             evidence.is_edited = tap.gradients.edits > self._edits
             tap.engine.require_readable()
             evidence.settled = look(tap, tap.gradients, entries)
-            self._writes = self._count_writes() if tap.binding.ranks.has_peers else None
+            self._settled = self._marks() if tap.binding.ranks.has_peers else None
 
     def clipping(self) -> None:
-        writes, self._writes = self._writes, None
+        tap, evidence, settled, self._settled = self._tap, self.evidence, self._settled, None
         with catching(), torch.no_grad():
-            if (scale := self._tap.engine.loss_scale()) > 1 and self.evidence.scaled is None:
-                found = self._tap.gradients.pieces(self.evidence.entries)
-                scales = [some[0].scale / some[0].placement.addends for some in found if some]
-                if min(scales, default=1.0) >= scale:
-                    self.evidence.scaled = look(self._tap, self._tap.gradients, self.evidence.entries)
-            if writes is not None and writes != self._count_writes():
-                self.evidence.clipped = look(self._tap, self._tap.gradients, self.evidence.entries)
+            scale = tap.engine.loss_scale() if evidence.scaled is None else 1.0
+            if scale > 1 and _least_scale(tap.gradients.pieces(evidence.entries)) >= scale:
+                evidence.scaled = look(tap, tap.gradients, evidence.entries)
+            if settled and not settled.equals(self._marks()):
+                evidence.clipped = look(tap, tap.gradients, evidence.entries)
 
-    def _count_writes(self) -> list[int]:
-        return write_counts(self._tap.engine.exposed([entry.held for entry in sampled(self.evidence.entries)])())
+    def _marks(self) -> Marks:
+        return Marks(self._tap.engine.exposed([entry.held for entry in sampled(self.evidence.entries)])())
 
     def announced(self) -> None:
         tap, evidence = self._tap, self.evidence

@@ -39,7 +39,7 @@ class Model:
     def has_enough(self, steps: int) -> bool:
         """One more step settles what the last one has only made suspect."""
         audit = self.audits[-1]
-        return self.steps >= steps + (_MOST_LOCAL_STEPS if audit.may_withdraw else audit.has_doubts)
+        return self.steps >= steps + (_MOST_LOCAL_STEPS if audit.may_withdraw else audit.wants_next_step)
 
     def is_missed(self, steps: int) -> bool:
         """Whether nothing can be said of it. An early step is no sample of a model that has changed since."""
@@ -59,31 +59,13 @@ def of_audits(
 ) -> dict[str, Any]:
     """`findings` were made without an attachment, and `waiting` are parameters whose optimizers have yet to step."""
     models = [model for model in known if model.steps_seen]
-    findings, notes, passed = list(findings), list[Finding](), list[str]()
-    left_out: dict[str, str] = {}
+    findings, notes = list(findings), list[Finding]()
     for model in models:
-        label, words = of_model(model.name, len(models)), in_the_training(model.name, len(models))
+        words = in_the_training(model.name, len(models))
         for audit in model.audits:
             findings += prefixed(audit.findings, words)
             notes += prefixed(audit.notes, words)
-            left_out |= {what + label: why for what, why in audit.unchecked.items()}
-    for number, model in enumerate(model for model in models if model.steps):
-        own = dict.fromkeys(what for audit in model.audits for what in audit.passed)
-        passed = [what for what in passed if what in own] if number else list(own)
-    for model in (model for model in known if model.is_overtaken):
-        how = "was audited at earlier steps" if model.steps else "took no step that could be audited"
-        what = f"step {orders.start} of {model.name or 'the first model'}"
-        left_out[what] = f"another model got there first, and this one {how}"
-    missed = [model for model in known if model.is_missed(orders.steps)]
-    unaudited = {
-        ("the later steps" if model.steps else listed(model.parameters))
-        + f" of {model.name}" * bool(model.name): model.unaudited()
-        for model in missed
-        if model.steps_seen or model.audits[-1].is_active
-    }
-    for model in models if has_ended else ():
-        if model.steps and (doubt := model.audits[-1].doubt):
-            unaudited[f"the step after the last{of_model(model.name, len(models))}"] = doubt
+    unaudited = _unaudited(known, orders.steps) | (_unsettled(models) if has_ended else {})
     return {
         "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
         "ranks": max((model.ranks for model in models), default=0),
@@ -92,9 +74,49 @@ def of_audits(
         "steps": min((model.steps for model in models if model.steps), default=0),
         "findings": list(map(dataclasses.asdict, findings)),
         "notes": list(map(dataclasses.asdict, notes)),
-        "passed": passed,
-        "left_out": left_out,
+        "passed": _passed_by_all(models),
+        "left_out": _left_out(models) | _overtaken(known, orders.start),
         "unaudited": unaudited | ({listed(waiting): _NO_STEP} if waiting else {}),
+    }
+
+
+def _passed_by_all(models: Sequence[Model]) -> list[str]:
+    each = [[what for audit in model.audits for what in audit.passed] for model in models if model.steps]
+    return [what for what in dict.fromkeys(each[0]) if all(what in own for own in each)] if each else []
+
+
+def _left_out(models: Sequence[Model]) -> dict[str, str]:
+    return {
+        what + of_model(model.name, len(models)): why
+        for model in models
+        for audit in model.audits
+        for what, why in audit.unchecked.items()
+    }
+
+
+def _overtaken(known: Collection[Model], start: int | None) -> dict[str, str]:
+    return {
+        f"step {start} of {model.name or 'the first model'}": "another model got there first, and this one "
+        + ("was audited at earlier steps" if model.steps else "took no step that could be audited")
+        for model in known
+        if model.is_overtaken
+    }
+
+
+def _unaudited(known: Collection[Model], steps: int) -> dict[str, str]:
+    return {
+        ("the later steps" if model.steps else listed(model.parameters))
+        + f" of {model.name}" * bool(model.name): model.unaudited()
+        for model in known
+        if model.is_missed(steps) and (model.steps_seen or model.audits[-1].is_active)
+    }
+
+
+def _unsettled(models: Sequence[Model]) -> dict[str, str]:
+    return {
+        f"the step after the last{of_model(model.name, len(models))}": why
+        for model in models
+        if model.steps and (why := model.audits[-1].unsettled)
     }
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from gradtap.engines.events import Event, Listener, Phase
 from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.engine import TorchEngine
-from gradtap.engines.pytorch.leftovers import write_count
+from gradtap.engines.pytorch.marks import Marks
 from gradtap.engines.pytorch.slots import DTensorSlot, TorchSlot
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.scope import Scope
@@ -41,8 +41,8 @@ class MasterEngine(TorchEngine):
 
     def __init__(self, model: nn.Module, optimizer: Any, scope: Scope, masters: dict[int, torch.Tensor]) -> None:
         self._masters = masters
-        self._after_backward: dict[int, tuple[Any, int]] = {}
-        """Each master's gradient and its count of writes, as the last backward found them."""
+        self._after_backward: dict[int, Marks] = {}
+        """Of each master's gradient, as the last backward found it."""
         self._adds_up = False
         super().__init__([model], optimizer, scope)
         self.name += " with master weights"
@@ -86,19 +86,15 @@ class MasterEngine(TorchEngine):
     def _backward_nears(self) -> None:
         is_further = self.listener.phase is Phase.GRADIENT and bool(self._after_backward)
         self._adds_up |= is_further and any(map(self._is_copied, self._masters.values()))
-        self._after_backward = {id(master): _state(master) for master in self._masters.values()}
+        self._after_backward = {id(master): Marks([master.grad]) for master in self._masters.values()}
         super()._backward_nears()
 
     def _was_cleared(self) -> bool:
         return super()._was_cleared() and not any(map(self._is_copied, self._masters.values()))
 
     def _is_copied(self, master: torch.Tensor) -> bool:
-        (old, old_count), (new, count) = self._after_backward.get(id(master), (None, 0)), _state(master)
-        return new is not None and (new is not old or count != old_count)
-
-
-def _state(master: torch.Tensor) -> tuple[Any, int]:
-    return master.grad, 0 if master.grad is None else write_count(master.grad)
+        marks = self._after_backward.get(id(master))
+        return master.grad is not None and not (marks and marks.equals(Marks([master.grad])))
 
 
 def _piece(slot: TorchSlot, tensor: Any, scale: float) -> Piece:
