@@ -126,6 +126,15 @@ def test_factored_state_is_refused_and_the_rest_is_real():
         grads.state("row_var").norms()
 
 
+@alone
+def test_a_key_is_listed_although_some_parameter_has_a_number_in_its_place():
+    """Prodigy keeps its first weights like this, where they were all zeros."""
+    model, optimizer, grads, _ = trained()
+    optimizer.state[model.weight]["p0"], optimizer.state[model.bias]["p0"] = torch.ones(2, 3), torch.tensor(0.0)
+    assert grads.state_keys == ["exp_avg", "exp_avg_sq", "p0"]
+    assert grads.select("weight").state("p0").norm() == pytest.approx(6**0.5)
+
+
 class Posing(torch.Tensor):
     """Bytes that pose as floats, as torchao's optimizers keep them."""
 

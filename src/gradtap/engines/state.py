@@ -41,14 +41,14 @@ def records_of(optimizers: Iterable[Any]) -> list[Record]:
 
 def per_element_keys(records: Iterable[Record]) -> list[str]:
     """The keys under which some tensor has state of its own shape. For a scalar parameter, any number has that."""
-    alike, numbers = set(), {"step"}
+    of_tensors, of_scalars, numbers = set[str](), set[str](), {"step"}
     for stepped, state in records:
         for key, value in state.items():
             if (shape := getattr(value, "shape", None)) == stepped.shape and isinstance(key, str):
-                alike.add(key)
+                (of_tensors if shape else of_scalars).add(key)
             elif shape == ():
                 numbers.add(key)
-    return sorted(alike - numbers)
+    return sorted(of_tensors | (of_scalars - numbers))
 
 
 class StateFinder:
