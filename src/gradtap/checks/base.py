@@ -34,7 +34,6 @@ class AnyRank(NamedTuple):
     is_clipped_scaled: int
     backwards: int
     kept_backwards: int
-    """How many of those, counted from the last, made the gradient."""
     micro_batches: int
     data_size: int
 

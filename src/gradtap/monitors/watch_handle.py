@@ -240,8 +240,6 @@ class Watch(Monitor):
         (record, extras), options, outputs = opened, self.options, self._outputs
         facts = {"engine": tap.engine.name, "engine_version": tap.engine.version, "world_size": tap.binding.ranks.size}
         known, self._last_written = len(tap.findings), record if record.step % options.every == 0 else None
-        if len(tap.engine.optimizers) > 1 and tap.lifecycle.is_clipped_in_step:
-            record.later_clip = lambda: math.nan
 
         def write() -> None:
             if record.gradient is None or record.step % options.every:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,6 +46,7 @@ class Recorder(Handle):
         self.monitors: list[Any] = []
         self._agreed: dict[Any, Sequence[Entry]] = {}
         self._open: tuple[StepRecord, list[Any]] | None = None
+        self._released: StepRecord | None = None
         self._before_trainer: Sample | None = None
         self._missed = 0
         """How many steps the other thread knows this rank to have left out."""
@@ -59,6 +61,7 @@ class Recorder(Handle):
             (callbacks.before_step, self._before_step),
             (callbacks.ready, self._hooks_ran),
             (callbacks.released, self._release),
+            (callbacks.clipping_in_step, self._clipped_in_step),
             (callbacks.after_step, self._release),
             (callbacks.unbound, self.close),
         )
@@ -154,7 +157,7 @@ class Recorder(Handle):
 
     def _before_step(self) -> None:
         self._release()
-        self._agreed, tap = {}, self._tap
+        self._agreed, self._released, tap = {}, None, self._tap
         try:
             due = self._due() if tap.is_bound else {}
             if any(needs.statistics for needs in due.values()):
@@ -231,12 +234,16 @@ class Recorder(Handle):
         if opened is None:
             return
         record, monitors = opened
-        record.skipped = self._tap.lifecycle.skipped
+        self._released, record.skipped = record, self._tap.lifecycle.skipped
         if (before := self._before_trainer) and (after := self._trainer_sample()):
             record.later_clip = functools.partial(before.factor_to, after)
         for monitor in monitors:
             with catching(functools.partial(monitor.on_failure, record)):
                 monitor.on_release(record)
+
+    def _clipped_in_step(self) -> None:
+        if self._released and len(self._tap.engine.optimizers) > 1:
+            self._released.later_clip = lambda: math.nan
 
     def _trainer_sample(self) -> Sample | None:
         if self._tap.trainer_steps and self._tap.binding.ranks.rank == 0:

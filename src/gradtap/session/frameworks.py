@@ -71,8 +71,7 @@ class Frameworks:
     def autograd_begins(self, tensors: Any) -> None:
         """For a script that calls `loss.backward()`. An engine that this reaches reduces, so all ranks are here."""
         waiting = [engine for engine, misses in self._untrained.items() if misses < _MOST_MISSES]
-        nodes = Graph(tensors_in([tensors]), False).nodes if waiting else ()
-        reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        reached = set(Graph(tensors_in([tensors]), False).leaves if waiting else ())
         for engine in waiting:
             self._untrained[engine] += 1
             if not reached.isdisjoint(parameter_ids(engine)):

@@ -187,7 +187,7 @@ class StepsByHand(TorchFunctionMode):
 
 def _with_gradient(losses: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The modules' parameters, in the order of the graph. Nothing else tells two models alike apart on all ranks."""
-    depths = {id(node.variable): at for at, node in enumerate(Graph(losses, False).nodes) if hasattr(node, "variable")}
+    depths = Graph(losses, False).leaves
     found = (p for module in live_modules() for p in module.parameters(recurse=False) if p.is_leaf)
     return sorted((p for p in found if p.grad is not None), key=lambda p: -depths.get(id(p), 0))
 

@@ -14,7 +14,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradtap.api.view import View
 from gradtap.checks.model.nonfinite import KIND as NONFINITE
@@ -44,6 +44,12 @@ _SAVING = 30.0
 """Seconds for which a trial waits for a checkpoint that a thread is still writing."""
 
 
+class _Arrival(NamedTuple):
+    number: int
+    name: str
+    until_then: list[Handle]
+
+
 class Trial:
     def __init__(
         self, command: Command, orders: Orders, notes: Notes, calls: ModuleCalls, never_stepped: Callable[[], list[str]]
@@ -61,8 +67,8 @@ class Trial:
         self._leading: tuple[Model, Tap] | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
-        self._not_begun: dict[Handle, Callable[[], None]] = {}
-        """For each model that is on its way to the step given by `--from`, what begins its audit."""
+        self._on_their_way: dict[Tap, _Arrival] = {}
+        """The models that have yet to come to the step given by `--from`."""
         self._under_way = 0, 0
         """This process's rank, and the number of the step."""
         self._recording: Recordings | States | None = None
@@ -84,30 +90,27 @@ class Trial:
 
     def follow(self, number: int, name: str, tap: Tap, guard: Guard | None) -> None:
         """`number` tells the process's models apart. A guard only brings the script to the step that it came to."""
+        hooks = Handle(
+            (tap.callbacks.after_step, lambda: self._begin_when_due(tap)),
+            (tap.callbacks.unbound, lambda: self._on_their_way.pop(tap, None)),
+        )
+        self._on_their_way[tap] = _Arrival(number, name, [hooks, *filter(None, [guard])])
+        self._begin_when_due(tap)
 
-        def begin() -> None:
-            waiting.remove()
-            if guard:
-                guard.remove()
-            self._begin(number, name, tap)
-            self._models[number].is_overtaken = tap.step < start
+    def _begin_when_due(self, tap: Tap) -> None:
+        if tap.step >= (self._orders.start or 0) or self.inspection.has_begun:
+            for each in list(self._on_their_way):  # The trial would not wait for a model that steps more seldom.
+                self._begin(each, *self._on_their_way.pop(each))
+        elif time.monotonic() > self._last_report + 1:
+            self._last_report = time.monotonic()
+            self._notes.send(PROGRESS, json.dumps({"ran": tap.engine.name, "reached": tap.step}))
 
-        def begin_when_due() -> None:
-            self._not_begun[waiting] = begin
-            if tap.step >= start or self.inspection.has_begun:
-                while self._not_begun:  # The trial would not wait for a model that steps more seldom.
-                    self._not_begun.pop(next(iter(self._not_begun)))()
-            elif time.monotonic() > self._last_report + 1:
-                self._last_report = time.monotonic()
-                self._notes.send(PROGRESS, json.dumps({"ran": tap.engine.name, "reached": tap.step}))
-
-        start, waiting = self._orders.start or 0, Handle((tap.callbacks.after_step, begin_when_due))
-        Handle((tap.callbacks.unbound, lambda: self._not_begun.pop(waiting, None)))
-        begin_when_due()
-
-    def _begin(self, number: int, name: str, tap: Tap) -> None:
+    def _begin(self, tap: Tap, number: int, name: str, until_then: list[Handle]) -> None:
+        for handle in until_then:
+            handle.remove()
         names = [entry.name for entry in tap.catalog.trainable]
         model = self._models.setdefault(number, Model(name, tap.engine.name, tap.binding.ranks.size, names))
+        model.is_overtaken = tap.step < (self._orders.start or 0)
         if self._recording:
             self._recording.follow(tap, name)
         model.audits.append(Audit(View(tap, tap.gradients), 1, patient=True, tell=lambda finding: None))

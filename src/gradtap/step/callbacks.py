@@ -45,6 +45,8 @@ class StepCallbacks:
         """Observers of the gradient after the hooks, as a trainer's clipping gets it."""
         self.released = Callbacks()
         """Observers of the gradient after the hooks and a trainer's clipping, or after a hook has raised."""
+        self.clipping_in_step = Callbacks()
+        """Observers of a call to clip after that, as for the second of two optimizers."""
         self.concluded = Callbacks()
         """Monitors of a step that is over, before the users' `after_step` hooks. They may make optional calls."""
         self.unbound = Callbacks()

@@ -86,8 +86,6 @@ class Lifecycle:
         """Whether nothing but the script's own code has touched the gradient since the `settled` observers saw it."""
         self.is_clipped_alike = True
         """Whether the clip functions that it has called since have scaled all gradients by one factor."""
-        self.is_clipped_in_step = False
-        """Whether it has called one since the last step began, as it may for the second of two optimizers."""
         self.clock = Clock("attaching")
         """Counts the steps since attaching. Unlike `steps`, it is alike on all ranks whatever checkpoints they load."""
         self._steps = self._counted = self._this_step = 0
@@ -102,7 +100,8 @@ class Lifecycle:
 
     def report(self, event: Event) -> None:
         before = self._phase
-        self.is_clipped_in_step |= event in _CLIPPING and before is Phase.STEPPING
+        if event in _CLIPPING and before is Phase.STEPPING:
+            self._callbacks.clipping_in_step.run()
         if (after := TRANSITIONS[event].get(before)) is None or (cuda.is_capturing() and after is not Phase.DETACHED):
             return
         if event in _CLIPPING:
@@ -173,7 +172,6 @@ class Lifecycle:
     def begin_step(self) -> bool:
         self.prepare_step()
         if self._phase is Phase.READY:
-            self.is_clipped_in_step = False
             self.report(Event.STEP_BEGAN)
             self._owner.updates.step_began()
             if self._skip:

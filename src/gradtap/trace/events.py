@@ -82,6 +82,11 @@ class Graph:
                     queue.append(earlier)
         return found
 
+    @property
+    def leaves(self) -> dict[int, int]:
+        """For the id of each tensor that it accumulates into, the place of that among the nodes."""
+        return {id(node.variable): at for at, node in enumerate(self.nodes) if hasattr(node, "variable")}
+
     def depending_on(self, source: Any) -> set[Any]:
         """The nodes whose gradient goes on to this one, and itself."""
         users: dict[Any, list[Any]] = {}
