@@ -227,3 +227,35 @@ def test_another_learning_rate_after_an_overflow_or_in_a_faint_warm_up():
     for script in after_an_overflow, warming_up:
         result = checked(script, against=script)
         assert kinds(result) == ["update"] and "another learning rate" in result.findings[0].message, result
+
+
+def test_a_schedule_that_overflows_hold_up_is_no_other_learning_rate():
+    def script():
+        optimizer = torch.optim.SGD((model := DistributedDataParallel(layers())).parameters(), 0.01)
+        schedule = torch.optim.lr_scheduler.ConstantLR(optimizer, 0.1, total_iters=3)
+        scaler = torch.amp.GradScaler("cpu", 2.0**127, backoff_factor=2.0**-4, enabled=dist.get_world_size() > 1)
+        for step in range(20):
+            optimizer.zero_grad()
+            scaler.scale(1000 * loss_of(model, inputs(step))).backward()
+            scale = scaler.get_scale()
+            scaler.step(optimizer)
+            scaler.update()
+            if scaler.get_scale() == scale:
+                schedule.step()
+
+    result = checked(script, against=script)
+    assert kinds(result) == [] and list(result.comparison.errors) == [3], result
+    assert any("schedule" in why for why in result.left_out.values()), result
+
+
+def test_a_teacher_that_has_had_no_time_to_move_is_listed():
+    def script():
+        student, teacher = models = nn.ModuleList([layers(), layers()])
+        optimizer = torch.optim.SGD(models.parameters(), 0.05)
+        (student(inputs(0)) - 2 * teacher(inputs(0)).detach()).square().mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(list(teacher.parameters()), list(student.parameters()), 0.1)
+
+    result = checked(script, 0)
+    assert kinds(result) == [] and result.left_out["whether a gradient is cut off"] == "that takes two applied steps"

@@ -594,3 +594,17 @@ def test_a_replay_that_runs_out_of_memory_is_left_out():
 def test_probes_that_the_script_leaves_no_step_for_are_left_out():
     result = checked(lambda: loop(Decoder(ahead=1), steps=3), 0)
     assert kinds(result) == [] and list(result.left_out) == ["custom backwards", "what a next-token prediction sees"]
+
+
+def test_one_ranks_saliency_map_beside_two_deepspeed_engines():
+    def script():
+        _, critic = engines = [deepspeed_engine(nn.Linear(4, 2), 0) for _ in range(2)]
+        if dist.get_rank() == 0:
+            critic.module(x := torch.ones(2, 4, requires_grad=True)).sum().backward(inputs=[x])
+        torch.manual_seed(dist.get_rank())
+        for _, engine in itertools.product(range(12), engines):
+            engine.backward(engine(torch.randn(2, 4)).square().mean())
+            engine.step()
+
+    result = checked(script)
+    assert kinds(result) == [] and (result.trial.parameters, len(result.trial.models)) == (4, 2), result
