@@ -27,6 +27,8 @@ _NARROW, _WIDE, _NARROW_UP_TO = (128, 1021), (32, 4093), 128
 
 _TILES_AT_ONCE = 64
 
+_layer_norm_backward = torch.ops.aten.native_layer_norm_backward.default
+
 
 class Term(NamedTuple):
     row: int
@@ -158,11 +160,14 @@ class _HostSketcher:
     def __init__(self, table: Tables) -> None:
         self._table = table
         self._room = torch.empty_like(table.signs)
+        signs = table.signs.view(table.height, table.width)
+        self._layer = signs, [table.width], signs.new_zeros(table.height, 1), signs.new_ones(table.height, 1), signs[0]
+        """The input, shape, means, inverse deviations and weight of a layer norm that leaves the signs as they are."""
         self._frames: dict[tuple[int, int], _Frame] = {}
         self._plans: dict[tuple[int, int, int], tuple[list[int], list[tuple[_Frame, torch.Tensor, int]]]] = {}
 
     def fold(self, run: Run) -> Iterator[_Folded]:
-        values, is_narrower = run.values, run.values.dtype is not self._room.dtype
+        values, is_narrower, area = run.values, run.values.dtype is not self._room.dtype, self._room.numel()
         if (place := (run.key, run.start, values.numel())) not in self._plans:
             self._plans[place] = self._plan(*place)
         counts, steps = self._plans[place]
@@ -171,6 +176,9 @@ class _HostSketcher:
             if rows is products:
                 yield part * signs, chosen, sign / run.scale
                 continue
+            if part.numel() == area:
+                yield self._fold_tile(products.copy_(part) if is_narrower else part), chosen, sign / run.scale
+                continue
             if is_narrower:
                 products.copy_(part).mul_(signs)
             else:
@@ -178,6 +186,12 @@ class _HostSketcher:
             for gap in padding:
                 gap.zero_()
             yield rows.sum(0), chosen, sign / run.scale
+
+    def _fold_tile(self, values: torch.Tensor) -> torch.Tensor:
+        """The gradient of that layer's weight is the products' column sums. Torch stores no product for it."""
+        rows = values.view(self._table.height, self._table.width)
+        sums: torch.Tensor = _layer_norm_backward(rows, *self._layer, None, [False, True, False])[1]
+        return sums
 
     def _plan(self, key: int, start: int, numel: int) -> tuple[list[int], list[tuple[_Frame, torch.Tensor, int]]]:
         """How many of a run's values lie in each tile; and for each tile its frame, its counters and its sign."""
