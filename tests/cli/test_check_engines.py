@@ -84,6 +84,13 @@ def test_a_fixed_loss_scale_that_always_overflows_is_a_finding(tmp_path):
     assert messages(outcome) == ["64 steps in a row overflowed and were skipped; the loss scale is 1.07374e+09"]
 
 
+@pytest.mark.parametrize(("scale", "clip"), [(65536, 5), (1, 0.001)])
+def test_the_checks_own_gradient_fits_a_fixed_loss_scale(scale, clip, tmp_path):
+    fp16 = {"enabled": True, "loss_scale": scale}
+    outcome = with_config(tmp_path, fp16=fp16, gradient_clipping=clip, zero_optimization={"stage": 1})
+    assert messages(outcome) == [] and [step.clipped for step in outcome.steps] == [clip < 0.5] * 3, outcome
+
+
 def test_autocast_in_fp16_clips_by_a_scaled_norm(tmp_path):
     outcome = with_config(
         tmp_path, torch_autocast={"enabled": True, "dtype": "float16"}, zero_optimization={"stage": 2}

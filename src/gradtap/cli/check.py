@@ -19,7 +19,7 @@ from gradtap.sample.omissions import omissions
 from gradtap.sample.plan import ENGINES, Plan
 from gradtap.text import plural, printable
 
-_NOT_SETUP = ("changes", "notes", "left_out", "measure")
+_NOT_SETUP = ("changes", "notes", "left_out", "measure", "fixed_scale")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

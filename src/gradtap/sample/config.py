@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
@@ -37,6 +38,8 @@ class Config:
         self.changes: list[str] = []
         self.replaced: list[str] = []
         """The keys whose value, as the user gave it, will not run."""
+        self.as_written: Config | None = None
+        """The file as DeepSpeed's own reader takes it, if that can read it."""
 
     @classmethod
     def of_stage(cls, stage: int) -> Config:
@@ -52,10 +55,12 @@ class Config:
         if len(data) > _MAX_BYTES:
             raise BadValueError(f"{path} is larger than 1 MB, so it is no DeepSpeed config and no Accelerate config.")
         is_yaml = path.suffix.lower() in (".yaml", ".yml") or _ACCELERATE_YAML.search(data)
-        values = _parse_yaml(data, path) if is_yaml else _parse(_decode(data), path)
+        values, written = (_parse_yaml(data, path), None) if is_yaml else _parse(_decode(data), path)
         if not isinstance(values, dict) or not values:
             raise BadValueError(f"{path} holds no settings, so it is no DeepSpeed config and no Accelerate config.")
-        return cls(values, str(path))
+        config = cls(values, str(path))
+        config.as_written = cls(written) if isinstance(written, dict) else None
+        return config
 
     def get(self, key: str) -> Any:
         node: Any = self.values
@@ -132,7 +137,8 @@ def _decode(data: bytes) -> str:
     return re.sub(r"\r\n?", "\n", text).replace("\u00a0", " ").lstrip("\ufeff")
 
 
-def _parse(text: str, path: Path) -> Any:
+def _parse(text: str, path: Path) -> tuple[Any, Any]:
+    """As it is meant, and as hjson alone takes it."""
     try:
         import hjson
     except ImportError as error:
@@ -151,8 +157,11 @@ def _parse(text: str, path: Path) -> Any:
     log_prefix = r"\A([^{]*?)[^\n{]*\bjson = (?=\{)"
     text = re.sub(log_prefix, lambda match: "\n" * match[1].count("\n"), text)
     text = re.sub(r"^```\w*[ \t]*$", "", text, flags=re.MULTILINE)  # from a chat or an issue
+    written = None
     try:
-        return hjson.loads(_TOKEN.sub(translate, text), object_pairs_hook=without_repeats)
+        with contextlib.suppress(hjson.HjsonDecodeError, IndexError):
+            written = hjson.loads(text)
+        return hjson.loads(_TOKEN.sub(translate, text), object_pairs_hook=without_repeats), written
     except hjson.HjsonDecodeError as error:
         raise BadValueError(
             f"{path}, line {error.lineno}: {error.msg}. A config is JSON, or YAML in a file named *.yaml."

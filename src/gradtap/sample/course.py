@@ -61,7 +61,7 @@ class Verification:
 
     def __init__(self, driver: Driver, outcome: Outcome, progress: Callable[[str], None], folder: Path) -> None:
         self._driver, self._plan, self._outcome, self._progress = driver, driver.plan, outcome, progress
-        self.probe, self._folder = Probe(driver.clip), folder
+        self.probe, self._folder = Probe(driver.clip, driver.plan.fixed_scale), folder
         self.attempt, self.done = 0, False
         self.most_attempts = self._plan.steps * (MOST_OVERFLOWS + 1)
         self._number, self._overflows = 1, 0

@@ -8,11 +8,13 @@ may stay, and is listed as left out.
 from __future__ import annotations
 
 import difflib
+import json
+import math
 from collections.abc import Callable
 from typing import Any
 
 from gradtap.engines.deepspeed import settings
-from gradtap.errors import UnsupportedError
+from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.sample.config import Config
 from gradtap.sample.plan import Plan
 
@@ -27,6 +29,7 @@ _COMMON = (
     *("train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler", "data_types"),
 )
 OUTPUTS = tuple(settings.OUTPUTS.split())
+_UNKNOWN = "not a setting that check knows, and passed on as it is"
 _WITHOUT_EFFECT = {
     "the model must be built for it": settings.MODEL.split(),
     "the check brings its own batches": settings.BATCHES.split(),
@@ -93,9 +96,27 @@ def list_unused(config: Config, plan: Plan) -> None:
     for reason, keys in _WITHOUT_EFFECT.items():
         plan.left_out |= {key: reason for key in keys if config.values.get(key)}
     for key in _unknown(config.values):
-        plan.left_out[key] = "not a setting that check knows, and passed on as it is"
+        plan.left_out[key] = _UNKNOWN
         if meant := _meant(key):
             plan.notes.append(f"DeepSpeed ignores the key {key!r}. Did you mean {meant!r}?")
+    for section in (
+        one for one in settings.SECTIONS if not one.attribute
+    ):  # DeepSpeed refuses strangers in the others.
+        written = config.values.get(section.key)
+        for key in section.settings.unclassified(written) if isinstance(written, dict) else ():
+            plan.left_out |= {} if settings.is_comment(key) else {f"{section.key}.{key}": _UNKNOWN}
+
+
+def list_misread(config: Config) -> None:
+    """DeepSpeed reads a quoted value, or one of Python's words, as text. Only some of its sections convert that."""
+    meant = dict(config.leaves())
+    for key, text in config.as_written.leaves() if config.as_written else ():
+        if not isinstance(text, str) or isinstance(value := meant.get(key, text), str) or value == math.inf:
+            continue
+        if text.lower() == "false" and text != "False" and not key.startswith(ZERO):
+            raise BadValueError(f'{config.source}: DeepSpeed may take "{text}" for true, in {key}. Remove the quotes.')
+        config.replaced.append(key)
+        config.changes.append(f"{key}: {text!r} -> {json.dumps(value)} (from a file, DeepSpeed reads that as text)")
 
 
 def require_judgeable(config: Config) -> None:

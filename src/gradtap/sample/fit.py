@@ -7,7 +7,7 @@ import math
 
 from gradtap.errors import BadValueError
 from gradtap.sample.config import Config
-from gradtap.sample.deepspeed_keys import OUTPUTS, ZERO, list_unused, require_judgeable, require_runnable
+from gradtap.sample.deepspeed_keys import OUTPUTS, ZERO, list_misread, list_unused, require_judgeable, require_runnable
 from gradtap.sample.plan import ACCUMULATION, BATCH_SIZE, CLIP, REPLACED, Plan
 from gradtap.text import plural
 from gradtap.verify.comparison import TOLERANCES
@@ -23,6 +23,7 @@ _MOST_DERIVED_MICRO_BATCHES = 8
 
 def fit(config: Config, plan: Plan, flags: argparse.Namespace) -> None:
     """Change `config`, and fill in `plan` from it."""
+    list_misread(config)
     require_judgeable(config)
     list_unused(config, plan)
     _fit_batches(config, plan, flags)
@@ -77,8 +78,9 @@ def _fit_precision(config: Config, plan: Plan, wanted: str | None) -> None:
     if len(enabled) > 1 and not wanted:
         raise BadValueError(f"{config.source}: {' and '.join(keys.values())} are both true. Keep one.")
     config.whole("fp16.initial_scale_power", 0, 127)
-    config.number("fp16.loss_scale")
+    fixed_scale = config.number("fp16.loss_scale")
     plan.precision = wanted or (enabled[0] if enabled else "fp32")
+    plan.fixed_scale = (fixed_scale or 0.0) * (plan.precision == "fp16")
     for precision, key in keys.items():
         if config.get(key) is not None or precision == plan.precision:
             config.set(key, precision == plan.precision, "--precision" if wanted else "--precision sets it")

@@ -46,6 +46,8 @@ class Plan:
     batch_size: int = BATCH_SIZE
     clip: float | None = CLIP
     """0 for no clipping; None where DeepSpeed's own default stands, which differs between its releases."""
+    fixed_scale: float = 0.0
+    """The loss scale, if it is static."""
     offload: bool = False
     model: str | None = None
     trainer: str | None = None
