@@ -141,3 +141,42 @@ def test_the_tolerance_is_that_of_the_arithmetic_that_was_used(tmp_path, capsys)
     assert not arithmetic._allows_tf32(model) and arithmetic._allows_tf32(torch.nn.Conv1d(1, 1, 1))
     torch.set_float32_matmul_precision("high")
     assert arithmetic._allows_tf32(model)
+
+
+@on_ranks(0)
+def test_round_gradients_are_no_sign_of_16_bits(tmp_path):
+    """Those of a logistic regression that starts from zeros, on features that are 0 or 1."""
+    grads = gradtap.attach(model := torch.nn.Linear(300, 1, bias=False))
+    (model(torch.randint(2, (64, 300)).float()) * (torch.randint(2, (64, 1)) - 0.5)).mean().backward()
+    grads.save(tmp_path / "a")
+    assert gradtap.load(tmp_path / "a").metadata["precision"] == "fp32"
+
+
+def test_figures_at_the_edges(diff):
+    assert findings(diff(each(lambda g: g * 1.0002))[1]) == ["B is 1.0002 times A"]
+    row = json.loads(diff(one("gain", lambda g: g * torch.nan), "--json")[1])["parameters"][0]
+    assert (row["name"], row["norm_a"]) == ("gain", pytest.approx(float(gradtap.load(SAMPLE)["gain"].norm())))
+    assert diff(each(lambda g: g.double() * 1e200)) == (2, "")
+
+
+def test_directories_pass_over_an_overflow_in_both_and_name_their_models(diff, tmp_path, capsys):
+    def status_and_text(*folders):
+        return main(["diff", *(str(tmp_path / folder) for folder in folders)]), "".join(capsys.readouterr())
+
+    def save(folder, step, change):
+        diff(change)
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "b").rename(tmp_path / folder / f"step-{step:06d}.safetensors")
+
+    for folder in "x/net", "y/net":
+        save(folder, 0, one("gain", lambda g: g / 0))
+    status, text = status_and_text("x/net", "y/net")
+    assert status == 2 and "all the steps overflowed" in text
+    for folder in "x/net", "y/net":
+        save(folder, 1, dict)
+    status, text = status_and_text("x/net", "y/net")
+    assert status == 0 and "step 0: it overflowed in both runs" in text
+    save("y/net", 0, dict)
+    assert status_and_text("x/net", "y/net")[0] == 1
+    status, text = status_and_text("x", "y")
+    assert status == 2 and str(tmp_path / "x" / "net") in text

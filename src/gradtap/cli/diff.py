@@ -55,6 +55,12 @@ class _Diff:
         self._comparison, self.findings = _compare(a, b, tolerance)
         self.left_out = _left_out(a, b, self._comparison)
 
+    @property
+    def overflows(self) -> bool:
+        """Whether both runs have, under a loss scale."""
+        pairs, sides = self._comparison.pairs, enumerate((self._b, self._a))
+        return all(saved.metadata["loss_scale"] > 1 and any(one.nonfinite[at] for one in pairs) for at, saved in sides)
+
     def as_json(self) -> dict[str, Any]:
         comparison = self._comparison
         result = {"ok": not self.findings, "a": self._a.metadata, "b": self._b.metadata, "tolerance": self._tolerance}
@@ -81,6 +87,8 @@ def _diff_directories(a: Path, b: Path, tolerance: float | None, arguments: argp
     """Step by step, until one differs. From then on the runs have other weights, so their gradients must differ."""
     of_a, of_b = saved_steps(a), saved_steps(b)
     for directory, files in ((a, of_a), (b, of_b)):
+        if not files and (models := _models_in(directory)):
+            raise BadValueError(f"{directory} holds several models. Pass one of {listed(models)}, and its like.")
         if not files:
             raise BadValueError(
                 f"{directory} has no saved steps. Pass a directory from `gradtap run --save`, or a file."
@@ -90,15 +98,21 @@ def _diff_directories(a: Path, b: Path, tolerance: float | None, arguments: argp
             f"A has the steps {listed(list(of_a))} and B has {listed(list(of_b))}, with none in common. To compare two "
             "of them, pass their files."
         )
-    diffs: dict[int, _Diff] = {}
+    diffs, overflows = dict[int, _Diff](), list[int]()
     for step in shared:
-        diffs[step] = _Diff(load(of_a[step]), load(of_b[step]), tolerance)
-        if diffs[step].findings:
+        if (diff := _Diff(load(of_a[step]), load(of_b[step]), tolerance)).overflows:
+            overflows.append(step)
+            continue
+        diffs[step] = diff
+        if diff.findings:
             break
+    if not diffs:
+        raise BadValueError("all the steps overflowed in both runs. Save more with --steps, or lower the loss scale.")
     findings = [dataclasses.replace(one, step=step) for step, diff in diffs.items() for one in diff.findings]
     left_out = {f"step {step}": "it is in only one directory" for step in sorted({*of_a} ^ {*of_b})}
     left_out |= {f"step {step}": "the runs have parted by then" for step in shared if step not in diffs}
-    left_out |= {f"{path}": "pass it by itself" for directory in (a, b) for path in sorted(directory.glob("model-*"))}
+    left_out |= {f"step {step}": "it overflowed in both runs, and was skipped" for step in overflows}
+    left_out |= dict.fromkeys([*_models_in(a), *_models_in(b)], "pass it by itself")
     left_out |= {what: why for diff in diffs.values() for what, why in diff.left_out.items()}
     if arguments.json:
         steps = {"steps": [{"step": step, **diff.as_json()} for step, diff in diffs.items()]}
@@ -110,6 +124,10 @@ def _diff_directories(a: Path, b: Path, tolerance: float | None, arguments: argp
             diff.print(arguments.top)
         print("\n".join(verdict.as_lines(left_out)))
     return int(bool(findings))
+
+
+def _models_in(directory: Path) -> list[str]:
+    return [str(path) for path in sorted(directory.glob("*/")) if saved_steps(path)]
 
 
 def _print_findings(comparison: Comparison, findings: Sequence[Finding], top: int) -> None:
@@ -168,5 +186,6 @@ def _compare(a: Saved, b: Saved, tolerance: float) -> tuple[Comparison, list[Fin
 def _describe(saved: Saved) -> str:
     facts = saved.metadata
     counts = ", ".join(f"{noun} {facts[key]:g}" for key, noun in COUNTS.items())
+    precision = f", in {facts['precision']}" if "precision" in facts else ""
     source = f"{facts['engine']} {facts['engine_version']}"
-    return printable(f"{saved.path}: {facts['kind']} of {source}, step {facts['step']}, {counts}")
+    return printable(f"{saved.path}: {facts['kind']} of {source}, step {facts['step']}, {counts}{precision}")

@@ -57,7 +57,12 @@ def _narrowest(sample: torch.Tensor) -> torch.dtype | None:
     values = values[values.isfinite()].unique()
     if len(values) < _ENOUGH_DISTINCT or torch.equal(values, values.round()):
         return None
-    return next((one for one in (torch.bfloat16, torch.float16) if torch.equal(values.to(one).float(), values)), None)
+    for dtype in torch.bfloat16, torch.float16:
+        if torch.equal(values.to(dtype).float(), values):
+            # Rounding leaves finer digits in smaller values. Exact multiples of 1/64, say, have the same in all.
+            spacing = torch.finfo(dtype).eps * values.abs().max().log2().floor().exp2()
+            return dtype if values.remainder(spacing).any() else None
+    return None
 
 
 def _allows_tf32(model: nn.Module) -> bool:

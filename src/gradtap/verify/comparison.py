@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from gradtap.errors import BadValueError
 from gradtap.findings.finding import Finding
 from gradtap.text import listed, plural
 
@@ -25,6 +26,7 @@ TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 6e-2}
 COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
 """What a run is known to divide by, and its name in messages."""
 
+_MOST_SQUARED = 1e300
 _CHUNK = 1 << 22  # elements that are held in fp64 at a time
 
 # The limit of the own error, in tolerances. A small tensor is often the remainder of larger terms, so it is noisier.
@@ -50,7 +52,7 @@ class Pair:
     distance: float
     dot: float
     nonfinite: tuple[int, int]
-    """How many values of the tensor and of the reference. Those places are left out of the other figures."""
+    """How many values of the tensor and of the reference. The other figures take them for zeros."""
     slack: float = 0.0
     """A distance that rounding explains, whatever the tolerance."""
     nonzero: int = 0
@@ -64,8 +66,10 @@ class Pair:
         sums = torch.zeros(7, dtype=torch.float64)
         for a, b in zip(*(side.reshape(-1).split(_CHUNK) for side in sides), strict=True):
             bad_a, bad_b = ~a.isfinite(), ~b.isfinite()
-            a, b = a.double().masked_fill(bad_a | bad_b, 0), b.double().masked_fill(bad_a | bad_b, 0)
+            a, b = a.double().masked_fill(bad_a, 0), b.double().masked_fill(bad_b, 0)
             sums += torch.stack([a @ a, b @ b, (a - b) @ (a - b), a @ b, bad_a.sum(), bad_b.sum(), b.count_nonzero()])
+        if not sums.max() < _MOST_SQUARED:
+            raise BadValueError(f"{name!r} has a norm above 1e150, and cannot be compared. Its run has diverged.")
         aa, bb, dd, ab, bad, bad_reference, nonzero = sums.tolist()
         nonfinite = int(bad), int(bad_reference)
         return cls(name, math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), ab, nonfinite, slack, int(nonzero))
@@ -212,7 +216,7 @@ def name_factor(factor: float, causes: Sequence[Mapping[str, float]], tolerance:
         if fits := {cause: value for cause, value in tier.items() if math.isclose(factor, value, rel_tol=closeness)}:
             return next(iter(fits.values())), " or ".join(fits)
     for whole in (round(factor), 1 / (round(1 / factor) or 1)):
-        if math.isclose(factor, whole, rel_tol=closeness / 4):
+        if whole != 1 and math.isclose(factor, whole, rel_tol=closeness / 4):
             return float(whole), ""
     return factor, ""
 
@@ -221,7 +225,9 @@ def times(factor: float) -> str:
     """`1/128 of`, `6 times`, `0.667 times`."""
     if 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor), rel_tol=1e-9):
         return f"1/{round(1 / factor)} of"
-    return f"{factor:.0f} times" if factor == round(factor) else f"{factor:.4g} times"
+    return (
+        f"{factor:.0f} times" if factor == round(factor) else f"{factor:.{7 if abs(factor - 1) < 1e-3 else 4}g} times"
+    )
 
 
 def _cosine(pair: Pair) -> float:
