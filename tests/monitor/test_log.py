@@ -1,10 +1,12 @@
 """The log survives kills and resumes, and never takes another file's place."""
 
+import copy
 import json
 import math
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import gradtap
@@ -16,7 +18,7 @@ from gradtap.logs.record import Largest, Record
 from gradtap.logs.writer import LogWriter
 from gradtap.ops.contributions import NoiseScale
 from tests.harness.ranks import on_ranks
-from tests.monitor.common import Loop, logged_steps, read_log, record, strict_lines, told, write_log
+from tests.monitor.common import Loop, logged_steps, read_log, record, strict_lines, tiny_model, told, write_log
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "gradients-v1.jsonl"
 
@@ -111,6 +113,47 @@ def test_of_a_repeated_step_the_later_counts(tmp_path):
     write_log(tmp_path, [record(step, {"w": 1.0}) for step in range(4)])
     log = read_log(write_log(tmp_path, [record(step, {"w": 2.0}) for step in range(2, 5)]))
     assert [one.norm for one in log.records] == [1, 1, 2, 2, 2] and log.restarts == [2]
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+@on_ranks(0)
+def test_a_resume_from_the_optimizers_count_hides_no_step(overflows, tmp_path):
+    def job(steps, checkpoint=None):
+        optimizer = torch.optim.Adam((model := tiny_model()).parameters())
+        scaler, checkpoints = torch.amp.GradScaler("cpu", enabled=overflows), {}
+        checkpoint and optimizer.load_state_dict(checkpoint)
+        watch = gradtap.watch(grads := gradtap.attach(model, optimizer, scaler=scaler), tmp_path)
+        for step in steps:
+            scaler.scale(model(torch.ones(4)).sum() * (math.inf if step % 4 == 1 else 1)).backward()
+            step % 4 == 1 and not overflows and grads.skip_step()
+            watch.log(index=step)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+            checkpoints[step + 1] = copy.deepcopy(optimizer.state_dict())
+        grads.detach()
+        return checkpoints
+
+    with told():
+        job(range(15, 20), job(range(10, 17), job(range(10))[10])[15])
+    log = read_log(tmp_path)
+    assert [(one.step, one.figures["index"]) for one in log.records] == [(step, step) for step in range(20)]
+    assert log.restarts == [15]
+
+
+def test_what_a_rollback_has_not_reached_again_makes_no_spike(tmp_path, capsys):
+    write_log(tmp_path, [record(step, {"w": 50.0}) for step in range(90)])
+    write_log(tmp_path, [record(step, {"w": 50.0 * 0.9**step}) for step in range(1, 70)])
+    assert cli.main(["report", "--json", str(tmp_path)]) == 0
+    (run,) = json.loads(capsys.readouterr().out)["runs"]
+    assert run["findings"] == [] and any(note.startswith("From step 70 on") for note in run["notes"])
+
+
+def test_the_models_of_several_jobs_are_all_reported(tmp_path, capsys):
+    for name in (names := ["gan/netD", "gan/netG/watch-2", "plain"]):
+        write_log(tmp_path / name, [record(0, {"w": 1.0})])
+    assert cli.main(["report", "--json", str(tmp_path)]) == 0
+    assert [run["path"] for run in json.loads(capsys.readouterr().out)["runs"]] == [str(tmp_path / n) for n in names]
 
 
 def test_a_job_that_begins_anew_is_another_run_and_makes_no_spike(tmp_path, capsys):

@@ -118,6 +118,19 @@ def test_version_1_of_the_inputs_stays_readable():
     assert tensors["x"].shape == (6, 8) and tensors["roots"][4].tolist() == [1, -1, 1]
 
 
+@on_ranks(2)
+def test_a_second_job_leaves_the_inputs_of_the_first(tmp_path):
+    for value in -1.0, -2.0:
+
+        def spoil(where, given, _, value=value):
+            where == (1, 1, 0) and given["roots"].fill_(value)
+
+        train(tmp_path, 3, spoil, wrap=DistributedDataParallel, background=True)
+        dist.barrier()
+    names = [line["origin"]["inputs"] for line in strict_lines(tmp_path) if "origin" in line]
+    assert [float(saved_inputs(tmp_path / name)[0]["roots"].mean()) for name in names] == [-1, -2]
+
+
 @on_ranks(0)
 def test_the_inputs_are_saved_eight_times_at_most(tmp_path):
     train(tmp_path, 24, lambda where, given, _: where[0] % 2 and given["roots"].neg_(), activations=False)

@@ -84,6 +84,14 @@ def test_a_log_that_grows_byte_by_byte_ends_as_one_that_was_read_at_once(tmp_pat
     assert growing.read() == reader.read_runs(path) and [log.restarts for log in growing.read()] == [[1], []]
 
 
+def test_a_line_that_gets_a_late_figure_is_read_again(tmp_path):
+    path = write_log(tmp_path, [record(step, {"w": 1.0, "v": 2.0}) for step in range(3)]) / "gradients.jsonl"
+    (growing := reader.LogReader(path, growing=True)).read()
+    path.write_text(path.read_text().removesuffix("}\n") + ',"figures":{"tokens":7}}\n')
+    (log,) = growing.read()
+    assert (log.damaged, log.records[-1].figures) == ([], {"tokens": 7})
+
+
 @pytest.mark.parametrize("count", [2, 4, 9])
 @pytest.mark.parametrize("put", [os.replace, shutil.copyfile], ids=["replaced", "rewritten"])
 def test_another_log_in_its_place_is_read_from_its_start(put, count, tmp_path):

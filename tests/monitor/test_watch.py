@@ -79,7 +79,7 @@ def test_ranks_with_different_step_counts_go_by_the_first(tmp_path):
     def body():
         run = Run(SETUPS["ddp"], accumulation=1, timeout=20)
         gradtap.watch(run.grads, tmp_path, every=3)
-        run.grads._view.tap.lifecycle.resume(0 if dist.get_rank() else 5)
+        run.grads._view.tap.lifecycle.go_on_from(0 if dist.get_rank() else 5)
         for _ in range(5):
             run.step(check=False)
 

@@ -162,7 +162,7 @@ def connect(tap: Tap, model: Any, optimizer: Any, *, scaler: Any = None, group: 
         ranks = Ranks(group, engine.device)
         steps = tap.step if tap.is_bound else 0
         tap.bind(engine, ranks, _exchange_catalog(engine, ranks))
-        tap.lifecycle.resume(steps)
+        tap.lifecycle.go_on_from(steps)
         _join(tap)
         _taps[_key(engine)] = tap
     if scaler is not None and isinstance(engine, TorchEngine):
@@ -234,7 +234,7 @@ def _join(tap: Tap) -> None:
     binding, number = tap.binding, 1
     if binding.ranks.has_peers:  # a rank that owns no optimizer state cannot know the count
         steps, binding.token = binding.ranks.max(torch.tensor([tap.step, secrets.randbits(62)])).tolist()
-        binding.lifecycle.resume(steps)
+        binding.lifecycle.go_on_from(steps)
     if (group := binding.ranks.group) is not None:
         number = _attachments[group] = _attachments.get(group, 0) + 1
     groups = () if binding.engine.heterogeneous else binding.engine.data_groups

@@ -92,6 +92,7 @@ def _extras(record: Record) -> str:
     """The keys that only some watches write."""
     found = {
         "skipped": record.skipped,
+        "resumed_at": record.resumed_at,
         "noise": record.noise and record.noise.to_json(),
         "largest": record.largest and plain(record.largest._asdict()),
         "figures": plain(record.figures),

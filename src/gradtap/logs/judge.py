@@ -228,8 +228,11 @@ class Judge:
 
 def findings_of(records: Iterable[Record]) -> list[Incident]:
     """All findings of a finished run: the judge's in the order in which they came up, and then those that it logged."""
-    judge, records = Judge(), list(records)
-    found = dict.fromkeys(finding for record in records for finding in judge.see(record))
+    judge, records, found = Judge(), list(records), dict[Incident, None]()
+    for at, record in enumerate(records):
+        if at and record.attempt < records[at - 1].attempt:  # What an earlier attempt has left does not follow on.
+            judge = Judge()
+        found |= dict.fromkeys(judge.see(record))
     return [*found, *judge.conclude(), *_skips(records), *_audited(records)]
 
 

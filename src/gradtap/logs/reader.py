@@ -17,8 +17,8 @@ from gradtap.logs.format import FILE_NAME, FORMAT, NAME_LISTS, ORIGIN_KEYS, VERS
 from gradtap.logs.record import Activation, Largest, Origin, Record
 from gradtap.ops.contributions import NoiseScale
 
-_LINE_START = 128
-"""Enough bytes of a line to hold its step, its norm and its time."""
+_DEPTH = 3
+"""How deep logs are sought: jobs, the models of each, and a second watch of one."""
 
 
 class NoStepsError(BadValueError):
@@ -43,8 +43,8 @@ class Log:
 
 
 def logs_in(path: Path) -> list[Path]:
-    """The directory, and those in it that hold a log. `gradtap run` makes one for each of several models."""
-    inner = sorted(log.parent for log in path.glob(f"*/{FILE_NAME}"))
+    """The directory, and those below it that hold a log. `gradtap run` makes one for each of several models."""
+    inner = sorted(log.parent for depth in range(1, _DEPTH + 1) for log in path.glob("*/" * depth + FILE_NAME))
     return [path] * (not inner or os.path.lexists(path / FILE_NAME)) + inner
 
 
@@ -62,7 +62,7 @@ class LogReader:
         self._status: os.stat_result | None = None
         self._offset = self._lines = 0
         self._last_line = 0, b""
-        """Its offset and its first bytes, which show whether the file was emptied and has grown again."""
+        """Its offset and its bytes, which show whether it was amended, or the file emptied and written again."""
 
     def read(self) -> list[Log]:
         """All runs so far. One that has changed has a new list of `records`."""
@@ -84,11 +84,11 @@ class LogReader:
         return list(self._runs.logs)
 
     def _continues(self, file: BinaryIO) -> bool:
-        status, (at, start) = os.fstat(file.fileno()), self._last_line
+        status, (at, line) = os.fstat(file.fileno()), self._last_line
         if not (self._offset and self._status and os.path.samestat(status, self._status)):
             return False
         file.seek(at)
-        return status.st_size >= self._offset and file.read(len(start)) == start
+        return status.st_size >= self._offset and file.read(len(line)) == line
 
     def _start(self, file: BinaryIO, path: Path) -> None:
         self._offset = self._lines = file.seek(0)
@@ -100,7 +100,7 @@ class LogReader:
         for line in file:
             if self._growing and not line.endswith(b"\n"):
                 break
-            self._last_line = self._offset, line[:_LINE_START]
+            self._last_line = self._offset, line
             self._offset, self._lines = self._offset + len(line), self._lines + 1
             self._runs.add(line, self._lines)
         self._runs.sort()
@@ -114,6 +114,8 @@ class _Runs:
         self._by_step: dict[int, Record] = {}
         self._previous: Record | None = None
         self._is_sorted = True
+        self._uncounted = 0
+        """By how many steps the lines' own numbers are too low."""
 
     def add(self, line: bytes, number: int) -> None:
         parsed, log, self._is_sorted = parse(line), self.logs[-1], False
@@ -126,6 +128,7 @@ class _Runs:
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             log.damaged.append(number)
             return
+        self._renumber(record)
         if self._previous and record.step <= self._previous.step:
             if record.step <= min(self._by_step) or record.names != self._by_step.get(record.step, record).names:
                 log.records = self._records()
@@ -134,8 +137,22 @@ class _Runs:
             else:
                 log.restarts.append(record.step)
         self._by_step[record.step] = self._previous = record
+        record.attempt = len(log.restarts)
         if parsed and math.isfinite(record.norm) and record.step >= (log.latest_step or 0):
             log.latest, log.latest_step = parsed["stats"], record.step
+
+    def _renumber(self, record: Record) -> None:
+        """An optimizer counts only the steps that it applied, so a job that resumes from its count falls behind."""
+        if not (previous := self._previous):
+            return
+        goes_back = record.step + self._uncounted <= previous.step
+        if goes_back or record.resumed_at not in (0, previous.resumed_at):
+            self._uncounted = 0
+            for earlier in self._records() if record.resumed_at and record.names == previous.names else ():
+                if earlier.is_applied and earlier.step - self._uncounted >= record.resumed_at:
+                    break
+                self._uncounted += not earlier.is_applied
+        record.step += self._uncounted
 
     def sort(self) -> None:
         if not self._is_sorted:
@@ -163,6 +180,7 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
 
 def _read_extras(line: dict[str, Any], record: Record) -> None:
     record.skipped, rows = str(line.get("skipped", "")), line["stats"].values()
+    record.resumed_at = int(line.get("resumed_at", 0))
     record.loss, record.lr = float(line["loss"]) if "loss" in line else None, tuple(map(float, line.get("lr", ())))
     record.figures = {sys.intern(name): float(value) for name, value in line.get("figures", {}).items()}
     record.activations = {

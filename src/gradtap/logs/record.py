@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -44,7 +45,7 @@ class Origin(NamedTuple):
     state: str = ""
     """The key of the optimizer's state that was not finite for that parameter, if there is one."""
     inputs: str = ""
-    """The name of the file beside the log that holds the micro-batch."""
+    """The file that holds the micro-batch, from the log's directory."""
 
 
 @dataclass(slots=True)
@@ -85,3 +86,12 @@ class Record:
     """What the script has passed to the handle's `log`."""
     activations: Mapping[str, Activation] = field(default_factory=dict)
     origin: Origin | None = None
+    resumed_at: int = 0
+    """The optimizer's count of applied steps, if the job has numbered its steps on from that."""
+    attempt: int = 0
+    """In a log that was read: how often the run had gone back when it took this step."""
+
+    @property
+    def is_applied(self) -> bool:
+        """A loss scale's overflow skips the step too."""
+        return not self.skipped and (math.isfinite(self.norm) or self.loss_scale == 1)

@@ -34,6 +34,7 @@ class Extras:
     """The script's own. These and the rates may be unread."""
     activations: Mapping[str, Activation] = field(default_factory=dict)
     origin: Origin | None = None
+    resumed_at: int = 0
 
     def measure_contributions(self, view: View, call: Call) -> Action:
         counting = tally(view, call)

@@ -67,6 +67,7 @@ class Watch(Monitor):
         """The step whose line has not been written yet."""
         self._passes: PassWatch | None = None
         self._measured: Step | None = None
+        self._tag: Callable[[], int] = int
         self._origins, self._figures = Origins(outputs.folder), dict[str, float]()
         self._last_written: StepRecord | None = None
         self._logged_ahead: set[str] = set()
@@ -135,6 +136,7 @@ class Watch(Monitor):
     def prepare(self, call: Call) -> None:
         call.require_same(self._passes is None)
         self._measured = self._passes.measure(call) if self._passes else None
+        self._tag = call.from_first(self._outputs.tag)
 
     def give_way(self) -> None:
         """The line of a first step would be of all the parameters, where only some were stepped."""
@@ -153,11 +155,11 @@ class Watch(Monitor):
         self._outputs.catch_up(2)
         self._note_first(record)
         own_step, self._shift, self._open = self.view.tap.step, self._shift or 0, (record, extras := Extras())
+        extras.resumed_at = self.view.tap.lifecycle.resumed_at
         extras.figures, self._figures, step, self._measured = self._figures, {}, self._measured, None
         if step:
-            self._later(
-                functools.partial(self._conclude_passes, record, extras, step, self.view.tap.binding.ranks.rank)
-            )
+            rank = self.view.tap.binding.ranks.rank
+            self._later(functools.partial(self._conclude_passes, record, extras, step, rank, self._tag))
 
         def follow_first_rank() -> None:
             self._shift = record.step - own_step if record.gradient else self._shift
@@ -168,7 +170,9 @@ class Watch(Monitor):
         if self.options.updates:  # An optimizer may have no second moment, and none has one at first.
             self._add("", extras.measure_second_moments, record, 2)
 
-    def _conclude_passes(self, record: StepRecord, extras: Extras, step: Step, rank: int) -> None:
+    def _conclude_passes(
+        self, record: StepRecord, extras: Extras, step: Step, rank: int, tag: Callable[[], int]
+    ) -> None:
         """On all ranks."""
         with catching(functools.partial(self._outputs.tell_of_omission, "the origin", record.step)):
             if record.gradient:
@@ -176,7 +180,8 @@ class Watch(Monitor):
                 extras.activations = {name: Activation(*figures) for name, *figures in step.passes.activations()}
                 self._look_for_activations(record.step, bool(extras.activations) or rank > 0)
                 norm = record.gradient.norm
-                extras.origin = self._origins.see(record.step, norm, record.loss_scale, step, rank)
+                origin = self._origins.see(record.step, norm, record.loss_scale, step, rank, tag())
+                extras.origin = origin._replace(inputs=origin.inputs and self._outputs.from_the_log(origin.inputs))
         step.batches.clear()
 
     def _look_for_activations(self, step: int, has_some: bool) -> None:

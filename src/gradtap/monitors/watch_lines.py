@@ -48,7 +48,7 @@ def add_extras(
 ) -> None:
     figures = {name: float(value) for name, value in extras.figures.items()}
     record.loss, record.lr, record.figures = figures.pop("loss", extras.loss), list(map(float, extras.rates)), figures
-    record.activations, record.origin = extras.activations, extras.origin
+    record.activations, record.origin, record.resumed_at = extras.activations, extras.origin, extras.resumed_at
     if tallied := extras.contributions:
         record.largest = largest_of(tallied.rows)
         if batch_size and math.isfinite(record.norm) and len(tallied.rows) > 1:

@@ -28,10 +28,12 @@ class Origins:
     """All ranks have one and show it the same steps, so the rank with the batch knows when to save it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._totals, self._saved, self._was_finite = folder, Totals(), 0, True
+        self._folder, self._totals, self._was_finite = folder, Totals(), True
+        self._saved: list[int] = []
+        """The steps whose inputs were saved."""
 
-    def see(self, number: int, norm: float, loss_scale: float, step: Step, rank: int) -> Origin:
-        """As far as this step tells. The judge keeps it if it finds a NaN or a spike."""
+    def see(self, number: int, norm: float, loss_scale: float, step: Step, rank: int, tag: int) -> Origin:
+        """As far as this step tells. The judge keeps it if it finds a NaN or a spike. See `Outputs.tag`."""
         loss = loss_of(suspects := step.passes.suspects(), step.data_size)
         is_finite = math.isfinite(norm + (loss or 0))
         origin = _of_spike(suspects) if is_finite else _of_nan(suspects, step)
@@ -42,9 +44,11 @@ class Origins:
         self._was_finite = is_finite
         if not is_new or origin.weight or origin.rank is None or origin.micro_batch is None:
             return origin
-        if self._saved >= MOST_SAVED or origin.micro_batch >= suspects[origin.rank].kept:
+        if len(self._saved) >= MOST_SAVED or origin.micro_batch >= suspects[origin.rank].kept:
             return origin
-        self._saved, name = self._saved + 1, f"inputs-{number:06d}.safetensors"
+        tag += self._saved.count(number)
+        self._saved.append(number)
+        name = f"inputs-{number:06d}{f'-{tag:x}' * bool(tag)}.safetensors"
         if rank == origin.rank and (batch := step.batches.get(origin.micro_batch)):
             batch.save(self._folder / name, {"step": number, "rank": rank, "micro_batch": origin.micro_batch})
         return origin._replace(inputs=name)

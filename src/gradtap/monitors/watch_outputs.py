@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import secrets
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -54,7 +55,7 @@ class Outputs:
         self._log, self._loggers, self._judge, self._every = log, loggers, Judge(), every
         self.folder, self.command, self._line, self._last_text = log.path.parent, "-- COMMAND", users_line(), ""
         self._prefix = PREFIX + f"{turn}/" * bool(turn)
-        self._is_new, self._lines = not os.path.lexists(log.path), 0
+        self._is_new, self._lines, self._own_tag = not os.path.lexists(log.path), 0, 1 << 24 | secrets.randbits(24)
         self._writing = BackgroundQueue(self, HOST) if background else None
         """Whatever may block has a thread of its own, so that the ranks never wait for the first one's disk."""
         self._unwritten: deque[_Unwritten] = deque()
@@ -63,6 +64,15 @@ class Outputs:
         self._occurrences: Counter[object] = Counter()
         self.last_count: int | None = None
         """The `StepRecord.count` of the last line that was written, or of the one that would precede the first."""
+
+    @property
+    def tag(self) -> int:
+        """For the names of saved inputs. It is 0 unless another job may have left some in the folder, on any host."""
+        return 0 if self._is_new and self._log.path.parent == self.folder else self._own_tag
+
+    def from_the_log(self, name: str) -> str:
+        """The way to a file in the folder, which the log may have had to leave to another job."""
+        return os.path.relpath(self.folder / name, self._log.path.parent)
 
     def log(self, line: Line, count: int, facts: Mapping[str, object]) -> None:
         text, self._lines = format_step(*line), self._lines + 1

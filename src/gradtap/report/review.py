@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import statistics
@@ -135,6 +136,8 @@ def _notes(log: Log) -> Iterator[Message]:
         yield Message(
             "note", f"The run went back to step {listed(log.restarts)}. Of a repeated step, the later counts."
         )
+    if left := next((one for before, one in itertools.pairwise(log.records) if one.attempt < before.attempt), None):
+        yield Message("note", f"From step {left.step} on, the steps are those from before it went back.")
     if log.damaged:
         lines = f"Line{'s' * (len(log.damaged) > 1)} {listed(log.damaged)}"
         yield Message("note", f"{lines} of the log could not be read. A kill in the middle of a write leaves that.")

@@ -82,7 +82,7 @@ class Monitoring:
 
     def begin(self, tap: Tap, *, confirmed: bool, name: str) -> None:
         model = self._model(tap, name)
-        tap.lifecycle.resume(model.steps)
+        tap.lifecycle.go_on_from(model.steps)
         # Where the script's own attachment is shared, what its hooks do counts as its clipping.
         orders, hooks = self._orders, tap.callbacks.before_step
         theirs = {handle: hooks.pop(handle) for handle in list(hooks)}

@@ -54,7 +54,7 @@ class LightningLink(Link):
         if len(self.trainer.optimizers) == 1:
             super().count_steps(lifecycle)
         else:
-            lifecycle.resume(self.steps() // len(self.trainer.optimizers))
+            lifecycle.go_on_from(self.steps() // len(self.trainer.optimizers))
 
     def watch_start(self, hooks: Hooks) -> None:
         trainer = self.trainer
