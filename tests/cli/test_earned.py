@@ -259,3 +259,16 @@ def test_a_teacher_that_has_had_no_time_to_move_is_listed():
 
     result = checked(script, 0)
     assert kinds(result) == [] and result.left_out["whether a gradient is cut off"] == "that takes two applied steps"
+
+
+def test_an_evaluation_with_a_graph_does_not_use_up_the_probe():
+    def script():
+        optimizer = torch.optim.SGD((model := layers()).parameters(), 0.05)
+        for step in range(16):
+            loss = Wrong.apply(model(inputs(step))).square().mean()
+            if step % 2 == 0:
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+
+    assert kinds(checked(script, 0)) == ["backward"]

@@ -199,7 +199,7 @@ class Tracer(TorchFunctionMode):
 
     def _tell(self, event: str, *args: Any) -> None:
         """Selective checkpointing counts the operations that its mode is shown, so it must not see an observer's."""
-        if not _is_transforming() and not cuda.is_capturing():
+        if not (_is_transforming() or cuda.is_capturing() or self._is_inferring_shapes()):
             with _without_overrides(), _without_modes():
                 for observer in self._observers.get(event, ()):
                     with self.excusing(observer):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,9 @@ from gradtap.trace.custom_call import CustomCall, backward_of
 from gradtap.trace.events import ModuleCall, Operation, is_plain
 from gradtap.trace.slopes import COMMUNICATES, Outcome, Slope
 
+Signature = tuple[object, ...]
+"""A function, and what tells its calls apart."""
+
 _MOST_CALLS = 6
 """Of one function, each from another line or with other shapes or settings."""
 _MOST_APART = 4
@@ -31,8 +33,10 @@ class Derivatives(ModelCheck):
 
     def __init__(self, verdict: Verdict, trace: Trace) -> None:
         super().__init__(verdict, trace)
-        self._tried: set[object] = set()
-        self._counts: Counter[object] = Counter()
+        self._tried: set[Signature] = set()
+        self._prepared: set[Signature] = set()
+        """Those of this forward whose backward is awaited. After an evaluation it never comes."""
+        self._calls_modules: set[object] = set()
         self._calls: dict[Operation, CustomCall] = {}
         self._findings: dict[str, Finding] = {}
         self._methods: dict[str, Finding] = {}
@@ -58,7 +62,9 @@ class Derivatives(ModelCheck):
         """Calling a module again would set off the engine's hooks. Recomputation has a check of its own."""
         for operation in self.tracer.functions.running:
             self._calls.pop(operation, None)
-            self._counts[operation.function] = _MOST_CALLS
+            self._calls_modules.add(operation.function)
+        if call.depth == 0:
+            self._prepared.clear()
 
     def before(self, operation: Operation) -> None:
         self._awaited.difference_update([operation.name] * self.is_probing)
@@ -77,27 +83,28 @@ class Derivatives(ModelCheck):
             self.wants_probe |= bool(is_differentiated)
             self._awaited.update([operation.name] * bool(is_differentiated and not self.probes))
         elif (call := self._calls.pop(operation, None)) and (node := _node_of(operation)):
-            self._tried.add(_signature(operation))
-            self._counts[operation.function] += 1
+            self._prepared.add(signature := _signature(operation))
             with self._leaving_out(call.name):
                 call.note_result(operation.result)
                 node.register_prehook(call.keep_incoming)
-                node.register_hook(functools.partial(self._backward_ran, [call]))
+                node.register_hook(functools.partial(self._backward_ran, signature, [call]))
 
     def _is_new(self, operation: Operation) -> bool:
-        if not self.is_wanted(operation) or self._counts[operation.function] >= _MOST_CALLS:
+        if not self.is_wanted(operation) or operation.function in self._calls_modules:
             return False
         sizes = [one.numel() for one in operation.inputs if one.requires_grad]
-        return bool(sizes) and all(sizes) and _signature(operation) not in self._tried
+        return bool(sizes) and all(sizes) and _is_wanted_beside(_signature(operation), self._tried | self._prepared)
 
-    def _backward_ran(self, pending: list[CustomCall], results: Sequence[Any], _: object) -> None:
+    def _backward_ran(self, signature: Signature, pending: list[CustomCall], results: Sequence[Any], _: object) -> None:
         """Only now does the engine have the function's weights gathered."""
-        if pending and self.is_probing:
+        if pending and self.is_probing and _is_wanted_beside(signature, self._tried):
+            self._tried.add(signature)
             call, self.is_probing = pending.pop(), False
             call.is_differentiated = torch.is_grad_enabled()
             with self._leaving_out(call.name), torch.no_grad():
                 self._examine(call, call.gradients(results))
             self.is_probing, call.incoming, call.replay.args = True, [], []
+        pending.clear()
 
     def _examine(self, call: CustomCall, gradients: dict[int, torch.Tensor]) -> None:
         if not gradients or call.name in self._findings:
@@ -181,7 +188,11 @@ def _node_of(operation: Operation) -> Any:
     return node if node and "CppNode" in node.name() else None
 
 
-def _signature(operation: Operation) -> tuple[object, ...]:
+def _is_wanted_beside(signature: Signature, others: Collection[Signature]) -> bool:
+    return signature not in others and sum(other[0] == signature[0] for other in others) < _MOST_CALLS
+
+
+def _signature(operation: Operation) -> Signature:
     given = (one.shape if isinstance(one, torch.Tensor) else one for one in operation.args)
     settings = (one for one in given if one is None or isinstance(one, torch.Size | int | str))
     return operation.function, operation.place.location, *settings
