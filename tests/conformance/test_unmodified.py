@@ -67,5 +67,7 @@ def test_a_sound_job_gets_no_finding(setup):
     result = checked(lambda: train(setup), setup.ranks)
     assert kinds(result) == [], result.findings
     assert (result.trial.ran, result.trial.steps) == (setup.engine, 3)
-    reasons = result.trial.left_out
+    reasons = dict(result.trial.left_out)
+    if unseen := reasons.pop("what a next-token prediction sees, if there is one", ""):
+        assert setup.pipeline or "tensor parallelism" in unseen, unseen
     assert all("by design" in why or why.startswith("it communicates") for why in reasons.values()), reasons

@@ -51,6 +51,7 @@ class AuditedStep:
     lossy: str
     """What may change the gradient by design, as compression does."""
     is_whole_model: bool
+    clearing_call: str
     fetch_terms: Callable[[torch.Tensor], torch.Tensor]
     """Collective. The contributions by micro-batch and rank, given a weight for each entry."""
 

@@ -164,7 +164,8 @@ class _Misfit:
         part = "" if abs(share - 1) < TOLERANCE else f"{times(float(f'{share:.2g}'))} "
         message = (
             f"the gradient still holds {part}that of the step before{self._where}. Every step repeats the earlier "
-            "ones, so the gradient grows and points at old weights. Clear it after each step, with zero_grad()."
+            "ones, so the gradient grows and points at old weights. Clear it after each step, with "
+            f"{self.step.clearing_call}."
         )
         return "leftover", Finding("leftover", message, self._names, share)
 

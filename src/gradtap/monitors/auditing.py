@@ -251,6 +251,7 @@ class Audit(Monitor):
             previous=previous[1] if previous and previous[0] == steps - 1 else None,
             lossy=(tap.engine.lossy_reduction() or "the reduction") * any_rank.is_lossy,
             is_whole_model=self.view.selection is None,
+            clearing_call=tap.engine.clearing_call,
             fetch_terms=functools.partial(self._terms_of_all_ranks, seen),
         )
         is_finite = step.is_finite

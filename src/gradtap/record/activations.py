@@ -73,7 +73,7 @@ class Activations:
         self._number = next(_numbers)
         _by_number[self._number] = self
         torch.compiler.assume_constant_result(_is_called_by_export)  # Not on import, since this imports the compiler.
-        modules = _modules_by_name(engine, entries)
+        modules = modules_by_name(engine, entries)
         for row, name in enumerate(names):
             for module in modules.get(name, ()):
                 key = torch.tensor([self._number, row], device="cpu")  # A number would be compiled in, for each block.
@@ -158,7 +158,7 @@ def _arrived(reference: Callable[[], Activations | None], row: int, output: Meas
             activations._add(activations._measure(row, gradient, is_gradient=True))
 
 
-def _modules_by_name(engine: Engine[Any], entries: Sequence[Entry]) -> dict[str, set[nn.Module]]:
+def modules_by_name(engine: Engine[Any], entries: Sequence[Entry]) -> dict[str, set[nn.Module]]:
     """A stage numbers its own layers from 0, so a module is found by going up from its parameters."""
     outermost: dict[tuple[int, str], nn.Module] = {}
     paths: dict[nn.Module, tuple[int, list[str]]] = {}

@@ -10,6 +10,7 @@ from torch import nn
 
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import Site, walk_modules
+from gradtap.record.activations import modules_by_name
 from gradtap.step.tap import Tap
 
 
@@ -29,6 +30,8 @@ class Names:
         self._taps = [*self.taps, tap]
         for root in tap.engine.all_modules:
             self._modules.update({module: prefix[:-1] for prefix, module in reversed(list(walk_modules(root)))})
+        renumbered = modules_by_name(tap.engine, tap.catalog.entries) if tap.engine.pipelined else {}
+        self._modules.update({module: name for name, modules in renumbered.items() for module in modules})
         self._slots = {}
         for slot in (slot for known in self._taps for slot in known.engine.slots):
             for site in slot.sites:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,6 +45,8 @@ class Prediction:
     embedded: Embedded
     scored: Scored
     is_time_first: bool
+    are_targets_time_first: bool
+    """Megatron takes its ids by sample, and scores them by position."""
     offset: int
     """The target in column `j` is the token at `j + offset`."""
     has_other_offsets: bool = False
@@ -56,7 +59,7 @@ class Prediction:
     @property
     def targets(self) -> torch.Tensor:
         flat, rows = self.scored.targets, len(self.ids)
-        return flat.view(-1, rows).T if self.is_time_first else flat.view(rows, -1)
+        return flat.view(-1, rows).T if self.are_targets_time_first else flat.view(rows, -1)
 
     @property
     def slack(self) -> int:
@@ -96,7 +99,7 @@ class Prediction:
     def impulse(self, gradient: torch.Tensor, row: int, columns: torch.Tensor) -> torch.Tensor:
         """A gradient for the scores that is random at these predictions, and zero elsewhere."""
         rows, width = self.targets.shape
-        places = columns * rows + row if self.is_time_first else row * width + columns
+        places = columns * rows + row if self.are_targets_time_first else row * width + columns
         shape = gradient.movedim(self.scored.classes_at, -1).shape
         impulse, generator = gradient.new_zeros(rows * width, shape[-1]), torch.Generator().manual_seed(0)
         impulse[places] = torch.randn(len(places), shape[-1], generator=generator, device="cpu").to(impulse)
@@ -107,9 +110,15 @@ class Prediction:
         return norms.T if self.is_time_first else norms
 
 
+def is_whole(tensor: torch.Tensor) -> bool:
+    """Plain, or of a subclass that only adds methods, as all tensors are under Gemini."""
+    has_own_values = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return has_own_values and tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
+
+
 def embedded(operation: Operation, batch_size: int) -> list[Embedded]:
     ids = next((one for one in operation.inputs if not one.is_floating_point()), None)
-    if ids is None or not is_plain(ids) or ids.dim() not in (1, 2) or ids.numel() < _LEAST_TARGETS:
+    if ids is None or not is_whole(ids) or ids.dim() not in (1, 2) or ids.numel() < _LEAST_TARGETS:
         return []
     output = operation.result
     edge: Any = get_gradient_edge(output) if output.requires_grad else None  # Only a probe needs it.
@@ -125,7 +134,7 @@ def scored(operation: Operation) -> list[Scored]:
         return []
     scores = next((one for one in operation.inputs if one.requires_grad and one.grad_fn and one.dim() > 1), None)
     targets = next((one for one in operation.inputs if one.dtype in (torch.int64, torch.int32)), None)
-    if scores is None or targets is None or not (is_plain(scores) and is_plain(targets)):
+    if scores is None or targets is None or not (is_whole(scores) and is_whole(targets)):
         return []
     if (
         scores.numel() != targets.numel() * scores.shape[classes_at := 1 if is_loss else -1]
@@ -149,16 +158,23 @@ def next_token_prediction(embeddings: Sequence[Embedded], losses: Sequence[Score
     return best and replace(best, has_other_offsets=len({one.offset for one in found}) > 1)
 
 
+def may_shift_inside(embeddings: Sequence[Embedded], losses: Sequence[Scored], graph: Graph) -> bool:
+    """Whether a fused loss would be a next-token loss, if its targets were taken as they are given."""
+    plain = [loss._replace(is_fused=False) for loss in losses if loss.is_fused]
+    return next_token_prediction(embeddings, plain, graph) is not None
+
+
 def _readings(embeddings: Sequence[Embedded], loss: Scored) -> Iterator[Prediction]:
     for one in embeddings:
         for is_time_first, (rows, length) in enumerate((one.ids.shape, one.ids.shape[::-1])):
             width, rest = divmod(len(loss.targets), rows)
+            orders = (True,) if is_time_first else (False, True)
             # A fused loss may shift its labels inside.
             for offset in (
                 (_OFFSETS[:1] if loss.is_fused else _OFFSETS) if not rest and 0 <= length - width <= 3 else ()
             ):
-                if (reading := Prediction(one, loss, bool(is_time_first), offset)).fits():
-                    yield reading
+                readings = (Prediction(one, loss, bool(is_time_first), order, offset) for order in orders)
+                yield from itertools.islice(filter(Prediction.fits, readings), 1)
 
 
 def named_integers(arguments: Mapping[Any, Any]) -> dict[str, torch.Tensor]:

@@ -23,7 +23,7 @@ from gradtap.layout.batches import tensors_in
 from gradtap.places import Place
 from gradtap.text import plural
 from gradtap.trace import tokens
-from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
+from gradtap.trace.events import Graph, ModuleCall, Operation
 from gradtap.trace.tokens import Embedded, Prediction, Scored
 
 _FAINT = 1e-5
@@ -84,6 +84,8 @@ class NextToken(ModelCheck):
         self.ends_with = 0
         self._has_latent = False
         """Whether there is a sign of a code for the whole text: normal noise, or a recurrence that begins from one."""
+        self._obstacle = ""
+        """Why a next-token loss would go unrecognised."""
         self._forget()
 
     def _forget(self) -> None:
@@ -109,7 +111,9 @@ class NextToken(ModelCheck):
     def after(self, operation: Operation) -> None:
         if not self.tracer.is_in_forward or (self.wants_probe and not self.is_probing):
             return
-        if operation.name == "embedding" and is_plain(operation.result) and torch.is_grad_enabled():
+        if operation.name == "embedding":
+            self._note_obstacle(operation)
+        if operation.name == "embedding" and tokens.is_whole(operation.result) and torch.is_grad_enabled():
             if self.is_probing and not operation.result.requires_grad:
                 operation.result = operation.result + operation.result.new_zeros((), requires_grad=True)
             self._embedded += tokens.embedded(operation, self.tracer.batch_size)
@@ -127,10 +131,20 @@ class NextToken(ModelCheck):
             # An auxiliary loss that a function carries gets its gradient whatever comes in.
             operation.node.register_hook(functools.partial(_without_scalars, sizes))
 
+    def _note_obstacle(self, embedding: Operation) -> None:
+        names, weight = self.tracer.names, embedding.argument(1, "weight")
+        slot = names.slot_of(weight, self.tracer.running)
+        if not tokens.is_whole(embedding.result) or (slot and weight.shape != slot.placement.shape):
+            self._obstacle = "tensor parallelism splits the embedding"
+        elif any(tap.engine.pipelined for tap in names.taps):
+            self._obstacle = "the embedding and the loss are on different stages"
+
     def backward_begins(self, graph: Graph) -> None:
         if graph.is_nested:
             return
         prediction = tokens.next_token_prediction(self._embedded, self._scored, graph)
+        if not prediction and tokens.may_shift_inside(self._embedded, self._scored, graph):
+            self._obstacle = "a custom function is given labels that are not shifted, and may shift them itself"
         if prediction and not self.wants_probe:
             self.wants_probe, self.ends_with = True, self.tracer.micro_batch
         if self.is_probing and self.tracer.micro_batch >= (self.ends_with or 0):
@@ -215,6 +229,10 @@ class NextToken(ModelCheck):
             )
         else:
             self.verdict.passes("no prediction sees its target")
+
+    def conclude(self, step: TracedStep, verdict: Verdict) -> None:
+        if self._obstacle and not self.probes and step.is_last and all(one is None for one in step.shared):
+            verdict.unchecked[f"{self.subject}, if there is one"] = self._obstacle
 
     def _find_labels(self, prediction: Prediction, measured: str, learns: str) -> None:
         message = (

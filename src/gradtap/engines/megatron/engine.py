@@ -62,7 +62,7 @@ class MegatronEngine(Engine[MegatronSlot]):
         self.heterogeneous = self.pipelined or is_sharded or has_experts
         self._per_token = first.config.calculate_per_token_loss
         self._token_factor: Any = 1.0
-        self._skipped = self._inside_step = False
+        self._skipped = self._inside_step = self._is_finalized_twice = False
         self._norm: Any = None
         """What the last step returned as the gradient's norm."""
 
@@ -193,6 +193,7 @@ class MegatronEngine(Engine[MegatronSlot]):
         backward.is_withheld = self._handed_none
         for buckets in self._buckets:
             buckets.watch(hooks)
+        hooks.before(self.model, "finish_grad_sync", self._finishing)
         if self._per_token:
             hooks.wrap(self.model, "scale_gradients", self._scale_gradients)
         if self.pipelined:
@@ -234,6 +235,11 @@ class MegatronEngine(Engine[MegatronSlot]):
         self.listener.report(Event.SETTLED)
         return result
 
+    def _finishing(self) -> None:
+        """A script may call `finalize_model_grads` once more after the schedule has. Nothing tells when that ends."""
+        if any(buckets.progress is Progress.FINALIZED for buckets in self._buckets):
+            self._is_finalized_twice |= is_finalizing()
+
     def _handed_none(self, slot: MegatronSlot) -> bool:
         self._reopen(slot)
         return True
@@ -263,7 +269,9 @@ class MegatronEngine(Engine[MegatronSlot]):
 
     def _prepare(self, prepare: Callable[[], bool]) -> bool:
         """Returns whether the step is to be left out, which to Megatron means an overflow."""
-        self._norm = None
+        if self._is_finalized_twice:
+            self.listener.report(Event.SETTLED)
+        self._norm, self._is_finalized_twice = None, False
         with torch.enable_grad():  # Megatron's `step` has switched autograd off, but a hook may need it.
             self._skipped = not self.listener.begin_step()
         if not self._skipped and not prepare():

@@ -35,7 +35,9 @@ def require_supported(engine: Named, chunks: Sequence[Any], optimizer: Any) -> N
     if optimizer is None:
         raise BadValueError("gradtap needs the optimizer to know where a step begins: attach(model, optimizer).")
     if not derives_from(optimizer, "MegatronOptimizer"):
-        raise unsupported(engine, f"an optimizer of type {type(optimizer).__name__}", _OWN_OPTIMIZER)
+        given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        kinds = " and ".join(type(one).__name__ for one in given if not derives_from(one, "MegatronOptimizer"))
+        raise unsupported(engine, f"an optimizer of type {kinds or type(optimizer).__name__}", _OWN_OPTIMIZER)
     if not chunks or not all(derives_from(chunk, "_BaseDataParallel") for chunk in chunks):
         raise BadValueError(
             "with a Megatron optimizer, pass the model in Megatron's DistributedDataParallel or "

@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.engines.events import Listener
+from gradtap.engines.events import Event, Listener
 from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.engines.pytorch import settings
 from gradtap.engines.pytorch.engine import TorchEngine
+from gradtap.engines.pytorch.marks import Marks
 from gradtap.engines.pytorch.slots import TorchSlot
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.settings import changed_arguments
@@ -114,8 +115,8 @@ class PipelineEngine(TorchEngine):
         return loss
 
     def _run(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not Schedule.has_backward(self._schedule):  # The schedule is only evaluating.
-            return step(*args, **kwargs)
+        if not Schedule.has_backward(self._schedule):
+            return self._evaluate(step, *args, **kwargs)
 
         def run_schedule() -> Any:
             self._running = True
@@ -125,6 +126,14 @@ class PipelineEngine(TorchEngine):
                 self._running = False
 
         return self.backward.run(run_schedule)
+
+    def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Some releases end even that by dividing the gradient that they find by the number of micro-batches."""
+        gradients = self.exposed(self.slots)
+        before, result = Marks(gradients()), step(*args, **kwargs)
+        if not before.equals(Marks(gradients())):
+            self.listener.report(Event.SETTLED)
+        return result
 
 
 def stages_of(schedule: Any) -> list[Any]:
