@@ -225,9 +225,8 @@ def times(factor: float) -> str:
     """`1/128 of`, `6 times`, `0.667 times`."""
     if 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor), rel_tol=1e-9):
         return f"1/{round(1 / factor)} of"
-    return (
-        f"{factor:.0f} times" if factor == round(factor) else f"{factor:.{7 if abs(factor - 1) < 1e-3 else 4}g} times"
-    )
+    digits = 7 if abs(factor - 1) < 1e-3 else 4
+    return f"{factor:.0f} times" if factor == round(factor) else f"{factor:.{digits}g} times"
 
 
 def _cosine(pair: Pair) -> float:
