@@ -6,8 +6,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
+import gradtap
 from tests.cli.forked import checked, kinds
 from tests.cli.test_earned import Wrong
+from tests.harness.ranks import on_ranks
 
 
 class Stage(nn.ModuleDict):
@@ -40,6 +42,12 @@ def trained(enter=lambda x: x, *, begins_at_zero=False, evaluates=""):
             evaluates == "after the step" and run(schedule.eval)
 
     return checked(script)
+
+
+@on_ranks(2)
+def test_attaching_to_one_stages_module_names_the_schedule():
+    with pytest.raises(gradtap.RankMismatchError, match="a pipeline is given as its schedule"):
+        gradtap.attach(Stage(torch.tanh))
 
 
 def test_a_stage_that_gets_only_zeros_back():

@@ -214,7 +214,8 @@ def _require_replicas(call: Call, engine: Engine[Any]) -> None:
             raise UnsupportedError(
                 f"the ranks hold different weights in {listed([slot.names[0] for slot in slots])}, which no wrapper "
                 "manages. If they train one model, give them the same weights first, by one seed or a broadcast. If "
-                "each trains its own, attach with a group of that rank alone as group=."
+                "each trains its own, attach with a group of that rank alone as group=. If they hold slices of one, "
+                "wrap it in their engine's data-parallel wrapper."
             )
 
     call.once_agreed(judge)

@@ -111,10 +111,12 @@ def _join(votes: Votes) -> Verdict:
             "the last steps of the others, as happens under Join. Make the call after the next backward."
         )
     if len(camps := _regroup(votes, lambda proposal: proposal.detail)) > 1:
+        mend = "broadcast what was computed from local data or drawn at random."
+        if votes[0][0].request == "attach()":
+            mend = "a pipeline is given as its schedule, and ranks with a model of their own pass group=."
         return Verdict(
             mismatch=f"{votes[0][0].request} was given different parameters or values on "
-            f"{' and on '.join(name_ranks(ranks) for _, ranks in camps[:4])}. All ranks must pass the same ones: "
-            "broadcast what was computed from local data or drawn at random."
+            f"{' and on '.join(name_ranks(ranks) for _, ranks in camps[:4])}. All ranks must pass the same ones: {mend}"
         )
     columns = zip(*(proposal.masks for proposal, _ in votes), strict=True)
     masks = [hex(functools.reduce(operator.or_, (int(mask, 16) for mask in column))) for column in columns]
