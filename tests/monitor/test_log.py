@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import gradtap
 from gradtap import cli
 from gradtap.findings.finding import Finding
 from gradtap.logs.format import format_step
+from gradtap.logs.judge import findings_of
 from gradtap.logs.reader import read_runs
 from gradtap.logs.record import Largest, Record
 from gradtap.logs.writer import LogWriter
@@ -139,6 +141,23 @@ def test_a_resume_from_the_optimizers_count_hides_no_step(overflows, tmp_path):
     log = read_log(tmp_path)
     assert [(one.step, one.figures["index"]) for one in log.records] == [(step, step) for step in range(20)]
     assert log.restarts == [15]
+
+
+@pytest.mark.parametrize(
+    ("resumed_at", "names", "first"),
+    [(4, "w", 5), (7, "w", 10), (7, "wv", 10), (4, "u", 4), (50, "w", 50)],
+    ids=["before some skips", "at the end", "with a layer unfrozen", "another model", "beyond the log"],
+)
+def test_which_skips_a_resume_is_behind_by(resumed_at, names, first, tmp_path):
+    write_log(tmp_path, [replace(record(at, {"w": 1.0}), skipped="skip_step" * (at in (1, 5, 6))) for at in range(10)])
+    write_log(tmp_path, [replace(record(resumed_at, dict.fromkeys(names, 2.0)), resumed_at=resumed_at)])
+    assert [one.step for one in read_runs(tmp_path)[-1].records if one.resumed_at] == [first]
+
+
+def test_the_last_steps_of_an_earlier_attempt_are_not_judged_as_a_short_run(tmp_path):
+    write_log(tmp_path, [replace(record(step, {"w": 1.0}), absent=("v",) * (step > 25)) for step in range(30)])
+    write_log(tmp_path, [record(step, {"w": 1.0}) for step in range(10, 26)])
+    assert findings_of(read_log(tmp_path).records) == []
 
 
 def test_what_a_rollback_has_not_reached_again_makes_no_spike(tmp_path, capsys):

@@ -228,12 +228,14 @@ class Judge:
 
 def findings_of(records: Iterable[Record]) -> list[Incident]:
     """All findings of a finished run: the judge's in the order in which they came up, and then those that it logged."""
-    judge, records, found = Judge(), list(records), dict[Incident, None]()
+    records, found = list(records), dict[Incident, None]()
+    judge = first = Judge()
     for at, record in enumerate(records):
         if at and record.attempt < records[at - 1].attempt:  # What an earlier attempt has left does not follow on.
             judge = Judge()
         found |= dict.fromkeys(judge.see(record))
-    return [*found, *judge.conclude(), *_skips(records), *_audited(records)]
+    concluded = judge.conclude() if judge is first else []
+    return [*found, *concluded, *_skips(records), *_audited(records)]
 
 
 def _skips(records: Sequence[Record]) -> list[Incident]:

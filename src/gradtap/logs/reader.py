@@ -146,12 +146,11 @@ class _Runs:
         if not (previous := self._previous):
             return
         goes_back = record.step + self._uncounted <= previous.step
-        if goes_back or record.resumed_at not in (0, previous.resumed_at):
-            self._uncounted = 0
-            for earlier in self._records() if record.resumed_at and record.names == previous.names else ():
-                if earlier.is_applied and earlier.step - self._uncounted >= record.resumed_at:
-                    break
-                self._uncounted += not earlier.is_applied
+        if record.resumed_at != previous.resumed_at and record.step > previous.step:
+            self._uncounted = 0  # It has gone on from a count that this log never reached.
+        elif goes_back or record.resumed_at not in (0, previous.resumed_at):
+            skips = _skips_before(self._records(), record.resumed_at)
+            self._uncounted = skips if record.names == previous.names or record.step + skips > previous.step else 0
         record.step += self._uncounted
 
     def sort(self) -> None:
@@ -160,6 +159,19 @@ class _Runs:
 
     def _records(self) -> list[Record]:
         return [self._by_step[step] for step in sorted(self._by_step)]
+
+
+def _skips_before(records: list[Record], applied: int) -> int:
+    """Up to the checkpoint of so many applied steps. Skips that follow the last of those count if they end the log."""
+    skips = before_checkpoint = 0
+    for record in records if applied else ():
+        if not record.is_applied:
+            skips += 1
+        elif record.step - skips >= applied:
+            return before_checkpoint if record.step - skips == applied else skips
+        else:
+            before_checkpoint = skips
+    return skips
 
 
 def _record(line: dict[str, Any], previous: Record | None) -> Record:
