@@ -152,6 +152,15 @@ def test_round_gradients_are_no_sign_of_16_bits(tmp_path):
     assert gradtap.load(tmp_path / "a").metadata["precision"] == "fp32"
 
 
+@on_ranks(0)
+def test_gradients_of_one_size_still_show_their_16_bits(tmp_path):
+    grads = gradtap.attach(model := torch.nn.Linear(300, 1, bias=False))
+    with torch.autocast("cpu", torch.bfloat16):
+        model(1.1 + 0.8 * torch.rand(300)).sum().backward()
+    grads.save(tmp_path / "a")
+    assert gradtap.load(tmp_path / "a").metadata["precision"] == "bf16"
+
+
 def test_figures_at_the_edges(diff):
     assert findings(diff(each(lambda g: g * 1.0002))[1]) == ["B is 1.0002 times A"]
     row = json.loads(diff(one("gain", lambda g: g * torch.nan), "--json")[1])["parameters"][0]

@@ -60,7 +60,9 @@ def _narrowest(sample: torch.Tensor) -> torch.dtype | None:
     for dtype in torch.bfloat16, torch.float16:
         if torch.equal(values.to(dtype).float(), values):
             # Rounding leaves finer digits in smaller values. Exact multiples of 1/64, say, have the same in all.
-            spacing = torch.finfo(dtype).eps * values.abs().max().log2().floor().exp2()
+            top = values.abs().max().log2().floor().exp2()
+            has_smaller = (values.abs() < top).sum() >= _ENOUGH_DISTINCT // 2
+            spacing = torch.finfo(dtype).eps * top * (1 if has_smaller else 2)
             return dtype if values.remainder(spacing).any() else None
     return None
 
