@@ -113,11 +113,16 @@ def test_what_deepspeed_would_read_as_text_or_pass_over_is_listed(tmp_path):
         '"train_batch_size": "8"',
         '"torch_autocast": {\n"enabled": False,\n"dtyp": "half"}',
         '"steps_per_print": inf',
+        '"prescale_gradients": "false"',
+        '"zero_optimization": {"stage": "2"}',
     )
     (tmp_path / "ds.json").write_text("{\n" + ",\n".join(lines) + "\n}")
     plan = plan_of("--config", tmp_path / "ds.json", "--ranks", 2)
-    misread = [change.partition(" (")[0] for change in plan.changes if "as text" in change]
-    assert misread == ["train_batch_size: '8' -> 8", "torch_autocast.enabled: 'False,' -> false"]
+    assert [change for change in plan.changes if "from a file" in change] == [
+        "train_batch_size: '8' -> 8 (from a file, DeepSpeed reads that as text)",
+        "torch_autocast.enabled: 'False,' -> false (from a file, DeepSpeed reads that as true)",
+        "prescale_gradients: 'false' -> false (from a file, DeepSpeed reads that as true)",
+    ]
     assert {"torch_autocast.enabled", "torch_autocast.dtyp"} <= plan.left_out.keys()
 
 
@@ -137,7 +142,6 @@ def refusal(capsys, *arguments):
         ('{"gradient_accumulation_steps": true}', "gradient_accumulation_steps must be a whole number"),
         ('{"train_batch_size": 0}', "train_batch_size must be a whole number of 1 or more, not 0"),
         ('{"gradient_clipping": nan}', "gradient_clipping must be a number of 0 or more, not nan"),
-        ('{"torch_autocast": {"enabled": "false"}}', 'may take "false" for true, in torch_autocast.enabled'),
         ('{"fp16": true}', "fp16 must be an object"),
         ('{"fp16": {"enabled": "maybe"}}', "fp16.enabled must be true or false"),
         ('{"fp16": {"enabled": true}, "bf16": {"enabled": true}}', "fp16.enabled and bf16.enabled are both true"),

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradtap.engines.deepspeed import settings
-from gradtap.errors import BadValueError, UnsupportedError
+from gradtap.errors import UnsupportedError
 from gradtap.sample.config import Config
 from gradtap.sample.plan import Plan
 
@@ -28,6 +28,7 @@ _COMMON = (
     *_PRECISIONS,
     *("train_batch_size", "gradient_accumulation_steps", "gradient_clipping", "optimizer", "scheduler", "data_types"),
 )
+_CONVERTING = {section.key for section in settings.SECTIONS if section.attribute} - {*_PRECISIONS}
 OUTPUTS = tuple(settings.OUTPUTS.split())
 _UNKNOWN = "not a setting that check knows, and passed on as it is"
 _WITHOUT_EFFECT = {
@@ -99,9 +100,8 @@ def list_unused(config: Config, plan: Plan) -> None:
         plan.left_out[key] = _UNKNOWN
         if meant := _meant(key):
             plan.notes.append(f"DeepSpeed ignores the key {key!r}. Did you mean {meant!r}?")
-    for section in (
-        one for one in settings.SECTIONS if not one.attribute
-    ):  # DeepSpeed refuses strangers in the others.
+    # In the sections that it parses, DeepSpeed itself refuses an unknown key.
+    for section in (one for one in settings.SECTIONS if not one.attribute):
         written = config.values.get(section.key)
         for key in section.settings.unclassified(written) if isinstance(written, dict) else ():
             plan.left_out |= {} if settings.is_comment(key) else {f"{section.key}.{key}": _UNKNOWN}
@@ -113,10 +113,11 @@ def list_misread(config: Config) -> None:
     for key, text in config.as_written.leaves() if config.as_written else ():
         if not isinstance(text, str) or isinstance(value := meant.get(key, text), str) or value == math.inf:
             continue
-        if text.lower() == "false" and text != "False" and not key.startswith(ZERO):
-            raise BadValueError(f'{config.source}: DeepSpeed may take "{text}" for true, in {key}. Remove the quotes.')
-        config.replaced.append(key)
-        config.changes.append(f"{key}: {text!r} -> {json.dumps(value)} (from a file, DeepSpeed reads that as text)")
+        if (section := key.partition(".")[0]) not in _CONVERTING:
+            config.replaced.append(key)
+            taken = "true" if value is False else "text"
+            who = "an older DeepSpeed" if section in _PRECISIONS else "DeepSpeed"
+            config.changes.append(f"{key}: {text!r} -> {json.dumps(value)} (from a file, {who} reads that as {taken})")
 
 
 def require_judgeable(config: Config) -> None:
