@@ -1,6 +1,7 @@
 """Faults that `check` must not pass because the script is short, or takes another way from step to step."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradtap.trace.custom_call import CustomCall
 from tests.cli.forked import checked, kinds
 
 
@@ -270,5 +272,20 @@ def test_an_evaluation_with_a_graph_does_not_use_up_the_probe():
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
+
+    assert kinds(checked(script, 0)) == ["backward"]
+
+
+def test_a_long_loop_over_the_model_keeps_few_copies_for_the_probe():
+    def script():
+        optimizer = torch.optim.SGD((cell := nn.Linear(8, 8)).parameters(), 0.05)
+        for _ in range(16):
+            state = torch.randn(4, 8)
+            for _ in range(40):
+                state = Wrong.apply(cell(state).tanh())
+            assert sum(type(one) is CustomCall for one in gc.get_objects()) <= 12
+            optimizer.zero_grad()
+            state.square().mean().backward()
+            optimizer.step()
 
     assert kinds(checked(script, 0)) == ["backward"]

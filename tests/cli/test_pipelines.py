@@ -19,16 +19,17 @@ class Stage(nn.ModuleDict):
         self.enter = enter
 
     def forward(self, x):
-        return self["1"](self.enter(x)) if "1" in self else self["0"](x)
+        return self["1"](self.enter(x) * getattr(self["1"], "gate", 1)) if "1" in self else self["0"](x)
 
 
-def trained(enter=lambda x: x, *, begins_at_zero=False, evaluates=""):
+def trained(enter=lambda x: x, *, begins_at_zero="", evaluates=""):
     def script():
         torch.use_deterministic_algorithms(True)  # That fills the memory on which shapes are inferred with NaN.
         model, rank = Stage(enter), dist.get_rank()
         schedule = ScheduleGPipe(PipelineStage(model, rank, 2, torch.device("cpu")), 2, nn.MSELoss())
+        if begins_at_zero and rank:
+            setattr(model["1"], begins_at_zero, nn.Parameter(torch.zeros((8, 8) if begins_at_zero == "weight" else ())))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        begins_at_zero and rank and nn.init.zeros_(model["1"].weight)
 
         def run(call):
             call(target=torch.randn(4, 6, 8)) if rank else call(torch.randint(9, (4, 6)))
@@ -53,8 +54,9 @@ def test_attaching_to_one_stages_module_names_the_schedule():
 def test_a_stage_that_gets_only_zeros_back():
     result = trained(torch.detach)
     assert [(one.kind, one.parameters, one.rank) for one in result.findings] == [("cut", ["0.weight"], 0)], result
-    result = trained(begins_at_zero=True)
-    assert (kinds(result), [note.kind for note in result.trial.notes]) == ([], ["cut"]), result
+    for zeros in "weight", "gate":
+        result = trained(begins_at_zero=zeros)
+        assert (kinds(result), {note.kind for note in result.trial.notes}) == ([], {"cut"}), result
 
 
 def test_a_sound_pipeline_is_told_what_its_stages_hide():

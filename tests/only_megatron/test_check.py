@@ -26,7 +26,13 @@ def test_a_second_finalizing_that_changes_the_gradient():
 
     (finding,) = trained(before_step=finalize, stages=2).findings
     assert (finding.kind, finding.factor, finding.parameters) == ("factor", 2, ["embedding.word_embeddings.weight"])
-    assert kinds(trained(before_step=finalize)) == []
+
+    def finalize_and_halve(job):
+        finalize(job)
+        for parameter in job.model.parameters():
+            parameter.requires_grad and parameter.main_grad.mul_(0.5)
+
+    assert kinds(trained(before_step=finalize_and_halve)) == []
 
 
 def test_a_finding_has_the_layers_number_in_the_whole_model():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ class Derivatives(ModelCheck):
         self._tried: set[Signature] = set()
         self._prepared: set[Signature] = set()
         """Those of this forward whose backward is awaited. After an evaluation it never comes."""
+        self._waiting: defaultdict[object, list[list[CustomCall]]] = defaultdict(list)
+        """By function, the calls with copies of their inputs. Each is in a list, which its hooks share."""
         self._calls_modules: set[object] = set()
         self._calls: dict[Operation, CustomCall] = {}
         self._findings: dict[str, Finding] = {}
@@ -86,8 +89,15 @@ class Derivatives(ModelCheck):
             self._prepared.add(signature := _signature(operation))
             with self._leaving_out(call.name):
                 call.note_result(operation.result)
-                node.register_prehook(call.keep_incoming)
-                node.register_hook(functools.partial(self._backward_ran, signature, [call]))
+                self._await_backward(node, signature, [call])
+
+    def _await_backward(self, node: Any, signature: Signature, pending: list[CustomCall]) -> None:
+        """A loop may call the model any number of times for one backward, so only the first and last calls wait."""
+        node.register_prehook(lambda incoming: pending[0].keep_incoming(incoming) if pending else None)
+        node.register_hook(functools.partial(self._backward_ran, signature, pending))
+        (waiting := self._waiting[signature[0]]).append(pending)
+        if len(waiting) > 2 * _MOST_CALLS:
+            waiting.pop(_MOST_CALLS).clear()
 
     def _is_new(self, operation: Operation) -> bool:
         if not self.is_wanted(operation) or operation.function in self._calls_modules:
@@ -164,6 +174,7 @@ class Derivatives(ModelCheck):
         self._methods.setdefault(call.name, Finding("backward", message, **call.place.fields))
 
     def judge(self, step: TracedStep) -> None:
+        self._waiting.clear()
         for name, finding in self._findings.items():
             self.verdict.find(f"backward of {name}", finding)
         for name, note in self._methods.items():

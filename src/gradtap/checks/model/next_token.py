@@ -134,7 +134,9 @@ class NextToken(ModelCheck):
     def _note_obstacle(self, embedding: Operation) -> None:
         names, weight = self.tracer.names, embedding.argument(1, "weight")
         slot = names.slot_of(weight, self.tracer.running)
-        if not tokens.is_whole(embedding.result) or (slot and weight.shape != slot.placement.shape):
+        if embedding.result.is_nested:
+            self._obstacle = "the tokens are a nested tensor"
+        elif not tokens.is_whole(embedding.result) or (slot and weight.shape != slot.placement.shape):
             self._obstacle = "tensor parallelism splits the embedding"
         elif any(tap.engine.pipelined for tap in names.taps):
             self._obstacle = "the embedding and the loss are on different stages"

@@ -193,7 +193,7 @@ class MegatronEngine(Engine[MegatronSlot]):
         backward.is_withheld = self._handed_none
         for buckets in self._buckets:
             buckets.watch(hooks)
-        hooks.before(self.model, "finish_grad_sync", self._finishing)
+        hooks.wrap(self.modules[-1], "finish_grad_sync", self._finish)
         if self._per_token:
             hooks.wrap(self.model, "scale_gradients", self._scale_gradients)
         if self.pipelined:
@@ -235,10 +235,14 @@ class MegatronEngine(Engine[MegatronSlot]):
         self.listener.report(Event.SETTLED)
         return result
 
-    def _finishing(self) -> None:
+    def _finish(self, finish: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A script may call `finalize_model_grads` once more after the schedule has. Nothing tells when that ends."""
-        if any(buckets.progress is Progress.FINALIZED for buckets in self._buckets):
-            self._is_finalized_twice |= is_finalizing()
+        is_again = all(buckets.progress is Progress.FINALIZED for buckets in self._buckets) and is_finalizing()
+        finish(*args, **kwargs)
+        if is_again and (self._partial or self._per_token):  # It has more to do.
+            self._is_finalized_twice = True
+        elif is_again:
+            self.listener.report(Event.SETTLED)
 
     def _handed_none(self, slot: MegatronSlot) -> bool:
         self._reopen(slot)
