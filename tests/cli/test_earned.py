@@ -82,6 +82,20 @@ def test_each_way_to_clip_a_scaled_gradient(way, is_sound):
     assert kinds(checked(script, 0)) == ["clipping"] * (not is_sound)
 
 
+@pytest.mark.parametrize(("scale", "limit", "expected"), [(64, 1, ["clipping"]), (64, 64, []), (1024, 5e-3 * 1024, [])])
+def test_a_round_limit_tells_whether_it_allows_for_the_scale(scale, limit, expected):
+    def script():
+        optimizer, scaler = torch.optim.SGD((model := layers()).parameters(), 1e-3), torch.amp.GradScaler("cpu", scale)
+        for step in range(8):
+            optimizer.zero_grad()
+            scaler.scale(100 * loss_of(model, inputs(step))).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
+            scaler.step(optimizer)
+            scaler.update()
+
+    assert kinds(checked(script, 0)) == expected
+
+
 @pytest.mark.parametrize("is_sound", [False, True])
 @pytest.mark.parametrize(("toggles", "kind"), [(True, "leftover"), (False, "batches")])
 def test_a_leftover_where_the_parameters_or_the_optimizer_change_at_each_step(toggles, kind, is_sound):

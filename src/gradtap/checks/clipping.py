@@ -6,6 +6,7 @@ import math
 
 from gradtap.checks.base import AuditedStep, Check
 from gradtap.findings.finding import Finding
+from gradtap.record.meter import is_round
 from gradtap.text import listed
 from gradtap.verify.comparison import causes_from, name_factor, times
 
@@ -17,6 +18,8 @@ _WHOLE = 1e-6
 _LEAST_LIMIT = 1e-2
 # Nor at more than this, unless it was multiplied.
 _MOST_LIMIT = 100
+# From this power of two on, a round limit is no longer round once it is divided or multiplied by the loss scale.
+_TELLING_SCALE = 32
 
 _OWN_NORMS = (
     "Each has clipped by the norm of its own part, which turns the gradient and leaves it too long. Clip by the norm "
@@ -81,7 +84,11 @@ class Clipping(Check):
         if math.isnan(norm):  # No wrapper has reduced it.
             norm = float(summary.released.norm())
         is_by_call = step.any_rank.is_clipped_scaled and norm * scale < _MOST_LIMIT
-        if 0 < norm < _LEAST_LIMIT and (is_by_call or (step.any_rank.is_scaled and factor < 1)):
+        is_meant, is_meant_scaled = is_round(norm, False), is_round(norm * scale, False)
+        is_lost = (
+            is_meant_scaled if is_meant != is_meant_scaled and scale >= _TELLING_SCALE else 0 < norm < _LEAST_LIMIT
+        )
+        if is_lost and (is_by_call or (step.any_rank.is_scaled and factor < 1)):
             message = (
                 f"the gradient was clipped to {norm * scale:.3g} while it still held the loss scale of {scale:g}. "
                 f"The step gets a norm of {norm:.2g}, whatever the loss. Call scaler.unscale_(optimizer) before "

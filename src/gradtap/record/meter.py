@@ -123,9 +123,9 @@ class Meter:
             if not any_clipped:
                 if not 0 < factor < 1:
                     return gradient
-                is_round = _is_round(gradient.norm, is_coarse)
-                self._rescalings += -1 if is_round else math.isfinite(gradient.norm)
-                if not is_round:
+                is_limit = is_round(gradient.norm, is_coarse)
+                self._rescalings += -1 if is_limit else math.isfinite(gradient.norm)
+                if not is_limit:
                     return gradient._replace(is_rescaled=True)
                 if is_mixed:
                     return gradient._replace(clip=math.nan, is_rescaled=True)
@@ -174,7 +174,7 @@ class Meter:
         return gradient
 
 
-def _is_round(norm: float, is_coarse: bool) -> bool:
+def is_round(norm: float, is_coarse: bool) -> bool:
     """Clipping leaves the gradient with a norm that a person has chosen, such as 1, 5 or 0.25."""
     if not 0 < norm < math.inf:
         return False
