@@ -206,6 +206,52 @@ def test_clipping_into_new_tensors_under_ddp(tmp_path):
 
 
 @on_ranks(2)
+def test_a_write_in_place_that_differs_by_rank_leaves_no_one_gradient():
+    rank = dist.get_rank()
+    torch.manual_seed(rank)
+    for dtype, rounding in (torch.float32, 1e-4), (torch.bfloat16, 2**-8):
+        grads = gradtap.attach(wrapped := DistributedDataParallel(two_layers().to(dtype)), optimizer := sgd(wrapped))
+
+        def written(write, wrapped=wrapped, optimizer=optimizer, dtype=dtype):
+            optimizer.zero_grad()
+            wrapped(torch.randn(8, wrapped.module[0].in_features, dtype=dtype)).square().mean().backward()
+            for parameter in wrapped.parameters():
+                write(parameter.grad)
+
+        for write in (lambda g: g.div_(100 + 10 * rank)), (lambda g: g.add_(torch.randn_like(g))):
+            written(write)
+            with pytest.raises(gradtap.UnsupportedError, match="not alike on all ranks"):
+                grads.norm()
+        for _ in range(50):
+            written(lambda g, rounding=rounding: g.mul_(0.3 * (1 + rank * rounding)))
+            own = torch.cat([parameter.grad.float().flatten() for parameter in wrapped.parameters()])
+            assert grads.norm() == pytest.approx(float(own.norm()), rel=3 * rounding)
+
+
+@on_ranks(2)
+def test_one_step_with_each_ranks_own_divisor_stops_no_monitor(tmp_path):
+    grads = gradtap.attach(wrapped := DistributedDataParallel(two_layers()), optimizer := sgd(wrapped))
+    watch, guard, audit = gradtap.watch(grads, tmp_path), gradtap.guard(grads), gradtap.audit(grads)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(4):
+            loss_of(wrapped, step).backward()
+            for parameter in wrapped.parameters():
+                parameter.grad /= 8 - 3 * (step == 2 and dist.get_rank())
+            optimizer.step()
+            optimizer.zero_grad()
+    watch.remove()
+    assert (guard.skipped, audit.steps) == ([], 4) and "replicas" in {one.kind for one in audit.findings}
+    if dist.get_rank() == 0:
+        assert [(line["step"], line.get("gap")) for line in strict_lines(tmp_path)[1:]] == [
+            (0, None),
+            (1, None),
+            (3, 1),
+        ]
+        assert sum("guard(" in str(one.message) and "not alike" in str(one.message) for one in caught) == 1
+
+
+@on_ranks(2)
 def test_a_batch_that_is_zeroed_in_place_is_no_contribution():
     def views(model):
         return DistributedDataParallel(model, gradient_as_bucket_view=True)

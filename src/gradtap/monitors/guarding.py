@@ -20,6 +20,7 @@ from gradtap.monitors.turns import for_each_turn
 from gradtap.ops import arguments
 from gradtap.record.monitor import Monitor
 from gradtap.record.step import StepRecord
+from gradtap.sources.engine import SteppingApartError
 
 # So many norms are needed before one is judged.
 _LEAST_HISTORY = 10
@@ -85,10 +86,14 @@ class Guard(Monitor):
         self._first_ranks_limit = call.from_first(int.from_bytes(struct.pack("d", self._limit()), "little"))
 
     def on_failure(self, record: StepRecord, error: Exception) -> None:
-        """The error is raised, unless a rank has run out of input. The others then lack a common limit."""
+        """The error is raised unless it is excused. If a rank has run out of input, the others lack a common limit."""
+        if isinstance(error, SteppingApartError):
+            super().on_failure(record, error)
+        elif self.view.tap.excuses(error):
+            self._judge_alone()
+
+    def _judge_alone(self) -> None:
         tap = self.view.tap
-        if not tap.excuses(error):
-            return
         if not self._has_failed:
             self._has_failed = True
             warn("a rank is late, or has run out of input. Meanwhile guard skips only what is not finite.", self._line)

@@ -25,7 +25,7 @@ class Monitor(Handle):
     in_background = False
     """Whether it looks at a record's figures only through `self.recorder.later`."""
     is_optional = True
-    """False if the training depends on it, so that an error is raised. Only `Join` excuses a missing rank."""
+    """False if the training depends on it, so that an error is raised, unless `Tap.excuses` it."""
     is_patient = False
     """Whether the ranks wait for each other as long as in any call, and not only for a few seconds."""
     request = "a monitor"

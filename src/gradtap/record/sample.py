@@ -13,8 +13,7 @@ from gradtap.engines.pytorch.marks import write_counts
 from gradtap.internals import Tensor
 from gradtap.layout.catalog import Entry
 from gradtap.sources.base import Source
-
-_TENSORS, _VALUES = 16, 256
+from gradtap.sources.replicas import TENSORS, VALUES, spread_over
 
 # How far the values may lie from one common factor, relative to their norm. Scaling rounds each of them once.
 _ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-2
@@ -22,9 +21,7 @@ _ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-2
 
 def sampled(entries: Sequence[Entry]) -> list[Entry]:
     """The entries to take samples from, spread evenly from this rank's first to its last."""
-    held = [entry for entry in entries if entry.slot]
-    count = min(len(held), _TENSORS)
-    return [held[at * (len(held) - 1) // max(count - 1, 1)] for at in range(count)]
+    return spread_over([entry for entry in entries if entry.slot])
 
 
 class Sample:
@@ -37,8 +34,8 @@ class Sample:
         """`exposed` are the same gradients as the script can reach them."""
         # A view of a wrapper's buffer shares its count with the others.
         self._writes = write_counts([None if one is None or Tensor.is_view(one)() else one for one in exposed])
-        self._raw = torch.zeros(_TENSORS, _VALUES, dtype=torch.float64, device=device)
-        self._scales = [1.0] * _TENSORS
+        self._raw = torch.zeros(TENSORS, VALUES, dtype=torch.float64, device=device)
+        self._scales = [1.0] * TENSORS
         self.is_coarse = False
         """Whether some of the values have only 16 bits."""
         rows = self._raw.unbind()
@@ -46,9 +43,9 @@ class Sample:
             if pieces and (values := pieces[0].values).numel():
                 while values.dim() > 1 and not values.is_contiguous():
                     values = values[0]
-                count = min(values.numel(), _VALUES)
+                count = min(values.numel(), VALUES)
                 stride = values.numel() // count * (values.stride(0) if values.dim() == 1 else 1)
-                (rows[at] if count == _VALUES else rows[at][:count]).copy_(values.as_strided((count,), (stride,)))
+                (rows[at] if count == VALUES else rows[at][:count]).copy_(values.as_strided((count,), (stride,)))
                 self._scales[at] = pieces[0].scale * pieces[0].placement.replicas
                 self.is_coarse |= values.dtype.itemsize < 4
 
@@ -57,7 +54,7 @@ class Sample:
         """This rank's addend. It is zeros unless it has both."""
         if before and after:
             return torch.stack([before.values(), after.values()])
-        return torch.zeros(2, _TENSORS * _VALUES, dtype=torch.float64, device="cpu")
+        return torch.zeros(2, TENSORS * VALUES, dtype=torch.float64, device="cpu")
 
     def values(self) -> torch.Tensor:
         """Without the loss scale, on the host."""

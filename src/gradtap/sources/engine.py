@@ -42,6 +42,10 @@ _NO_GRADIENT = {
 }
 
 
+class SteppingApartError(UnsupportedError):
+    """All ranks raise it, once they have compared their gradients."""
+
+
 class Attachment(Protocol):
     """What these sources belong to. It outlasts any one engine, since a trainer builds a new one for each run."""
 
@@ -145,7 +149,7 @@ class EngineGradients(EngineSource):
 
         def judge() -> None:
             if is_apart():
-                raise UnsupportedError(f"{STEPPING_APART.format(where=place)}, so there is no one gradient: {cause}")
+                raise SteppingApartError(f"{STEPPING_APART.format(where=place)}, so there is no one gradient: {cause}")
 
         call.once_agreed(judge)
 

@@ -30,7 +30,7 @@ from gradtap.layout.placement import Placement
 from gradtap.ops.stand_ins import StandIns
 from gradtap.ops.transform import Owners
 from gradtap.sources.base import Origin, Source
-from gradtap.sources.engine import EngineGradients, EngineWeights
+from gradtap.sources.engine import EngineGradients, EngineWeights, SteppingApartError
 from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
 from gradtap.step.contributions import ContributionLog
@@ -295,8 +295,9 @@ class Tap:
         return may_leave_steps_out(self.engine)
 
     def excuses(self, error: Exception) -> bool:
-        """Whether a monitor's call may have failed only because some rank has run out of input."""
-        return isinstance(error, RankMismatchError) and self.may_leave_steps_out
+        """Whether a monitor's call may have failed only because ranks step apart, or one has run out of input."""
+        is_missing = isinstance(error, RankMismatchError) and self.may_leave_steps_out
+        return is_missing or isinstance(error, SteppingApartError)
 
     def monitors_call(self, request: str, *, patient: bool = True) -> Call:
         """One that is not `patient` is optional. So are all where a rank may have run out of input."""

@@ -39,6 +39,10 @@ _SECOND_BACKWARD = "DDP reduces only the first backward after a forward. Add the
 _BYPASSED = "the forward went around DDP, as model.module(x) does, so nothing was reduced. Call model(x)."
 _ASSIGNED = "DDP reduces only what backward() accumulates, and not what torch.autograd.grad returns. Call backward()."
 REPLACED = "the script has put other tensors into .grad since DDP reduced it. Average those over the ranks."
+WRITTEN = (
+    "the script has changed .grad since DDP reduced it, and not alike on all ranks, as by each one's own count of "
+    "tokens. Use the same numbers on all."
+)
 _NO_WRAPPER = "no wrapper reduces these gradients. Average them over the ranks before the step, or wrap them in DDP."
 
 
@@ -137,6 +141,9 @@ class Ddp(Part):
 
     def has_replaced(self, slots: Sequence[TorchSlot]) -> bool:
         return self._synced and self.size > 1 and self._as_reduced.were_assigned(slots)
+
+    def has_written(self, slots: Sequence[TorchSlot]) -> bool:
+        return self._synced and self.size > 1 and self._as_reduced.were_written(slots)
 
     def unreduced_cause(self) -> str:
         if self.synced:

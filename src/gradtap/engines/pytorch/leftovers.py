@@ -24,8 +24,11 @@ class Leftovers:
 
     def were_assigned(self, slots: Sequence[TorchSlot]) -> bool:
         """Whether the `.grad` of one of these is a new tensor."""
-        positions = (at for slot in slots if (at := self._positions.get(slot)) is not None)
-        return any(self._seen.is_another(at, gradient) for at, gradient in self._held(positions))
+        return any(self._seen.is_another(at, gradient) for at, gradient in self._held(self._positions_of(slots)))
+
+    def were_written(self, slots: Sequence[TorchSlot]) -> bool:
+        gradients = ((at, self._slots[at].optimized.grad) for at in self._positions_of(slots))
+        return any(gradient is not None and self._seen.is_written(at, gradient) for at, gradient in gradients)
 
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
@@ -36,6 +39,9 @@ class Leftovers:
             if self._seen.is_written(at, gradient):
                 written.append(gradient)
         return any_nonzero(written)
+
+    def _positions_of(self, slots: Sequence[TorchSlot]) -> Iterator[int]:
+        return (at for slot in slots if (at := self._positions.get(slot)) is not None)
 
     def _held(self, positions: Iterable[int]) -> Iterator[tuple[int, torch.Tensor]]:
         for at in positions:

@@ -191,6 +191,10 @@ class Part:
         """Whether the script has put another tensor into the `.grad` of one of these, since that was reduced."""
         return False
 
+    def has_written(self, slots: Sequence[TorchSlot]) -> bool:
+        """Whether it has written to one in place."""
+        return False
+
     def step_ended(self) -> None:
         """A step is over."""
 
