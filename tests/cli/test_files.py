@@ -7,12 +7,13 @@ import sqlite3
 import sys
 
 import h5py
+import pytest
 
 from gradtap import cli
 
 SCRIPT = """
 import bz2, contextlib, glob, io, os, pathlib, pickle, shutil, sqlite3, tempfile
-import h5py, pandas, tokenizers, torch, wandb, gradtap
+import h5py, numpy, pandas, pyarrow.parquet, tokenizers, torch, wandb, gradtap
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.utils.tensorboard import SummaryWriter
@@ -25,6 +26,8 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 gradtap.watch(gradtap.attach(model, optimizer), "log")
 assert wandb.init(mode="offline").disabled
 board = SummaryWriter("board")
+SummaryWriter("board.tmp").close()
+os.rename("board.tmp", "finished")
 
 os.replace("last.pt", "previous.pt")
 torch.save(model.state_dict(), "last.pt")
@@ -46,6 +49,20 @@ for count, name in enumerate(["a study?.db", pathlib.Path("a study?.db"), "file:
 sqlite3.connect(":memory:").execute("create table trials (loss)")
 tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
 pandas.DataFrame({"loss": [1.0]}).to_parquet("losses.parquet")
+assert pyarrow.parquet.read_table("losses.parquet") and pyarrow.memory_map("losses.parquet").size() > 8
+assert tokenizers.Tokenizer.from_file("tokenizer.json")
+assert tokenizers.ByteLevelBPETokenizer().save_model("words") == ["words/vocab.json", "words/merges.txt"]
+assert open("words/vocab.json").read() == "{}"
+parts = {"partition_cols": ["p"], "existing_data_behavior": "delete_matching", "basename_template": "{i}.parquet"}
+pandas.DataFrame({"loss": [1.0], "p": [0]}).to_parquet("parts", **parts)
+os.rename("newest", "older")
+os.mkdir("newest")
+pathlib.Path("newest/a.pt").write_text("new")
+assert open("older/a.pt").read() == "precious" and [one.stat().st_size for one in os.scandir("newest")] == [3]
+with open("older/a.pt", "a") as file:
+    file.write("!")
+assert (open("older/a.pt").read(), open("newest/a.pt").read()) == ("precious!", "new")
+assert numpy.memmap("private.bin").sum() and os.stat("private.bin").st_mode % 64 == 0
 with contextlib.suppress(OSError):
     os.rmdir("old")
 os.rename("old/a", "old/moved")
@@ -60,6 +77,7 @@ assert os.listdir("old") == [] and not any("gradtap" in name for name in os.list
 os.remove("latest")
 os.symlink("sharded", "latest")
 assert os.readlink("latest") == "sharded" and os.path.getsize("latest/.metadata") > len("precious")
+assert all(one.path.startswith("latest/") for one in os.scandir("latest"))
 with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
     file.write("mine")
 os.replace(file.name, "state.json")
@@ -108,7 +126,8 @@ for step in range(100):
 """
 PRECIOUS = """
     last.pt previous.pt best.pt model.safetensors sharded/.metadata sharded/__0_0.distcp old/a/b.pt state.json
-    notes.txt raw.bin copy.txt best.pt2 tokenizer.json losses.parquet
+    notes.txt raw.bin copy.txt best.pt2 tokenizer.json losses.parquet words/vocab.json words/merges.txt
+    parts/p=0/0.parquet newest/a.pt private.bin
 """
 
 
@@ -120,6 +139,7 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     for name in PRECIOUS.split():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("precious")
+    (tmp_path / "private.bin").chmod(0o600)
     (tmp_path / "link.pt").symlink_to("best.pt")
     (tmp_path / "latest").symlink_to("old")
     (tmp_path / "log").mkdir()
@@ -154,3 +174,26 @@ def test_a_large_database_is_read_and_not_copied(tmp_path, capfd):
     err = capfd.readouterr().err
     assert "seen [(7,)] 1" in err and "with OperationalError: attempt to write a readonly database" in err
     assert path.stat().st_mtime_ns == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_processes_that_open_one_file_for_updating_all_see_it_whole(tmp_path, monkeypatch, capfd):
+    for name, size in ("small.bin", 1 << 27), ("large.bin", 1 << 31):
+        (tmp_path / name).touch()
+        os.truncate(tmp_path / name, size)
+    script = (
+        "import os, numpy; child = os.fork(); data = [numpy.memmap(name) for name in ('small.bin', 'large.bin')];"
+        "os.write(1, f'seen {[(len(one), one.mode) for one in data]}'.encode()); child and os.wait()"
+    )
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["check", "--", sys.executable, "-c", script]) == 2
+    assert capfd.readouterr().err.count(f"seen {[(1 << 27, 'r+'), (1 << 31, 'c')]}") == 2
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("start", ["PYTHONPATH=. {}", "{} -I"])
+def test_a_process_that_gradtap_cannot_get_into_is_stopped(start, tmp_path, monkeypatch, capfd):
+    (tmp_path / "last.pt").write_text("precious")
+    monkeypatch.chdir(tmp_path)
+    line = f"""{start.format(sys.executable)} -c 'import torch; torch.save(0, "last.pt")'"""
+    assert cli.main(["check", "--", "sh", "-c", line]) == 2
+    assert "PYTHONPATH=src:$PYTHONPATH" in capfd.readouterr().err and (tmp_path / "last.pt").read_text() == "precious"

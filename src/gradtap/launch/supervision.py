@@ -16,17 +16,37 @@ from gradtap.findings.finding import Finding
 from gradtap.launch import stacks
 from gradtap.launch.ending import end_job, processes_of
 from gradtap.launch.files.overlay import Overlay
+from gradtap.launch.files.presence import unprotected_among
 from gradtap.launch.launchers import launching
-from gradtap.launch.orders import CRASHES, FAILED, NEW_FILES, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
+from gradtap.launch.orders import (
+    ATTACHED,
+    CRASHES,
+    FAILED,
+    NEW_FILES,
+    PROGRESS,
+    RESULT,
+    SPARE_STEPS,
+    UNFINISHED,
+    Orders,
+)
 from gradtap.text import plural
 
 NOTHING_TRAINED = (
-    "No trainer, engine or loop began to train, or Python ran where PYTHONPATH does not reach: with -E, -I "
-    "or -S, in a container, or in a queued job."
+    "No trainer, engine or loop began to train, or Python ran where PYTHONPATH does not reach: after a script has set "
+    "it anew, with -E, -I or -S, in a container, or in a queued job."
+)
+_UNPROTECTED = (
+    "stopped {!r} as it loaded torch, since gradtap is not in that process and cannot keep it from changing your "
+    "files. If a script sets PYTHONPATH, have it keep what is there, as in PYTHONPATH=src:$PYTHONPATH. Python's -E, -I "
+    "and -S shut gradtap out too."
 )
 
 _POLL = 0.05
 _STDERR = 2
+
+
+class _UnprotectedError(Exception):
+    pass
 
 
 @dataclass
@@ -66,11 +86,13 @@ def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float
             return Trial(error=f"cannot start {command[0]!r}: {error.strerror}.")
         try:
             with _exiting_on(signal.SIGTERM, signal.SIGHUP):
-                status = _wait(job, folder, timeout)
+                status = _wait(job, launch.variable, folder, timeout)
                 is_stuck = status is None and not (folder / RESULT).exists()
                 places = stacks.whereabouts(dumps, processes_of(launch.variable, job.pid)) if is_stuck else ""
                 for moment, death in stacks.deaths(dumps).items():
                     (folder / CRASHES.replace("*", str(moment))).write_text(death, "utf-8")
+        except _UnprotectedError as error:
+            return Trial(error=str(error))
         finally:
             end_job(job, launch.variable)
             files = Overlay(orders.files or launch.variable)
@@ -131,7 +153,7 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float,
     return trial
 
 
-def _wait(job: subprocess.Popen[bytes], folder: Path, timeout: float) -> int | None:
+def _wait(job: subprocess.Popen[bytes], variable: str, folder: Path, timeout: float) -> int | None:
     """Every note that a worker writes is progress."""
     last_change, deadline = None, 0.0
     while (status := job.poll()) is None:
@@ -139,6 +161,8 @@ def _wait(job: subprocess.Popen[bytes], folder: Path, timeout: float) -> int | N
             last_change, deadline = change, time.monotonic() + timeout
         if (folder / RESULT).exists() or time.monotonic() > deadline:
             break
+        if not (folder / ATTACHED).exists() and (stranger := unprotected_among(processes_of(variable, job.pid))):
+            raise _UnprotectedError(_UNPROTECTED.format(stranger[:200]))
         time.sleep(_POLL)
     return status
 

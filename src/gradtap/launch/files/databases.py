@@ -10,8 +10,6 @@ from typing import Any
 from .overlay import STAND_IN, Overlay, resolved
 
 _LOGS = ("-wal", "-journal")
-_MOST_BYTES = 1 << 30
-"""A connection does not say whether it will write. A larger database is taken for a data set, and only read."""
 
 
 def uri_for(files: Overlay, database: Any, is_uri: bool) -> str | None:
@@ -23,7 +21,8 @@ def uri_for(files: Overlay, database: Any, is_uri: bool) -> str | None:
     if name in ("", ":memory:") or query.get("mode") == "memory" or not (path := resolved(name, None, follow=True)):
         return None
     is_old = files.existed(path) and path.is_file() and not files.is_gone(path) and not files.stand_in(path).exists()
-    if is_old and (path.stat().st_size > _MOST_BYTES or not os.access(path.parent, os.W_OK)):
+    # A connection does not say whether it will write. A large database is taken for a data set.
+    if is_old and (files.is_large(path) or not os.access(path.parent, os.W_OK)):
         query["mode"] = "ro"
     with (files.folder / "databases").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # No process may connect to a copy that another is still making.

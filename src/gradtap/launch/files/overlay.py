@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import re
@@ -17,6 +18,11 @@ PASSING = "passing"
 _PROBING = "probing"
 _CHANGES = "changes"
 """Until this note is there, the job sees the files as they are."""
+
+MOVED = "/."
+"""Begins the path in a link that stands for an old file, whose folder the job has renamed."""
+
+_MOST_BYTES = 1 << 30
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SYSTEM = re.compile("/(dev/(?!shm/)|proc/|sys/)")
@@ -99,9 +105,14 @@ class Overlay:
         given = self.seen(given, dir_fd, creates=bool(flags & os.O_CREAT))
         if (own := resolved(given, dir_fd, follow=False)) is None:
             return given
-        is_removed = self.is_gone(own)
-        if (path := own if is_removed else resolved(given, dir_fd, follow=True)) is None:
+        if _is_moved(own):  # It leads to the old file itself, whatever has that name now.
+            if flags & _WRITES and not flags & os.O_EXCL:
+                self._copy(own, own, is_empty=bool(flags & os.O_TRUNC))
             return given
+        if (path := own if self.is_gone(own) else resolved(given, dir_fd, follow=True)) is None:
+            return given
+        if (is_removed := self.is_gone(path)) and not flags & os.O_CREAT:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), given)
         stand_in = self.stand_in(path)
         if os.path.exists(stand_in):  # noqa: PTH110 - unlike Path's, it raises for no name
             return str(stand_in)
@@ -123,12 +134,29 @@ class Overlay:
         if flags & os.O_EXCL and not is_removed:
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), given)
         self.note(STAND_IN, stand_in)
-        if not flags & os.O_EXCL:
-            with contextlib.suppress(FileExistsError), stand_in.open("xb") as copy:
-                if not (flags & os.O_TRUNC or is_removed):
-                    with path.open("rb") as old:
-                        shutil.copyfileobj(old, copy)
+        if not (flags & os.O_EXCL or is_removed):
+            self._copy(path, stand_in, is_empty=bool(flags & os.O_TRUNC))
         return str(stand_in)
+
+    def _copy(self, old: Path, place: Path, *, is_empty: bool) -> None:
+        """Another rank may open it at the same moment, so it gets its name only once it is whole."""
+        with contextlib.suppress(FileNotFoundError), (self.folder / "copying").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if place.exists() and not _is_moved(place):
+                return
+            self.note(STAND_IN, part := self.stand_in(place.with_name(os.urandom(8).hex())))
+            part.touch(0o600)
+            if not is_empty:
+                shutil.copyfile(old, part)
+            with contextlib.suppress(PermissionError):  # Some file systems have no modes.
+                shutil.copymode(old, part)
+            part.replace(place)
+            self.withdraw(STAND_IN, part)
+
+    def is_large(self, path: Path) -> bool:
+        """Whether it is an old file that the job has not changed, and too large to copy in case it does."""
+        is_old = self.existed(path) and not self.has(REMOVED, path) and not self.stand_in(path).exists()
+        return is_old and path.stat().st_size > _MOST_BYTES
 
     def existed(self, path: Path) -> bool:
         is_ours = any(part.endswith(self.suffix) for part in path.parts) or self.folder in path.parents
@@ -173,6 +201,10 @@ def _matters(path: Path) -> bool:
     temporary = Path(os.path.realpath(tempfile.gettempdir()))
     is_temporary = temporary in path.parents and _TEMPORARY.match(path.relative_to(temporary).parts[0])
     return not is_temporary and not _CACHES.search(f"{path}/")
+
+
+def _is_moved(path: Path) -> bool:
+    return os.path.islink(path) and os.readlink(path).startswith(f"{MOVED}/")  # noqa: PTH114, PTH115 - Path tidies it
 
 
 def is_folder(path: Path) -> bool:

@@ -10,15 +10,18 @@ import os
 import pathlib
 import shutil
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from .databases import uri_for
-from .overlay import PASSING, REMOVED, STAND_IN, Overlay, is_folder, resolved
+from .listing import Entries, Entry
+from .overlay import MOVED, PASSING, REMOVED, STAND_IN, Overlay, is_folder, resolved
+from .presence import mark_protected
 
-_PATH_NAMES = {"f", "filename", "path", "where"}
+_PATH_NAMES = {"f", "filename", "path", "where", "source"}
 
 # A tracker reads its own variable. Weights & Biases is also told directly, since a script may pass `mode=`.
 _TRACKERS = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "NEPTUNE_MODE": "debug", "CLEARML_OFFLINE_MODE": "1"}
@@ -29,6 +32,7 @@ class Protection:
         self._files, self._thread = Overlay(variable), threading.local()
 
     def install(self) -> None:
+        mark_protected()
         self._files.folder.mkdir(mode=0o700, exist_ok=True)
         trackers = {"MLFLOW_TRACKING_URI": f"file:{self._files.folder}/mlflow", "COMET_START_ONLINE": "0"}
         os.environ.update(_TRACKERS | trackers | {"COMET_OFFLINE_DIRECTORY": str(self._files.folder)})
@@ -36,10 +40,10 @@ class Protection:
         arounds |= {"mkdir": self._mkdir, "symlink": self._link, "link": self._link}
         arounds |= dict.fromkeys(("rename", "replace"), self._rename)
         arounds |= dict.fromkeys(("remove", "unlink", "rmdir"), self._remove)
-        arounds |= dict.fromkeys(("chmod", "utime"), self._set_attribute)
-        arounds |= dict.fromkeys(("stat", "lstat", "readlink"), self._look)
+        arounds |= dict.fromkeys(("chmod", "utime", "setxattr"), self._set_attribute)
+        arounds |= dict.fromkeys(("stat", "lstat", "readlink", "listxattr", "getxattr"), self._look)
         arounds |= {"access": self._access, "listdir": self._list, "scandir": self._list}
-        replacements = {getattr(os, name): (around, "os") for name, around in arounds.items()}
+        replacements = {getattr(os, name): (around, "os") for name, around in arounds.items() if hasattr(os, name)}
         # Some of the standard library keeps these under names of its own, as pathlib does in Python 3.10.
         holders = [
             os,
@@ -80,6 +84,36 @@ class Protection:
             with _inside(self._thread):
                 name = self._files.target(name, _flags("x" if mode == "w-" else mode))
             init(opened, name, *args[1:], **kwargs)
+
+        return redirected
+
+    def saving_into(self, save: Callable[..., Any]) -> Callable[..., Any]:
+        """For such writers that take a folder second. They fill another, from which the files are moved."""
+
+        @functools.wraps(save)
+        def redirected(first: object, *args: Any, **kwargs: Any) -> Any:
+            given: Any = args[0] if args else kwargs.get(key := "base_dir" if "base_dir" in kwargs else "folder")
+            with _inside(self._thread):
+                is_old = (folder := resolved(given, None, follow=True)) is not None and self._files.existed(folder)
+            if not (folder and is_old):
+                return save(first, *args, **kwargs)
+            with tempfile.TemporaryDirectory(dir=self._files.folder) as room:
+                result = save(first, room, *args[1:], **kwargs) if args else save(first, **kwargs | {key: room})
+                shutil.copytree(room, folder, dirs_exist_ok=True)
+            return [name.replace(room, os.fspath(given), 1) for name in result] if result else result
+
+        return redirected
+
+    def mapping(self, new: Callable[..., Any]) -> Callable[..., Any]:
+        """For `numpy.memmap`, which opens for writing unless it is told not to."""
+
+        @functools.wraps(new)
+        def redirected(cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
+            with _inside(self._thread):
+                is_data_set = (path := resolved(filename, None, follow=True)) and self._files.is_large(path)
+            if is_data_set and (args[1] if args[1:] else kwargs.get("mode", "r+")) in ("r+", "readwrite"):
+                args, kwargs = ((args[0], "c", *args[2:]), kwargs) if args[1:] else (args, kwargs | {"mode": "c"})
+            return new(cls, filename, *args, **kwargs)
 
         return redirected
 
@@ -136,10 +170,18 @@ class Protection:
             return original(path)
         given = f"/proc/self/fd/{path}" if isinstance(path, int) else self._files.seen("." if path is None else path)
         folder, entries = Path(os.path.realpath(os.fsdecode(given))), original(path if isinstance(path, int) else given)
-        shown = [
-            entry for entry in entries if self._files.is_shown(folder / os.fsdecode(getattr(entry, "name", entry)))
-        ]
-        return shown if isinstance(entries, list) else _Entries(shown)
+        found = [(entry, folder / os.fsdecode(getattr(entry, "name", entry))) for entry in entries]
+        found = [(entry, file) for entry, file in found if self._files.is_shown(file)]
+        if isinstance(entries, list):
+            return [name for name, _ in found]
+        named = "" if isinstance(path, int) else "." if path is None else os.fspath(path)
+        return Entries([self._entry(entry, named, file) for entry, file in found])
+
+    def _entry(self, entry: os.DirEntry[Any], folder: Any, file: Path) -> Any:
+        """The real one may give the path of a stand-in away, or describe the old file."""
+        path = os.path.join(folder, entry.name)  # noqa: PTH118 - it must stay as the script has written it
+        is_true = path == entry.path and not entry.is_symlink() and not os.path.lexists(self._files.stand_in(file))
+        return entry if is_true else Entry(entry.name, path, file)
 
     def _truncate(self, original: Callable[..., Any], path: Any, length: int) -> Any:
         return original(self._files.target(path, os.O_WRONLY), length)
@@ -222,11 +264,13 @@ class Protection:
             self._files.note(REMOVED, source)
         for path in target, *(target.rglob("*") if is_folder(target) else ()):
             self._files.note_new(path)
+            if path.name.endswith(self._files.suffix):
+                self._files.note(STAND_IN, path)
             if self._files.has(PASSING, seen / path.relative_to(target)):
                 self._files.note(PASSING, path)
 
     def _link_for_now(self, source: Path, target: Path) -> None:
-        target.symlink_to(source.readlink() if source.is_symlink() else source)
+        target.symlink_to(source.readlink() if source.is_symlink() else f"{MOVED}{source}")
         self._files.note(PASSING, target)
 
 
@@ -235,25 +279,6 @@ class _LikeItsBase(abc.ABCMeta):
 
     def __instancecheck__(cls, instance: object) -> bool:
         return type.__instancecheck__(cls.__base__ if cls is io.FileIO else cls, instance)  # type: ignore[arg-type]
-
-
-class _Entries(contextlib.AbstractContextManager[Any]):
-    """As `os.scandir` returns them."""
-
-    def __init__(self, entries: list[Any]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._entries)
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
 
 class _Replacement:

@@ -59,21 +59,26 @@ _MARKS = {
 _WRITERS = {
     "torch.serialization": "save",
     "torch.export": "save",
-    "torch.jit._script": "RecursiveScriptModule.save ScriptModule.save",
+    "torch.jit._script": "RecursiveScriptModule.save ScriptModule.save ScriptFunction.save",
     "torch.package.package_exporter": "PackageExporter.__init__",
     "safetensors": "serialize_file",
     "tokenizers": "Tokenizer.save",
     "pandas.io.parquet": "to_parquet",
     "pyarrow.parquet.core": "ParquetWriter.__init__",
 }
+_FOLDER_WRITERS = {"tokenizers": "models.Model.save", "pyarrow.dataset": "write_dataset"}
 _READERS = {
     "torch.serialization": "load",
     "torch.export": "load",
     "torch.jit._serialization": "load",
     "safetensors": "safe_open",
     "pandas.io.parquet": "read_parquet",
+    "tokenizers": "Tokenizer.from_file",
+    "pyarrow": "memory_map",
+    "pyarrow.parquet.core": "read_table",
 }
 _OPENERS = {"h5py._hl.files": "File.__init__"}
+_MAPPERS = {"numpy": "memmap.__new__"}
 
 # By module: functions, each with what to wrap it in. Only a trial has any.
 _WRAPS: dict[str, dict[str, Callable[..., Any]]] = {}
@@ -131,8 +136,8 @@ def _mark(owner: Any, name: str, event: str) -> None:
 
 
 def _find(module: ModuleType, path: str) -> tuple[Any, str]:
-    cls, _, name = path.rpartition(".")
-    return getattr(module, cls) if cls else module, name
+    *owners, name = path.split(".")
+    return functools.reduce(getattr, owners, module), name
 
 
 def _imported(module: ModuleType) -> None:
@@ -173,8 +178,15 @@ def _begin_trial(command: Any) -> None:
         _load("files.protection").Protection(command.orders["files"] or command.variable),
     )
     files.install()
-    for_files = (_WRITERS, files.saving), (_READERS, files.loading), (_OPENERS, files.opening)
-    for table, wrap in *for_files, ({"sqlite3.dbapi2": "connect"}, files.connecting), ({"wandb": "init"}, without_run):
+    for table, wrap in (
+        (_WRITERS, files.saving),
+        (_FOLDER_WRITERS, files.saving_into),
+        (_READERS, files.loading),
+        (_OPENERS, files.opening),
+        (_MAPPERS, files.mapping),
+        ({"sqlite3.dbapi2": "connect"}, files.connecting),
+        ({"wandb": "init"}, without_run),
+    ):
         for module, paths in table.items():
             _WRAPS.setdefault(module, {}).update(dict.fromkeys(paths.split(), wrap))
 
