@@ -84,6 +84,7 @@ def test_four_methods_give_reads_edits_skips_and_a_watch(tmp_path):
     trainer, reference, batch = __import__("tiny_engine").Trainer(tiny_model()), tiny_model(), torch.randn(8, 4)
     grads = gradtap.attach(trainer)
     gradtap.watch(grads, tmp_path / "log")
+    audit = gradtap.audit(grads)
     reference(batch).square().mean().backward()
     for skips in True, False:
         trainer.backward(trainer.model(batch.chunk(2)[dist.get_rank()]).square().mean())
@@ -93,5 +94,6 @@ def test_four_methods_give_reads_edits_skips_and_a_watch(tmp_path):
         grads.skip_step() if skips else grads.scale_(0.5)
         trainer.step()
     torch.testing.assert_close(grads.weights.gather(), {n: p - p.grad / 2 for n, p in reference.named_parameters()})
+    assert "the sum of the contributions" in " ".join(audit.unchecked) and "Error" not in str(audit.unchecked)
     dist.barrier()
     assert [record.skipped for record in read_log(tmp_path / "log").records] == ["skip_step", ""]

@@ -161,6 +161,18 @@ def test_gradients_of_one_size_still_show_their_16_bits(tmp_path):
     assert gradtap.load(tmp_path / "a").metadata["precision"] == "bf16"
 
 
+@on_ranks(0)
+def test_autocast_shows_in_biases_below_heads_in_fp32(tmp_path):
+    body, *heads = model = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(10))
+    body.weight.requires_grad_(False)
+    grads = gradtap.attach(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        hidden = body(torch.randn(8, 32))
+    sum(head(hidden.float()).square().mean() for head in heads).backward()
+    grads.save(tmp_path / "a")
+    assert gradtap.load(tmp_path / "a").metadata["precision"] == "bf16"
+
+
 def test_figures_at_the_edges(diff):
     assert findings(diff(each(lambda g: g * 1.0002))[1]) == ["B is 1.0002 times A"]
     row = json.loads(diff(one("gain", lambda g: g * torch.nan), "--json")[1])["parameters"][0]

@@ -303,3 +303,16 @@ def test_a_long_loop_over_the_model_keeps_few_copies_for_the_probe():
             optimizer.step()
 
     assert kinds(checked(script, 0)) == ["backward"]
+
+
+def test_many_micro_batches_in_16_bits_are_blamed_on_rounding():
+    def script():
+        optimizer = torch.optim.SGD((model := layers().bfloat16()).parameters(), 0.05)
+        for _ in range(6):
+            for _ in range(256):
+                ((model(torch.randn(4, 8).bfloat16()).float() - 5).square().mean() / 256).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (finding,) = checked(script, 0).findings
+    assert finding.kind == "batches" and "256 micro-batches are added up in 16 bits" in finding.message

@@ -64,6 +64,8 @@ class Checksum(Check):
             verdict.leave_out(THE_SUM, f"{step.lossy} changes the gradient by design")
         if judged.any() and not wrong.any():
             verdict.passes(_ADDS_UP)
+        elif not step.is_stepped.any():
+            verdict.leave_out(THE_SUM, "no optimizer is known to hold these parameters")
         if deferred and not (found and found[0] == "leftover"):
             verdict.find(*deferred)
         if found is None or verdict.has(found[0]):
@@ -145,7 +147,7 @@ class _Misfit:
             return self._leftover(1.0)
         if self.step.lossy:
             return self._factor()
-        return self._factor() or self._weights() or self._anything_else()
+        return self._rounding() or self._factor() or self._weights() or self._anything_else()
 
     @property
     def _names(self) -> list[str]:
@@ -168,6 +170,19 @@ class _Misfit:
             f"{self.step.clearing_call}."
         )
         return "leftover", Finding("leftover", message, self._names, share)
+
+    def _rounding(self) -> tuple[str, Finding] | None:
+        """Terms that point the same way are rounded the same way, so the error grows as fast as their number."""
+        summary, count = self.summary, self.step.any_rank.micro_batches
+        error = float((summary.settled - summary.expected)[self.wrong].norm() / summary.expected[self.wrong].norm())
+        if not error < min(count * float(summary.gradient_precisions[self.wrong].min()) / 8, _PART_OF_A_TERM):
+            return None
+        message = (
+            f"the gradient differs from the sum of what autograd handed over by {error:.2g} of its norm{self._where}. "
+            f"Rounding does that where {count} micro-batches are added up in 16 bits: the later ones hardly count. "
+            "Accumulate in fp32, as with fp32 weights under autocast."
+        )
+        return "rounding", Finding("batches", message, self._names)
 
     def _factor(self) -> tuple[str, Finding] | None:
         seen, expected = self.summary.settled[self.wrong], self.summary.expected[self.wrong]

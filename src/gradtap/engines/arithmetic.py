@@ -11,7 +11,7 @@ from torch import nn
 from gradtap.engines.inplace import plain_buffer
 from gradtap.internals import Convolution
 
-_MATRICES, _VALUES = 8, 256
+_TENSORS, _VALUES = 64, 256
 _ENOUGH_DISTINCT = 16
 
 
@@ -25,14 +25,14 @@ class Arithmetic:
 
     @property
     def wants_more(self) -> bool:
-        return self._count < _MATRICES
+        return self._count < _TENSORS
 
     def note(self, gradient: torch.Tensor | None) -> None:
         """Given what autograd offers. It does not wait for the device."""
         if gradient is None or torch.compiler.is_compiling():
             return
         self._dtypes.add(gradient.dtype)
-        if (plain := plain_buffer(gradient)) is not None and plain.dim() > 1 and plain.numel():
+        if (plain := plain_buffer(gradient)) is not None and plain.numel() >= _ENOUGH_DISTINCT:
             if not plain.untyped_storage().nbytes():  # An engine's own hook has moved it, and freed this.
                 return
             self._count += 1

@@ -139,7 +139,7 @@ class Engine(ABC, Generic[S]):
 
     def torch_optimizers(self) -> Sequence[Any]:
         """The optimizers inside the engine's, which have `param_groups` and `state` for the master weights."""
-        return self.optimizers
+        return [one for one in self.optimizers if hasattr(one, "param_groups")]
 
     def state_records(self) -> list[Record]:
         """The optimizers' state, by the tensors that hold the master weights which it belongs to."""
