@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import SGD, Adam
 
+from gradtap import GradtapWarning
+from gradtap.api.attach import attached
 from gradtap.launch.orders import Orders
 from tests.cli.forked import become_worker
 from tests.cli.test_loops import Actor, Critic, inputs
@@ -120,6 +123,31 @@ def dropped_beside_unstepped(set_to_none, layer):
         (loss := model(inputs(step)).square().mean()).backward()
         yield clip_and_step(optimizer), loss.item()
         optimizer.zero_grad(set_to_none)
+
+
+def test_a_new_optimizer_keeps_the_history_and_a_rollback_drops_it(tmp_path):
+    def body():
+        def step(optimizer, factor):
+            (factor * model(torch.ones(2, 8)).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        start_as_worker(tmp_path)
+        model, saved = Actor(), {}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for at in range(40):
+                if at % 20 == 0:
+                    optimizer = Adam(model.parameters(), 0)
+                saved[at] = copy.deepcopy(optimizer.state_dict())
+                step(optimizer, 100 if at == 23 else 1)
+            (optimizer := Adam(model.parameters(), 0)).load_state_dict(saved[5])
+            step(optimizer, 100)
+            [tap.detach() for tap in attached()]
+        return [str(one.message)[:17] for one in caught if one.category is GradtapWarning]
+
+    assert run_on_ranks(body, 0) == [["Spike at step 23:"]]
+    assert [line["step"] for line in strict_lines(tmp_path)[1:]] == [*range(40), 5]
 
 
 @pytest.mark.parametrize(

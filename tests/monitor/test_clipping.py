@@ -12,6 +12,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import gradtap
 from gradtap.kernels import measure
+from gradtap.logs.judge import findings_of
 from gradtap.report.summary import summarise
 from tests.harness.ranks import on_ranks
 from tests.monitor.common import Loop, read_log, record, strict_lines, write_log
@@ -70,10 +71,26 @@ def test_a_division_by_tokens_or_a_loss_scale_is_part_of_the_gradient(tmp_path):
             loop.optimizer.zero_grad()
         handle.remove()
         assert not guard or guard.skipped == []
+        assert clip is by_hand or [1 / line["rescaled"] for line in strict_lines(directory)[1:3]] == [32, 64]
         if clip is by_hand:  # Its factor cannot be told from the division, and the line says so.
             assert {(round(line["norm"], 5), line["clip"]) for line in strict_lines(directory)[1:]} == {(0.25, "NaN")}
         else:
             assert_logged(directory, [(norm, 0.1 if clip else norm) for norm in norms])
+
+
+@on_ranks(0)
+def test_a_long_batch_is_no_spike_of_a_summed_loss_but_a_bad_one_is(tmp_path):
+    for clip in None, by_norm:
+        gradtap.watch((loop := Loop()).grads, directory := tmp_path / str(bool(clip)))
+        loop.optimizer.param_groups[0]["lr"] = 0.0
+        for step in range(40):
+            tokens = 500 if step == 20 else 200 + step % 3
+            ((loop.model(torch.ones(tokens, 4)) - 1).square() + 5 * (step == 30)).sum().backward()
+            torch._foreach_div_([parameter.grad for parameter in loop.model.parameters()], tokens)
+            clip and clip(loop)
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+        assert [(one.kind, one.first) for one in findings_of(read_log(directory).records)] == [("spike", 30)]
 
 
 @on_ranks(0)
@@ -84,6 +101,22 @@ def test_clipping_by_hand_in_bf16_is_recognised_at_every_step(tmp_path):
 
     gradtap.watch((loop := Loop(Loop().model.bfloat16())).grads, tmp_path)
     assert_logged(tmp_path, train(loop, all_in_bf16, [1] * 100), 1e-2)
+
+
+@on_ranks(0)
+def test_a_division_in_bf16_that_leaves_a_round_norm_is_no_clipping(tmp_path):
+    gradtap.watch(
+        gradtap.attach(
+            model := torch.nn.Linear(256, 1, bias=False).bfloat16(), optimizer := torch.optim.SGD(model.parameters(), 0)
+        ),
+        tmp_path,
+    )
+    for tokens in 201, 37, 450:
+        model((6 * tokens * torch.nn.functional.normalize(torch.randn(256), dim=0)).bfloat16()).backward()
+        model.weight.grad /= tokens
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_logged(tmp_path, [(6, 6)] * 3, 1e-2)
 
 
 @on_ranks(0)

@@ -140,6 +140,20 @@ def test_a_compiled_optimizer_is_compiled_once():
 
 
 @on_ranks(0)
+def test_a_checkpoint_from_the_middle_of_a_step_has_the_history():
+    class Preempted(torch.optim.SGD):
+        def step(self):
+            saved.append(self.state_dict()["param_groups"][0]["gradtap_guard"])
+
+    saved, optimizer = [], Preempted((model := torch.nn.Linear(4, 1)).parameters())
+    gradtap.guard(gradtap.attach(model, optimizer))
+    for _ in range(2):
+        model(torch.ones(4)).backward()
+        optimizer.step()
+    assert [len(one["applied"]) for text in saved for one in json.loads(text)["guards"].values()] == [1, 2]
+
+
+@on_ranks(0)
 def test_an_optimizer_that_needs_every_gradient_sits_a_skipped_step_out():
     class Strict(torch.optim.Optimizer):
         @torch.no_grad()

@@ -145,13 +145,31 @@ def test_a_resume_from_the_optimizers_count_hides_no_step(overflows, tmp_path):
 
 @pytest.mark.parametrize(
     ("resumed_at", "names", "first"),
-    [(4, "w", 5), (7, "w", 10), (7, "wv", 10), (4, "u", 4), (50, "w", 50)],
-    ids=["before some skips", "at the end", "with a layer unfrozen", "another model", "beyond the log"],
+    [(3, "w", 4), (4, "w", 7), (7, "w", 10), (7, "wv", 10), (4, "u", 4), (50, "w", 50)],
+    ids=[
+        "before some skips",
+        "beside some skips",
+        "at the end",
+        "with a layer unfrozen",
+        "another model",
+        "beyond the log",
+    ],
 )
 def test_which_skips_a_resume_is_behind_by(resumed_at, names, first, tmp_path):
     write_log(tmp_path, [replace(record(at, {"w": 1.0}), skipped="skip_step" * (at in (1, 5, 6))) for at in range(10)])
     write_log(tmp_path, [replace(record(resumed_at, dict.fromkeys(names, 2.0)), resumed_at=resumed_at)])
     assert [one.step for one in read_runs(tmp_path)[-1].records if one.resumed_at] == [first]
+
+
+def test_a_resume_after_a_look_at_an_older_checkpoint_or_a_change_of_optimizer(tmp_path):
+    def job(steps, **keys):
+        write_log(tmp_path, [replace(record(at, {"w": 1.0}), skipped="skip_step" * (at == 1), **keys) for at in steps])
+        return [one.step for one in read_log(tmp_path).records if one.resumed_at == keys.get("resumed_at", 0)]
+
+    job(range(20))
+    assert (job([4, 5], resumed_at=4), job([14], resumed_at=14)) == ([5, 6], [15])
+    job(range(30, 40), ahead=30)
+    assert job([8, 9], resumed_at=8) == [38, 39]
 
 
 def test_the_last_steps_of_an_earlier_attempt_are_not_judged_as_a_short_run(tmp_path):

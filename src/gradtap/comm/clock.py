@@ -9,12 +9,12 @@ collectives that it has begun, and the number of steps that it has taken since t
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from gradtap.catching import catching
 from gradtap.internals import C10d
 
 
@@ -59,7 +59,7 @@ class Clock:
         """Tells this model from others in messages and in the agreement."""
         self._origins: dict[dist.ProcessGroup, int] = {}
         for group in groups:
-            with contextlib.suppress(RuntimeError):  # Backends from outside torch do not count their collectives.
+            with catching(kind=RuntimeError):  # Backends from outside torch do not count their collectives.
                 self._origins[group] = _collectives(group)
         self.last_step = Time(label, 0, 0, 0)
         """The reading as this rank's last step ended."""

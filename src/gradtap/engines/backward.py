@@ -13,7 +13,6 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from gradtap import cuda
-from gradtap.catching import catching
 from gradtap.engines.arithmetic import Arithmetic
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
@@ -192,8 +191,7 @@ class Backward(Generic[S]):
         self._began_in = task = current_task()
         self.on_begin()
         if self.losses and task != NO_TASK:
-            with catching():
-                self.losses.note_running(self.loss_divisor)
+            self.losses.note_running(self.loss_divisor)
         if self._engine_calls or not self.ends_with_autograd:
             self.report(Event.BACKWARD_BEGAN)
         elif task == NO_TASK:  # Something other than autograd is calling the parameters' hooks.

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradtap.catching import catching
 from gradtap.engines.leaves import current_task
 from gradtap.internals import Autograd, DTensor
 
@@ -31,6 +32,8 @@ class Losses:
     def __init__(self) -> None:
         self.values: list[torch.Tensor | None] = []
         """With the loss scale, and on the device. None for a backward from a stage's output, and the like."""
+        self.has_failed = False
+        """Whether one is missing from them."""
         self.is_told = False
         """Whether the adapter calls `note` itself."""
         self._last: Pass | None = None
@@ -38,7 +41,7 @@ class Losses:
         self._noted_task: int | None = None
 
     def clear(self) -> None:
-        self.values, self._noted_task = [], None
+        self.values, self._noted_task, self.has_failed = [], None, False
 
     def running(self) -> Pass | None:
         """From inside autograd. None if there is no telling."""
@@ -50,7 +53,8 @@ class Losses:
         """From inside a backward that reaches the parameters."""
         if not self.is_told and (task := current_task()) != self._noted_task:
             self._noted_task = task
-            self.note(*_running(), divisor)
+            with catching(lambda _: setattr(self, "has_failed", True)):
+                self.note(*_running(), divisor)
 
     def note(self, roots: Sequence[Any], gradients: Sequence[Any] = (), divisor: int = 1) -> None:
         roots = [root for root in roots if isinstance(root, torch.Tensor)]

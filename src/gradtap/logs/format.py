@@ -80,6 +80,8 @@ def format_step(
         line += f',"loss_scale":{_number(record.loss_scale)}'
     if record.clip != 1:
         line += f',"clip":{_number(record.clip)}'
+    if record.rescaled != 1:
+        line += f',"rescaled":{_number(record.rescaled, 5)}'
     if record.grouped:
         line += ',"grouped":true'
     for key in NAME_LISTS:
@@ -93,6 +95,7 @@ def _extras(record: Record) -> str:
     found = {
         "skipped": record.skipped,
         "resumed_at": record.resumed_at,
+        "ahead": record.ahead,
         "noise": record.noise and record.noise.to_json(),
         "largest": record.largest and plain(record.largest._asdict()),
         "figures": plain(record.figures),

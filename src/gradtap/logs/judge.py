@@ -31,7 +31,10 @@ class Judge:
     """
 
     def __init__(self) -> None:
-        self._seen = 0
+        self._begin()
+
+    def _begin(self) -> None:
+        self._seen, self._last_step = 0, -1
         self._totals = Totals()
         self._recent: deque[Record] = deque(maxlen=WINDOW)
         self._spike: Incident | None = None
@@ -49,6 +52,9 @@ class Judge:
 
         With `completes`, the record's origin is what the step alone has shown, and stays only if a finding begins.
         """
+        if record.step <= self._last_step:  # The run has gone back to a checkpoint.
+            self._begin()
+        self._last_step = record.step
         if completes and record.origin:
             record.origin = self._completed(record, record.origin)
         found = self._finite(record) if math.isfinite(record.norm) else list(self._nonfinite(record))
@@ -130,13 +136,14 @@ class Judge:
     def _spikes(self, record: Record) -> Iterator[Incident]:
         if self._recent and self._recent[-1].names != record.names:
             self._recent.clear()
-        total, of_loss = self._totals.see(record.norm, record.loss, record.lr)
+        total, of_loss = self._totals.see(record.norm, record.loss, record.lr, record.rescaled)
         alone = self._spiking_rows(record)
         risen = self._rises(record, range(len(record.names)), 1, TAKES_PART) if total or alone or of_loss else {}
         if record.origin and record.activations and not record.origin.direction and (total or alone or of_loss):
             module, direction = first_to_rise(record, self._recent)
             record.origin = record.origin._replace(module=module, direction=direction)
-        loss = f"the loss rose from about {self._totals.usual_loss:.3g} to {record.loss:.3g}." if of_loss else ""
+        now = (record.loss or 0) * record.rescaled
+        loss = f"the loss rose from about {self._totals.usual_loss:.3g} to {now:.3g}." if of_loss else ""
         self._recent.append(record)
         ranked = sorted(risen, key=risen.__getitem__, reverse=True)
         if total:

@@ -114,7 +114,7 @@ class _Runs:
         self._by_step: dict[int, Record] = {}
         self._previous: Record | None = None
         self._is_sorted = True
-        self._uncounted = 0
+        self._behind = 0
         """By how many steps the lines' own numbers are too low."""
 
     def add(self, line: bytes, number: int) -> None:
@@ -143,15 +143,19 @@ class _Runs:
 
     def _renumber(self, record: Record) -> None:
         """An optimizer counts only the steps that it applied, so a job that resumes from its count falls behind."""
-        if not (previous := self._previous):
-            return
-        goes_back = record.step + self._uncounted <= previous.step
-        if record.resumed_at != previous.resumed_at and record.step > previous.step:
-            self._uncounted = 0  # It has gone on from a count that this log never reached.
-        elif goes_back or record.resumed_at not in (0, previous.resumed_at):
-            skips = _skips_before(self._records(), record.resumed_at)
-            self._uncounted = skips if record.names == previous.names or record.step + skips > previous.step else 0
-        record.step += self._uncounted
+        previous, count = self._previous or record, record.resumed_at
+        goes_back = record.step + self._behind <= previous.step
+        if count != previous.resumed_at and record.step > max(self._by_step):
+            self._behind = 0  # It has gone on from a count that this log never reached.
+        elif goes_back or count not in (0, previous.resumed_at):
+            before = [one for one in self._records() if count and one.step + 1 - one.uncounted <= count]
+            behind = before[-1].uncounted if before else 0
+            self._behind = behind if record.names == previous.names or record.step + behind > previous.step else 0
+        has_new_count = goes_back or (count, record.ahead) != (previous.resumed_at, previous.ahead)
+        record.uncounted = (self._behind + record.ahead if has_new_count else previous.uncounted) + (
+            not record.is_applied
+        )
+        record.step += self._behind
 
     def sort(self) -> None:
         if not self._is_sorted:
@@ -159,19 +163,6 @@ class _Runs:
 
     def _records(self) -> list[Record]:
         return [self._by_step[step] for step in sorted(self._by_step)]
-
-
-def _skips_before(records: list[Record], applied: int) -> int:
-    """Up to the checkpoint of so many applied steps. Skips that follow the last of those count if they end the log."""
-    skips = before_checkpoint = 0
-    for record in records if applied else ():
-        if not record.is_applied:
-            skips += 1
-        elif record.step - skips >= applied:
-            return before_checkpoint if record.step - skips == applied else skips
-        else:
-            before_checkpoint = skips
-    return skips
 
 
 def _record(line: dict[str, Any], previous: Record | None) -> Record:
@@ -192,7 +183,8 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
 
 def _read_extras(line: dict[str, Any], record: Record) -> None:
     record.skipped, rows = str(line.get("skipped", "")), line["stats"].values()
-    record.resumed_at = int(line.get("resumed_at", 0))
+    record.rescaled = float(line.get("rescaled", 1))
+    record.resumed_at, record.ahead = int(line.get("resumed_at", 0)), int(line.get("ahead", 0))
     record.loss, record.lr = float(line["loss"]) if "loss" in line else None, tuple(map(float, line.get("lr", ())))
     record.figures = {sys.intern(name): float(value) for name, value in line.get("figures", {}).items()}
     record.activations = {

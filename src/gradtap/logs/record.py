@@ -86,8 +86,14 @@ class Record:
     """What the script has passed to the handle's `log`."""
     activations: Mapping[str, Activation] = field(default_factory=dict)
     origin: Origin | None = None
+    rescaled: float = 1.0
+    """What the script multiplies the gradient by ahead of any clipping, if it has done so at every step."""
     resumed_at: int = 0
     """The optimizer's count of applied steps, if the job has numbered its steps on from that."""
+    ahead: int = 0
+    """How far the step was ahead of the optimizer's count at attaching, as it is after a change of optimizer."""
+    uncounted: int = field(default=0, compare=False)
+    """In a log that was read: how many of the steps up to this one the optimizer's count leaves out."""
     attempt: int = 0
     """In a log that was read: how often the run had gone back when it took this step."""
 

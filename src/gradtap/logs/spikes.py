@@ -42,10 +42,14 @@ class Totals:
         self.usual_loss = math.nan
         self.doubt = 1.0
         """By how much more a norm has to rise at this step. Where the loss does not stir, it is mostly harmless."""
-        self.is_new = self._was_spike = False
+        self.is_new = self._was_spike = self._was_rescaled = False
 
-    def see(self, norm: float, loss: float | None, rates: Sequence[float] = ()) -> Rises:
-        rate, stir = max(rates, default=math.inf), None if loss is None else self._stir(loss)
+    def see(self, norm: float, loss: float | None, rates: Sequence[float], rescaled: float) -> Rises:
+        """A loss that is a sum over tokens is judged as `rescaled` makes it their mean."""
+        if self._was_rescaled != (is_rescaled := rescaled != 1):
+            self._losses.clear()
+        self._was_rescaled = is_rescaled
+        rate, stir = max(rates, default=math.inf), None if loss is None else self._stir(loss * rescaled)
         self.doubt = 1.0 if stir is None or stir > LOSS_STIRS else 4.0 if rate > self._rate else 2.0
         of_norm = excess(norm, self._norms, TOTAL_SPIKE * self.doubt, ABOVE_NOISE)
         rises = Rises(of_norm, stir if stir and stir > LOSS_SPIKE else 0.0)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from gradtap.catching import catching
+from gradtap.catching import catching, raise_interruption
 from gradtap.errors import BadValueError
 from gradtap.logs.format import FILE_NAME, format_header, parse, read_header
 
@@ -109,6 +109,7 @@ def _lock(file: BinaryIO) -> bool:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
+            raise_interruption(error)
             return error.errno not in (errno.EACCES, errno.EAGAIN)  # Some file systems have no locks.
     return True
 

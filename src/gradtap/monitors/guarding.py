@@ -9,8 +9,10 @@ from typing import Any
 
 from gradtap.api.gradients import Gradients
 from gradtap.api.view import View
+from gradtap.catching import catching
 from gradtap.comm.call import Call
 from gradtap.engines.events import Phase
+from gradtap.engines.hooks import WeakHook
 from gradtap.findings.warning import warn
 from gradtap.layout.pieces import is_reduced
 from gradtap.monitors import guard_history
@@ -69,6 +71,7 @@ class Guard(Monitor):
         super().__init__(
             view,
             (callbacks.bound, self._follow_optimizer),
+            (callbacks.bound, self._watch_saving),
             (callbacks.released, self._hide),
             (callbacks.concluded, self._store),
         )
@@ -76,6 +79,7 @@ class Guard(Monitor):
         self._name = guard_history.name_for(view.selection, len(alike))
         if view.tap.is_bound:  # Distributed checkpointing loads only the keys that are there already.
             self._load()
+            self._watch_saving()
 
     def __repr__(self) -> str:
         return f"<Guard: skipped {self.skipped}>"
@@ -177,6 +181,17 @@ class Guard(Monitor):
             guard._stored = text
         for group in self._groups():
             group[self._key] = text
+
+    def _watch_saving(self) -> None:
+        """A signal handler may save a checkpoint in the middle of a step, or raise there and save afterwards."""
+        engine = self.view.tap.engine
+        for optimizer in engine.torch_optimizers():
+            with catching(kind=AttributeError):  # Some engines' optimizers never run torch's constructor.
+                engine.hooks.add(optimizer.register_state_dict_pre_hook(WeakHook(self._show)))
+
+    def _show(self, optimizer: Any) -> None:
+        if self.is_active and optimizer.param_groups[0].get(self._key) == "":
+            self._store()
 
     def _hide(self) -> None:
         """A compiled optimizer is compiled anew whenever a value in its groups differs, so it is shown a blank."""

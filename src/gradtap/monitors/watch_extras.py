@@ -35,6 +35,7 @@ class Extras:
     activations: Mapping[str, Activation] = field(default_factory=dict)
     origin: Origin | None = None
     resumed_at: int = 0
+    ahead: int = 0
 
     def measure_contributions(self, view: View, call: Call) -> Action:
         counting = tally(view, call)

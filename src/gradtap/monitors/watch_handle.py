@@ -19,6 +19,7 @@ from gradtap.engines.events import Phase
 from gradtap.engines.pytorch import dtensor
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.kernels.scales import scale_in
+from gradtap.logs.judge import Judge
 from gradtap.logs.record import Activation
 from gradtap.monitors.watch_extras import Extras
 from gradtap.monitors.watch_lines import add_extras, make_line
@@ -121,6 +122,15 @@ class Watch(Monitor):
         """For the warnings, which end with how to look closer."""
         self._outputs.command = command
 
+    @property
+    def history(self) -> tuple[Judge, Origins]:
+        """What tells a spike from the steps before. A later watch of the same model may be given it."""
+        return self._outputs.judge, self._origins
+
+    @history.setter
+    def history(self, history: tuple[Judge, Origins]) -> None:
+        self._outputs.judge, self._origins = history
+
     def _follow_passes(self) -> None:
         def tell(error: Exception) -> None:
             self.warn(f"watch leaves the loss and the activations out: {reason_of(error)}")
@@ -155,7 +165,7 @@ class Watch(Monitor):
         self._outputs.catch_up(2)
         self._note_first(record)
         own_step, self._shift, self._open = self.view.tap.step, self._shift or 0, (record, extras := Extras())
-        extras.resumed_at = self.view.tap.lifecycle.resumed_at
+        extras.resumed_at, extras.ahead = self.view.tap.lifecycle.resumed_at, self.view.tap.lifecycle.ahead
         extras.figures, self._figures, step, self._measured = self._figures, {}, self._measured, None
         if step:
             rank = self.view.tap.binding.ranks.rank
@@ -179,8 +189,7 @@ class Watch(Monitor):
                 extras.loss, extras.rates = loss_of(step.passes.suspects(), step.data_size), step.rates
                 extras.activations = {name: Activation(*figures) for name, *figures in step.passes.activations()}
                 self._look_for_activations(record.step, bool(extras.activations) or rank > 0)
-                norm = record.gradient.norm
-                origin = self._origins.see(record.step, norm, record.loss_scale, step, rank, tag())
+                origin = self._origins.see(record, record.gradient, step, rank, tag())
                 extras.origin = origin._replace(inputs=origin.inputs and self._outputs.from_the_log(origin.inputs))
         step.batches.clear()
 
@@ -255,7 +264,7 @@ class Watch(Monitor):
                 add_extras(line.record, extras, labels, record.weight_norms, options.noise)
                 clip = line.record.clip * (record.later_clip() if math.isfinite(line.record.norm) else 1)
                 findings, self._findings = tuple(tap.findings[self._findings : known]), known
-                incidents = outputs.judge(line.record)
+                incidents = outputs.judge.see(line.record, completes=True)
                 logged = replace(line.record, clip=clip, skipped=record.skipped, findings=findings)
                 outputs.log(line._replace(record=logged), record.count + record.missed, facts)
                 outputs.announce(line, incidents)

@@ -28,7 +28,7 @@ def make_line(measured: StepRecord, labels: Sequence[str] | None, *, with_ratios
     norms = [stat.norm for stat in rows.values()]
     record = Record(step, total_norm(norms, 2), tuple(rows), norms, rows is not each, loss_scale)
     if math.isfinite(record.norm):
-        record.clip = reading.clip
+        record.clip, record.rescaled = reading.clip, reading.rescaled
     else:
         ordered = _backward_order(entries, arrivals)
         record.nonfinite = tuple(entry.name for entry in ordered if not math.isfinite(each[entry.name].norm))
@@ -47,8 +47,10 @@ def add_extras(
     record: Record, extras: Extras, labels: Sequence[str], weight_norms: Sequence[float], batch_size: float | None
 ) -> None:
     figures = {name: float(value) for name, value in extras.figures.items()}
+    record.rescaled = 1.0 if "loss" in figures else record.rescaled
     record.loss, record.lr, record.figures = figures.pop("loss", extras.loss), list(map(float, extras.rates)), figures
-    record.activations, record.origin, record.resumed_at = extras.activations, extras.origin, extras.resumed_at
+    record.activations, record.origin = extras.activations, extras.origin
+    record.resumed_at, record.ahead = extras.resumed_at, extras.ahead
     if tallied := extras.contributions:
         record.largest = largest_of(tallied.rows)
         if batch_size and math.isfinite(record.norm) and len(tallied.rows) > 1:

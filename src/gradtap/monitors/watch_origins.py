@@ -10,6 +10,7 @@ from gradtap.logs.record import Origin
 from gradtap.logs.spikes import Totals
 from gradtap.monitors.watch_passes import Step
 from gradtap.record.passes import NONE, Suspects
+from gradtap.record.step import Gradient, StepRecord
 
 MOST_SAVED = 8
 """How many micro-batches a watch saves."""
@@ -21,24 +22,27 @@ _HIGHER = 0.1
 def loss_of(suspects: Sequence[Suspects], data_size: int) -> float | None:
     """Each rank has divided its own as the engine does, and tensor-parallel ranks have the same."""
     losses = [one.loss for one in suspects if one.losses]
-    return sum(losses) * data_size / len(losses) if losses else None
+    return sum(losses) * data_size / len(losses) if losses and not any(one.has_failed for one in suspects) else None
 
 
 class Origins:
     """All ranks have one and show it the same steps, so the rank with the batch knows when to save it."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._totals, self._was_finite = folder, Totals(), True
+        self._folder, self._totals, self._was_finite, self._last_number = folder, Totals(), True, -1
         self._saved: list[int] = []
         """The steps whose inputs were saved."""
 
-    def see(self, number: int, norm: float, loss_scale: float, step: Step, rank: int, tag: int) -> Origin:
+    def see(self, record: StepRecord, gradient: Gradient, step: Step, rank: int, tag: int) -> Origin:
         """As far as this step tells. The judge keeps it if it finds a NaN or a spike. See `Outputs.tag`."""
+        number, norm, loss_scale = record.step, gradient.norm, record.loss_scale
+        self._totals, self._last_number = Totals() if number <= self._last_number else self._totals, number
         loss = loss_of(suspects := step.passes.suspects(), step.data_size)
         is_finite = math.isfinite(norm + (loss or 0))
         origin = _of_spike(suspects) if is_finite else _of_nan(suspects, step)
         if is_finite:
-            is_new = any(self._totals.see(norm, loss, list(map(float, step.rates)))) and self._totals.is_new
+            rises = self._totals.see(norm, loss, list(map(float, step.rates)), gradient.rescaled)
+            is_new = any(rises) and self._totals.is_new
         else:
             is_new = self._was_finite and (loss_scale <= 1 or origin.direction == "forward")
         self._was_finite = is_finite

@@ -52,7 +52,7 @@ class Outputs:
     """The log, the loggers and the warnings. Each fails on its own, and is tried again at the next step."""
 
     def __init__(self, log: LogWriter, loggers: Sequence[Logger], every: int, background: bool, turn: str) -> None:
-        self._log, self._loggers, self._judge, self._every = log, loggers, Judge(), every
+        self._log, self._loggers, self.judge, self._every = log, loggers, Judge(), every
         self.folder, self.command, self._line, self._last_text = log.path.parent, "-- COMMAND", users_line(), ""
         self._prefix = PREFIX + f"{turn}/" * bool(turn)
         self._is_new, self._lines, self._own_tag = not os.path.lexists(log.path), 0, 1 << 24 | secrets.randbits(24)
@@ -99,10 +99,6 @@ class Outputs:
 
         self._unwritten = deque()  # Later lines must not be written along with that one.
         self._do(replace)
-
-    def judge(self, record: Record) -> list[Incident]:
-        """The record keeps its origin only if something begins with it."""
-        return self._judge.see(record, completes=True)
 
     def withdraw_first_line(self) -> None:
         """Once it has finished, and only from a log that holds nothing else."""

@@ -101,6 +101,7 @@ class PassWatch:
         names, measured = (self._activations.names, self._activations.take()) if self._activations else ((), ())
         order = list(self._activations.order) if self._activations else []
         losses, entries, keys = list(self._losses.values), self._tap.catalog.entries, list[str]()
+        has_failed = self._losses.has_failed
         look: Callable[[], dict[str, float]] = dict
         if self._may_be_broken([loss for loss in losses if loss is not None]):
             with catching():
@@ -114,7 +115,7 @@ class PassWatch:
 
         def own() -> dict[str, float]:
             kept = next(at for at in range(len(batches) + 1) if at not in batches or not batches[at].is_whole)
-            return look() | {"kept": kept}
+            return look() | {"kept": kept, "has_failed": has_failed}
 
         passes = Passes(call, losses, names, order, measured, lambda: float(scale) * float(averaging), own)
         rates = []

@@ -24,6 +24,9 @@ from gradtap.record.step import Gradient, Needs
 _SAME = 1e-6
 """A factor this near to 1 is rounding."""
 
+_WHOLE = 3e-4
+"""How well a sample in 16 bits gives a factor."""
+
 _ROUND_DIGITS = (*range(1, 11), 1.5, 2.5)
 
 
@@ -34,7 +37,7 @@ class Meter:
         self._view, self._tap = view, view.tap
         self._rescalings = 0
         """How many more steps the script has shrunk to a norm that is not round than to one that is."""
-        self._calls_clipping = False
+        self._calls_clipping, self._always_rescales = False, True
         self.forget()
 
     def forget(self) -> None:
@@ -46,8 +49,10 @@ class Meter:
     def step_passed(self) -> None:
         self._early: Measurement | None = None
         """Of the gradient that the clipping got."""
+        self._settled: Sample | None = None
+        """Of the one that backward left."""
         self._before: Sample | None = None
-        """Of that gradient, or else of the one that backward left."""
+        """Of the first of these two that there is."""
         self._after: Sample | None = None
         """Of the one that the script handed to the step."""
         self._is_clipped = False
@@ -56,8 +61,9 @@ class Meter:
 
     def backward_ended(self) -> None:
         self.step_passed()
-        if self._tap.engine.synced and not self._calls_clipping:
-            self._before = self.sample()
+        if self._tap.engine.synced and (self._always_rescales or not self._calls_clipping):
+            self._settled = self.sample()
+            self._before = None if self._calls_clipping else self._settled
 
     def clipping_begins(self, needs: Needs, new_call: Callable[[], Call]) -> None:
         if not self._is_clipped:
@@ -84,6 +90,20 @@ class Meter:
 
     def prepare(self, call: Call, needs: Needs, new_call: Callable[[str], Call]) -> Callable[[], Gradient]:
         """Returns what gives the figures once the call is agreed. The edits of earlier hooks are part of them."""
+        settled, later = self._settled, self._before if self._is_clipped else self._after
+        finish = self._prepare(call, needs, new_call)
+
+        def with_factor() -> Gradient:
+            gradient = finish()
+            if not (self._always_rescales and settled and later and math.isfinite(gradient.norm)):
+                return gradient
+            factor = 1.0 if gradient.is_clipped_by_hand else settled.factor_to(later)
+            self._always_rescales = factor > 0 and not math.isclose(factor, 1, rel_tol=_SAME)
+            return gradient._replace(rescaled=factor) if self._always_rescales else gradient
+
+        return with_factor
+
+    def _prepare(self, call: Call, needs: Needs, new_call: Callable[[str], Call]) -> Callable[[], Gradient]:
         before, after, is_clipped = self._before, self._after, self._is_clipped
         is_deferred = not call.ranks.is_engines
         early = self._early if self._early_holds(call, needs) else None
@@ -123,7 +143,11 @@ class Meter:
             if not any_clipped:
                 if not 0 < factor < 1:
                     return gradient
-                is_limit = is_round(gradient.norm, is_coarse)
+                # In 16 bits one norm in nine looks round, so a division by a count has to be told by its divisor.
+                is_count = (
+                    is_coarse and self._rescalings >= 0 and math.isclose(1, factor * round(1 / factor), rel_tol=_WHOLE)
+                )
+                is_limit = is_round(gradient.norm, is_coarse) and not is_count
                 self._rescalings += -1 if is_limit else math.isfinite(gradient.norm)
                 if not is_limit:
                     return gradient._replace(is_rescaled=True)

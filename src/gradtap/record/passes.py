@@ -41,6 +41,8 @@ class Suspects(NamedTuple):
     """That of the first key under which its optimizer's state is not."""
     kept: float = 0
     """How many micro-batches, from the first on, can be saved."""
+    has_failed: float = 0
+    """Whether some loss could not be taken, as for want of memory."""
 
 
 class Passes:
@@ -73,8 +75,10 @@ class Passes:
         call.exchanges.append(self._exchange)
 
     def _fill(self) -> list[bool]:
+        own = Suspects(has_failed=1)
         with catching():
             own = Suspects(**self._of_losses(), **self._of_activations(), **self._look())
+        with catching():
             start = 4 * len(self.names) + len(own) * self._ranks.rank
             self._table[start : start + len(own)] = torch.tensor(own, dtype=torch.float64, device="cpu")
         self._losses, self._measured, self._look = (), (), dict

@@ -34,6 +34,8 @@ class Gradient(NamedTuple):
     is_clipped_by_hand: bool = False
     is_rescaled: bool = False
     """Whether the script has shrunk it since backward in a way that is not taken for clipping."""
+    rescaled: float = 1.0
+    """On this rank, the factor from backward to the clipping or the step, if the script has had one at every step."""
 
     @property
     def norm(self) -> float:

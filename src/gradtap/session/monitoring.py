@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,10 @@ from gradtap.errors import UnsupportedError
 from gradtap.findings.finding import Finding
 from gradtap.launch.orders import ATTACHED, FINDINGS, Orders
 from gradtap.logs.format import FILE_NAME
+from gradtap.logs.judge import Judge
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.guarding import Guard, guard
+from gradtap.monitors.watch_origins import Origins
 from gradtap.monitors.watching import watch
 from gradtap.record import capture
 from gradtap.session.notes import Notes
@@ -50,6 +52,8 @@ class _Model:
     saved: int = 0
     announced: bool = False
     is_log_new: bool = False
+    optimizers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
+    history: tuple[Judge, Origins] | None = None
 
     def count(self, tap: Tap) -> None:
         self.steps, self.steps_seen = tap.step + 1, self.steps_seen + 1
@@ -82,7 +86,10 @@ class Monitoring:
 
     def begin(self, tap: Tap, *, confirmed: bool, name: str) -> None:
         model = self._model(tap, name)
-        tap.lifecycle.go_on_from(model.steps)
+        # A new optimizer with a count of its own was loaded from a checkpoint.
+        if not tap.lifecycle.resumed_at or any(one in model.optimizers for one in tap.engine.optimizers):
+            tap.lifecycle.go_on_from(model.steps)
+        model.optimizers.update(tap.engine.optimizers)
         # Where the script's own attachment is shared, what its hooks do counts as its clipping.
         orders, hooks = self._orders, tap.callbacks.before_step
         theirs = {handle: hooks.pop(handle) for handle in list(hooks)}
@@ -100,7 +107,9 @@ class Monitoring:
             guarding = guard(grads) if orders.guard else None
             if orders.watch:
                 options = {"background": True, **orders.watch_options}
-                watch(grads, model.folder(orders.watch), orders.every, **options).name_command(orders.command)
+                watching = watch(grads, model.folder(orders.watch), orders.every, **options)
+                watching.name_command(orders.command)
+                watching.history = model.history = model.history or watching.history
             if orders.audit:
                 self._audit(tap, model, guarding)
         finally:

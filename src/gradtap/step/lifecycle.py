@@ -88,7 +88,7 @@ class Lifecycle:
         """Whether the clip functions that it has called since have scaled all gradients by one factor."""
         self.clock = Clock("attaching")
         """Counts the steps since attaching. Unlike `steps`, it is alike on all ranks whatever checkpoints they load."""
-        self._steps = self._counted = self._this_step = self._resumed_at = 0
+        self._steps = self._counted = self._this_step = self._resumed_at = self._ahead = 0
         self._counter: Callable[[], int] | None = None
         self._skip, self._in_after_backward = "", False
         self._failure: Exception | None = None
@@ -214,16 +214,23 @@ class Lifecycle:
     def go_on_from(self, steps: int) -> None:
         """Unless that is zero, or another count is followed."""
         if steps and not self._counter and steps != self.steps:
+            self._ahead += steps - self.steps
             self._steps, self._resumed_at = steps - self._missed, 0
 
     def resume(self, steps: int) -> None:
         self.go_on_from(steps)
-        self._resumed_at = steps or self._resumed_at
+        if steps:
+            self._resumed_at, self._ahead = steps, 0
 
     @property
     def resumed_at(self) -> int:
         """The count that was last taken from an optimizer's state, which leaves out skipped steps; or else 0."""
         return 0 if self._counter else self._resumed_at
+
+    @property
+    def ahead(self) -> int:
+        """By how much `go_on_from` has moved the count away from the optimizer's."""
+        return 0 if self._counter else self._ahead
 
     def _count_step(self) -> None:
         self._counted = self._counter() if self._counter else 0
