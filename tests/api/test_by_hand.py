@@ -248,7 +248,23 @@ def test_one_step_with_each_ranks_own_divisor_stops_no_monitor(tmp_path):
             (1, None),
             (3, 1),
         ]
-        assert sum("guard(" in str(one.message) and "not alike" in str(one.message) for one in caught) == 1
+        assert sum("guard goes" in str(one.message) and "not alike" in str(one.message) for one in caught) == 1
+
+
+@on_ranks(2)
+def test_a_guard_still_skips_where_the_ranks_step_apart():
+    warnings.simplefilter("ignore", gradtap.GradtapWarning)
+    grads = gradtap.attach(
+        wrapped := DistributedDataParallel(two_layers()), optimizer := torch.optim.SGD(wrapped.parameters(), 0)
+    )
+    guard = gradtap.guard(grads)
+    for step in range(16):
+        (loss_of(wrapped) * (50 if step == 12 else 1)).backward()
+        for parameter in wrapped.parameters():
+            parameter.grad /= 0 if (step, dist.get_rank()) == (14, 1) else 100 + dist.get_rank()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert guard.skipped == [12, 14]
 
 
 @on_ranks(2)

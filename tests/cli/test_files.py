@@ -50,7 +50,7 @@ sqlite3.connect(":memory:").execute("create table trials (loss)")
 tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokenizer.json")
 pandas.DataFrame({"loss": [1.0]}).to_parquet("losses.parquet")
 assert pyarrow.parquet.read_table("losses.parquet") and pyarrow.memory_map("losses.parquet").size() > 8
-assert tokenizers.Tokenizer.from_file("tokenizer.json")
+assert tokenizers.Tokenizer.from_file("tokenizer.json").from_file("tokenizer.json")
 assert tokenizers.ByteLevelBPETokenizer().save_model("words") == ["words/vocab.json", "words/merges.txt"]
 assert open("words/vocab.json").read() == "{}"
 parts = {"partition_cols": ["p"], "existing_data_behavior": "delete_matching", "basename_template": "{i}.parquet"}
@@ -58,7 +58,8 @@ pandas.DataFrame({"loss": [1.0], "p": [0]}).to_parquet("parts", **parts)
 os.rename("newest", "older")
 os.mkdir("newest")
 pathlib.Path("newest/a.pt").write_text("new")
-assert open("older/a.pt").read() == "precious" and [one.stat().st_size for one in os.scandir("newest")] == [3]
+assert open("older/a.pt").read() == open("older/link.pt").read() == "precious"
+assert [one.stat().st_size for one in os.scandir("newest")] == [3]
 with open("older/a.pt", "a") as file:
     file.write("!")
 assert (open("older/a.pt").read(), open("newest/a.pt").read()) == ("precious!", "new")
@@ -139,6 +140,7 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     for name in PRECIOUS.split():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("precious")
+    (tmp_path / "newest" / "link.pt").symlink_to("a.pt")
     (tmp_path / "private.bin").chmod(0o600)
     (tmp_path / "link.pt").symlink_to("best.pt")
     (tmp_path / "latest").symlink_to("old")
@@ -177,20 +179,28 @@ def test_a_large_database_is_read_and_not_copied(tmp_path, capfd):
 
 
 def test_processes_that_open_one_file_for_updating_all_see_it_whole(tmp_path, monkeypatch, capfd):
-    for name, size in ("small.bin", 1 << 27), ("large.bin", 1 << 31):
+    for name, size in ("small.bin", 1 << 27), ("large.bin", 1 << 31), ("huge.bin", 1 << 40):
         (tmp_path / name).touch()
         os.truncate(tmp_path / name, size)
     script = (
         "import os, numpy; child = os.fork(); data = [numpy.memmap(name) for name in ('small.bin', 'large.bin')];"
+        "numpy.memmap('huge.bin')[-1];"
         "os.write(1, f'seen {[(len(one), one.mode) for one in data]}'.encode()); child and os.wait()"
     )
     monkeypatch.chdir(tmp_path)
     assert cli.main(["check", "--", sys.executable, "-c", script]) == 2
     assert capfd.readouterr().err.count(f"seen {[(1 << 27, 'r+'), (1 << 31, 'c')]}") == 2
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3
 
 
-@pytest.mark.parametrize("start", ["PYTHONPATH=. {}", "{} -I"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "PYTHONPATH=. {0}",
+        "{0} -I",
+        "{0} -m torch.distributed.run --standalone --local-addr 127.0.0.1 --no-python env PYTHONPATH=. {0}",
+    ],
+)
 def test_a_process_that_gradtap_cannot_get_into_is_stopped(start, tmp_path, monkeypatch, capfd):
     (tmp_path / "last.pt").write_text("precious")
     monkeypatch.chdir(tmp_path)

@@ -17,9 +17,15 @@ class Stage(nn.ModuleDict):
         torch.manual_seed(rank := dist.get_rank())
         super().__init__({str(rank): nn.Linear(8, 8) if rank else nn.Embedding(9, 8)})
         self.enter = enter
+        if not rank:
+            self["0"].gain = nn.Parameter(torch.zeros(8))
 
     def forward(self, x):
-        return self["1"](self.enter(x) * getattr(self["1"], "gate", 1)) if "1" in self else self["0"](x)
+        return (
+            self["1"](self.enter(x) * getattr(self["1"], "gate", 1))
+            if "1" in self
+            else self["0"](x) * (1 + self["0"].gain)
+        )
 
 
 def trained(enter=lambda x: x, *, begins_at_zero="", evaluates=""):
@@ -53,7 +59,9 @@ def test_attaching_to_one_stages_module_names_the_schedule():
 
 def test_a_stage_that_gets_only_zeros_back():
     result = trained(torch.detach)
-    assert [(one.kind, one.parameters, one.rank) for one in result.findings] == [("cut", ["0.weight"], 0)], result
+    assert [(one.kind, one.parameters, one.rank) for one in result.findings] == [("cut", ["0.weight", "0.gain"], 0)], (
+        result
+    )
     for zeros in "weight", "gate":
         result = trained(begins_at_zero=zeros)
         assert (kinds(result), {note.kind for note in result.trial.notes}) == ([], {"cut"}), result

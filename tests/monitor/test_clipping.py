@@ -71,7 +71,7 @@ def test_a_division_by_tokens_or_a_loss_scale_is_part_of_the_gradient(tmp_path):
             loop.optimizer.zero_grad()
         handle.remove()
         assert not guard or guard.skipped == []
-        assert clip is by_hand or [1 / line["rescaled"] for line in strict_lines(directory)[1:3]] == [32, 64]
+        assert clip is by_hand or [1 / line["rescaled"] for line in strict_lines(directory)[3:5]] == [32, 64]
         if clip is by_hand:  # Its factor cannot be told from the division, and the line says so.
             assert {(round(line["norm"], 5), line["clip"]) for line in strict_lines(directory)[1:]} == {(0.25, "NaN")}
         else:
@@ -85,7 +85,7 @@ def test_a_long_batch_is_no_spike_of_a_summed_loss_but_a_bad_one_is(tmp_path):
         loop.optimizer.param_groups[0]["lr"] = 0.0
         for step in range(40):
             tokens = 500 if step == 20 else 200 + step % 3
-            ((loop.model(torch.ones(tokens, 4)) - 1).square() + 5 * (step == 30)).sum().backward()
+            ((loop.model(torch.ones(tokens, 4) + step % 2 / 100) - 1).square() + 5 * (step == 30)).sum().backward()
             torch._foreach_div_([parameter.grad for parameter in loop.model.parameters()], tokens)
             clip and clip(loop)
             loop.optimizer.step()
@@ -111,12 +111,26 @@ def test_a_division_in_bf16_that_leaves_a_round_norm_is_no_clipping(tmp_path):
         ),
         tmp_path,
     )
-    for tokens in 201, 37, 450:
-        model((6 * tokens * torch.nn.functional.normalize(torch.randn(256), dim=0)).bfloat16()).backward()
+    for tokens, norm in (201, 6), (37, 5), (450, 6):
+        model((norm * tokens * torch.nn.functional.normalize(torch.randn(256), dim=0)).bfloat16()).backward()
         model.weight.grad /= tokens
         optimizer.step()
         optimizer.zero_grad()
-    assert_logged(tmp_path, [(6, 6)] * 3, 1e-2)
+    assert_logged(tmp_path, [(6, 6), (5, 5), (6, 6)], 1e-2)
+
+
+@on_ranks(0)
+def test_clipping_by_hand_at_every_step_is_no_division(tmp_path):
+    def clipped_to(limit, dtype):
+        def treat(loop):
+            torch._foreach_mul_([parameter.grad for parameter in loop.model.parameters()], limit / norm_of(loop.model))
+
+        gradtap.watch((loop := Loop(Loop().model.to(dtype))).grads, tmp_path / str(limit))
+        return train(loop, treat, [1] * 8), strict_lines(tmp_path / str(limit))[1:]
+
+    norms, lines = clipped_to(1e-4, torch.bfloat16)
+    assert [line["norm"] for line in lines[2:]] == pytest.approx([before for before, _ in norms[2:]], rel=1e-2)
+    assert not any("rescaled" in line for line in lines + clipped_to(0.12, torch.float32)[1])
 
 
 @on_ranks(0)

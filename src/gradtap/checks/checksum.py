@@ -179,8 +179,8 @@ class _Misfit:
             return None
         message = (
             f"the gradient differs from the sum of what autograd handed over by {error:.2g} of its norm{self._where}. "
-            f"Rounding does that where {count} micro-batches are added up in 16 bits: the later ones hardly count. "
-            "Accumulate in fp32, as with fp32 weights under autocast."
+            f"Rounding can do that where {count} micro-batches are added up in 16 bits. Accumulate in fp32, as with "
+            "fp32 weights under autocast. If it stays, look for code that clips or writes to .grad between them."
         )
         return "rounding", Finding("batches", message, self._names)
 

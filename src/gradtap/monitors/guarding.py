@@ -14,6 +14,8 @@ from gradtap.comm.call import Call
 from gradtap.engines.events import Phase
 from gradtap.engines.hooks import WeakHook
 from gradtap.findings.warning import warn
+from gradtap.kernels import measure
+from gradtap.kernels.blocks import numbers_on
 from gradtap.layout.pieces import is_reduced
 from gradtap.monitors import guard_history
 from gradtap.monitors.arguments import monitored
@@ -92,9 +94,24 @@ class Guard(Monitor):
     def on_failure(self, record: StepRecord, error: Exception) -> None:
         """The error is raised unless it is excused. If a rank has run out of input, the others lack a common limit."""
         if isinstance(error, SteppingApartError):
-            super().on_failure(record, error)
+            self._judge_largest(error)
         elif self.view.tap.excuses(error):
             self._judge_alone()
+
+    def _judge_largest(self, error: Exception) -> None:
+        """All ranks are here, each with a gradient of its own."""
+        tap = self.view.tap
+        if not self._has_failed:
+            self._has_failed = True
+            self.warn(f"guard goes by the largest of the ranks' norms: {error}")
+        with tap.monitors_call(f"{self.request}, by each rank's norm") as call:
+            pieces = [piece for some in tap.gradients.pieces(self.view.entries) for piece in some]
+            squares = measure.squares([piece.values for piece in pieces], call.ranks.device)
+            scales = numbers_on(call.ranks.device, [float(one.scale) / one.placement.addends for one in pieces])
+            own = (squares / scales.square()).sum().sqrt().nan_to_num(math.inf, math.inf)
+        with call.communicating():
+            norm = float(call.ranks.max(own.view(1)))
+        self._judge(norm, float(tap.engine.loss_scale()))
 
     def _judge_alone(self) -> None:
         tap = self.view.tap
@@ -109,10 +126,14 @@ class Guard(Monitor):
 
     def on_step(self, record: StepRecord) -> None:
         assert record.gradient is not None
-        norm, (limit,) = record.gradient.norm, struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
+        norm = record.gradient.norm
         if self.view.is_unstepped and math.isnan(record.gradient.clip) and math.isfinite(norm):
             # A clipping of the whole model spreads a NaN from what is left out here to all the rest.
             norm = norm if math.isfinite(Gradients(self.view).norm()) else math.nan
+        self._judge(norm, record.loss_scale)
+
+    def _judge(self, norm: float, loss_scale: float) -> None:
+        (limit,) = struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
         if math.isfinite(norm):
             self._history.recent = [*self._history.recent, (norm, norm > limit)][-_RECENT:]
             if norm > limit:
@@ -120,7 +141,7 @@ class Guard(Monitor):
             else:
                 self._history.applied = [*self._history.applied, norm][-self._window :]
             self._follow_level()
-        elif record.loss_scale == 1:  # Under a loss scale the engine skips it, and has to lower the scale.
+        elif loss_scale == 1:  # Under a loss scale the engine skips it, and has to lower the scale.
             self._skip("its gradient is not finite")
 
     def _limit(self) -> float:

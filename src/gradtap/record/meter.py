@@ -37,7 +37,8 @@ class Meter:
         self._view, self._tap = view, view.tap
         self._rescalings = 0
         """How many more steps the script has shrunk to a norm that is not round than to one that is."""
-        self._calls_clipping, self._always_rescales = False, True
+        self._calls_clipping, self._always_rescales, self._has_varied = False, True, False
+        self._shrunk_to = self._first_norm = math.nan
         self.forget()
 
     def forget(self) -> None:
@@ -91,7 +92,7 @@ class Meter:
     def prepare(self, call: Call, needs: Needs, new_call: Callable[[str], Call]) -> Callable[[], Gradient]:
         """Returns what gives the figures once the call is agreed. The edits of earlier hooks are part of them."""
         settled, later = self._settled, self._before if self._is_clipped else self._after
-        finish = self._prepare(call, needs, new_call)
+        finish, is_clipped = self._prepare(call, needs, new_call), self._is_clipped
 
         def with_factor() -> Gradient:
             gradient = finish()
@@ -99,7 +100,11 @@ class Meter:
                 return gradient
             factor = 1.0 if gradient.is_clipped_by_hand else settled.factor_to(later)
             self._always_rescales = factor > 0 and not math.isclose(factor, 1, rel_tol=_SAME)
-            return gradient._replace(rescaled=factor) if self._always_rescales else gradient
+            self._first_norm = gradient.norm if math.isnan(self._first_norm) else self._first_norm
+            self._has_varied |= not _is_same(gradient.norm, self._first_norm, settled.is_coarse)
+            # Clipping by hand at every step has a factor too. It leaves one norm, which a selection does not show.
+            is_no_clipping = is_clipped or (self._has_varied and self._view.selection is None)
+            return gradient._replace(rescaled=factor) if self._always_rescales and is_no_clipping else gradient
 
         return with_factor
 
@@ -143,11 +148,7 @@ class Meter:
             if not any_clipped:
                 if not 0 < factor < 1:
                     return gradient
-                # In 16 bits one norm in nine looks round, so a division by a count has to be told by its divisor.
-                is_count = (
-                    is_coarse and self._rescalings >= 0 and math.isclose(1, factor * round(1 / factor), rel_tol=_WHOLE)
-                )
-                is_limit = is_round(gradient.norm, is_coarse) and not is_count
+                is_limit = self._is_limit(gradient.norm, factor, is_coarse)
                 self._rescalings += -1 if is_limit else math.isfinite(gradient.norm)
                 if not is_limit:
                     return gradient._replace(is_rescaled=True)
@@ -160,6 +161,12 @@ class Meter:
             return gradient._replace(clip=factor, is_clipped_by_hand=not any_clipped)
 
         return finish
+
+    def _is_limit(self, norm: float, factor: float, is_coarse: bool) -> bool:
+        """In 16 bits one norm in nine looks round. So after a division by a whole number, it must come twice."""
+        is_repeated, self._shrunk_to = _is_same(norm, self._shrunk_to, is_coarse), norm
+        is_count = is_coarse and self._rescalings >= 0 and math.isclose(1, factor * round(1 / factor), rel_tol=_WHOLE)
+        return is_round(norm, is_coarse) and (is_repeated or not is_count)
 
     def _early_holds(self, call: Call, needs: Needs) -> bool:
         """Hooks may have edited the gradient since, or frozen parameters. Whatever forbids a read now is raised."""
@@ -203,7 +210,11 @@ def is_round(norm: float, is_coarse: bool) -> bool:
     if not 0 < norm < math.inf:
         return False
     digits = norm / 10 ** math.floor(math.log10(norm))
-    return any(math.isclose(digits, chosen, rel_tol=1.2e-2 if is_coarse else 1e-4) for chosen in _ROUND_DIGITS)
+    return any(_is_same(digits, chosen, is_coarse) for chosen in _ROUND_DIGITS)
+
+
+def _is_same(norm: float, other: float, is_coarse: bool) -> bool:
+    return math.isclose(norm, other, rel_tol=1.2e-2 if is_coarse else 1e-4)
 
 
 def _ratio(after: float, before: float) -> float:

@@ -32,7 +32,8 @@ class SilentStages(ModelCheck):
             return
         summary = audited.summary
         rows = list(zip(audited.entries, summary.settled.any(1).tolist(), summary.weights.any(1).tolist(), strict=True))
-        self._has_zeros.append(any(not (has_weights or entry.name.endswith("bias")) for entry, _, has_weights in rows))
+        zeros = (entry.name for entry, learns, has_weights in rows if learns and not has_weights)
+        self._has_zeros.append(any(not name.endswith("bias") for name in zeros))
         for chunk in engine.all_modules:
             slots = set(filter(self.trace.flow.is_connected, self.tracer.names.slots_in(chunk)))
             # A tied weight has a gradient from the other stage that holds it.

@@ -1,6 +1,5 @@
 """SQLite opens its files from C, and keeps recent writes in further files beside them."""
 
-import fcntl
 import os
 import shutil
 import urllib.parse
@@ -24,8 +23,7 @@ def uri_for(files: Overlay, database: Any, is_uri: bool) -> str | None:
     # A connection does not say whether it will write. A large database is taken for a data set.
     if is_old and (files.is_large(path) or not os.access(path.parent, os.W_OK)):
         query["mode"] = "ro"
-    with (files.folder / "databases").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # No process may connect to a copy that another is still making.
+    with files.locked("databases"):  # No process may connect to a copy that another is still making.
         target = Path(files.target(name, 0 if query.get("mode") == "ro" else os.O_RDWR | os.O_CREAT)).absolute()
         if target.name.endswith(files.suffix) and not files.has(STAND_IN, Path(f"{target}-shm")):
             for ending in *_LOGS, "-shm":

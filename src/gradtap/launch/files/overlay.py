@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _CHANGES = "changes"
 MOVED = "/."
 """Begins the path in a link that stands for an old file, whose folder the job has renamed."""
 
-_MOST_BYTES = 1 << 30
+_MOST_BYTES, _MOST_LINKS = 1 << 30, 40
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _SYSTEM = re.compile("/(dev/(?!shm/)|proc/|sys/)")
@@ -105,9 +106,9 @@ class Overlay:
         given = self.seen(given, dir_fd, creates=bool(flags & os.O_CREAT))
         if (own := resolved(given, dir_fd, follow=False)) is None:
             return given
-        if _is_moved(own):  # It leads to the old file itself, whatever has that name now.
+        if link := _moved_link_behind(own):  # It leads to the old file itself, whatever has that name now.
             if flags & _WRITES and not flags & os.O_EXCL:
-                self._copy(own, own, is_empty=bool(flags & os.O_TRUNC))
+                self._copy(link, link, is_empty=bool(flags & os.O_TRUNC))
             return given
         if (path := own if self.is_gone(own) else resolved(given, dir_fd, follow=True)) is None:
             return given
@@ -140,8 +141,7 @@ class Overlay:
 
     def _copy(self, old: Path, place: Path, *, is_empty: bool) -> None:
         """Another rank may open it at the same moment, so it gets its name only once it is whole."""
-        with contextlib.suppress(FileNotFoundError), (self.folder / "copying").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with contextlib.suppress(FileNotFoundError), self.locked("copying"):
             if place.exists() and not _is_moved(place):
                 return
             self.note(STAND_IN, part := self.stand_in(place.with_name(os.urandom(8).hex())))
@@ -166,6 +166,15 @@ class Overlay:
         return path.parent / f".{path.name[-150:]}{self.suffix}"
 
     # The notes
+
+    @contextlib.contextmanager
+    def locked(self, name: str) -> Iterator[None]:
+        with (self.folder / name).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # A child that was forked meanwhile keeps the file open.
 
     def withdraw(self, kind: str, path: Path) -> None:
         self._note_path(kind, path).unlink(missing_ok=True)
@@ -205,6 +214,16 @@ def _matters(path: Path) -> bool:
 
 def _is_moved(path: Path) -> bool:
     return os.path.islink(path) and os.readlink(path).startswith(f"{MOVED}/")  # noqa: PTH114, PTH115 - Path tidies it
+
+
+def _moved_link_behind(path: Path | None) -> Path | None:
+    for _ in range(_MOST_LINKS):
+        if path is None or not os.path.islink(path):  # noqa: PTH114 - unlike Path's, it raises for no name
+            break
+        if _is_moved(path):
+            return path
+        path = resolved(path.parent / path.readlink(), None, follow=False)
+    return None
 
 
 def is_folder(path: Path) -> bool:

@@ -19,12 +19,17 @@ def mark_protected() -> None:
 
 
 def unprotected_among(processes: Iterable[int]) -> str:
-    """The command line of one that is loading torch, unless a protected one has it too: that may start helpers."""
-    found = ""
-    for process in processes:
+    """The command line of one that is loading torch, unless it may be the helper of a protected one that has it too.
+
+    A launcher such as torchrun has torch as well, and its workers are no helpers.
+    """
+    strangers, excused = dict[bool, str](), set[bool]()
+    for folder in (Path(f"/proc/{process}") for process in processes):
         with contextlib.suppress(OSError):
-            if _TORCH in (maps := Path(f"/proc/{process}/maps").read_bytes()):
+            if _TORCH in (maps := (folder / "maps").read_bytes()):
+                is_worker = b"\0LOCAL_RANK=" in b"\0" + (folder / "environ").read_bytes()
                 if _MARK in maps:
-                    return ""
-                found = found or os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes().replace(b"\0", b" "))
-    return found.strip()
+                    excused |= {is_worker, False}
+                else:
+                    strangers[is_worker] = os.fsdecode((folder / "cmdline").read_bytes().replace(b"\0", b" "))
+    return next((line.strip() for is_worker, line in strangers.items() if is_worker not in excused), "")

@@ -91,15 +91,17 @@ class Protection:
         """For such writers that take a folder second. They fill another, from which the files are moved."""
 
         @functools.wraps(save)
-        def redirected(first: object, *args: Any, **kwargs: Any) -> Any:
-            given: Any = args[0] if args else kwargs.get(key := "base_dir" if "base_dir" in kwargs else "folder")
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            key = "base_dir" if "base_dir" in kwargs else "folder"
+            given: Any = args[1] if args[1:] else kwargs.get(key)
             with _inside(self._thread):
-                is_old = (folder := resolved(given, None, follow=True)) is not None and self._files.existed(folder)
-            if not (folder and is_old):
-                return save(first, *args, **kwargs)
+                folder = resolved(given, None, follow=True)
+                has_old_files = folder and any(one.is_file() and self._files.existed(one) for one in folder.rglob("*"))
+            if not has_old_files:
+                return save(*args, **kwargs)
             with tempfile.TemporaryDirectory(dir=self._files.folder) as room:
-                result = save(first, room, *args[1:], **kwargs) if args else save(first, **kwargs | {key: room})
-                shutil.copytree(room, folder, dirs_exist_ok=True)
+                result = save(args[0], room, *args[2:], **kwargs) if args[1:] else save(*args, **kwargs | {key: room})
+                shutil.copytree(room, given, dirs_exist_ok=True)
             return [name.replace(room, os.fspath(given), 1) for name in result] if result else result
 
         return redirected
@@ -111,9 +113,15 @@ class Protection:
         def redirected(cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
             with _inside(self._thread):
                 is_data_set = (path := resolved(filename, None, follow=True)) and self._files.is_large(path)
-            if is_data_set and (args[1] if args[1:] else kwargs.get("mode", "r+")) in ("r+", "readwrite"):
-                args, kwargs = ((args[0], "c", *args[2:]), kwargs) if args[1:] else (args, kwargs | {"mode": "c"})
-            return new(cls, filename, *args, **kwargs)
+            if not is_data_set or (args[1] if args[1:] else kwargs.get("mode", "r+")) not in ("r+", "readwrite"):
+                return new(cls, filename, *args, **kwargs)
+            kwargs |= dict(zip(("dtype", "mode", "offset", "shape", "order"), args, strict=False))
+            try:
+                return new(cls, filename, **kwargs | {"mode": "c"})
+            except OSError as error:
+                if error.errno != errno.ENOMEM:
+                    raise
+                return new(cls, filename, **kwargs | {"mode": "r"})
 
         return redirected
 
@@ -180,7 +188,7 @@ class Protection:
     def _entry(self, entry: os.DirEntry[Any], folder: Any, file: Path) -> Any:
         """The real one may give the path of a stand-in away, or describe the old file."""
         path = os.path.join(folder, entry.name)  # noqa: PTH118 - it must stay as the script has written it
-        is_true = path == entry.path and not entry.is_symlink() and not os.path.lexists(self._files.stand_in(file))
+        is_true = path == entry.path and not os.path.lexists(self._files.stand_in(file))
         return entry if is_true else Entry(entry.name, path, file)
 
     def _truncate(self, original: Callable[..., Any], path: Any, length: int) -> Any:

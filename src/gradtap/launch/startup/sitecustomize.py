@@ -149,7 +149,8 @@ def _imported(module: ModuleType) -> None:
                 _mark(*_find(module, path), event)
         for path, wrap in _WRAPS.get(module.__name__, {}).items():
             owner, name = _find(module, path)
-            setattr(owner, name, wrap(getattr(owner, name)))
+            wrapped = wrap(getattr(owner, name))
+            setattr(owner, name, staticmethod(wrapped) if type(vars(owner).get(name)) is staticmethod else wrapped)
     except (AttributeError, TypeError) as error:  # A compiled class may refuse to be changed.
         print(f"gradtap run: this release of {module.__name__} is not known: {error}", file=sys.stderr)
 
