@@ -73,7 +73,6 @@ class Guard(Monitor):
         super().__init__(
             view,
             (callbacks.bound, self._follow_optimizer),
-            (callbacks.bound, self._watch_saving),
             (callbacks.released, self._hide),
             (callbacks.concluded, self._store),
         )
@@ -175,6 +174,7 @@ class Guard(Monitor):
         """The history goes with the optimizer. A trainer makes a new one for each trial of a sweep."""
         if not any(self._key in group for group in self._groups()):
             self._history, self._stored, self._unclaimed = History(), "", {}
+        self._watch_saving()
 
     def _sharing_key(self) -> list[Guard]:
         return [one for one in self.view.tap.callbacks.concluded if isinstance(one, Guard) and one._key == self._key]

@@ -13,6 +13,7 @@ class Handle:
     def __init__(self, *places: tuple[Callbacks, Callback]) -> None:
         self._lists = [callbacks for callbacks, _ in places]
         for callbacks, callback in places:
+            assert self not in callbacks, "a handle has one callback at each moment"
             callbacks[self] = callback
 
     def remove(self) -> None:
