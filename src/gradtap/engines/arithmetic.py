@@ -11,7 +11,9 @@ from torch import nn
 from gradtap.engines.inplace import plain_buffer
 from gradtap.internals import Convolution
 
-_TENSORS, _VALUES = 64, 256
+_VALUES = (256,) * 8 + (64,) * 56
+"""How many are kept of each of the first gradients. A small model has few, and in a large one the head comes first."""
+
 _ENOUGH_DISTINCT = 16
 
 
@@ -25,7 +27,7 @@ class Arithmetic:
 
     @property
     def wants_more(self) -> bool:
-        return self._count < _TENSORS
+        return self._count < len(_VALUES)
 
     def note(self, gradient: torch.Tensor | None) -> None:
         """Given what autograd offers. It does not wait for the device."""
@@ -35,9 +37,9 @@ class Arithmetic:
         if (plain := plain_buffer(gradient)) is not None and plain.numel() >= _ENOUGH_DISTINCT:
             if not plain.untyped_storage().nbytes():  # An engine's own hook has moved it, and freed this.
                 return
-            self._count += 1
-            rows = plain.detach()[: -(-_VALUES * len(plain) // plain.numel())]
-            self._samples.append(rows.flatten()[:_VALUES].clone())
+            size, self._count = _VALUES[self._count], self._count + 1
+            rows = plain.detach()[: -(-size * len(plain) // plain.numel())]
+            self._samples.append(rows.flatten()[:size].clone())
 
     def precision(self, model: nn.Module, device: torch.device, dtypes: Iterable[torch.dtype], is_scaled: bool) -> str:
         """ "bf16", "fp16", "tf32" or "fp32". `dtypes` are those of the weights."""
