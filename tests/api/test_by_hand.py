@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradtap
 from tests.api.test_torch_loops import loss_of, norm_of, sgd, two_layers
 from tests.harness.ranks import on_ranks
+from tests.harness.waits import waits
 from tests.monitor.common import strict_lines
 from tests.monitor.test_clipping import assert_logged
 
@@ -226,6 +227,21 @@ def test_a_write_in_place_that_differs_by_rank_leaves_no_one_gradient():
             written(lambda g, rounding=rounding: g.mul_(0.3 * (1 + rank * rounding)))
             own = torch.cat([parameter.grad.float().flatten() for parameter in wrapped.parameters()])
             assert grads.norm() == pytest.approx(float(own.norm()), rel=3 * rounding)
+
+
+@on_ranks(2)
+def test_gradtaps_own_edits_make_no_call_wait_and_hide_no_write_of_the_script():
+    for views in False, True:
+        wrapped = DistributedDataParallel(two_layers(), gradient_as_bucket_view=views)
+        grads = gradtap.attach(wrapped, sgd(wrapped))
+        loss_of(wrapped).backward()
+        copy = grads.snapshot()
+        with waits() as found:
+            grads.scale_(0.5).clip_value_(0.1).copy_(copy).gather()
+        assert found == set()
+        wrapped.module[0].weight.grad.div_(1 + dist.get_rank())
+        with pytest.raises(gradtap.UnsupportedError, match="not alike on all ranks"):
+            grads.scale_(0.5)
 
 
 @on_ranks(2)

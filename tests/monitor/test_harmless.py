@@ -1,6 +1,7 @@
 """Monitors share their work, and leave the training as it would be without them."""
 
 import contextlib
+import fcntl
 import gc
 import math
 import signal
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradtap
 from gradtap.comm import piggyback
 from gradtap.comm.ranks import Ranks
+from gradtap.engines import losses
 from gradtap.kernels import measure
 from gradtap.logs.writer import LogWriter
 from gradtap.monitors import watch_outputs
@@ -99,6 +101,19 @@ def test_what_a_signal_handler_raises_always_reaches_the_script(tmp_path, backgr
                 loop.train()
 
 
+@on_ranks(0)
+def test_a_handlers_timeout_is_not_taken_for_a_file_system_without_locks(tmp_path):
+    def time_out(number, frame):
+        signal.signal(number, signal.SIG_DFL)
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, time_out)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(fcntl, "lockf", lambda *_: signal.raise_signal(signal.SIGALRM))
+        gradtap.watch((loop := Loop()).grads, tmp_path)
+        loop.train()
+
+
 @contextlib.contextmanager
 def out_of_memory(owner, name, ranks):
     def fail(*_, **__):
@@ -108,6 +123,18 @@ def out_of_memory(owner, name, ranks):
         if dist.get_rank() in ranks:
             patch.setattr(owner, name, fail)
         yield
+
+
+@on_ranks(2)
+def test_a_loss_that_one_rank_could_not_take_is_left_out_of_its_line(tmp_path):
+    handle = gradtap.watch((loop := on_ddp()).grads, tmp_path)
+    loop.train()
+    with out_of_memory(losses, "_term", [1]):
+        loop.train()
+    loop.train()
+    handle.remove()
+    dist.barrier()
+    assert ["loss" in line for line in strict_lines(tmp_path)[1:]] == [True, False, True]
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -14,6 +14,8 @@ import torch
 
 torch.jit.save(torch.jit.trace(torch.nn.ReLU(), torch.ones(1)), "traced.pt")
 assert torch.jit.load("traced.pt")(-torch.ones(1)) == 0
+torch.jit.trace(torch.nn.ReLU(), torch.ones(1))._save_for_lite_interpreter("traced.pt")
+torch.jit.script(torch.nn.ReLU())._save_for_lite_interpreter("traced.pt")
 model = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for _ in range(10):

@@ -87,6 +87,7 @@ class Ddp(Part):
         """Why the last backward was not reduced, and why one would not be while DDP is not armed."""
         self._hook = ""
         self._since_forward: set[Slot] = set()
+        self._edited_alike: list[TorchSlot] = []
 
     @classmethod
     def around(cls, wrapper: Any, engine: Named) -> Ddp:
@@ -144,6 +145,13 @@ class Ddp(Part):
 
     def has_written(self, slots: Sequence[TorchSlot]) -> bool:
         return self._synced and self.size > 1 and self._as_reduced.were_written(slots)
+
+    def edit_begins(self, slots: Sequence[TorchSlot]) -> None:
+        self._edited_alike = self._as_reduced.unchanged(slots) if self._synced and self.size > 1 else []
+
+    def edit_ended(self) -> None:
+        # Taken for the script's write, it would make each later call compare the ranks, and so wait for the device.
+        self._as_reduced.renew(self._edited_alike)
 
     def unreduced_cause(self) -> str:
         if self.synced:

@@ -132,6 +132,8 @@ class TorchEngine(Engine[TorchSlot]):
                 raise unsupported(self, f"editing the sparse gradient of {slot.names[0]!r}", mend)
 
     def open_gradients(self, slots: Sequence[TorchSlot]) -> None:
+        for part in self.parts:
+            part.edit_begins(slots)
         for slot in slots:
             if id(slot.optimized) in self.stepping.waiting:
                 mend = "Leave it out with select(...), or attach to each network with its own optimizer."
@@ -142,6 +144,8 @@ class TorchEngine(Engine[TorchSlot]):
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
         self._clearing.mark()
+        for part in self.parts:
+            part.edit_ended()
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.

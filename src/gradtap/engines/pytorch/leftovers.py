@@ -27,8 +27,19 @@ class Leftovers:
         return any(self._seen.is_another(at, gradient) for at, gradient in self._held(self._positions_of(slots)))
 
     def were_written(self, slots: Sequence[TorchSlot]) -> bool:
-        gradients = ((at, self._slots[at].optimized.grad) for at in self._positions_of(slots))
-        return any(gradient is not None and self._seen.is_written(at, gradient) for at, gradient in gradients)
+        return any(self._seen.is_written(at, gradient) for at, gradient in self._with_gradient(slots))
+
+    def unchanged(self, slots: Sequence[TorchSlot]) -> list[TorchSlot]:
+        """Those that still have the same `.grad`, with no write to it."""
+        return [
+            self._slots[at]
+            for at, gradient in self._with_gradient(slots)
+            if not (self._seen.is_another(at, gradient) or self._seen.is_written(at, gradient))
+        ]
+
+    def renew(self, slots: Sequence[TorchSlot]) -> None:
+        for at, gradient in self._with_gradient(slots):
+            self._seen.renew(at, gradient)
 
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
@@ -42,6 +53,10 @@ class Leftovers:
 
     def _positions_of(self, slots: Sequence[TorchSlot]) -> Iterator[int]:
         return (at for slot in slots if (at := self._positions.get(slot)) is not None)
+
+    def _with_gradient(self, slots: Sequence[TorchSlot]) -> Iterator[tuple[int, torch.Tensor]]:
+        gradients = ((at, self._slots[at].optimized.grad) for at in self._positions_of(slots))
+        return ((at, gradient) for at, gradient in gradients if gradient is not None)
 
     def _held(self, positions: Iterable[int]) -> Iterator[tuple[int, torch.Tensor]]:
         for at in positions:

@@ -195,6 +195,12 @@ class Part:
         """Whether it has written to one in place."""
         return False
 
+    def edit_begins(self, slots: Sequence[TorchSlot]) -> None:
+        """gradtap is about to write to these, alike on all ranks."""
+
+    def edit_ended(self) -> None:
+        """It has written to them."""
+
     def step_ended(self) -> None:
         """A step is over."""
 

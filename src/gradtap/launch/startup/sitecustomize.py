@@ -59,7 +59,8 @@ _MARKS = {
 _WRITERS = {
     "torch.serialization": "save",
     "torch.export": "save",
-    "torch.jit._script": "RecursiveScriptModule.save ScriptModule.save ScriptFunction.save",
+    "torch.jit._script": "RecursiveScriptModule.save ScriptModule.save ScriptFunction.save "
+    "RecursiveScriptModule._save_for_lite_interpreter ScriptModule._save_for_lite_interpreter",
     "torch.package.package_exporter": "PackageExporter.__init__",
     "safetensors": "serialize_file",
     "tokenizers": "Tokenizer.save",
