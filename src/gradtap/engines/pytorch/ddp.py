@@ -117,6 +117,11 @@ class Ddp(Part):
     def synced(self) -> bool:
         return self._synced or self.size == 1
 
+    @property
+    def _was_reduced(self) -> bool:
+        """Whether the last backward left the same values on several ranks."""
+        return self._synced and self.size > 1
+
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         super().watch(backward, hooks)
         self._own, self._settle = frozenset(self.slots), WeakHook(backward.settle)
@@ -135,19 +140,19 @@ class Ddp(Part):
             self._cause = self._hook if self._armed else self._idle_cause
 
     def backward_ended(self) -> None:
-        if self._synced and self.size > 1:
+        if self._was_reduced:
             self._as_reduced.remember()
         if self._armed and self._since_forward and not self.unfinished():  # It has passed over the unused parameters.
             self._armed = False
 
     def has_replaced(self, slots: Sequence[TorchSlot]) -> bool:
-        return self._synced and self.size > 1 and self._as_reduced.were_assigned(slots)
+        return self._was_reduced and self._as_reduced.were_assigned(slots)
 
     def has_written(self, slots: Sequence[TorchSlot]) -> bool:
-        return self._synced and self.size > 1 and self._as_reduced.were_written(slots)
+        return self._was_reduced and self._as_reduced.were_written(slots)
 
     def edit_begins(self, slots: Sequence[TorchSlot]) -> None:
-        self._edited_alike = self._as_reduced.unchanged(slots) if self._synced and self.size > 1 else []
+        self._edited_alike = self._as_reduced.unchanged(slots) if self._was_reduced else []
 
     def edit_ended(self) -> None:
         # Taken for the script's write, it would make each later call compare the ranks, and so wait for the device.

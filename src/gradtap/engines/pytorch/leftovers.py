@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -24,7 +24,7 @@ class Leftovers:
 
     def were_assigned(self, slots: Sequence[TorchSlot]) -> bool:
         """Whether the `.grad` of one of these is a new tensor."""
-        return any(self._seen.is_another(at, gradient) for at, gradient in self._held(self._positions_of(slots)))
+        return any(self._seen.is_another(at, gradient) for at, gradient in self._held(slots))
 
     def were_written(self, slots: Sequence[TorchSlot]) -> bool:
         return any(self._seen.is_written(at, gradient) for at, gradient in self._with_gradient(slots))
@@ -44,23 +44,19 @@ class Leftovers:
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
         written = []
-        for at, gradient in self._held(range(len(self._slots))):
+        for at, gradient in self._held(self._slots):
             if self._seen.is_another(at, gradient):
                 return True
             if self._seen.is_written(at, gradient):
                 written.append(gradient)
         return any_nonzero(written)
 
-    def _positions_of(self, slots: Sequence[TorchSlot]) -> Iterator[int]:
-        return (at for slot in slots if (at := self._positions.get(slot)) is not None)
-
     def _with_gradient(self, slots: Sequence[TorchSlot]) -> Iterator[tuple[int, torch.Tensor]]:
-        gradients = ((at, self._slots[at].optimized.grad) for at in self._positions_of(slots))
-        return ((at, gradient) for at, gradient in gradients if gradient is not None)
+        for slot in slots:
+            if (at := self._positions.get(slot)) is not None and (gradient := slot.optimized.grad) is not None:
+                yield at, gradient
 
-    def _held(self, positions: Iterable[int]) -> Iterator[tuple[int, torch.Tensor]]:
-        for at in positions:
-            if (gradient := (slot := self._slots[at]).optimized.grad) is not None and not slot.is_engines_view(
-                gradient
-            ):
+    def _held(self, slots: Sequence[TorchSlot]) -> Iterator[tuple[int, torch.Tensor]]:
+        for at, gradient in self._with_gradient(slots):
+            if not self._slots[at].is_engines_view(gradient):
                 yield at, gradient
