@@ -1,5 +1,6 @@
 """Scripts that put tensors into `.grad`, or throw them away, by themselves."""
 
+import functools
 import warnings
 
 import pytest
@@ -219,10 +220,16 @@ def test_a_write_in_place_that_differs_by_rank_leaves_no_one_gradient():
             for parameter in wrapped.parameters():
                 write(parameter.grad)
 
-        for write in (lambda g: g.div_(100 + 10 * rank)), (lambda g: g.add_(torch.randn_like(g))):
+        for write in (
+            lambda g: g.div_(100 + 10 * rank),
+            lambda g: g.data.div_(100 + 10 * rank),
+            lambda g: g.add_(torch.randn_like(g)),
+            lambda g: rank or g.mul_(0.5),
+        ):
             written(write)
-            with pytest.raises(gradtap.UnsupportedError, match="not alike on all ranks"):
-                grads.norm()
+            for read in grads.norm, grads.gather, grads.snapshot, functools.partial(grads.clip_norm_, 1.0):
+                with pytest.raises(gradtap.UnsupportedError, match="not alike on all ranks"):
+                    read()
         for _ in range(50):
             written(lambda g, rounding=rounding: g.mul_(0.3 * (1 + rank * rounding)))
             own = torch.cat([parameter.grad.float().flatten() for parameter in wrapped.parameters()])
@@ -230,18 +237,40 @@ def test_a_write_in_place_that_differs_by_rank_leaves_no_one_gradient():
 
 
 @on_ranks(2)
-def test_gradtaps_own_edits_make_no_call_wait_and_hide_no_write_of_the_script():
+def test_edits_wait_for_no_device_and_hide_no_write_of_the_script():
     for views in False, True:
         wrapped = DistributedDataParallel(two_layers(), gradient_as_bucket_view=views)
         grads = gradtap.attach(wrapped, sgd(wrapped))
         loss_of(wrapped).backward()
         copy = grads.snapshot()
+        torch.nn.utils.clip_grad_norm_(wrapped.parameters(), 0.1)
         with waits() as found:
-            grads.scale_(0.5).clip_value_(0.1).copy_(copy).gather()
+            grads.scale_(0.5).clip_value_(0.1).copy_(copy)
         assert found == set()
         wrapped.module[0].weight.grad.div_(1 + dist.get_rank())
         with pytest.raises(gradtap.UnsupportedError, match="not alike on all ranks"):
-            grads.scale_(0.5)
+            grads.scale_(0.5).norm()
+
+
+@on_ranks(2)
+def test_what_is_kept_of_a_step_on_each_ranks_own_gradient_is_no_gradient_either():
+    warnings.simplefilter("ignore", gradtap.GradtapWarning)
+    wrapped = DistributedDataParallel(model := two_layers())
+    grads = gradtap.attach(wrapped, optimizer := torch.optim.SGD(model.parameters(), 0), keep=True)
+
+    def step(forward, divisor=1):
+        optimizer.zero_grad()
+        loss_of(forward, dist.get_rank()).backward()
+        for parameter in model.parameters():
+            parameter.grad.data /= divisor
+        optimizer.step()
+
+    for forward, divisor, cause in (wrapped, 1 + dist.get_rank(), "not alike"), (model, 1, "went around DDP"):
+        step(forward, divisor)
+        with pytest.raises(gradtap.UnsupportedError, match=cause):
+            grads.norm()
+        step(wrapped)
+        assert grads.norm() == norm_of(model)
 
 
 @on_ranks(2)

@@ -437,3 +437,15 @@ def test_a_weight_edit_under_zero3_waits_for_the_streams_before_and_after():
     run.grads._view.tap.engine.wait_for_streams = lambda: seen.append(gain.ds_tensor.item())
     run.grads.weights.scale_(2.0)
     assert (seen[0], seen[-1]) == (0.5, 1.0)
+
+
+@on_ranks(2)
+def test_stage_0_has_no_one_gradient_once_each_rank_has_divided_its_own():
+    (run,) = runs(0, recipe={"accumulation": 1})
+    run.backward(0)
+    run.check_gradients()
+    for parameter in run.job.model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.div_(1 + dist.get_rank())
+    with pytest.raises(gradtap.UnsupportedError, match="not alike on all ranks"):
+        run.grads.norms()

@@ -95,7 +95,7 @@ class Editing(Reading):
         self._clipping_begins(by_norm=True)
         with self._view.call(f"clip_norm_({shown(max_norm)}, ord={shown(ord)})") as call:
             call.require_same(bound := arguments.limit(max_norm, "max_norm"))
-            order, editing = arguments.order(ord), self._view.edit(call)
+            order, editing = arguments.order(ord), edit.Edit(call, self._view.write(call, is_read=True))
             norms = statistics.Norms(call, editing.access, order)
         norm = statistics.total_norm(norms.finish(), order)
         if math.isfinite(norm) and (factor := bound / (norm + 1e-6)) < 1:  # as torch's clip_grad_norm_
@@ -180,7 +180,7 @@ class Editing(Reading):
         """
         view = self._view
         with view.call("transform_()") as call:
-            transform = Transform(call, view.write(call), fn, view.tap.engine.device)
+            transform = Transform(call, view.write(call, is_read=True), fn, view.tap.engine.device)
         transform.run(view.tap.owners, lambda: view.call("transform_(), running its function"))
         return self
 

@@ -116,10 +116,11 @@ class View:
                 )
         return self.read(call, entries if self.tap is other.tap else self._counterparts(entries))
 
-    def write(self, call: Call, entries: Sequence[Entry] | None = None) -> Access:
+    def write(self, call: Call, entries: Sequence[Entry] | None = None, *, is_read: bool = False) -> Access:
+        """`is_read` is for a write that goes by other ranks' values, or returns a figure of them."""
         entries = self.entries_in(self.tap.binding.catalog) if entries is None else entries
         self.source.require_writable(entries)
-        return Access(call, self.source, entries)
+        return Access(call, self.source, entries, is_read=is_read)
 
     def gather(self, call: Call, entries: Sequence[Entry] | None = None) -> Gather:
         return Gather(call, self.read(call, entries))

@@ -45,8 +45,6 @@ class Unreduced(Generic[S]):
     optimizer_may_reduce: bool = False
     method: str = ""
     """The method by which the ranks are meant to step on their own gradients, if there is a sign of one."""
-    is_only_written: bool = False
-    """Whether they were reduced, and have been written to in place since. As a rule that is clipping."""
 
 
 class Engine(ABC, Generic[S]):
@@ -217,7 +215,7 @@ class Engine(ABC, Generic[S]):
         return None
 
     def replaced(self, slots: Sequence[S]) -> Unreduced[S] | None:
-        """The replicated ones among these, if the script has changed a gradient of theirs since it was reduced."""
+        """The replicated ones among these, if the script has replaced a gradient of theirs since it was reduced."""
         return None
 
     def step_ended(self) -> None:

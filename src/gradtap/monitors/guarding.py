@@ -24,7 +24,7 @@ from gradtap.monitors.turns import for_each_turn
 from gradtap.ops import arguments
 from gradtap.record.monitor import Monitor
 from gradtap.record.step import StepRecord
-from gradtap.sources.engine import SteppingApartError
+from gradtap.sources.replicas import SteppingApartError
 
 # So many norms are needed before one is judged.
 _LEAST_HISTORY = 10

@@ -114,7 +114,8 @@ class Meter:
         early = self._early if self._early_holds(call, needs) else None
         measurement = early or Measurement(self._view, new_call("a measurement"), needs, holds=is_deferred)
         call.include(measurement.call)
-        self._view.source.compare(call, early.entries if early else (), ())  # Only the step shows ranks that part.
+        source, entries = self._view.source, early.entries if early else ()
+        source.compare(call, entries, source.pieces(entries), True)  # Only the step shows ranks that part.
         clipped_norms = self._norms_now(new_call) if early and not self._tap.lifecycle.is_clipped_alike else None
         loss_scale = self._tap.engine.loss_scale()
 

@@ -15,12 +15,12 @@ from gradtap.sources.base import Source
 class Access:
     """This rank's pieces of some entries, and, once the call is agreed, what the ranks together have of them."""
 
-    def __init__(self, call: Call, source: Source, entries: Sequence[Entry]) -> None:
+    def __init__(self, call: Call, source: Source, entries: Sequence[Entry], *, is_read: bool = True) -> None:
         source.require_readable(entries)
         call.require_same((source.kind, source.serial, [entry.index for entry in entries]))
         self.ranks, self.source, self.entries = call.ranks, source, entries
         self.pieces = source.pieces(entries)
-        source.compare(call, entries, self.pieces)
+        source.compare(call, entries, self.pieces, is_read)
         self._present = call.share(map(bool, self.pieces))
         unreduced = unreduced_among(self.pieces)
         if not source.opens_reduced:

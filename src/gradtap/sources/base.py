@@ -69,8 +69,11 @@ class Source(ABC):
     def require_known_here(self) -> None:
         """For a read without a call: raise what `compare` would, as far as this rank can tell."""
 
-    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces]) -> None:
-        """Add to a call what else the ranks must agree on before these pieces can be trusted."""
+    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces], is_read: bool) -> None:
+        """Add to a call what else the ranks must agree on before these pieces can be trusted.
+
+        Unless it `is_read`, each rank's values go into nothing but its own.
+        """
 
     @abstractmethod
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:

@@ -10,23 +10,21 @@ import torch
 
 from gradtap.comm.call import Call
 from gradtap.engines.backward import inside_backward
-from gradtap.engines.base import Engine, where
+from gradtap.engines.base import Engine, Unreduced, where
 from gradtap.engines.events import Phase
 from gradtap.engines.refusals import unknown_release, unsupported
-from gradtap.errors import PhaseError, UnsupportedError
+from gradtap.errors import PhaseError
 from gradtap.layout.catalog import Entry, Slot
 from gradtap.layout.names import derives_from
 from gradtap.layout.pieces import Pieces
 from gradtap.layout.placement import Placement
 from gradtap.sources.base import Origin, Source
-from gradtap.sources.replicas import step_apart
+from gradtap.sources.replicas import require_one_gradient
 
 _ALREADY_STEPPED = (
     "the optimizer has already stepped ({where}). Do this in grads.before_step(...); to read after the step, attach "
     "with keep=True."
 )
-
-STEPPING_APART = "each rank steps on its own gradient ({where})"
 
 _AT_THE_STEP = (Phase.BEFORE_STEP, Phase.READY)
 
@@ -40,10 +38,6 @@ _NO_GRADIENT = {
     Phase.CLEARED: "the gradient was cleared after backward ({where}). Do this before {clear}.",
     **dict.fromkeys((Phase.READY, Phase.STEPPING, Phase.CLOSING, Phase.STEPPED), _ALREADY_STEPPED),
 }
-
-
-class SteppingApartError(UnsupportedError):
-    """All ranks raise it, once they have compared their gradients."""
 
 
 class Attachment(Protocol):
@@ -134,24 +128,15 @@ class EngineGradients(EngineSource):
         self._require_gradient("edit")
         self.engine.require_editable([entry.slot for entry in entries if entry.slot])
 
-    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces]) -> None:
-        """A mean or a replica is the gradient only as long as the ranks do not each step on their own."""
-        engine = self.engine
-        if not call.ranks.has_peers or engine.heterogeneous:
-            return
-        unreduced, place = engine.unreduced(), where(engine)
+    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces], is_read: bool) -> None:
+        require_one_gradient(call, self.engine, self.in_doubt(entries), entries, pieces, is_read)
+
+    def in_doubt(self, entries: Sequence[Entry]) -> Unreduced[Slot] | None:
+        """The gradients that a step would consume with nothing more to make them equal on all ranks."""
+        engine, unreduced = self.engine, self.engine.unreduced()
         if unreduced and (unreduced.is_final or self._attachment.steps_apart or engine.listener.phase in _AT_THE_STEP):
-            asked = {entry.slot for entry in entries}
-            unreduced.slots = [slot for slot in unreduced.slots if slot in asked]
-        else:
-            unreduced = engine.replaced([entry.slot for entry in entries if entry.slot])
-        is_apart, cause = step_apart(call, engine, unreduced), unreduced.cause if unreduced else "see the other ranks."
-
-        def judge() -> None:
-            if is_apart():
-                raise SteppingApartError(f"{STEPPING_APART.format(where=place)}, so there is no one gradient: {cause}")
-
-        call.once_agreed(judge)
+            return unreduced
+        return engine.replaced([entry.slot for entry in entries if entry.slot])
 
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:
         return self._ask(self.engine.gradients, [entry.slot if entry.trainable else None for entry in entries])

@@ -1,4 +1,4 @@
-"""Whether replicas that nothing has reduced still make one model. The ranks compare hashes, in the agreement."""
+"""Whether replicas still make one model. The ranks compare hashes, in the agreement."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import TypeVar
 import torch
 
 from gradtap.comm.call import Call
-from gradtap.engines.base import Engine, Unreduced
+from gradtap.engines.base import Engine, Unreduced, where
+from gradtap.errors import UnsupportedError
 from gradtap.kernels.blocks import moved
 from gradtap.kernels.measure import fingerprints_on_device
 from gradtap.kernels.positions import key_of
-from gradtap.layout.catalog import Slot
+from gradtap.layout.catalog import Entry, Slot
+from gradtap.layout.pieces import Pieces, is_reduced
 
 T = TypeVar("T")
 
@@ -23,13 +25,69 @@ TENSORS, VALUES = 16, 256
 # Ranks that scale alike, as by clipping, may still round their factors differently.
 _NEAR, _NEAR_IN_16_BITS = 1e-3, 3e-2
 
+STEPPING_APART = "each rank steps on its own gradient ({where})"
+_WRITTEN = (
+    "it has been changed since it was reduced, and not alike on all ranks, as by each one's own count of tokens. Use "
+    "the same numbers on all."
+)
+
+
+class SteppingApartError(UnsupportedError):
+    """All ranks raise it, once they have compared their gradients."""
+
+
+def require_one_gradient(
+    call: Call,
+    engine: Engine[Slot],
+    in_doubt: Unreduced[Slot] | None,
+    entries: Sequence[Entry],
+    pieces: Sequence[Pieces],
+    is_read: bool,
+) -> None:
+    """A mean or a replica is the gradient only as long as the ranks do not each step on their own.
+
+    A write through `.data` leaves no trace but in the values, so each read compares a sample of the replicas.
+    """
+    if not call.ranks.has_peers or engine.heterogeneous:
+        return
+    doubted = set(in_doubt.slots) if in_doubt else set()
+    own = [some for entry, some in zip(entries, pieces, strict=True) if entry.slot in doubted] if doubted else []
+    is_apart, place = step_apart(call, engine, in_doubt, own), where(engine)
+    is_sampled = is_read and not (in_doubt and in_doubt.optimizer_may_reduce)
+    sample = [some[0].values for some in spread_over(pieces) if is_sampled and _is_on_all(some, call.ranks.size)]
+    were_written_apart = _lie_apart(call, sample)
+
+    def judge() -> None:
+        cause = (in_doubt.cause if in_doubt else "see the other ranks.") if is_apart() else ""
+        if cause := cause or _WRITTEN * were_written_apart():
+            raise SteppingApartError(f"{STEPPING_APART.format(where=place)}, so there is no one gradient: {cause}")
+
+    call.once_agreed(judge)
+
+
+def step_apart(
+    call: Call, engine: Engine[Slot], unreduced: Unreduced[Slot] | None, pieces: Sequence[Pieces]
+) -> Callable[[], bool]:
+    """Whether each rank steps on its own `pieces`. Of an optimizer that may reduce, only the weights can show that."""
+    gradients = [some[0].values for some in pieces if some] if unreduced else None
+    weights = weights_of(engine, unreduced.slots) if unreduced and unreduced.optimizer_may_reduce else None
+    is_consumed = call.share([bool(unreduced and not unreduced.optimizer_may_reduce)])
+    gradients_differ, weights_differ = differ(call, gradients), differ(call, weights)
+    return lambda: gradients_differ() and (bool(is_consumed.mask) or weights_differ())
+
+
+def _is_on_all(pieces: Pieces, ranks: int) -> bool:
+    """Whether data parallelism has left the whole gradient on every rank."""
+    axes = pieces[0].placement.replicated_over if pieces and is_reduced(pieces) else ()
+    return any(axis.name == "data" and axis.size == ranks for axis in axes)
+
 
 def differ(call: Call, tensors: Sequence[torch.Tensor] | None) -> Callable[[], bool]:
     """Returns what tells after the agreement. A rank that passes None has no say."""
     return _unequal(call, None if tensors is None else fingerprints_on_device(tensors))
 
 
-def lie_apart(call: Call, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+def _lie_apart(call: Call, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
     """As `differ`, by the norm and the sum of a few of their values, and with room for rounding.
 
     Each figure is rounded on two grids, half a step apart. Figures that are near each other agree on one of them.
@@ -69,20 +127,3 @@ def _unequal(call: Call, integers: torch.Tensor | None) -> Callable[[], bool]:
 
 def weights_of(engine: Engine[Slot], slots: Sequence[Slot]) -> list[torch.Tensor]:
     return [piece.values for piece in engine.weights(slots) if not piece.values.is_meta]
-
-
-def step_apart(call: Call, engine: Engine[Slot], unreduced: Unreduced[Slot] | None) -> Callable[[], bool]:
-    """Whether each rank steps on its own gradient. Of an optimizer that may reduce, only the weights can show that."""
-    gradients = weights = None
-    if unreduced and not unreduced.is_only_written:
-        gradients = _gradients_of(engine, unreduced.slots)
-        weights = weights_of(engine, unreduced.slots) if unreduced.optimizer_may_reduce else None
-    is_consumed = call.share([bool(unreduced and not unreduced.optimizer_may_reduce)])
-    gradients_differ, weights_differ = differ(call, gradients), differ(call, weights)
-    written = spread_over(unreduced.slots) if unreduced and unreduced.is_only_written else ()
-    were_written_apart = lie_apart(call, _gradients_of(engine, written) if written else ())
-    return lambda: were_written_apart() or (gradients_differ() and (bool(is_consumed.mask) or weights_differ()))
-
-
-def _gradients_of(engine: Engine[Slot], slots: Sequence[Slot]) -> list[torch.Tensor]:
-    return [pieces[0].values for pieces in engine.gradients(slots) if pieces]

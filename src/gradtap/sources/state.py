@@ -46,7 +46,7 @@ class OptimizerState(EngineSource):
         if records and not any(self.key in record.state for record in records):
             raise self._missing(any(record.state for record in records))
 
-    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces]) -> None:
+    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces], is_read: bool) -> None:
         """Only the ranks together can tell state that does not exist from state that this rank has no part of."""
         states = [record.state for record in self.engine.state_records()]
         facts = call.share([any(states), any(self.key in state for state in states)])

@@ -81,7 +81,7 @@ class Updates(EngineSource):
     def require_writable(self, entries: Sequence[Entry]) -> None:
         raise BadValueError("updates can only be read. Edit grads.weights, or a copy from updates.snapshot().")
 
-    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces]) -> None:
+    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces], is_read: bool) -> None:
         call.require_same_last_step()
 
     def pieces(self, entries: Sequence[Entry]) -> list[Pieces]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gradtap.engines.base import where
+from gradtap.comm.call import Call
+from gradtap.engines.base import Unreduced, where
 from gradtap.errors import GradtapError, PhaseError
-from gradtap.layout.catalog import Catalog, Entry
+from gradtap.layout.catalog import Catalog, Entry, Slot
+from gradtap.layout.pieces import Pieces
 from gradtap.sources.engine import EngineGradients
+from gradtap.sources.replicas import require_one_gradient
 from gradtap.sources.stored import Stored
 
 
@@ -24,9 +27,11 @@ class Kept(Stored):
         super().__init__(gradients, [], gradients.engine.device)
         self._gradients = gradients
         self._failure: GradtapError | None = None
+        self._in_doubt: Unreduced[Slot] | None = None
         try:
             self.make_room(gradients, entries := choose())
             gradients.require_readable(entries)
+            self._in_doubt = gradients.in_doubt(entries)
             for entry, pieces in zip(entries, gradients.pieces(entries), strict=True):
                 self.values[entry.name] = [piece.with_values(piece.tensor.clone()) for piece in pieces]
         except GradtapError as error:
@@ -42,6 +47,9 @@ class Kept(Stored):
                     f"keep= does not cover {entry.name!r}. Narrow the call with select(...), widen keep=, or read it "
                     "in grads.before_step(...)."
                 )
+
+    def compare(self, call: Call, entries: Sequence[Entry], pieces: Sequence[Pieces], is_read: bool) -> None:
+        require_one_gradient(call, self._gradients.engine, self._in_doubt, entries, pieces, is_read)
 
     def require_writable(self, entries: Sequence[Entry]) -> None:
         raise PhaseError(

@@ -10,8 +10,7 @@ from gradtap.engines.base import Engine, where
 from gradtap.errors import GradtapError, GradtapWarning
 from gradtap.layout.catalog import Slot
 from gradtap.places import stack_level
-from gradtap.sources.engine import STEPPING_APART
-from gradtap.sources.replicas import step_apart
+from gradtap.sources.replicas import STEPPING_APART, step_apart
 
 
 class ReductionCheck:
@@ -34,7 +33,7 @@ class ReductionCheck:
             return
         try:
             with new_call("the comparison of the ranks' gradients") as call:
-                is_apart = step_apart(call, engine, unreduced)
+                is_apart = step_apart(call, engine, unreduced, engine.gradients(unreduced.slots))
         except GradtapError:  # Whatever stands in the way, the script has not asked for this check.
             return
         self.steps_apart = is_apart()

@@ -30,7 +30,8 @@ from gradtap.layout.placement import Placement
 from gradtap.ops.stand_ins import StandIns
 from gradtap.ops.transform import Owners
 from gradtap.sources.base import Origin, Source
-from gradtap.sources.engine import EngineGradients, EngineWeights, SteppingApartError
+from gradtap.sources.engine import EngineGradients, EngineWeights
+from gradtap.sources.replicas import SteppingApartError
 from gradtap.sources.updates import Updates
 from gradtap.step.callbacks import StepCallbacks
 from gradtap.step.contributions import ContributionLog

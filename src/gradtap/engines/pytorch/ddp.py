@@ -39,10 +39,6 @@ _SECOND_BACKWARD = "DDP reduces only the first backward after a forward. Add the
 _BYPASSED = "the forward went around DDP, as model.module(x) does, so nothing was reduced. Call model(x)."
 _ASSIGNED = "DDP reduces only what backward() accumulates, and not what torch.autograd.grad returns. Call backward()."
 REPLACED = "the script has put other tensors into .grad since DDP reduced it. Average those over the ranks."
-WRITTEN = (
-    "the script has changed .grad since DDP reduced it, and not alike on all ranks, as by each one's own count of "
-    "tokens. Use the same numbers on all."
-)
 _NO_WRAPPER = "no wrapper reduces these gradients. Average them over the ranks before the step, or wrap them in DDP."
 
 
@@ -87,7 +83,6 @@ class Ddp(Part):
         """Why the last backward was not reduced, and why one would not be while DDP is not armed."""
         self._hook = ""
         self._since_forward: set[Slot] = set()
-        self._edited_alike: list[TorchSlot] = []
 
     @classmethod
     def around(cls, wrapper: Any, engine: Named) -> Ddp:
@@ -147,16 +142,6 @@ class Ddp(Part):
 
     def has_replaced(self, slots: Sequence[TorchSlot]) -> bool:
         return self._was_reduced and self._as_reduced.were_assigned(slots)
-
-    def has_written(self, slots: Sequence[TorchSlot]) -> bool:
-        return self._was_reduced and self._as_reduced.were_written(slots)
-
-    def edit_begins(self, slots: Sequence[TorchSlot]) -> None:
-        self._edited_alike = self._as_reduced.unchanged(slots) if self._was_reduced else []
-
-    def edit_ended(self) -> None:
-        # Taken for the script's write, it would make each later call compare the ranks, and so wait for the device.
-        self._as_reduced.renew(self._edited_alike)
 
     def unreduced_cause(self) -> str:
         if self.synced:

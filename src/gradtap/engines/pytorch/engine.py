@@ -17,7 +17,7 @@ from gradtap.engines.pytorch import dtensor
 from gradtap.engines.pytorch.aliases import separate
 from gradtap.engines.pytorch.clearing import Clearing
 from gradtap.engines.pytorch.conversion import watch_conversions
-from gradtap.engines.pytorch.ddp import REPLACED, WRITTEN, DdpSlot, NoWrapper
+from gradtap.engines.pytorch.ddp import REPLACED, DdpSlot, NoWrapper
 from gradtap.engines.pytorch.leftovers import Leftovers
 from gradtap.engines.pytorch.members import roots_of
 from gradtap.engines.pytorch.optimizers import Optimizers
@@ -132,8 +132,6 @@ class TorchEngine(Engine[TorchSlot]):
                 raise unsupported(self, f"editing the sparse gradient of {slot.names[0]!r}", mend)
 
     def open_gradients(self, slots: Sequence[TorchSlot]) -> None:
-        for part in self.parts:
-            part.edit_begins(slots)
         for slot in slots:
             if id(slot.optimized) in self.stepping.waiting:
                 mend = "Leave it out with select(...), or attach to each network with its own optimizer."
@@ -144,8 +142,6 @@ class TorchEngine(Engine[TorchSlot]):
     def gradients_written(self, slots: Sequence[TorchSlot]) -> None:
         self._scaling.note_write()
         self._clearing.mark()
-        for part in self.parts:
-            part.edit_ended()
 
     def torch_optimizers(self) -> Sequence[Any]:
         return [getattr(leaf, "optim", leaf) for leaf in self.optimizers]  # ZeroRedundancyOptimizer has one inside.
@@ -241,12 +237,9 @@ class TorchEngine(Engine[TorchSlot]):
         )
 
     def replaced(self, slots: Sequence[TorchSlot]) -> Unreduced[TorchSlot] | None:
-        is_replaced = any(part.has_replaced(slots) for part in self.parts)
-        if not (is_replaced or any(part.has_written(slots) for part in self.parts)):
+        if not any(part.has_replaced(slots) for part in self.parts):
             return None
         own = [slot for slot in slots if isinstance(slot, DdpSlot) and slot.ddp.synced]
-        if not is_replaced:
-            return Unreduced(own, WRITTEN, is_final=True, is_only_written=True)
         return Unreduced(own, REPLACED, is_final=True, optimizer_may_reduce=self._optimizers.may_reduce())
 
     def unwrapped(self) -> Sequence[TorchSlot]:

@@ -26,21 +26,6 @@ class Leftovers:
         """Whether the `.grad` of one of these is a new tensor."""
         return any(self._seen.is_another(at, gradient) for at, gradient in self._held(slots))
 
-    def were_written(self, slots: Sequence[TorchSlot]) -> bool:
-        return any(self._seen.is_written(at, gradient) for at, gradient in self._with_gradient(slots))
-
-    def unchanged(self, slots: Sequence[TorchSlot]) -> list[TorchSlot]:
-        """Those that still have the same `.grad`, with no write to it."""
-        return [
-            self._slots[at]
-            for at, gradient in self._with_gradient(slots)
-            if not (self._seen.is_another(at, gradient) or self._seen.is_written(at, gradient))
-        ]
-
-    def renew(self, slots: Sequence[TorchSlot]) -> None:
-        for at, gradient in self._with_gradient(slots):
-            self._seen.renew(at, gradient)
-
     def were_replaced(self) -> bool:
         """Whether some `.grad` is a new tensor, or has been written to and is not merely zeroed."""
         written = []
@@ -51,12 +36,8 @@ class Leftovers:
                 written.append(gradient)
         return any_nonzero(written)
 
-    def _with_gradient(self, slots: Sequence[TorchSlot]) -> Iterator[tuple[int, torch.Tensor]]:
-        for slot in slots:
-            if (at := self._positions.get(slot)) is not None and (gradient := slot.optimized.grad) is not None:
-                yield at, gradient
-
     def _held(self, slots: Sequence[TorchSlot]) -> Iterator[tuple[int, torch.Tensor]]:
-        for at, gradient in self._with_gradient(slots):
-            if not self._slots[at].is_engines_view(gradient):
+        for slot in slots:
+            at, gradient = self._positions.get(slot), slot.optimized.grad
+            if at is not None and gradient is not None and not slot.is_engines_view(gradient):
                 yield at, gradient

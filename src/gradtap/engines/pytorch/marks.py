@@ -31,10 +31,6 @@ class Marks:
     def is_written(self, at: int, gradient: torch.Tensor) -> bool:
         return write_count(gradient) != self._writes[at]
 
-    def renew(self, at: int, gradient: torch.Tensor) -> None:
-        self._tokens[at], self._numbers[at] = _identity(gradient)
-        self._writes[at] = write_count(gradient)
-
 
 def _columns(gradients: Sequence[Any]) -> tuple[list[Any], list[int], list[int]]:
     """This runs on every step, so the usual case takes no Python call for each parameter."""

@@ -191,16 +191,6 @@ class Part:
         """Whether the script has put another tensor into the `.grad` of one of these, since that was reduced."""
         return False
 
-    def has_written(self, slots: Sequence[TorchSlot]) -> bool:
-        """Whether it has written to one in place."""
-        return False
-
-    def edit_begins(self, slots: Sequence[TorchSlot]) -> None:
-        """gradtap is about to write to these, alike on all ranks."""
-
-    def edit_ended(self) -> None:
-        """It has written to them."""
-
     def step_ended(self) -> None:
         """A step is over."""
 
