@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 import gradtap
 from gallery.common import adamw
 from gradtap import cli
-from tests.cli.forked import checked, kinds
+from gradtap.launch.orders import Orders
+from tests.cli.forked import become_worker, checked, kinds
 from tests.cli.test_run import logged_norms, run_on_ranks, start_as_worker
 
 STEPS = 30
@@ -450,6 +451,25 @@ def test_each_model_has_a_log_of_what_it_steps_on(script, ranks, options, first,
     capfd.readouterr()
     assert cli.main(["report", "--json", str(tmp_path)]) == 0
     assert {run["path"] for run in json.loads(capfd.readouterr().out)["runs"]} == {str(tmp_path / n) for n in norms}
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_run_names_the_model_whose_optimizer_never_steps(forgets, tmp_path, capfd):
+    def body():
+        become_worker(Orders(audit=True), tmp_path)
+        actor, critic = Actor(), Critic()
+        optimizers = adamw(actor.parameters()), adamw(critic.parameters())
+        for step in range(4):
+            critic(actor(inputs(step))).square().mean().backward()
+            for optimizer in optimizers[: 2 - forgets]:
+                optimizer.step()
+            actor.zero_grad(), critic.zero_grad()
+
+    run_on_ranks(body, 0)
+    said = [line for line in capfd.readouterr().err.splitlines() if "never took a step" in line]
+    assert len(said) == forgets and all(
+        "left out 0.weight, 0.bias, 2.weight, 2.bias of critic" in line for line in said
+    )
 
 
 def test_a_loop_with_no_optimizer_logs_only_what_it_updates(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -26,6 +27,7 @@ from gradtap.monitors.guarding import Guard, guard
 from gradtap.monitors.watch_origins import Origins
 from gradtap.monitors.watching import watch
 from gradtap.record import capture
+from gradtap.record.queue import at_exit
 from gradtap.session.notes import Notes
 from gradtap.session.presence import GRACE, Presence
 from gradtap.session.trial import Trial
@@ -70,6 +72,10 @@ class Monitoring:
         self._names: dict[int, str] = {}
         self._of_bare: weakref.WeakKeyDictionary[Any, dict[frozenset[int], _Model]] = weakref.WeakKeyDictionary()
         """The same by optimizer, where there is no module. A script may give it new tensors again and again."""
+        self._yet_to_step: dict[int, list[str]] = {}
+        """By model, the names of its parameters."""
+        if not trial:
+            at_exit(self._tell_of_missing_steps)
 
     def _model(self, tap: Tap, name: str) -> _Model:
         is_bare = isinstance(tap.engine.model, Members)  # With any module, the first of those would stand here.
@@ -101,6 +107,8 @@ class Monitoring:
                 lacking = self._presence.mark_model(described(tap.engine)) if _has_no_wrapper(tap) else lambda _: ""
                 handle: Handle = Handle((hooks, lambda: self._confirm(tap, model, handle, lacking, left_out)))
             Handle((tap.callbacks.released, lambda: model.count(tap)))
+            if not model.steps_seen and tap.is_bound:
+                self._await_step(tap, model)
             if orders.save:
                 self._save(tap, model)
             grads = Gradients(View(tap, tap.gradients, is_unstepped=left_out.__contains__ if left_out else None))
@@ -130,6 +138,17 @@ class Monitoring:
     def tell_of(self, finding: Finding) -> None:
         self._notes.send(FINDINGS)
         self._notes.say(f"the audit found {finding}")
+
+    def _await_step(self, tap: Tap, model: _Model) -> None:
+        forget = functools.partial(self._yet_to_step.pop, model.number, None)
+        self._yet_to_step[model.number] = [entry.name for entry in tap.binding.catalog.trainable]
+        Handle((tap.callbacks.released, forget), (tap.callbacks.unbound, forget))
+
+    def _tell_of_missing_steps(self) -> None:
+        """Or the silence would pass for a clean audit of them."""
+        for number, names in self._yet_to_step.items():
+            which = listed(names) + f" of {self._names[number]}" * bool(self._names[number])
+            self._notes.say(f"left out {which}: their optimizer never took a step")
 
     def _save(self, tap: Tap, model: _Model) -> None:
         def write(captured: capture.Captured[Kept]) -> None:
