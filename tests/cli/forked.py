@@ -13,6 +13,7 @@ import torch.distributed as dist
 from gradtap import cli
 from gradtap.cli import check_script
 from gradtap.launch import launchers
+from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.orders import RESULT
 from gradtap.launch.supervision import read_trial
 from gradtap.session.notes import Notes
@@ -35,13 +36,15 @@ def become_worker(orders, folder):
     if dist.is_initialized() and dist.get_rank() % 2:  # The heap's order is chance, so nothing may depend on it.
         gc.get_objects = lambda objects=gc.get_objects: objects()[::-1]
     _launches.append(launchers.launching(["python"], orders, folder))
-    os.environ.update(_launches[-1].__enter__().environment)
+    launch = _launches[-1].__enter__()
+    os.environ.update(launch.environment)
     sys.path.insert(0, str(launchers.STARTUP))
     spec = importlib.util.spec_from_file_location("sitecustomize", launchers.STARTUP / "sitecustomize.py")
     sys.modules[spec.name] = startup = importlib.util.module_from_spec(spec)  # Debian's own will take its place there.
     Trial.halt = halt
     spec.loader.exec_module(startup)
     startup._tell("ranks_joined")
+    return launch.variable
 
 
 def checked(script, ranks=2, *, against=None, resumed=None, resumed_ranks=None, flags=()):
@@ -52,7 +55,7 @@ def checked(script, ranks=2, *, against=None, resumed=None, resumed_ranks=None, 
         function, size = jobs[command[0]]
 
         def body():
-            become_worker(orders, folder)
+            variable = become_worker(orders, folder)
             results, send = [], Notes.send
             Notes.send = lambda notes, name, text="": (
                 results.extend([text] * (name == RESULT)),
@@ -60,9 +63,12 @@ def checked(script, ranks=2, *, against=None, resumed=None, resumed_ranks=None, 
             )
             with contextlib.suppress(Halted):
                 function()
-            return results
+            return variable, results
 
-        results = {text for own in run_on_ranks(body, size) for text in own}
+        answers = run_on_ranks(body, size)
+        for variable, _ in answers:
+            Overlay(variable).clean_up()
+        results = {text for _, own in answers for text in own}
         assert len(results) <= 1, "the verdict must not depend on the rank that reports it:\n" + "\n".join(results)
         return read_trial(folder, orders, 0, timeout)
 
