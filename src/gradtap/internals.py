@@ -87,6 +87,7 @@ class Autograd(Owner):
     next_number = Name("_get_sequence_nr")
     number = Name("_sequence_nr")
     function = Name("_forward_cls")
+    gradients_taken = Name("_input_metadata")
 
     @staticmethod
     def saved(node: object, argument: str) -> Any:

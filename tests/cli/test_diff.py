@@ -155,8 +155,8 @@ def test_round_gradients_are_no_sign_of_16_bits(tmp_path):
 @on_ranks(0)
 def test_gradients_of_one_size_still_show_their_16_bits(tmp_path):
     grads = gradtap.attach(model := torch.nn.Linear(300, 1, bias=False))
-    with torch.autocast("cpu", torch.bfloat16):
-        model(1.1 + 0.8 * torch.rand(300)).sum().backward()
+    with torch.autocast("cpu", torch.bfloat16):  # Compiling hides the graph.
+        torch.compile(lambda x: model(x).float(), backend="aot_eager")(1.1 + 0.8 * torch.rand(300)).sum().backward()
     grads.save(tmp_path / "a")
     assert gradtap.load(tmp_path / "a").metadata["precision"] == "bf16"
 
@@ -171,6 +171,20 @@ def test_autocast_shows_in_biases_below_heads_in_fp32(tmp_path):
     sum(head(hidden.float()).square().mean() for head in heads).backward()
     grads.save(tmp_path / "a")
     assert gradtap.load(tmp_path / "a").metadata["precision"] == "bf16"
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@on_ranks(0)
+def test_autocast_shows_where_only_an_embedding_trains(autocast, tmp_path):
+    embedding, layer = model = torch.nn.ModuleList([torch.nn.Embedding(8, 32), torch.nn.Linear(32, 32)])
+    layer.requires_grad_(False)
+    grads = gradtap.attach(model)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        hidden = embedding(torch.randint(8, (64,)))
+        loss = (hidden + layer(hidden)).square().mean()
+    loss.backward()
+    grads.save(tmp_path / "a")
+    assert gradtap.load(tmp_path / "a").metadata["precision"] == ("bf16" if autocast else "fp32")
 
 
 def test_figures_at_the_edges(diff):

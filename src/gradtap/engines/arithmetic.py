@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from gradtap.catching import catching
 from gradtap.engines.inplace import plain_buffer
-from gradtap.internals import Convolution
+from gradtap.engines.losses import running_backward
+from gradtap.internals import Autograd, Convolution
 
 _VALUES = (256,) * 8 + (64,) * 56
 """How many are kept of each of the first gradients. A small model has few, and in a large one the head comes first."""
@@ -18,7 +20,10 @@ _ENOUGH_DISTINCT = 16
 
 
 class Arithmetic:
-    """Autocast leaves no mark on a model, but it computes a weight's gradient in 16 bits and only then widens it."""
+    """Autocast leaves no mark on a model, but it does on autograd's graph.
+
+    A compiled or recomputed part hides its graph. There it shows that a weight's gradient was widened from 16 bits.
+    """
 
     def __init__(self) -> None:
         self._dtypes: set[torch.dtype] = set()
@@ -33,6 +38,9 @@ class Arithmetic:
         """Given what autograd offers. It does not wait for the device."""
         if gradient is None or torch.compiler.is_compiling():
             return
+        if not self._dtypes:
+            with catching():
+                self._dtypes.update(_dtypes_in_graph(running_backward()[0]))
         self._dtypes.add(gradient.dtype)
         if (plain := plain_buffer(gradient)) is not None and plain.numel() >= _ENOUGH_DISTINCT:
             if not plain.untyped_storage().nbytes():  # An engine's own hook has moved it, and freed this.
@@ -51,6 +59,16 @@ class Arithmetic:
         if torch.float16 in found or is_scaled:
             return "fp16"
         return "tf32" if device.type == "cuda" and _allows_tf32(model) else "fp32"
+
+
+def _dtypes_in_graph(roots: Iterable[Any]) -> Iterator[torch.dtype]:
+    nodes = [root.grad_fn for root in roots if isinstance(root, torch.Tensor) and root.grad_fn]
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        yield from (gradient.dtype for gradient in Autograd.gradients_taken(node))
+        nodes += (earlier := {one for one, _ in node.next_functions if one and one not in seen})
+        seen |= earlier
 
 
 def _narrowest(sample: torch.Tensor) -> torch.dtype | None:

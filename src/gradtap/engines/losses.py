@@ -46,7 +46,7 @@ class Losses:
     def running(self) -> Pass | None:
         """From inside autograd. None if there is no telling."""
         if self._running is None or self._running[0] != current_task():
-            self._running = current_task(), None if self.is_told else self._pass_of(_running()[0])
+            self._running = current_task(), None if self.is_told else self._pass_of(running_backward()[0])
         return self._running[1]
 
     def note_running(self, divisor: int) -> None:
@@ -54,7 +54,7 @@ class Losses:
         if not self.is_told and (task := current_task()) != self._noted_task:
             self._noted_task = task
             with catching(lambda _: setattr(self, "has_failed", True)):
-                self.note(*_running(), divisor)
+                self.note(*running_backward(), divisor)
 
     def note(self, roots: Sequence[Any], gradients: Sequence[Any] = (), divisor: int = 1) -> None:
         roots = [root for root in roots if isinstance(root, torch.Tensor)]
@@ -86,7 +86,7 @@ def _term(root: Any, gradient: Any) -> torch.Tensor:
     return term if factor is None else term.mul_(factor.detach().reshape(()))
 
 
-def _running() -> tuple[Sequence[Any], Sequence[Any]]:
+def running_backward() -> tuple[Sequence[Any], Sequence[Any]]:
     """The roots and their gradients. For an accelerator, autograd has a thread of its own."""
     calls = list(_calls(sys._getframe()))
     if not calls or not _is_from_script(calls[-1]):
