@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from gallery.common import Model, adamw, batches, loss_of, mine
@@ -53,6 +54,17 @@ def methods_of_the_module():
     train(lambda tokens: model.module.head(model.module.blocks(model.module.embed(tokens))), adamw(model.parameters()))
 
 
+def channels_last_in_buckets_of_the_optimizer():
+    """The buckets give the weights other strides than DDP has planned for."""
+    model = DistributedDataParallel(nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, parameters_as_bucket_view=True, lr=0.1)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(6):
+        model(torch.randn(4, 3, 8, 8)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def gan():
     generator, critic = (DistributedDataParallel(nn.Linear(8, size)) for size in (8, 1))
     for_generator, for_critic = adamw(generator.parameters()), adamw(critic.parameters())
@@ -85,6 +97,7 @@ def two_optimizers():
         (optimizer_after_a_forward_of_fsdp2, ["zero"]),
         (ddp_that_was_converted, ["replicas"]),
         (methods_of_the_module, ["replicas"]),
+        (channels_last_in_buckets_of_the_optimizer, ["batches"]),
         (gan, []),
         (two_optimizers, []),
     ],
