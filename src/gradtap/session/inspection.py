@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from gradtap.checks import all_checks
 from gradtap.checks.base import AuditedStep
@@ -19,16 +19,14 @@ from gradtap.trace.flow import Flow
 from gradtap.trace.origins import Origins
 from gradtap.trace.tracer import Tracer
 
-C = TypeVar("C", bound=ModelCheck)
-
 THE_MODEL = "the model and the loss"
 
 
 class Inspection:
     def __init__(self, calls: ModuleCalls, looks_closer: bool) -> None:
         self._calls, self._own, self.tracer = calls, Verdict(), Tracer()
-        self.trace = Trace(self.tracer, Flow(self.tracer), Origins(self.tracer), looks_closer)
-        self._checks = [check(self._own, self.trace) for check in all_checks(ModelCheck)]
+        self.trace = Trace(self._own, self.tracer, Flow(self.tracer), Origins(self.tracer), looks_closer)
+        self._checks = [check(self.trace) for check in all_checks(ModelCheck)]
         self.observers: list[Observer] = []
         """Others, which are shown every step."""
         self._active: Sequence[ModelCheck] = self._checks
@@ -51,11 +49,10 @@ class Inspection:
         self.tracer.names.follow(tap)
         Handle((tap.callbacks.announced, lambda: self._step_begins(tap)))
 
-    def add(self, make: Callable[[Verdict, Trace], C]) -> C:
+    def add(self, check: ModelCheck) -> None:
         """For one that only some trials have. All ranks must add it, before the first step."""
-        self._checks.append(check := make(self._own, self.trace))
+        self._checks.append(check)
         self._checks.sort(key=lambda one: one.priority)
-        return check
 
     def _start(self, checks: Sequence[ModelCheck], *, is_eager: bool) -> None:
         self._active = checks

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,8 +29,9 @@ class Recordings:
     def __init__(self, orders: Orders, notes: Notes, calls: ModuleCalls, inspection: Inspection) -> None:
         self.orders, self.notes, self.calls = orders, notes, calls
         self.feeder = Feeder(inspection.tracer)
-        self.rounding = inspection.add(functools.partial(Rounding, feeder=self.feeder))
+        self.rounding = Rounding(inspection.trace, self.feeder)
         self.is_auditing, self._steps, self._taps = True, 0, inspection.tracer.names
+        inspection.add(self.rounding)
         inspection.observers.append(self.feeder)
         calls.around = self.feeder.call
         calls.listen(dropout.turn_off)

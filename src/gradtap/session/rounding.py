@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
-from gradtap.findings.verdict import Verdict
 from gradtap.session.feeding import Feeder, again
 from gradtap.trace import randomness
 from gradtap.trace.events import ModuleCall, Operation, is_plain
@@ -18,8 +17,8 @@ class Rounding(ModelCheck):
 
     priority, subject, most_probes = 80, "the model's own rounding", 3
 
-    def __init__(self, verdict: Verdict, trace: Trace, feeder: Feeder) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace, feeder: Feeder) -> None:
+        super().__init__(trace)
         self._feeder, self.wants_probe = feeder, True
         self._random: dict[int, randomness.State] = {}
         """By micro-batch, as its forward began."""

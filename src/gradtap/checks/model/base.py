@@ -18,6 +18,7 @@ from gradtap.trace.tracer import Tracer
 class Trace(NamedTuple):
     """What all checks of a process share."""
 
+    verdict: Verdict
     tracer: Tracer
     flow: Flow
     origins: Origins
@@ -52,8 +53,8 @@ class ModelCheck(Observer):
     ends_with: int | None = None
     """The micro-batch with whose backward its probe ends the trial, if the script must not see that gradient."""
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        self.verdict, self.trace, self.tracer = verdict, trace, trace.tracer
+    def __init__(self, trace: Trace) -> None:
+        self.verdict, self.trace, self.tracer = trace.verdict, trace, trace.tracer
         self.left_out: dict[str, str] = {}
         self.wants_probe = False
         """Set it to get a step of its own after the audit, in which it may change anything."""

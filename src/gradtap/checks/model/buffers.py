@@ -21,8 +21,8 @@ from gradtap.trace.events import Operation, digest, is_plain, values_of
 class Buffers(ModelCheck):
     subject = "buffers and frozen parameters"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._digests: dict[str, float] = {}
         self._read = WeakIdKeyDictionary()
         """The constants that operations were given."""

@@ -35,8 +35,8 @@ _NO_ARRIVAL = (
 class CutGradient(ModelCheck):
     priority, subject = 10, "whether a gradient is cut off"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._moving: dict[Slot, Cut | None] = {}
         self._connected: set[Slot] = set()
         self._feeding: set[Slot] = set()

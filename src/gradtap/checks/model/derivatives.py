@@ -13,7 +13,6 @@ import torch
 from gradtap.catching import catching, reason_of
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.places import Author, author_of
 from gradtap.text import printable
 from gradtap.trace.custom_call import CustomCall, backward_of
@@ -32,8 +31,8 @@ _MOST_APART = 4
 class Derivatives(ModelCheck):
     priority, subject = 60, "custom backwards"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._tried: set[Signature] = set()
         self._prepared: set[Signature] = set()
         """Those of this forward whose backward is awaited. After an evaluation it never comes."""

@@ -26,8 +26,8 @@ _CAUSES = {
 class IdleClipping(ModelCheck):
     subject = "calls to clip"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._idle: dict[Place, str] = {}
         self._working: set[str] = set()
         """The lines that have clipped something. One may be in a loop over modules, of which some are unused."""

@@ -6,7 +6,6 @@ import torch
 
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.trace.events import Operation, values_of
 
 _BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")
@@ -16,8 +15,8 @@ _RESHAPING = ("View", "Reshape", "Unsafe", "Squeeze", "Unsqueeze", "Transpose", 
 class LossArguments(ModelCheck):
     subject = "the arguments of the loss"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._notes: dict[str, Finding] = {}
 
     def after(self, operation: Operation) -> None:

@@ -6,7 +6,6 @@ from torch import nn
 
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.internals import BatchNorm, Dropout
 from gradtap.layout.catalog import Slot
 from gradtap.places import Place
@@ -19,8 +18,8 @@ _BATCH_NORM, _DROPOUT = BatchNorm.base(nn.modules.batchnorm), Dropout.base(nn.mo
 class Modes(ModelCheck):
     subject = "training modes"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._tracking: dict[nn.Module, Place] = {}
         self._idle: dict[str, Place] = {}
         self._has_trained = False

@@ -78,8 +78,8 @@ class _Probe:
 class NextToken(ModelCheck):
     priority, subject = 90, "what a next-token prediction sees"  # Its probe spoils the gradient, so it comes last.
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._probe: _Probe | None = None
         self.ends_with = 0
         self._has_latent = False

@@ -13,7 +13,6 @@ from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.leaves import current_node
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.places import Place
 from gradtap.trace import randomness
 from gradtap.trace.events import Graph, ModuleCall, distance, some_of, values_of
@@ -27,8 +26,8 @@ _Seen = tuple[torch.Size, torch.Tensor, Place]
 class Recomputation(ModelCheck):
     priority, subject = 30, "recomputation"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._seen: defaultdict[tuple[nn.Module, str], list[_Seen]] = defaultdict(list)
         self._repeating: Any = None
         """The node whose recomputation has begun as a forward did. An adjoint method calls modules too."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.layout.axes import joint_index
 from gradtap.places import Place
 from gradtap.step.tap import Tap
@@ -18,8 +17,8 @@ _RANDOM = ("dropout", "rand", "bernoulli", "normal", "gumbel", "scaled_dot_produ
 class SameRandomness(ModelCheck):
     subject = "random numbers"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._before: list[str] = []
         self._first: tuple[str, str, Place] | None = None
         """The step's first operation that draws: the generator's state before it, its name and its place."""

@@ -12,7 +12,6 @@ import torch
 
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.step.tap import Tap
 from gradtap.trace.events import Operation, is_plain
 
@@ -25,8 +24,8 @@ _LINEAR = {"addmm": (1, 2)} | dict.fromkeys(("linear", "embedding", "matmul", "c
 class Samples(ModelCheck):
     priority, subject = 40, "each sample's gradient"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._is_on = trace.looks_closer
         self._squares: defaultdict[int, torch.Tensor | float] = defaultdict(float)
         """By micro-batch, for each sample."""

@@ -18,8 +18,8 @@ _ENOUGH = 2
 class SilentStages(ModelCheck):
     priority, subject = 11, "whether each stage gets a gradient"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._steps: Counter[nn.Module] = Counter()
         """For each of this rank's chunks, at how many of the latest steps it was silent while others were not."""
         self._names: dict[nn.Module, list[str]] = {}

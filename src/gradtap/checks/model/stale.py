@@ -8,7 +8,6 @@ from gradtap.catching import catching
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.errors import GradtapError
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.internals import Autograd
 from gradtap.layout.catalog import Slot
 from gradtap.layout.names import common_module
@@ -23,8 +22,8 @@ _ROUNDINGS = 4
 class Stale(ModelCheck):
     priority, subject = 30, "stale weights"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._apart: dict[str, float] = {}
         self._stepped_at: dict[Slot, int] = {}
         """The number that autograd's next node had when the parameter was last stepped."""

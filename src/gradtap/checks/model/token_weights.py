@@ -10,7 +10,6 @@ from gradtap.catching import catching
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.errors import GradtapError
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.layout.axes import joint_size
 from gradtap.places import Place
 from gradtap.step.tap import Tap
@@ -23,8 +22,8 @@ _LEAST_PADDING = 6
 class TokenWeights(ModelCheck):
     subject = "what each token counts for"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._given: list[torch.Tensor] = []
         """The integers and flags that this forward's model was given, by sample and position."""
         self._means: dict[Place, list[tuple[int, float]]] = {}

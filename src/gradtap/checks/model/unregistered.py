@@ -16,8 +16,8 @@ from gradtap.trace.events import Operation
 class Unregistered(ModelCheck):
     subject = "parameters outside the model"
 
-    def __init__(self, verdict: Verdict, trace: Trace) -> None:
-        super().__init__(verdict, trace)
+    def __init__(self, trace: Trace) -> None:
+        super().__init__(trace)
         self._strangers: dict[nn.Parameter, Place] = {}
 
     def after(self, operation: Operation) -> None:
