@@ -33,7 +33,6 @@ class Inspection:
         self.has_begun = self._has_traced = self._has_run_eagerly = False
         self._wanted: set[int] = set()
         """The checks that want a probe on some rank, by their places in the list."""
-        self._probed: set[int] = set()
         self._under_way = ""
         self.verdict = Verdict()
         """What all ranks have found."""
@@ -110,10 +109,15 @@ class Inspection:
         self.tracer.compiles |= theirs["compiles"]
 
     @property
+    def _waiting(self) -> list[ModelCheck]:
+        wanted = (self._checks[at] for at in sorted(self._wanted))
+        return [check for check in wanted if check.probes < check.most_probes]
+
+    @property
     def pending(self) -> list[str]:
         """What the probes that are still to come would check."""
         eager = [THE_MODEL] * (self.tracer.compiles and not self._has_traced and not self._has_run_eagerly)
-        return eager + [self._checks[at].subject for at in sorted(self._wanted - self._probed)]
+        return eager + [check.subject for check in self._waiting]
 
     @property
     def unfinished(self) -> list[str]:
@@ -136,11 +140,10 @@ class Inspection:
             self._has_run_eagerly = True
             self._start(self._checks, is_eager=True)
             return True
-        check = self._checks[at := min(self._wanted - self._probed)]
+        check = self._waiting[0]
         for other in self._checks:
             other.is_probing = other is check
         check.probes += 1
-        self._probed.update([at] * (check.probes >= check.most_probes))
         self._start([check], is_eager=not check.probes_compiled)
         return True
 
