@@ -95,12 +95,13 @@ class Feeder(Observer):
     def before(self, operation: Operation) -> None:
         if _DRAWS.search(operation.name):
             self._random = randomness.digests()
-        is_outside = not self._tracer.running and not self._tracer.functions.running and not operation.is_custom
-        needs = [one.requires_grad for one in operation.inputs] if is_outside else []
-        is_output = any(one.dim() > 1 and one.grad_fn for one in operation.inputs) if any(needs) else False
-        self.uses_outputs |= is_output and not is_engine_calling()
-        if any(needs) and not all(needs) and not is_engine_calling():
-            operation.args, operation.kwargs = self._through(operation.name, (operation.args, operation.kwargs))
+        if self._tracer.running or self._tracer.functions.running or operation.is_custom:
+            return
+        needs = [one.requires_grad for one in operation.inputs]
+        if any(needs) and not is_engine_calling():
+            self.uses_outputs |= any(one.dim() > 1 and one.grad_fn for one in operation.inputs)
+            if not all(needs):
+                operation.args, operation.kwargs = self._through(operation.name, (operation.args, operation.kwargs))
 
     def backward_ended(self) -> None:
         self.misses_labels |= not (self._tracer.has_seen_forward or self._has_loss)

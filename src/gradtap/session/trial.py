@@ -194,20 +194,21 @@ class Trial:
             result["if_ended"] = results.with_verdict(self._audit_result(has_ended=True), whole)
         result["probes"] = [] if done else inspection.unfinished
         result["is_probing"] = self._leading is not None
-        if done:
-            inspection.tracer.stop()
-            if self._orders.states and not self._orders.probes:  # The second command needs the checkpoint.
-                _await_busy_threads()
-            sys.stdout.flush()
-            sys.stderr.flush()
-        if done and speaks():
+        if not done:
+            self._notes.send(PROGRESS, json.dumps(result))
+            return
+        inspection.tracer.stop()
+        if self._orders.states and not self._orders.probes:  # The second command needs the checkpoint.
+            _await_busy_threads()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if speaks():
             self._notes.send(f"{NEW_FILES[:-1]}{uuid.uuid4().hex}", json.dumps(self._files.new_files()))
-        if done and tap and tap.is_bound:
+        if tap and tap.is_bound:
             with contextlib.suppress(RankMismatchError), tap.monitors_call("the end"):
                 pass
-        self._notes.send(RESULT if done else PROGRESS, json.dumps(result))
-        if done:
-            self.halt()
+        self._notes.send(RESULT, json.dumps(result))
+        self.halt()
 
     def halt(self) -> None:
         """The script must not go on to evaluate or to save, not even when its launcher answers its end with SIGTERM."""

@@ -49,18 +49,17 @@ class Recomputation(ModelCheck):
 
     def _compare(self, call: ModuleCall, side: str, values: torch.Tensor) -> None:
         seen = self._seen[call.module, side]
+        if len(seen) >= _MOST_CALLS:
+            return
         if not inside_backward():
-            if len(seen) < _MOST_CALLS:
-                seen.append((values.shape, some_of(values), call.place))
-        elif len(seen) < _MOST_CALLS and (alike := [one for one in seen if one[0] == values.shape]):
+            seen.append((values.shape, some_of(values), call.place))
+        elif alike := [(old, place) for shape, old, place in seen if shape == values.shape]:
             sample = some_of(values)
-            error, old, place = min(
-                ((distance(sample, old), old, place) for _, old, place in alike), key=lambda x: x[0]
-            )
+            error, old, place = min(((distance(sample, old), old, place) for old, place in alike), key=lambda x: x[0])
             if error <= (_TOLERANCE if min(old.itemsize, values.itemsize) > 2 else _TOLERANCE_IN_16_BITS):
                 self._repeating, self._has_passed = current_node(), True
             elif self._repeating is current_node():
-                self._difference = self._difference or (error, side, place)
+                self._difference = error, side, place
 
     def backward_begins(self, graph: Graph) -> None:
         self._random = self._random if graph.is_nested else randomness.digests()
@@ -72,12 +71,12 @@ class Recomputation(ModelCheck):
     def judge(self, step: TracedStep) -> None:
         self._seen.clear()
         if self._difference:
-            (error, side, place), draws = self._difference, self._draws
+            error, side, place = self._difference
             mend = "Look for state that changes in between, such as a cache, a counter or a generator of its own."
             message = (
                 f"backward recomputes another {side} than forward had, by {error:.0%} of its norm, {place}. The "
                 "gradient belongs to another network than the one that gave the loss. "
-                + ("It draws new random numbers, so keep preserve_rng_state=True." if draws else mend)
+                + ("It draws new random numbers, so keep preserve_rng_state=True." if self._draws else mend)
             )
             self.verdict.find("recomputation", Finding("backward", message, **place.fields))
         elif self._has_passed:
