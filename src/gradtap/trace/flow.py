@@ -188,7 +188,7 @@ class Flow(Observer):
     def _numbers_in(self, operation: Operation) -> list[_Number]:
         floats = [one for one in operation.args if isinstance(one, float)]
         numbers = [next((_Number(one, n.dependence) for n in self._items if n.is_in(one)), one) for one in floats]
-        if self._items and not all(map(_is_followed, numbers)):
+        if self._items and not all(isinstance(one, _Number) for one in numbers):
             self._follows_numbers = True
             self.unknown_numbers.add(operation.place)
         elif floats and self.unknown_numbers:
@@ -267,14 +267,10 @@ class _Number(float):
 
 def _following(method: Callable[..., Any]) -> Callable[..., Any]:
     def follow(*operands: Any) -> Any:
-        result, known = method(*operands), [one.dependence for one in filter(_is_followed, operands)]
+        result, known = method(*operands), [one.dependence for one in operands if isinstance(one, _Number)]
         return result if result is NotImplemented else _Number(result, _joined(known))
 
     return follow
-
-
-def _is_followed(value: object) -> bool:
-    return type(value) is _Number
 
 
 def _union(sets: Any) -> int:

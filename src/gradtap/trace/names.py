@@ -54,7 +54,7 @@ class Names:
                 for slot, site in (pair for module in modules for pair in self._slots.get(module, ())):
                     if (shown := vars(site.module).get(site.attribute, site.get())) is not None:
                         self._found[id(shown)] = shown, slot
-        return self._found[id(tensor)][1] if id(tensor) in self._found else None
+        return self.known_slot_of(tensor)
 
     def known_slot_of(self, tensor: torch.Tensor) -> Slot | None:
         return self._found[id(tensor)][1] if id(tensor) in self._found else None

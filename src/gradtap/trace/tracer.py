@@ -38,7 +38,8 @@ class Tracer(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.names, self.functions = Names(), CustomFunctions(self._function_begins, self._function_ended)
+        self.names = Names()
+        self.functions = CustomFunctions(self._function_begins, functools.partial(self._tell, "after"))
         self.running: list[nn.Module] = []
         self.is_on = self.compiles = False
         self.has_seen_forward = False
@@ -191,9 +192,6 @@ class Tracer(TorchFunctionMode):
         self._tell("before", operation := Operation(args, {}, self._module_name(), name, cls, is_custom=True))
         return operation
 
-    def _function_ended(self, operation: Operation) -> None:
-        self._tell("after", operation)
-
     def _module_name(self) -> str:
         return self.names.of_module(self.running[-1]) if self.running else ""
 
@@ -236,6 +234,5 @@ def _name_of(function: Any) -> str:
 def _plain_name(name: str) -> str:
     if name in _TRIVIAL:
         return ""
-    return re.sub(r"^__[ri]?(add|sub|mul|pow|matmul)__$", r"\1", re.sub(r"^__[ri]?(true)?div__$", "div", name)).strip(
-        "_"
-    )
+    arithmetic = re.fullmatch(r"__[ri]?(?:true)?(add|sub|mul|div|pow|matmul)__", name)
+    return arithmetic[1] if arithmetic else name.strip("_")
