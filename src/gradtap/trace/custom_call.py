@@ -10,7 +10,7 @@ import torch
 
 from gradtap.places import definition_of
 from gradtap.trace.events import Operation, distance, is_plain, some_of
-from gradtap.trace.slopes import Replay
+from gradtap.trace.slopes import Replay, results_of
 
 
 class CustomCall:
@@ -32,7 +32,7 @@ class CustomCall:
         ]
 
     def note_result(self, result: Any) -> None:
-        self.replay.note_result(outputs := result if isinstance(result, list | tuple) else [result])
+        self.replay.note_result(outputs := results_of(result))
         floats = {at: one.detach() for at, one in enumerate(outputs) if is_plain(one) and one.is_floating_point()}
         given = {at: self.replay.args[at].detach() for at in self._positions if at is not None}
         sources = {at: next((key for key in given if _equal(given[key], one)), None) for at, one in floats.items()}

@@ -88,13 +88,13 @@ class Replay:
         function, incoming = self._function, self._incoming
 
         def backward(*args: Any, **kwargs: Any) -> Sequence[torch.Tensor]:
-            result = function(*args, **kwargs)
-            outputs = [(result if isinstance(result, list | tuple) else [result])[at] for at in incoming]
+            results = results_of(function(*args, **kwargs))
+            outputs = [results[at] for at in incoming]
             given = [one.to(output.dtype) for one, output in zip(incoming.values(), outputs, strict=True)]
             return torch.autograd.grad(outputs, [args[at] for at in positions], given, create_graph=True)
 
         with self._as_recorded():
-            args = self._with_gradients([self._widened(one) for one in self.args])
+            args = self._with_gradients(self._widened_args())
             first, generator = backward(*args, **self._kwargs), torch.Generator(self._device).manual_seed(0)
             weights = [torch.randn(one.shape, generator=generator, device=one.device).to(one.dtype) for one in first]
             inputs = [args[at] for at in positions]
@@ -108,9 +108,8 @@ class Replay:
         """Whether its backward does, as where tensor parallelism sums an input's gradient over the ranks."""
         errors: list[Exception] = []
         with catching(errors.append), self._as_recorded():
-            args = self._with_gradients([self._widened(one) for one in self.args])
-            result = self._function(*args, **self._kwargs)
-            outputs = zip(result if isinstance(result, list | tuple) else [result], incoming, strict=False)
+            args = self._with_gradients(self._widened_args())
+            outputs = zip(results_of(self._function(*args, **self._kwargs)), incoming, strict=False)
             total = sum((one * given).sum() for one, given in outputs if given is not None)
             torch.autograd.grad(total, list(itertools.compress(args, self._needs_gradient)), allow_unused=True)  # type: ignore[arg-type]
         return any(str(error).startswith(COMMUNICATES) for error in errors)
@@ -150,7 +149,7 @@ class Replay:
         return moved / (2 * step), claimed / (2 * step), math.sqrt(squares)
 
     def _moved(self, gradients: Mapping[int, torch.Tensor], step: float, number: int) -> list[Any]:
-        args = [self._widened(one) for one in self.args]
+        args = self._widened_args()
         for at, gradient in gradients.items():
             values, generator = args[at], torch.Generator(gradient.device).manual_seed(number * len(args) + at)
             if number:
@@ -164,7 +163,7 @@ class Replay:
 
     def _is_step(self, gradients: Mapping[int, torch.Tensor]) -> bool:
         """A smooth function moves in proportion to its input. Rounding jumps, or stays."""
-        start, changes = self._run([self._widened(one) for one in self.args]), []
+        start, changes = self._run(self._widened_args()), []
         if any(_has_few_levels(output, self.args[at]) for output in start.values() for at in gradients):
             return True
         for step in 5e-2, 1e-2:
@@ -175,9 +174,12 @@ class Replay:
         return not changes[1].nan_to_num(0, 0, 0).any() or distance(*changes) > 0.6
 
     def _repeats(self) -> bool:
-        outputs, limit = self._run([self._widened(one) for one in self.args]), 5e-2 if self.is_coarse else 1e-3
+        outputs, limit = self._run(self._widened_args()), 5e-2 if self.is_coarse else 1e-3
         is_wide = self._wide is None or all(output.itemsize >= 4 for output in outputs.values())
         return is_wide and all(distance(some_of(outputs[at]), self._samples[at]) < limit for at in outputs)  # type: ignore[arg-type]
+
+    def _widened_args(self) -> list[Any]:
+        return [self._widened(one) for one in self.args]
 
     def _widened(self, value: Any) -> Any:
         if not is_plain(value):
@@ -190,8 +192,7 @@ class Replay:
 
     def _run(self, args: Sequence[Any]) -> dict[int, torch.Tensor]:
         with self._as_recorded():
-            result = self._function(*self._with_gradients(args), **self._kwargs)
-        outputs = result if isinstance(result, list | tuple) else [result]
+            outputs = results_of(self._function(*self._with_gradients(args), **self._kwargs))
         return {at: outputs[at].detach() for at in self._incoming}
 
     @contextlib.contextmanager
@@ -200,6 +201,11 @@ class Replay:
         autocast = torch.autocast(self._device.type, self._autocast, is_on, cache_enabled=False)
         with randomness.replaying(self._random), autocast, torch.enable_grad(), _Alone():
             yield
+
+
+def results_of(returned: Any) -> Sequence[Any]:
+    """As autograd numbers them. A function may return one, or several."""
+    return returned if isinstance(returned, list | tuple) else [returned]
 
 
 def _has_few_levels(output: torch.Tensor, given: torch.Tensor) -> bool:
