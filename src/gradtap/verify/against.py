@@ -136,7 +136,7 @@ class _Commands(Checker):
             if (own := fitted(split.terms, split.checksum, tolerance / 2)) is None or own[0].std() > 2 * tolerance:
                 continue  # Its own gradient is not the plain sum, which is for the audit to explain.
             weights = fit[0] / own[0].mean()
-            if (weights.abs() < 2 * tolerance).any() and _see_other_samples(a, b):
+            if (weights.abs() < 2 * tolerance).any() and samples.are_other(a.samples, b.samples):
                 continue  # One has a micro-batch more, as where a loader has padded an epoch's last batch.
             if weights.std() > tolerance / 2 * weights.abs().mean():
                 each = "; ".join(
@@ -151,10 +151,6 @@ class _Commands(Checker):
                 )
                 return [Finding("weighting", message)]
         return []
-
-
-def _see_other_samples(a: Recorded, b: Recorded) -> bool:
-    return a.samples is not None and b.samples is not None and not samples.are_same(a.samples, b.samples)
 
 
 def _rounding(steps: Sequence[Recorded]) -> float | None:
@@ -200,7 +196,7 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
             return
         if a.samples is None or b.samples is None:
             result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
-        elif _see_other_samples(a, b):
+        elif samples.are_other(a.samples, b.samples):
             result.obstacle, result.wants_feeding = _OTHER_SAMPLES.format(a.origin.step), not result.was_fed
             return
         elif not result.was_fed:
@@ -256,7 +252,7 @@ def _other_weights(a: Recorded, b: Recorded) -> str:
     """An engine may have rounded the weights to 16 bits."""
     tolerance = 1e-5 if a.precision == b.precision == "fp32" else 1e-2
     wrong = weights_apart(a, b) > tolerance * a.weights.norm(dim=1)
-    if not (names := [name for name, differs in zip(a.shapes, wrong.tolist(), strict=True) if differs]):
+    if not (names := list(itertools.compress(a.shapes, wrong.tolist()))):
         return ""
     return (
         f"they start from other weights, in {listed(names)}, so their gradients say nothing about each other. Seed "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -73,8 +74,7 @@ def _of_update(old: Sequence[State], new: Sequence[State]) -> Iterator[Differenc
     """Each is a run before and after one step. This shows what an optimizer keeps outside its state."""
     theirs, ours = (after.sketches[WEIGHTS] - before.sketches[WEIGHTS] for before, after in (old, new))
     if not hides_update(old, new) and (error := float(distances(theirs.view(1, -1), ours.view(1, -1)))) > UNRELATED:
-        apart = (distances(theirs, ours) > UNRELATED).tolist()
-        names = [name for name, differs in zip(old[0].names, apart, strict=True) if differs]
+        names = list(itertools.compress(old[0].names, (distances(theirs, ours) > UNRELATED).tolist()))
         mend = "The gradient was the same, so the optimizer goes by something that its state_dict does not hold."
         yield Difference("the last update", f"differs by {error:.2g} of its norm", mend, names)
 
@@ -97,7 +97,7 @@ def _of_tensors(old: State, new: State) -> Iterator[Difference]:
         apart = distances(old.sketches[key], theirs)
         if not (wrong := apart > SAME).any():
             continue
-        names = [name for name, differs in zip(old.names, wrong.tolist(), strict=True) if differs]
+        names = list(itertools.compress(old.names, wrong.tolist()))
         worst, ranks = float(apart.max()), _ranks(old, new, lambda facts: facts["shares"].get(key, 0.0))  # noqa: B023
         if key != WEIGHTS:
             is_lost = not theirs[wrong].any()
@@ -223,7 +223,7 @@ def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[Difference]:
     if is_alike and old.highest("draws") and (ranks := _where(pairs, "random")):
         mend = "Dropout repeats earlier masks, or draws others. Save torch.get_rng_state() on each rank, and the GPU's."
         yield Difference(_RANDOM, "differs", mend, (), ranks if len(pairs) > 1 else ())
-    is_other = old.samples is not None and new.samples is not None and not samples.are_same(old.samples, new.samples)
+    is_other = samples.are_other(old.samples, new.samples)
     if is_other or (is_alike and is_join and _where(pairs, "batch") and old.samples is None):
         mend = "Samples are repeated or left out. Save the loader's position and the state that has shuffled its epoch."
         yield Difference(_BATCH, "is another", mend, (), _where(pairs, "batch") if is_alike and pairs[1:] else ())

@@ -42,5 +42,10 @@ def are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool((differences[:, :-1].sum(1) <= _SLACK * by_chance[:, :-1].sum(1)).any())
 
 
+def are_other(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """False if either is not known."""
+    return first is not None and second is not None and not are_same(first, second)
+
+
 def _is_minor(name: str) -> tuple[bool, str]:
     return "mask" in name or "position" in name, name
