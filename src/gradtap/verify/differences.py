@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ class Difference(NamedTuple):
 
 def at_step(old: Sequence[State], new: Sequence[State]) -> list[Difference]:
     """Given both runs from the join up to that step. After the join, weights may differ by the order of additions."""
-    found = list(_differences(old[-1], new[-1], is_join=len(new) == 1))
+    found = _differences(old[-1], new[-1], is_join=len(new) == 1)
     if len(new) > 1 and all(one.what == _GRADIENT for one in found):  # Another update gives another gradient.
         found[:0] = _of_update(old[-2:], new[-2:])
     return found
@@ -40,34 +40,27 @@ def count_causes(found: Sequence[Difference]) -> int:
     return sum(one.what not in (_GRADIENT, _BATCH, _RANDOM) for one in found)
 
 
-def _differences(old: State, new: State, *, is_join: bool) -> Iterator[Difference]:
+def _differences(old: State, new: State, *, is_join: bool) -> list[Difference]:
     error = float((old.gradient - new.gradient).norm() / old.gradient.norm())
     tolerance = TOLERANCES.get(old.by_rank[0]["precision"], TOLERANCES["fp16"])
     agrees = error <= min(tolerance, _ROUNDED)
-    found = (
-        [*_of_tensors(old, new), *_of_numbers(old, new), *_of_buffers(old, new, agrees)]
-        if is_join
-        else [*_of_numbers(old, new)]
-    )
+    found = list(_of_numbers(old, new))
+    if is_join:
+        found = [*_of_tensors(old, new), *found, *_of_buffers(old, new, agrees)]
     found += _of_ranks(old, new, is_join)
-    if not _is_comparable(old, new) or not math.isfinite(error):
-        yield from found
-        return
+    has_other_masks = old.ranks != new.ranks and old.highest("draws")  # Other numbers of ranks draw other dropout.
+    if has_other_masks or not math.isfinite(error):
+        return found
     if agrees and old.by_rank[0]["batch"] != new.by_rank[0]["batch"]:
         del found[count_causes(found) :]  # A forward has added nothing, as an evaluation before the save does.
-    yield from found
-    if is_join and len(old.by_rank) == len(new.by_rank):
+    if is_join and old.ranks == new.ranks:
         tolerance = max(tolerance, 10 * TOLERANCES["fp32"])
     else:
         tolerance = min(tolerance * (10 if is_join else 300), 0.3)
     if not found and error > tolerance:
         mend = "Look at the labels, at train() and eval(), and at unsaved state, such as a weight of the loss."
-        yield Difference(_GRADIENT, f"differs by {error:.2g} of its norm", mend)
-
-
-def _is_comparable(old: State, new: State) -> bool:
-    """Other numbers of ranks draw other dropout masks."""
-    return len(old.by_rank) == len(new.by_rank) or not old.highest("draws")
+        return [Difference(_GRADIENT, f"differs by {error:.2g} of its norm", mend)]
+    return found
 
 
 def _of_update(old: Sequence[State], new: Sequence[State]) -> Iterator[Difference]:
@@ -98,7 +91,7 @@ def _of_tensors(old: State, new: State) -> Iterator[Difference]:
         if not (wrong := apart > SAME).any():
             continue
         names = list(itertools.compress(old.names, wrong.tolist()))
-        worst, ranks = float(apart.max()), _ranks(old, new, lambda facts: facts["shares"].get(key, 0.0))  # noqa: B023
+        worst, ranks = float(apart.max()), _ranks(old, new, "shares", key)
         if key != WEIGHTS:
             is_lost = not theirs[wrong].any()
             mend = "Load the optimizer's state" + (
@@ -115,7 +108,7 @@ def _of_tensors(old: State, new: State) -> Iterator[Difference]:
             mend = "Look for keys that a load with strict=False passes over, and for an initialisation after the load."
             yield Difference("the weights", f"differ by up to {worst:.2g} of their norm", mend, names, ranks)
     for key in old.by_rank[0]["rest"]:
-        if ranks := _ranks(old, new, lambda facts: facts["rest"].get(key, 0.0)):  # noqa: B023
+        if ranks := _ranks(old, new, "rest", key):
             yield Difference(f"the optimizer's {printable(key)}", "differs", f"Load its state{_BY_RANK}", (), ranks)
 
 
@@ -148,11 +141,11 @@ def _of_numbers(old: State, new: State) -> Iterator[Difference]:
 def of_schedules(old: State, new: State, left_out: dict[str, str]) -> Iterator[Difference]:
     """A count need not be restored where the rates to come are the same without it."""
     for saved in (one for one in old.schedules if one["count"] > 0):
+        what, mend = f"the scheduler {printable(saved['kind'])}", "Save and load its state_dict."
         if not (others := [one for one in new.schedules if one["kind"] == saved["kind"]]):
-            left_out[f"the scheduler {printable(saved['kind'])}"] = "the resumed run has none of that class"
+            left_out[what] = "the resumed run has none of that class"
             continue
         steps, resumed = max(((_steps_alike(saved, one), one) for one in others), key=lambda pair: pair[0])
-        what, mend = f"the scheduler {printable(saved['kind'])}", "Save and load its state_dict."
         counts = f"its count is {resumed['count']}, and was {saved['count']}"
         if saved["plateau"] and not steps:
             now, before = (
@@ -190,7 +183,7 @@ def of_averages(old: Sequence[State], new: State) -> Iterator[Difference]:
         if math.hypot(*errors.values()) > UNRELATED * math.hypot(*moves.values()):
             lost[rank] = [key.rpartition(" [")[0] for key, module in errors if errors[key, module]]
     if lost:
-        names, ranks = listed(next(iter(lost.values())), 3), list(lost) if len(new.by_rank) > 1 else ()
+        names, ranks = listed(next(iter(lost.values())), 3), list(lost) if new.ranks > 1 else ()
         mend = "They change at each step, as a moving average or a teacher does. Save and load them, with their counts."
         yield Difference("weights that no optimizer trains", f"differ: {names}", mend, (), ranks)
 
@@ -215,11 +208,11 @@ def _of_buffers(old: State, new: State, agrees: bool) -> Iterator[Difference]:
 
 def _paired(old: State, new: State) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """With other numbers of ranks, the first stands for all."""
-    return list(zip(old.by_rank, new.by_rank, strict=False))[: None if len(old.by_rank) == len(new.by_rank) else 1]
+    return list(zip(old.by_rank, new.by_rank, strict=False))[: old.ranks if old.ranks == new.ranks else 1]
 
 
 def _of_ranks(old: State, new: State, is_join: bool) -> Iterator[Difference]:
-    is_alike, pairs = len(old.by_rank) == len(new.by_rank), _paired(old, new)
+    is_alike, pairs = old.ranks == new.ranks, _paired(old, new)
     if is_alike and old.highest("draws") and (ranks := _where(pairs, "random")):
         mend = "Dropout repeats earlier masks, or draws others. Save torch.get_rng_state() on each rank, and the GPU's."
         yield Difference(_RANDOM, "differs", mend, (), ranks if len(pairs) > 1 else ())
@@ -233,12 +226,12 @@ def _where(pairs: Sequence[tuple[dict[str, Any], dict[str, Any]]], key: str) -> 
     return [rank for rank, (before, after) in enumerate(pairs) if before[key] != after[key]]
 
 
-def _ranks(old: State, new: State, digest: Callable[[dict[str, Any]], float]) -> list[int]:
+def _ranks(old: State, new: State, table: str, key: str) -> list[int]:
     """Those whose own share differs, if they have the same shares."""
-    if len(old.by_rank) != len(new.by_rank):
+    if old.ranks != new.ranks:
         return []
-    pairs = enumerate(zip(old.by_rank, new.by_rank, strict=True))
-    return [rank for rank, (before, after) in pairs if not _is_close(digest(before), digest(after))]
+    digests = ((before[table].get(key, 0.0), after[table].get(key, 0.0)) for before, after in _paired(old, new))
+    return [rank for rank, pair in enumerate(digests) if not _is_close(*pair)]
 
 
 def _is_close(a: float, b: float) -> bool:

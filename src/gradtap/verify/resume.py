@@ -64,7 +64,7 @@ def compare(first: Path, second: Path, written: Sequence[str]) -> Resume:
     if (at := _join(saved, resumed[0])) is None or (not at and _is_fresh(resumed[0], saved[0])):
         return Resume(obstacle=_no_join(at is None, written) if written else no_checkpoint(len(saved)))
     result = Resume(joins_at=saved[at].step)
-    if len(saved[0].by_rank) != len(resumed[0].by_rank):
+    if saved[0].ranks != resumed[0].ranks:
         result.left_out["the random state, and each rank's batch"] = "the commands have other numbers of ranks"
     most = min(len(saved) - at, len(resumed))
     for result.steps in range(1, 1 + most):

@@ -43,6 +43,10 @@ class State:
         torch.save(vars(self), path := directory / f"state-{number}.pt")
         return path
 
+    @property
+    def ranks(self) -> int:
+        return len(self.by_rank)
+
     def highest(self, key: str) -> Any:
         return max((facts[key] or 0 for facts in self.by_rank), default=0)
 
