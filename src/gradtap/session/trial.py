@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -14,7 +15,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradtap.api.view import View
 from gradtap.checks.model.nonfinite import KIND as NONFINITE
@@ -44,12 +45,6 @@ _SAVING = 30.0
 """Seconds for which a trial waits for a checkpoint that a thread is still writing."""
 
 
-class _Arrival(NamedTuple):
-    number: int
-    name: str
-    until_then: list[Handle]
-
-
 class Trial:
     def __init__(
         self, command: Command, orders: Orders, notes: Notes, calls: ModuleCalls, never_stepped: Callable[[], list[str]]
@@ -67,8 +62,8 @@ class Trial:
         self._leading: tuple[Model, Tap] | None = None
         """The model whose steps the probes go by."""
         self._last_report = 0.0
-        self._on_their_way: dict[Tap, _Arrival] = {}
-        """The models that have yet to come to the step given by `--from`."""
+        self._on_their_way: dict[Tap, Callable[[], None]] = {}
+        """The models that have yet to come to the step given by `--from`, each with what begins its audit."""
         self._under_way = 0, 0
         """This process's rank, and the number of the step."""
         self._recording: Recordings | States | None = None
@@ -94,13 +89,13 @@ class Trial:
             (tap.callbacks.after_step, lambda: self._begin_when_due(tap)),
             (tap.callbacks.unbound, lambda: self._on_their_way.pop(tap, None)),
         )
-        self._on_their_way[tap] = _Arrival(number, name, [hooks, *filter(None, [guard])])
+        self._on_their_way[tap] = functools.partial(self._begin, tap, number, name, [hooks, *filter(None, [guard])])
         self._begin_when_due(tap)
 
     def _begin_when_due(self, tap: Tap) -> None:
         if tap.step >= (self._orders.start or 0) or self.inspection.has_begun:
             for each in list(self._on_their_way):  # The trial would not wait for a model that steps more seldom.
-                self._begin(each, *self._on_their_way.pop(each))
+                self._on_their_way.pop(each)()
         elif time.monotonic() > self._last_report + 1:
             self._last_report = time.monotonic()
             self._notes.send(PROGRESS, json.dumps({"ran": tap.engine.name, "reached": tap.step}))
