@@ -158,11 +158,8 @@ def _is_finite(values: torch.Tensor) -> bool:
 def _first_bad(values: torch.Tensor) -> tuple[bool, tuple[int, ...]]:
     """Whether there is a NaN, and the index of the first one, or else of the first infinity."""
     is_nan = bool((bad := values.isnan()).any())
-    at, index = int((bad if is_nan else values.isinf()).flatten().byte().argmax()), list[int]()
-    for size in reversed(values.shape):
-        at, rest = divmod(at, size)
-        index.insert(0, rest)
-    return is_nan, tuple(index)
+    first = (bad if is_nan else values.isinf()).flatten().byte().argmax().cpu()
+    return is_nan, tuple(map(int, torch.unravel_index(first, values.shape)))
 
 
 def _describe(tensors: Iterable[torch.Tensor | None], shape: torch.Size, index: tuple[int, ...]) -> str:
