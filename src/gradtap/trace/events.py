@@ -15,6 +15,9 @@ from gradtap.internals import DTensor
 from gradtap.layout.batches import tensors_in
 from gradtap.places import Place, here
 
+LOSSES = ("_loss", "cross_entropy", "with_logits", "kl_div")
+"""How the names of torch's losses end."""
+
 
 @dataclass(eq=False)
 class Invocation:

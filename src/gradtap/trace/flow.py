@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradtap.internals import Tensor
 from gradtap.layout.catalog import Slot
 from gradtap.places import Place
-from gradtap.trace.events import Graph, Observer, Operation
+from gradtap.trace.events import LOSSES, Graph, Observer, Operation
 from gradtap.trace.tracer import Tracer
 
 _NO_VALUES = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like")
@@ -22,7 +22,6 @@ _FIRST_VALUES = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside"}
 _LINEAR = {"add", "sub", "neg", "sum", "mean", "stack", "to", "float", "clone", "view", "reshape", "squeeze", "getitem"}
 _EXITS = {"numpy", "tolist", "array"}
-_LOSSES = ("_loss", "cross_entropy", "with_logits", "kl_div")
 _CONSTANT = 1
 """In the place of parameters, for a loss that depends on none."""
 _SCALAR_NODES = ("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Clone", "ToCopy")
@@ -142,7 +141,7 @@ class Flow(Observer):
             return
         inputs = [*operation.inputs[: 1 if name in _FIRST_VALUES else None], *numbers]
         sources = [(one, found) for one in inputs if (found := self._of(one)).values]
-        if not sources and name.endswith(_LOSSES) and not operation.outputs[0].requires_grad:
+        if not sources and name.endswith(LOSSES) and not operation.outputs[0].requires_grad:
             bit = self._cut(operation, 0, True)
             self._known[operation.outputs[0]] = Dependence(_CONSTANT, 0, bit, bit)
         if not sources:

@@ -6,7 +6,7 @@ import torch
 
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.findings.finding import Finding
-from gradtap.trace.events import Operation, values_of
+from gradtap.trace.events import LOSSES, Operation, values_of
 
 _BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div")
 _RESHAPING = ("View", "Reshape", "Unsafe", "Squeeze", "Unsqueeze", "Transpose", "Permute", "Slice", "Clone", "ToCopy")
@@ -22,7 +22,7 @@ class LossArguments(ModelCheck):
     def after(self, operation: Operation) -> None:
         if operation.name == "sub" and _is_column_less_row(operation):
             self._note(operation, f"a subtraction {operation.place} is given {_broadcast(*operation.inputs)}")
-        is_loss = operation.name.endswith(("_loss", "cross_entropy", "with_logits", "kl_div"))
+        is_loss = operation.name.endswith(LOSSES)
         given, target = operation.argument(0, "input"), operation.argument(1, "target")
         if not is_loss or operation.is_custom or not all(isinstance(one, torch.Tensor) for one in (given, target)):
             return
