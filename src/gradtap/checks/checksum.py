@@ -9,7 +9,6 @@ import torch
 
 from gradtap.checks.base import AuditedStep, Check
 from gradtap.findings.finding import Finding
-from gradtap.findings.verdict import Verdict
 from gradtap.record.terms import bucketed, fitted
 from gradtap.text import listed
 from gradtap.verify.comparison import causes_from, name_factor, times
@@ -36,10 +35,7 @@ PROBES = Finding(
 
 class Checksum(Check):
     priority = 20
-
-    def __init__(self, verdict: Verdict) -> None:
-        super().__init__(verdict)
-        self._deferred: tuple[str, Finding] | None = None
+    _deferred: tuple[str, Finding] | None = None
 
     def judge(self, step: AuditedStep) -> None:
         verdict, summary, facts, previous = self.verdict, step.summary, step.any_rank, step.previous
@@ -85,11 +81,10 @@ class Checksum(Check):
             verdict.find(key, finding)
 
     def end(self) -> None:
-        if deferred := self._deferred:
-            message = (
-                f"{deferred[1].message} An earlier step's gradient, left there without zero_grad(), looks the same."
-            )
-            self.verdict.find(deferred[0], dataclasses.replace(deferred[1], message=message))
+        if self._deferred:
+            key, finding = self._deferred
+            message = f"{finding.message} An earlier step's gradient, left there without zero_grad(), looks the same."
+            self.verdict.find(key, dataclasses.replace(finding, message=message))
         self._deferred = None
 
     def _one_of_many(self, step: AuditedStep, judged: torch.Tensor, terms: int) -> tuple[str, Finding] | None:
