@@ -20,9 +20,8 @@ class Duplicates(Check):
         rows = step.summary.by_data_rank
         order = rows[:, rows.abs().sum(0).argmax()].argsort(stable=True)
         rows = rows[order]
-        equal = (rows.diff(dim=0).norm(dim=1) <= _CONTRIBUTIONS[step.summary.is_coarse] * rows[1:].norm(dim=1)) & rows[
-            1:
-        ].any(1)
+        limits = _CONTRIBUTIONS[step.summary.is_coarse] * rows[1:].norm(dim=1)
+        equal = (rows.diff(dim=0).norm(dim=1) <= limits) & rows[1:].any(1)
         if twins := {int(order[at + side]) for at in equal.nonzero()[:, 0].tolist() for side in (0, 1)}:
             distinct = len(rows) - int(equal.sum())
             message = (

@@ -41,6 +41,8 @@ def _turn_off_functions() -> None:
     @functools.wraps(attention)
     def without_dropout(*args: Any, **kwargs: Any) -> torch.Tensor:
         kwargs.pop("dropout_p", None)
-        return attention(*args[:4], *[0.0][: len(args) > 4], *args[5:], **kwargs)
+        if len(args) > 4:
+            args = (*args[:4], 0.0, *args[5:])
+        return attention(*args, **kwargs)
 
     nn.functional.scaled_dot_product_attention = without_dropout

@@ -136,10 +136,8 @@ def scored(operation: Operation) -> list[Scored]:
     targets = next((one for one in operation.inputs if one.dtype in (torch.int64, torch.int32)), None)
     if scores is None or targets is None or not (is_whole(scores) and is_whole(targets)):
         return []
-    if (
-        scores.numel() != targets.numel() * scores.shape[classes_at := 1 if is_loss else -1]
-        or scores.shape[classes_at] < 2
-    ):
+    classes_at = 1 if is_loss else -1
+    if scores.numel() != targets.numel() * scores.shape[classes_at] or scores.shape[classes_at] < 2:
         return []
     flat = targets.flatten().to("cpu", copy=True)
     flat[flat == (operation.argument(4, "ignore_index", -100) if is_loss else -100)] = -1
@@ -168,11 +166,10 @@ def _readings(embeddings: Sequence[Embedded], loss: Scored) -> Iterator[Predicti
     for one in embeddings:
         for is_time_first, (rows, length) in enumerate((one.ids.shape, one.ids.shape[::-1])):
             width, rest = divmod(len(loss.targets), rows)
+            if rest or not 0 <= length - width <= 3:
+                continue
             orders = (True,) if is_time_first else (False, True)
-            # A fused loss may shift its labels inside.
-            for offset in (
-                (_OFFSETS[:1] if loss.is_fused else _OFFSETS) if not rest and 0 <= length - width <= 3 else ()
-            ):
+            for offset in _OFFSETS[:1] if loss.is_fused else _OFFSETS:  # A fused loss may shift its labels inside.
                 readings = (Prediction(one, loss, bool(is_time_first), order, offset) for order in orders)
                 yield from itertools.islice(filter(Prediction.fits, readings), 1)
 

@@ -254,9 +254,9 @@ class NextToken(ModelCheck):
                     f"which it may see. They leak {place}{others}. The loss falls without the model learning to "
                     f"predict. {mend}"
                 )
-                tell = self.verdict.note if what == _LATER and self._has_latent else self.verdict.find
-                message += " It is no fault if they go through a latent code." * (tell == self.verdict.note)
-                tell(f"leak {what}", Finding("leak", message, **place.fields, rank=0, sample=probe.row))
+                doubt = " It is no fault if they go through a latent code." * (what == _LATER and self._has_latent)
+                tell = self.verdict.note if doubt else self.verdict.find
+                tell(f"leak {what}", Finding("leak", message + doubt, **place.fields, rank=0, sample=probe.row))
 
 
 def _leaks(norms: torch.Tensor, probe: _Probe, first_hidden: int) -> dict[str, float]:

@@ -44,9 +44,8 @@ class Stale(ModelCheck):
         for node in graph.nodes if newest and not graph.is_nested else ():
             if (number := Autograd.number(node)()) < newest:
                 for leaf in (one.variable for one, _ in node.next_functions if hasattr(one, "variable")):
-                    if (
-                        slot := self.tracer.names.slot_of(leaf) or self._slot_of(leaf)
-                    ) and number < self._stepped_at.get(slot, 0):
+                    slot = self.tracer.names.slot_of(leaf) or self._slot_of(leaf)
+                    if slot and number < self._stepped_at.get(slot, 0):
                         self._kept[slot.names[0]] = node.name()
 
     def _slot_of(self, leaf: torch.Tensor) -> Slot | None:
