@@ -111,6 +111,20 @@ def test_a_finite_step_has_its_samples_listed():
     assert "ended before step 99" in checked(script, 0, flags=("--from", 99)).error
 
 
+@pytest.mark.parametrize(("flags", "begins"), [((), 2), (("--from", 10), 10)])
+def test_a_note_from_inside_a_forward_has_that_forwards_step(flags, begins):
+    def script():
+        optimizer = adamw((model := nn.Linear(4, 4)).parameters())
+        for step in range(20):
+            output = model(torch.randn(6, 4))
+            (output * (output[:, :1].softmax(-1) if step >= begins else 1)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = checked(script, 0, flags=flags)
+    assert [note.step for note in result.trial.notes if note.kind == "zero"] == [begins]
+
+
 def test_a_samples_norm_is_that_of_its_own_gradient():
     def build():
         torch.manual_seed(0)

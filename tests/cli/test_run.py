@@ -23,7 +23,7 @@ from gradtap.cli import run
 from gradtap.launch import client
 from gradtap.launch.orders import Orders
 from gradtap.report.summary import summarise
-from gradtap.session import loops, monitoring
+from gradtap.session import attaching, monitoring
 from tests.cli.forked import become_worker
 from tests.harness import ranks as harness
 from tests.harness.model import ADAM
@@ -175,7 +175,7 @@ def test_a_model_keeps_its_log_when_it_gets_a_new_optimizer(tmp_path):
 def test_one_ranks_own_probe_is_passed_over(tmp_path):
     start_as_worker(tmp_path)
     if torch.distributed.get_rank() == 0:  # The other rank is never asked, so it need not be waited for.
-        loops.TIMEOUT, monitoring.GRACE, probe = 1000.0, 0.2, torch.nn.Linear(2, 1)
+        attaching.TIMEOUT, monitoring.GRACE, probe = 1000.0, 0.2, torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(probe.parameters())
         probe(torch.ones(2)).backward()
         optimizer.step()

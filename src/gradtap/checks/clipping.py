@@ -67,7 +67,7 @@ class Clipping(Check):
         norm, (taken, limit) = math.sqrt(summary.squares[step.is_stepped].sum()), summary.clipping.tolist()
         if not (limit and norm > 0 and math.isfinite(taken)):
             return
-        applied, right = min(limit / taken, 1.0), min(limit / norm, 1.0)
+        applied, right = limit / max(taken, limit), limit / max(norm, limit)
         if not math.isclose(applied, right, rel_tol=_SAME_NORM):
             factor, cause = name_factor(taken / norm, causes_from(step.counts), _SAME_NORM)
             message = (

@@ -108,6 +108,9 @@ class Feeder(Observer):
         self.micro_batches.append(self._data)
         self._data, self._uses, self._has_loss = {}, Counter(), False
 
+    def failed(self, error: Exception) -> None:
+        self.misses_labels = True
+
     def _through(self, user: str, arguments: Any) -> Any:
         changed: list[torch.Tensor] = []
 

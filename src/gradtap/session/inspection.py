@@ -39,9 +39,9 @@ class Inspection:
         self.conclusion = Verdict()
         """What they would find besides, if the script were to end after the last step."""
 
-    def begin(self) -> None:
+    def begin(self, step: int) -> None:
         if not self.has_begun:
-            self.has_begun, self.tracer.micro_batch = True, 0
+            self.has_begun, self.tracer.micro_batch, self._own.step = True, 0, step
             self._start(self._checks, is_eager=self.trace.looks_closer)
 
     def follow(self, tap: Tap) -> None:
@@ -90,7 +90,7 @@ class Inspection:
             "traced": bool(traced),
             "compiles": self.tracer.compiles,
         }
-        self.conclusion = Verdict()
+        self.conclusion, self._own.step = Verdict(), step + 1  # A check may tell of the next forward at once.
         for theirs in from_each_rank(tap, own):
             self._take_over(theirs)
         if self._active is self._checks:

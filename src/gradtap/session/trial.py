@@ -111,7 +111,7 @@ class Trial:
         model.audits.append(Audit(View(tap, tap.gradients), 1, patient=True, tell=lambda finding: None))
         self._under_way = tap.binding.ranks.rank, tap.step
         self.inspection.follow(tap)
-        self.inspection.begin()
+        self.inspection.begin(tap.step)
         Handle((tap.callbacks.concluded, lambda: self._step_ended(model, tap)))
 
     def forget(self, number: int) -> None:

@@ -215,7 +215,7 @@ def name_factor(factor: float, causes: Sequence[Mapping[str, float]], tolerance:
     for tier in causes:
         if fits := {cause: value for cause, value in tier.items() if math.isclose(factor, value, rel_tol=closeness)}:
             return next(iter(fits.values())), " or ".join(fits)
-    for whole in (round(factor), 1 / (round(1 / factor) or 1)):
+    for whole in (round(factor), 1 / (round(1 / factor) or 1)) if factor else ():
         if whole != 1 and math.isclose(factor, whole, rel_tol=closeness / 4):
             return float(whole), ""
     return factor, ""
