@@ -357,3 +357,22 @@ def test_a_new_tensor_is_noticed_although_it_has_the_id_of_the_old_one(tmp_path)
     optimizer.step()
     watch.remove()
     assert [line["norm"] for line in strict_lines(tmp_path)[1:]] == pytest.approx([norm_of(model)])
+
+
+@pytest.mark.parametrize("divisor", [1, 1024])
+@on_ranks(0)
+def test_a_step_that_goes_around_the_scaler_consumes_grad_as_it_is(divisor):
+    scaler, seen = torch.amp.GradScaler("cpu", 1024), []
+    grads = gradtap.attach(model := two_layers(), optimizer := torch.optim.SGD(model.parameters(), 0), scaler=scaler)
+    grads.before_step(lambda grads: seen.append(grads.norm()))
+    for step in range(2):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step)).backward()
+        for parameter in model.parameters():
+            parameter.grad /= divisor
+        optimizer.step()
+        assert seen[-1] == norm_of(model)
+    optimizer.zero_grad()
+    scaler.scale(loss_of(model)).backward()
+    scaler.step(optimizer)
+    assert seen[-1] == norm_of(model)

@@ -82,6 +82,43 @@ def test_each_way_to_clip_a_scaled_gradient(way, is_sound):
     assert kinds(checked(script, 0)) == ["clipping"] * (not is_sound)
 
 
+@pytest.mark.parametrize(("unscaled", "by_parts"), [(1, False), (2, False), (1, True)])
+def test_clipping_where_only_one_of_two_optimizers_is_unscaled(unscaled, by_parts):
+    def script():
+        model, scaler = layers(), torch.amp.GradScaler("cpu")
+        optimizers = [torch.optim.SGD(part.parameters(), 0.05) for part in (model[:2], model[2:])]
+        for step in range(8):
+            model.zero_grad()
+            scaler.scale(loss_of(model, inputs(step))).backward()
+            for optimizer in optimizers[:unscaled]:
+                scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_((model[:2] if by_parts else model).parameters(), 0.05)
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+
+    assert kinds(checked(script, 0)) == ["clipping"] * (unscaled == 1 and not by_parts)
+
+
+@pytest.mark.parametrize("unscales", ["never", "by hand", "by the scaler"])
+def test_an_optimizer_that_is_not_stepped_by_the_scaler(unscales):
+    def script():
+        optimizer, scaler = torch.optim.Adam((model := layers()).parameters()), torch.amp.GradScaler("cpu", 1024)
+        for step in range(8):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, inputs(step))).backward()
+            for parameter in model.parameters() if unscales == "by hand" else ():
+                parameter.grad /= scaler.get_scale()
+            if unscales == "by the scaler":
+                scaler.unscale_(optimizer)
+                scaler.update()
+            optimizer.step()
+
+    result = checked(script, 0)
+    assert kinds(result) == ["factor"] * (unscales == "never") and not result.left_out, result
+    assert all("scaler.step" in finding.message for finding in result.findings)
+
+
 @pytest.mark.parametrize(("scale", "limit", "expected"), [(64, 1, ["clipping"]), (64, 64, []), (1024, 5e-3 * 1024, [])])
 def test_a_round_limit_tells_whether_it_allows_for_the_scale(scale, limit, expected):
     def script():

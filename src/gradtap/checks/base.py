@@ -32,6 +32,7 @@ class AnyRank(NamedTuple):
     is_lossy: int
     is_scaled: int
     is_clipped_scaled: int
+    is_left_scaled: int
     backwards: int
     kept_backwards: int
     micro_batches: int

@@ -1,4 +1,4 @@
-"""`replicas`: the ranks have different loss scales."""
+"""`replicas`: the ranks have different loss scales. `factor`: nothing takes the loss scale out."""
 
 from __future__ import annotations
 
@@ -21,3 +21,9 @@ class LossScales(Check):
                 "load its state on all of them."
             )
             self.verdict.find("loss scales", Finding("replicas", message))
+        if step.any_rank.is_left_scaled:
+            message = (
+                "the optimizer steps on a gradient that still holds the loss scale, and an overflow would go into the "
+                "weights. Call scaler.step(optimizer) and scaler.update() in place of optimizer.step()."
+            )
+            self.verdict.find("left scaled", Finding("factor", message))

@@ -230,6 +230,7 @@ class Audit(Monitor):
             is_lossy=bool(engine.lossy_reduction()),
             is_scaled=bool(seen.announced and seen.announced.scale >= seen.loss_scale > 1),
             is_clipped_scaled=seen.is_clipped_scaled,
+            is_left_scaled=seen.is_left_scaled,
             backwards=len(seen.windows),
             kept_backwards=seen.kept_backwards,
             micro_batches=seen.terms.sketches.shape[1] if seen.terms else 0,
@@ -243,7 +244,7 @@ class Audit(Monitor):
         steps, previous, self._previous = tap.binding.clock.steps, self._previous, None
         self.refusal = seen.obstacle * (seen.is_refused and any_rank.is_hidden)
         if any_rank.is_hidden:
-            reason = seen.obstacle or "no backward came before the step on some rank"
+            reason = seen.obstacle or "on some rank no backward reached a parameter before the step"
             self._leave_step_out(reason) if self.refusal else verdict.leave_out("everything", reason)
             return
         self.last_step = step = AuditedStep(

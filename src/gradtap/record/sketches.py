@@ -57,13 +57,13 @@ def look(tap: Tap, source: Source, entries: Sequence[Entry], size: int = COUNTER
         sketches(terms, len(entries), size, SEED, tap.binding.ranks.device),
         [_as_replica(entry, pieces, is_unreduced) for entry, pieces in zip(entries, found, strict=True)],
         [pieces[0].values.dtype if pieces else None for pieces in found],
-        _least_scale(found),
+        min(_scales(found), default=1.0),
         tap.gradients.writes,
     )
 
 
-def _least_scale(found: Sequence[Pieces]) -> float:
-    return min((some[0].scale / some[0].placement.addends for some in found if some), default=1.0)
+def _scales(found: Sequence[Pieces]) -> list[float]:
+    return [some[0].scale / some[0].placement.addends for some in found if some]
 
 
 def _as_replica(entry: Entry, pieces: Pieces, is_unreduced: bool) -> Placement | None:
@@ -87,7 +87,7 @@ class Evidence:
     clipped: Look | None = None
     """What a call to clip got, if the script had written to the gradient by then."""
     scaled: Look | None = None
-    """What the first call to clip got that came while the gradient held the loss scale."""
+    """What the first call to clip got that came while some of the gradient held the loss scale."""
     announced: Look | None = None
     released: Look | None = None
     weights: Look | None = None
@@ -95,7 +95,10 @@ class Evidence:
     squares: torch.Tensor | None = None
     """This rank's share of each entry's squared norm, as the step takes it. NaN where that takes communication."""
     rates: list[float] = field(default_factory=list)
+    backward_scale: float = 1.0
+    """The loss scale as backward ended."""
     loss_scale: float = 1.0
+    """As the step took it."""
     is_edited: bool = False
     """Whether gradtap has edited the gradient between micro-batches."""
     is_probing: bool = False
@@ -123,6 +126,14 @@ class Evidence:
     def is_clipped_scaled(self) -> bool:
         """Whether that call has left less than a tenth of this rank's part."""
         return bool(self.scaled and self.released and 10 * self.released.rows.norm() < self.scaled.rows.norm())
+
+    @property
+    def is_left_scaled(self) -> bool:
+        """Whether the step takes the gradient as it is, and the script has not taken the loss scale out by hand."""
+        if not (self.settled and self.released and self.backward_scale >= 2 and self.loss_scale == 1):
+            return False
+        scaled = self.settled.rows * self.backward_scale
+        return bool((self.released.rows - scaled).norm() < scaled.norm() / 10)
 
     @property
     def attacks_inputs(self) -> bool:
@@ -158,14 +169,14 @@ class SketchCollector:
                 evidence.reached_inputs += [self._inputs.are_new()] if self._inputs else []
             evidence.is_edited = tap.gradients.edits > self._edits
             tap.engine.require_readable()
-            evidence.settled = look(tap, tap.gradients, entries)
+            evidence.settled, evidence.backward_scale = look(tap, tap.gradients, entries), tap.engine.loss_scale()
             self._settled = self._marks() if tap.binding.ranks.has_peers else None
 
     def clipping(self) -> None:
         tap, evidence, settled, self._settled = self._tap, self.evidence, self._settled, None
         with catching(), torch.no_grad():
             scale = tap.engine.loss_scale() if evidence.scaled is None else 1.0
-            if scale > 1 and _least_scale(tap.gradients.pieces(evidence.entries)) >= scale:
+            if scale > 1 and any(own >= scale for own in _scales(tap.gradients.pieces(evidence.entries))):
                 evidence.scaled = look(tap, tap.gradients, evidence.entries)
             if settled and not settled.equals(self._marks()):
                 evidence.clipped = look(tap, tap.gradients, evidence.entries)

@@ -121,3 +121,8 @@ def _extends_a_step(cls: type) -> bool:
     """Whether its `step` overrides a real one. Torch may have put its hooks around both, and would run them twice."""
     steps = (vars(base).get("step") for base in cls.__mro__ if base is not Optimizer)
     return len({inspect.unwrap(step) for step in steps if step}) > 1
+
+
+def is_torchs(optimizer: Optimizer) -> bool:
+    """Whether its step is torch's own."""
+    return type(optimizer).step.__module__.startswith("torch.")

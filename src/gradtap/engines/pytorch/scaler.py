@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from gradtap.engines.hooks import Hooks, WeakHook, is_wrapped, live_instances, subclasses
 from gradtap.engines.leaves import current_task
-from gradtap.engines.pytorch.optimizers import Optimizers, parameters_of
+from gradtap.engines.pytorch.optimizers import Optimizers, is_torchs, parameters_of
 from gradtap.errors import BadValueError
 from gradtap.internals import Scaler, leaves_of
 from gradtap.kernels.scales import scale_in
@@ -61,7 +61,8 @@ class Scaling:
         self._before_update: tuple[torch.Tensor, set[int]] | None = None
         """The scale and the unscaled parameters as they were when `update` made the scaler forget them."""
         self.is_applied = True
-        """False while the gradient comes from probes alone."""
+        """False while the gradient comes from probes alone, or the script goes around the scaler's `step`."""
+        self._is_bypassed = False
         self._sees_losses = self._has_seen_loss = False
         self._reached_in: set[int] = set()
         """The graph tasks that have met a scaled loss since the last `update`, and have left no gradient here."""
@@ -124,7 +125,7 @@ class Scaling:
 
     def note_backward(self, *, first: bool) -> None:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
-        self.is_applied = not self._is_probe() or (self.is_applied and not first)
+        self.is_applied = not (self._is_bypassed or self._is_probe()) or (self.is_applied and not first)
         self._probes += not self.is_applied and Scaler.scale(self.scaler) is not None
         self._reached_in.discard(current_task())
         self._before_update, self._renewed = None, self._stepped()
@@ -136,8 +137,15 @@ class Scaling:
     def note_step(self) -> bool:
         """The scaler is stepping, and so divides. Returns whether that comes as a surprise."""
         surprise, self.is_applied = not self.is_applied, True
-        self._sees_losses &= not surprise  # The script has a way of scaling that does not show.
+        self._sees_losses &= self._is_bypassed or not surprise  # The script has a way of scaling that does not show.
+        self._is_bypassed = False
         return surprise
+
+    def note_direct_step(self, leaf: Optimizer) -> None:
+        """Torch's optimizers consume `.grad` as it is, unless a scaler has left them its scale."""
+        if self.scaler is not None and self.is_applied and is_torchs(leaf) and not hasattr(leaf, "grad_scale"):
+            self._is_bypassed = Scaler.scale(self.scaler) is not None and not self.unscaled_parameters()
+            self.is_applied = not self._is_bypassed
 
     def _is_probe(self) -> bool:
         if self.scaler is None or not self._sees_losses:

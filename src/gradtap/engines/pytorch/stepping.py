@@ -16,7 +16,7 @@ from gradtap.engines.base import Engine
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.engines.hooks import without_hooks
-from gradtap.engines.pytorch.optimizers import Optimizers, parameters_of
+from gradtap.engines.pytorch.optimizers import Optimizers, is_torchs, parameters_of
 from gradtap.engines.pytorch.scaler import Scaling
 
 
@@ -59,7 +59,7 @@ class Stepping:
             hooks.add(leaf.register_step_pre_hook(torch.compiler.disable(self._leaf_begins)))
             hooks.add(leaf.register_step_post_hook(torch.compiler.disable(self._leaf_ended)))
             hooks.add(leaf.register_load_state_dict_post_hook(self.count_steps))
-            if not type(leaf).step.__module__.startswith("torch."):
+            if not is_torchs(leaf):
                 hooks.wrap(leaf, "step", functools.partial(self._leaf_step, leaf))
         for wrapper in self._optimizers.wrappers:
             hooks.wrap(wrapper, "step", functools.partial(self._wrapper_step, wrapper))
@@ -192,6 +192,8 @@ class Stepping:
             self.waiting = {id(p) for turn in others for leaf in turn for p in parameters_of(leaf)} - stepped
 
     def _begin_leaf(self, leaf: Optimizer, loss: object) -> None:
+        if not self._depth and self._engine.listener.phase is Phase.GRADIENT:
+            self._scaling.note_direct_step(leaf)
         if self._begin():
             return
         if self._depth or leaf in self._cancellable:
