@@ -133,6 +133,19 @@ def test_a_loop_with_fsdp2_that_first_creates_the_optimizers_state(tmp_path):
     assert_logged(tmp_path, "FSDP2", 2, clip=0, every=2)
 
 
+@on_ranks(0)
+def test_the_first_loss_has_the_weight_that_backward_was_given(tmp_path):
+    start_as_worker(tmp_path)
+    optimizer, losses = torch.optim.SGD((model := torch.nn.Linear(2, 1)).parameters()), []
+    for _ in range(2):
+        (score := model(torch.ones(2)).sum()).backward(torch.tensor(-1.0))
+        losses.append(-score.item())
+        optimizer.step()
+        optimizer.zero_grad()
+    exit_as_worker()
+    assert [line["loss"] for line in strict_lines(tmp_path)[1:]] == pytest.approx(losses, rel=1e-5)
+
+
 def test_an_optimizer_inside_another_and_a_module_around_the_wrapper(tmp_path):
     def body():
         start_as_worker(tmp_path)

@@ -83,7 +83,7 @@ class Loops:
                 elif len(loops) == 1:
                     _follow_new_scaler(tap, scaler)
 
-    def backward_ended(self, losses: Sequence[Any]) -> None:
+    def backward_ended(self, losses: Sequence[Any], weights: Sequence[Any]) -> None:
         """A loop that has not been attached yet is attached here, where its first gradient has not been clipped."""
         scaler = self._scaler()
         self._scalers.clear()
@@ -98,11 +98,11 @@ class Loops:
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
             if self._attacher.awaits_attaching(self._session.optimizers.get(key)):
-                missed_backward(self._attacher.attach(key, scaler, after_backward=True), losses)
+                missed_backward(self._attacher.attach(key, scaler, after_backward=True), losses, weights)
             elif self._attacher.awaits_copying(self._session.optimizers.get(key)):
-                missed_backward(self._attacher.attach(key, scaler), losses)
+                missed_backward(self._attacher.attach(key, scaler), losses, weights)
         for tap in self._session.loops():
-            self._split(tap, scaler, losses)
+            self._split(tap, scaler, losses, weights)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})
 
     def _scaler(self) -> Any:
@@ -135,14 +135,14 @@ class Loops:
     def _awaits_clipping(self, optimizer: Any, given: set[int]) -> bool:
         return self._attacher.awaits_attaching(optimizer) and not given.isdisjoint(trained_by([optimizer]))
 
-    def _split(self, tap: Tap, scaler: Any, losses: Sequence[Any]) -> None:
+    def _split(self, tap: Tap, scaler: Any, losses: Sequence[Any], weights: Sequence[Any]) -> None:
         """Optimizers that turn out to take turns each get an attachment of their own."""
         if not isinstance(engine := tap.engine, TorchEngine) or len(engine.optimizers) < 2 or tap in attached():
             return
         if sides := self._turns.split(tap):
             self._session.monitoring.give_up(tap)
             attachments = [self._attacher.attach(id(side[0]), scaler) for side in sides]
-            missed_backward(attachments[bool(engine.stepping.stepped_alone)], losses)
+            missed_backward(attachments[bool(engine.stepping.stepped_alone)], losses, weights)
         elif self._turns.overlap(tap):
             self._session.monitoring.give_up(tap, FIRST_STEPS)
             raise UnsupportedError(

@@ -94,13 +94,14 @@ class Worker:
         if trial := self._session.trial:
             trial.inspection.tracer.backward_begins(tensors)
 
-    def backward_ended(self, _: None, tensors: Any, *__: object, **___: object) -> None:
+    def backward_ended(self, _: None, tensors: Any, grad_tensors: Any = None, *__: object, **___: object) -> None:
         if not inside_backward():
             if trial := self._session.trial:
                 trial.backward_ended()
             self._take_on_copies()
             with self._ending_trial():
-                attach = functools.partial(self._loops.backward_ended, losses := tensors_in([tensors]))
+                weights = grad_tensors if isinstance(grad_tensors, Sequence) else [grad_tensors]
+                attach = functools.partial(self._loops.backward_ended, losses := tensors_in([tensors]), weights)
                 self._by_hand.around(functools.partial(self._in_backward.around, attach), losses)
 
     @contextlib.contextmanager

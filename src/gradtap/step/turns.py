@@ -63,13 +63,13 @@ def name_of_turn(tap: Tap) -> str:
     return common_module(names) or type(tap.engine.optimizers[0]).__name__.lower()
 
 
-def missed_backward(tap: Tap | None, losses: Sequence[Any] = ()) -> None:
-    """For an attachment that is made just after its first backward."""
+def missed_backward(tap: Tap | None, losses: Sequence[Any] = (), weights: Sequence[Any] = ()) -> None:
+    """For an attachment that is made just after its first backward. `weights` are that one's `grad_tensors`."""
     if tap:
         tap.binding.contribution_log.missed_beginning()
         if isinstance(tap.engine, TorchEngine):
             tap.engine.missed_backward()
         if tap.engine.backward.losses:
-            tap.engine.backward.losses.note(losses)
+            tap.engine.backward.losses.note(losses, weights)
         tap.lifecycle.report(Event.BACKWARD_BEGAN)
         tap.lifecycle.report(Event.BACKWARD_ENDED)
