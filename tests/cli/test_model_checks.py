@@ -293,13 +293,41 @@ def clipping_after_the_step():
         nn.utils.clip_grad_value_(model.parameters(), 0.1)
 
 
-def padding_in_the_labels():
+def clipping_a_generator_that_was_made_once():
+    optimizer = adamw((model := Decoder()).parameters())
+    parameters = itertools.chain(model.blocks.parameters(), model.head.parameters())
+    for batch in batches():
+        optimizer.zero_grad()
+        model(**batch)["loss"].backward()
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+        optimizer.step()
+
+
+def clipping_what_has_a_gradient():
+    """The second head is used at the first step only. One line clips each part in turn, and one that head alone."""
+    model = nn.ModuleList([nn.Tanh(), nn.Linear(8, 5), nn.Linear(8, 5), nn.Tanh()])
+    optimizer = adamw(model.parameters())
+    for step in range(8):
+        optimizer.zero_grad()
+        sum(head(torch.randn(4, 8)).square().mean() for head in model[1 : 2 if step else 3]).backward()
+        for part in model:
+            nn.utils.clip_grad_norm_(list(part.parameters()), 0.1)
+        nn.utils.clip_grad_norm_([one for one in model[2].parameters() if one.grad is not None], 0.1)
+        optimizer.step()
+
+
+def given_a_gradient_anew():
+    small(lambda model, x, y: (model(x).argmax(1) - y).float().square().mean().requires_grad_(), steps=50)
+
+
+def padding_in_the_labels(side="right"):
     class Masked(nn.Embedding):
         def forward(self, tokens, mask):
             return super().forward(tokens) * mask[..., None]
 
     def loss(model, batch):
         mask = torch.arange(LENGTH) < torch.tensor([[14], [9], [6], [10]])
+        mask = mask.flip(1) if side == "left" else mask
         tokens = batch["tokens"] * mask
         return functional.cross_entropy(model(tokens, mask)[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
@@ -323,7 +351,10 @@ def padding_in_the_labels():
         (no_labels_at(1), "cut", "all labels of micro-batch 0 on rank 0 are the ignore_index"),
         (masters_from_before_a_load, "stale", "of their norm, in head.weight."),
         (clipping_after_the_step, "clipping", "comes after the optimizer's step"),
+        (clipping_a_generator_that_was_made_once, "clipping", "is spent after one use"),
+        (given_a_gradient_anew, "cut", "argmax at tests/"),
         (padding_in_the_labels, "labels", "are padding"),
+        (lambda: padding_in_the_labels("left"), "labels", "are padding"),
     ],
 )
 def test_a_fault(script, kind, says):
@@ -450,6 +481,41 @@ class OneExpert(nn.Module):
         return self.attention(x, x, x)[0].square().mean() + gates.square().mean()
 
 
+def head_beside_the_model(by_hand=False, trainable=True):
+    head = nn.Linear(5, 5).requires_grad_(trainable)
+
+    def loss(model, x, y):
+        for parameter in head.parameters() if by_hand and head.weight.grad is not None else ():
+            parameter.data.sub_(parameter.grad, alpha=0.1)
+        head.zero_grad()
+        return functional.cross_entropy(head(model(x)), y)
+
+    return lambda: small(loss)
+
+
+def gan(clears_first):
+    generator, critic = nn.Linear(8, 8), nn.Linear(8, 1)
+    for_generator, for_critic = adamw(generator.parameters()), adamw(critic.parameters())
+    for _ in range(8):
+        fake = generator(torch.randn(4, 8))
+        if clears_first:
+            for_critic.zero_grad()
+        for optimizer, given, wanted in (for_critic, fake.detach(), 0), (for_generator, fake, 1):
+            (critic(given) - wanted).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def body_that_steps_more_seldom():
+    body, head = nn.Linear(8, 8), nn.Linear(8, 1)
+    seldom, often = adamw(body.parameters()), adamw(head.parameters())
+    for step in range(16):
+        head(body(torch.randn(4, 8))).square().mean().backward()
+        for optimizer in (seldom, often) if step % 2 else (often,):
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def plainly(model):
     return lambda: small(lambda model, x, y: functional.cross_entropy(model(x), y), model())
 
@@ -480,6 +546,13 @@ def plainly(model):
         (lambda: means_of_micro_batches(2), []),
         (lambda: means_of_micro_batches(1), ["factor"]),
         (lambda: means_of_micro_batches(2, first_has=4), ["weighting"]),
+        (clipping_what_has_a_gradient, []),
+        (head_beside_the_model(), ["zero"]),
+        (head_beside_the_model(by_hand=True), []),
+        (head_beside_the_model(trainable=False), []),
+        (lambda: gan(clears_first=False), ["leftover"]),
+        (lambda: gan(clears_first=True), []),
+        (body_that_steps_more_seldom, []),
         (plainly(Awkward), ["buffer", "leak", "zero"]),
         (lambda: small(lambda model, x, _: model(x), OneExpert()), ["leak", "zero"]),
     ],

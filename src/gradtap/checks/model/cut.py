@@ -93,6 +93,8 @@ class CutGradient(ModelCheck):
         self._judge_terms()
         if audited and audited.is_finite and not audited.own.is_skipped:
             self._count(audited)
+        elif not audited and not self._connected:  # A loss that was given requires_grad anew reaches nothing.
+            self._steps.update(slot for slot in step.tap.engine.slots if slot.group and slot in self._moving)
         self._judge_gradient(audited, self.verdict, is_last=False)
 
     def conclude(self, step: TracedStep, verdict: Verdict) -> None:

@@ -29,8 +29,10 @@ class IdleClipping(ModelCheck):
     def __init__(self, trace: Trace) -> None:
         super().__init__(trace)
         self._idle: dict[Place, str] = {}
-        self._working: set[str] = set()
-        """The lines that have clipped something. One may be in a loop over modules, of which some are unused."""
+        self._working: dict[str, Sequence[torch.Tensor]] = {}
+        """The lines that have clipped something, with that. One may be in a loop over modules, some of them unused."""
+        self._is_spent: dict[str, bool] = {}
+        """For those that were called in this step: whether each call has lacked what the line had before."""
         self._consumed: set[int] | None = None
         """The ids of the parameters that were stepped since the last backward. None before the first."""
         clipping.listen(self)
@@ -42,10 +44,13 @@ class IdleClipping(ModelCheck):
         with self.tracer.excusing(self):
             if parameters and not any(parameter.requires_grad for parameter in parameters):
                 return
+            line = (place := here()).location
             if cause := self._cause(parameters, norm):
-                self._idle.setdefault(here(), cause)
+                self._idle.setdefault(place, cause)
             else:
-                self._working.add(here().location)
+                self._working[line], self._is_spent[line] = parameters, False
+            if cause in ("empty", "no norm") and any(one.grad is not None for one in self._working.get(line, ())):
+                self._is_spent.setdefault(line, True)
 
     def _cause(self, parameters: Sequence[torch.Tensor], norm: object) -> str:
         if not parameters:
@@ -59,6 +64,8 @@ class IdleClipping(ModelCheck):
 
     def share(self) -> list[str]:
         """A rank may hold no part of what a line clips."""
+        is_spent, self._is_spent = self._is_spent, {}
+        self._working = {line: given for line, given in self._working.items() if not is_spent.get(line)}
         return sorted(self._working)
 
     def judge(self, step: TracedStep) -> None:

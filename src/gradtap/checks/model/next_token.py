@@ -239,7 +239,8 @@ class NextToken(ModelCheck):
     def _find_labels(self, prediction: Prediction, measured: str, learns: str) -> None:
         message = (
             f"the labels of the next-token loss {prediction.scored.place} are {measured}. The model learns to {learns} "
-            "tokens. Shift them once: Transformers' models do that themselves, so give those labels=input_ids."
+            "tokens. Shift them once: Transformers' models do that themselves, so give those labels=input_ids. If "
+            "these steps only warm kernels up, check later ones with --from."
         )
         self.verdict.find("labels", Finding("labels", message, **prediction.scored.place.fields))
 

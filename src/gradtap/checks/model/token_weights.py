@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 import torch
 
@@ -56,13 +57,12 @@ class TokenWeights(ModelCheck):
                 self._means.setdefault(place, []).append((count, float(gradient)))
 
     def _share_of_padding(self, targets: torch.Tensor, counts: torch.Tensor) -> float:
-        """Padding is one token, where a mask hides the end of a row. The first of it may stand for the text's end."""
-        for mask in self._given:
-            (rows, length), hidden = mask.shape, mask.bool() != mask[:, :1].bool()
-            is_mask = 0 <= mask.min() <= mask.max() <= 1 and bool((hidden[:, 1:] >= hidden[:, :-1]).all())
-            if not is_mask or targets.numel() not in (rows * length, rows * (length - 1)):
+        """Padding is one token. Its label that is next to the text may be the text's first token, or its end."""
+        for positions in (some for mask in self._given for some in _hidden_by(mask)):
+            rows, length = positions.shape
+            if targets.numel() not in (rows * length, rows * (length - 1)):
                 continue
-            hidden = hidden[:, : targets.numel() // rows].flatten().to(targets.device) & counts.flatten()
+            hidden = positions[:, : targets.numel() // rows].flatten().to(targets.device) & counts.flatten()
             if hidden.sum() >= _LEAST_PADDING and len(targets.flatten()[hidden].unique()) == 1 < len(targets.unique()):
                 return float(hidden.sum() / counts.sum())
         return 0.0
@@ -108,3 +108,10 @@ class TokenWeights(ModelCheck):
                     "counts for more. Sum the losses, and divide by the labels of the whole step."
                 )
                 self.verdict.note("mean of means", Finding("weighting", message, **place.fields))
+
+
+def _hidden_by(mask: torch.Tensor) -> Iterator[torch.Tensor]:
+    """If it is a mask of padding: the ends of the rows that it may hide, and their beginnings less one position."""
+    if 0 <= mask.min() <= mask.max() <= 1 and (mask.bool().diff().sum(1) <= 1).all():
+        yield mask != mask[:, :1]
+        yield torch.cat([mask[:, 1:], mask[:, -1:]], 1) != mask[:, -1:]
