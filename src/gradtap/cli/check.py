@@ -6,14 +6,13 @@ With a command after `--`, `check_script` takes over.
 from __future__ import annotations
 
 import argparse
-import json
 import os
 from pathlib import Path
 
 from gradtap.cli import check_script, options, values
+from gradtap.cli.output import json_text
 from gradtap.errors import BadValueError
 from gradtap.findings import left_out as verdict
-from gradtap.findings.as_json import jsonable
 from gradtap.sample.launch import Launcher, Outcome
 from gradtap.sample.omissions import omissions
 from gradtap.sample.plan import ENGINES, Plan
@@ -80,11 +79,16 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _as_json(plan: Plan, outcome: Outcome) -> str:
-    setup = {name: value for name, value in vars(plan).items() if name not in _NOT_SETUP}
-    result = {"format_version": 1, "ok": not outcome.findings, "setup": setup, "changes": plan.changes}
-    found = {"ran": outcome.ran, "steps": outcome.steps, "findings": outcome.findings}
-    left_out = verdict.as_json(omissions(plan, outcome))
-    return json.dumps(jsonable({**result, "notes": _notes(plan), **found, "left_out": left_out}), indent=2)
+    return json_text(
+        ok=not outcome.findings,
+        setup={name: value for name, value in vars(plan).items() if name not in _NOT_SETUP},
+        changes=plan.changes,
+        notes=_notes(plan),
+        ran=outcome.ran,
+        steps=outcome.steps,
+        findings=outcome.findings,
+        left_out=verdict.as_json(omissions(plan, outcome)),
+    )
 
 
 def _as_text(plan: Plan, outcome: Outcome, logs: Path | None) -> str:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
 import shlex
 import sys
 
 from gradtap.cli import values
+from gradtap.cli.output import json_text
 from gradtap.errors import BadValueError
 from gradtap.findings import left_out as verdict
-from gradtap.findings.as_json import jsonable
 from gradtap.launch.examination import Examination, Result, Runner
 from gradtap.launch.orders import Orders
 from gradtap.launch.supervision import Trial, try_out
@@ -94,7 +93,6 @@ def _words(command: str, flag: str) -> list[str]:
 def _as_json(arguments: argparse.Namespace, result: Result) -> str:
     trial, other, comparison = result.trial, result.other, result.comparison
     found = {
-        "format_version": 1,
         "ok": not (result.error or result.findings),
         "error": result.error or None,
         "command": arguments.command,
@@ -121,7 +119,7 @@ def _as_json(arguments: argparse.Namespace, result: Result) -> str:
     if other and (resume := result.resume):
         ran = {"command": arguments.resumed, "ran": other.ran, "ranks": other.ranks}
         found["resumed"] = {**ran, "joins_at": resume.joins_at, "steps": resume.steps}
-    return json.dumps(jsonable(found), indent=2)
+    return json_text(**found)
 
 
 def _as_text(result: Result) -> str:

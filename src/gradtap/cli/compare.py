@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 from dataclasses import dataclass, field
 
 from gradtap.cli import options, values
+from gradtap.cli.output import json_text
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.findings import left_out as verdict
-from gradtap.findings.as_json import jsonable
 from gradtap.sample.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
 from gradtap.sample.launch import Launcher, Outcome
 from gradtap.sample.omissions import omissions
@@ -109,8 +108,7 @@ def _recommendation(rows: list[Row]) -> tuple[str | None, str]:
 def _print_measured(plan: Plan, rows: list[Row], as_json: bool) -> None:
     best, why = _recommendation(rows)
     if as_json:
-        result = {"format_version": 1, "estimate": False, "setup": plan.describe(), "rows": rows}
-        print(json.dumps(jsonable({**result, "recommendation": best}), indent=2), flush=True)
+        print(json_text(estimate=False, setup=plan.describe(), rows=rows, recommendation=best), flush=True)
         return
     cells = [["engine", "step time", "peak memory per rank", "check"]]
     for row in rows:
@@ -148,8 +146,8 @@ def _estimate(arguments: argparse.Namespace) -> int:
     if arguments.json:
         inputs = {"parameters": arguments.params, "gpus": arguments.gpus, "memory": memory, "precision": precision}
         found = [{**vars(row), "state": row.state, "fits": row.state <= memory} for row in rows]
-        result = {"format_version": 1, "estimate": True, **inputs, "accumulation": accumulation, "rows": found}
-        print(json.dumps({**result, "recommendation": best, "leaves_out": LEAVES_OUT}, indent=2))
+        result = {"rows": found, "recommendation": best, "leaves_out": LEAVES_OUT}
+        print(json_text(estimate=True, **inputs, accumulation=accumulation, **result))
         return 0
 
     cells = [["engine", "weights", "gradients", "optimizer", "state", "left", "sent a step"]]

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from gradtap.cli import values
+from gradtap.cli.output import json_text
 from gradtap.errors import BadValueError
 from gradtap.findings import left_out as verdict
-from gradtap.findings.as_json import jsonable
 from gradtap.findings.finding import Finding
 from gradtap.ops.save import Saved, load
 from gradtap.text import listed, plural, printable, table
@@ -41,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
         return _diff_directories(a, b, tolerance, arguments)
     diff = _Diff(load(arguments.a), load(arguments.b), tolerance)
     if arguments.json:
-        print(json.dumps(jsonable({"format_version": 1, **diff.as_json()}), indent=2))
+        print(json_text(**diff.as_json()))
     else:
         diff.print(arguments.top)
         print("\n".join(verdict.as_lines(diff.left_out)))
@@ -115,9 +114,8 @@ def _diff_directories(a: Path, b: Path, tolerance: float | None, arguments: argp
     left_out |= dict.fromkeys([*_models_in(a), *_models_in(b)], "pass it by itself")
     left_out |= {what: why for diff in diffs.values() for what, why in diff.left_out.items()}
     if arguments.json:
-        steps = {"steps": [{"step": step, **diff.as_json()} for step, diff in diffs.items()]}
-        result = {"format_version": 1, "ok": not findings, "findings": findings, **steps}
-        print(json.dumps(jsonable({**result, "left_out": verdict.as_json(left_out)}), indent=2))
+        steps = [{"step": step, **diff.as_json()} for step, diff in diffs.items()]
+        print(json_text(ok=not findings, findings=findings, steps=steps, left_out=verdict.as_json(left_out)))
     else:
         for at, diff in enumerate(diffs.values()):
             print(end="\n" * bool(at))

@@ -6,14 +6,13 @@ import argparse
 import contextlib
 import importlib.util
 import itertools
-import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from gradtap.cli.output import json_text
 from gradtap.errors import BadValueError, GradtapError
-from gradtap.findings.as_json import jsonable
 from gradtap.logs.format import ORIGIN_KEYS
 from gradtap.logs.incidents import Incident
 from gradtap.logs.reader import Log, NoStepsError, logs_in, read_runs
@@ -65,7 +64,7 @@ def main(arguments: argparse.Namespace) -> int:
     reviews, size = _draw(paths, runs(), output) if output else (list(itertools.starmap(review, runs())), 0)
     if arguments.json:
         found = [_run_as_json(path, one) for path, one in zip(origins, reviews, strict=True)]
-        print(json.dumps(jsonable({"format_version": 1, "page": output and str(output), "runs": found}), indent=2))
+        print(json_text(page=output and str(output), runs=found))
         return 0
     lines = [*itertools.chain.from_iterable(map(_lines, reviews)), f"Wrote {output} ({size / 1e6:.1f} MB)."]
     encoding = sys.stdout.encoding or "utf-8"  # A name may have letters that the terminal lacks.
