@@ -18,12 +18,12 @@ def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
     stopped: set[int] = set()
     while found := set(processes_of(variable, job.pid)) - stopped:
         stopped |= found
-        _send(found, signal.SIGSTOP)
+        send_signal(found, signal.SIGSTOP)
     # srun answers SIGTERM by killing its tasks and giving its allocation back, which a dead one would keep.
     sruns = set(filter(_is_srun, stopped))
-    _send(stopped - sruns, signal.SIGKILL)
-    _send(sruns, signal.SIGTERM)
-    _send(sruns, signal.SIGCONT)
+    send_signal(stopped - sruns, signal.SIGKILL)
+    send_signal(sruns, signal.SIGTERM)
+    send_signal(sruns, signal.SIGCONT)
     deadline = time.monotonic() + _PATIENCE  # The next command may need their ports and their GPUs.
     while processes_of(variable, job.pid) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -35,12 +35,12 @@ def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
 def end_from_inside(variable: str, clean_up: Callable[[], None]) -> None:
     """For a worker that the command has not ended. Its launcher goes first, and it goes last."""
     clean_up()  # Another worker may end this one first.
-    _send((other for other in processes_of(variable) if other != os.getpid()), signal.SIGKILL)
+    send_signal((other for other in processes_of(variable) if other != os.getpid()), signal.SIGKILL)
     clean_up()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _send(processes: Iterable[int], number: signal.Signals) -> None:
+def send_signal(processes: Iterable[int], number: signal.Signals) -> None:
     for process in processes:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(process, number)

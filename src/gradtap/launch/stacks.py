@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from gradtap.launch.dumps import SIGNAL
+from gradtap.launch.ending import send_signal
 from gradtap.places import Author, author_of
 from gradtap.text import name_ranks
 
 FATAL = "Fatal Python error: "
-WRITING = 1.0
+_WRITING = 1.0
 """Seconds that processes get to write their stacks."""
+
+
+def request(processes: Collection[int]) -> None:
+    """Has the processes write their stacks, and gives them the time for it."""
+    send_signal(processes, SIGNAL)
+    time.sleep(_WRITING * bool(processes))
 
 
 def place_in(dump: str) -> str:
@@ -42,10 +47,7 @@ def by_place(places: Mapping[int, str]) -> str:
 def whereabouts(folder: Path, processes: Sequence[int]) -> str:
     """Asks those that have `Dumps`. They come oldest first, since a data loader inherits its rank."""
     files = {process: folder / str(process) for process in processes if (folder / str(process)).exists()}
-    for process in files:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(process, SIGNAL)
-    time.sleep(WRITING * bool(files))
+    request(files)
     found = [(_rank_in(dump), place) for dump in map(_read, files.values()) if (place := place_in(dump))]
     ranks = {rank: place for rank, place in reversed(found) if rank is not None}
     return by_place(ranks) or "; ".join(list(dict.fromkeys(f"a process {place}" for _, place in found))[:4])

@@ -28,7 +28,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 
 from gradtap.errors import BadValueError, GradtapError
 from gradtap.findings.finding import Finding
-from gradtap.launch import dumps, stacks
+from gradtap.launch import stacks
 from gradtap.sample.plan import Plan
 from gradtap.text import printable
 
@@ -219,9 +219,7 @@ class Launcher:
 
     def _whereabouts(self, store: dist.Store, ranks: Any) -> str:
         """Have each rank print its stack, and group the ranks by where they are."""
-        for pid in ranks.pids().values():
-            os.kill(pid, dumps.SIGNAL)
-        time.sleep(stacks.WRITING)
+        stacks.request(ranks.pids().values())
         for index, rank in enumerate(self._own):
             store.set(f"place/{rank}", stacks.place_in(Path(ranks.stderrs[index]).read_text(errors="replace")))
         time.sleep(_GRACE * self._joined)
