@@ -133,8 +133,7 @@ class Launcher:
         if self.speaks:
             store.set("plan", json.dumps(vars(plan)))
         with tempfile.TemporaryDirectory(prefix="gradtap-") as scratch, self._started(plan, prefix, scratch) as ranks:
-            outcome = Outcome.decode(self._watch(plan, store, ranks))
-        return outcome
+            return self._watch(plan, store, ranks)
 
     @contextlib.contextmanager
     def _started(self, plan: Plan, prefix: str, scratch: str) -> Iterator[Any]:
@@ -170,7 +169,7 @@ class Launcher:
         values |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(plan.ranks))
         return {**values, **self._address, "RANK": str(rank), "LOCAL_RANK": str(rank)}
 
-    def _watch(self, plan: Plan, store: dist.Store, ranks: Any) -> bytes:
+    def _watch(self, plan: Plan, store: dist.Store, ranks: Any) -> Outcome:
         """Each watcher may propose the outcome, and the first proposal stands for all."""
         began = last_beat = time.monotonic()
         beats, shown, failed_at = 0, "", None
@@ -184,7 +183,7 @@ class Launcher:
             if failed_at is None and store.check(["failure"]):
                 failed_at = now
 
-            if store.check(["finished"]):
+            if store.add("done", 0) == self._ranks:
                 proposal = Outcome()
             elif death := self._death(ranks, stage):
                 proposal = Outcome(findings=[death])
@@ -201,7 +200,7 @@ class Launcher:
             outcome.findings += proposal.findings
             outcome.refusal, outcome.bad_input = proposal.refusal, proposal.bad_input
             store.compare_set("outcome", "", outcome.encode())
-        return store.get("outcome")
+        return Outcome.decode(store.get("outcome"))
 
     def _death(self, ranks: Any, stage: str) -> Finding | None:
         """Ranks never exit by themselves: they report, and wait to be ended."""

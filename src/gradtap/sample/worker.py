@@ -113,8 +113,7 @@ def main(prefix: str, parent: str, timeout: str, scratch: str) -> None:
         backend, group_store = "nccl" if plan.device == "cuda" else "gloo", dist.PrefixStore("group", store)
         dist.init_process_group(backend, store=group_store, rank=rank, world_size=plan.ranks, timeout=limit)
         run(plan, report)
-        if store.add("done", 1) == plan.ranks:
-            store.set("finished", "1")
+        store.add("done", 1)
     except BaseException as error:
         traceback.print_exc()
         store.compare_set("failure", "", failure(error, rank, stage).encode())
