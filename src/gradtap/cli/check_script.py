@@ -6,6 +6,8 @@ import argparse
 import re
 import shlex
 import sys
+import tempfile
+from pathlib import Path
 
 from gradtap.cli import values
 from gradtap.cli.output import json_text
@@ -53,7 +55,8 @@ def examine(arguments: argparse.Namespace, run: Runner) -> Result:
     limit = arguments.sketch_above or SKETCH_ABOVE
     start, guard = arguments.start, arguments.guard
     orders = Orders(audit=True, steps=arguments.steps, trial=True, start=start, guard=guard, sketch_above=limit)
-    with Examination(run, orders, arguments.timeout) as examination:
+    with tempfile.TemporaryDirectory(prefix="gradtap-check-", ignore_cleanup_errors=True) as home:
+        examination = Examination(run, orders, arguments.timeout, Path(home))
         if arguments.against is not None:
             tolerance = arguments.tolerance or TOLERANCES.get(arguments.precision)
             return examination.against(arguments.command, _words(arguments.against, "--against"), tolerance)

@@ -71,17 +71,9 @@ class Result:
 
 
 class Examination:
-    """A `with` block, which holds the trials' notes."""
-
-    def __init__(self, run: Runner, orders: Orders, timeout: float) -> None:
-        self._run, self._orders, self._timeout = run, orders, timeout
-        self._home = tempfile.TemporaryDirectory(prefix="gradtap-check-", ignore_cleanup_errors=True)
-
-    def __enter__(self) -> Examination:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._home.cleanup()
+    def __init__(self, run: Runner, orders: Orders, timeout: float, home: Path) -> None:
+        """Each trial gets a folder in `home` for its notes."""
+        self._run, self._orders, self._timeout, self._home = run, orders, timeout, home
 
     def alone(self, command: Sequence[str]) -> Result:
         return Result(self._try(command)[0])
@@ -124,7 +116,7 @@ class Examination:
         return result
 
     def _try(self, command: Sequence[str], **changes: object) -> tuple[Trial, Path]:
-        folder = Path(tempfile.mkdtemp(dir=self._home.name))
+        folder = Path(tempfile.mkdtemp(dir=self._home))
         orders = dataclasses.replace(self._orders, **changes)  # type: ignore[arg-type]
         return self._run(command, orders, folder, self._timeout), folder
 
