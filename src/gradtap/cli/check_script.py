@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--sketch-above", type=values.count, metavar="N", help=about)
 
 
-def main(arguments: argparse.Namespace, run: Runner = try_out) -> int:
-    result = examine(arguments, run)
+def main(arguments: argparse.Namespace) -> int:
+    result = examine(arguments, try_out)
     if arguments.json:
         print(_as_json(arguments, result), flush=True)
     elif not result.error or result.findings:

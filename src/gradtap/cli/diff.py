@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
 class _Diff:
     def __init__(self, a: Saved, b: Saved, tolerance: float | None) -> None:
         tolerance = max(map(_tolerance_of, (a, b))) if tolerance is None else tolerance
-        self._a, self._b, self._tolerance = a, b, tolerance
+        self._a, self._b = a, b
         self._comparison, self.findings = _compare(a, b, tolerance)
         self.left_out = _left_out(a, b, self._comparison)
 
@@ -62,10 +62,10 @@ class _Diff:
 
     def as_json(self) -> dict[str, Any]:
         comparison = self._comparison
-        result = {"ok": not self.findings, "a": self._a.metadata, "b": self._b.metadata, "tolerance": self._tolerance}
-        rows = [_row(comparison, pair) for pair in comparison.ranked()]
-        found = {"own_tolerance": comparison.own_tolerance, "findings": self.findings, "parameters": rows}
-        return {**result, **found, "left_out": verdict.as_json(self.left_out)}
+        result = {"ok": not self.findings, "a": self._a.metadata, "b": self._b.metadata}
+        limits = {"tolerance": comparison.tolerance, "own_tolerance": comparison.own_tolerance}
+        found = {"findings": self.findings, "parameters": [_row(comparison, pair) for pair in comparison.ranked()]}
+        return {**result, **limits, **found, "left_out": verdict.as_json(self.left_out)}
 
     def print(self, top: int) -> None:
         print(f"A: {_describe(self._a)}\nB: {_describe(self._b)}\n")
@@ -73,7 +73,7 @@ class _Diff:
             _print_findings(self._comparison, self.findings, top)
         else:
             count, worst = plural(len(self._comparison.pairs), "parameter"), self._comparison.worst()
-            print(f"OK: {count} agree, to {worst:.2g} at worst (tolerance {self._tolerance:g}).")
+            print(f"OK: {count} agree, to {worst:.2g} at worst (tolerance {self._comparison.tolerance:g}).")
 
 
 def _tolerance_of(saved: Saved) -> float:

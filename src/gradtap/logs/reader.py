@@ -29,7 +29,6 @@ class NoStepsError(BadValueError):
 class Log:
     """One run. A file holds several if a job began anew in the same directory."""
 
-    path: Path
     header: dict[str, Any]
     records: list[Record] = field(default_factory=list)
     """In the order of their steps. Of a step that was recorded twice, the later line counts."""
@@ -93,7 +92,7 @@ class LogReader:
     def _start(self, file: BinaryIO, path: Path) -> None:
         self._offset = self._lines = file.seek(0)
         self._status = os.fstat(file.fileno())
-        self._runs = _Runs(Log(path, read_header(file, path) or {}))
+        self._runs = _Runs(Log(read_header(file, path) or {}))
 
     def _read_lines(self, file: BinaryIO) -> None:
         file.seek(self._offset)
@@ -132,7 +131,7 @@ class _Runs:
         if self._previous and record.step <= self._previous.step:
             if record.step <= min(self._by_step) or record.names != self._by_step.get(record.step, record).names:
                 log.records = self._records()
-                log, self._by_step = Log(log.path, {}), {}  # The header describes the run that began the file.
+                log, self._by_step = Log({}), {}  # The header describes the run that began the file.
                 self.logs.append(log)
             else:
                 log.restarts.append(record.step)
