@@ -137,20 +137,25 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float,
     elif status is None and not is_done:
         cause = f"One of its processes had ended with {crash}" if crash else "It may hang, or need a longer --timeout."
         trial.error = f"the command took no step for {timeout:g} s, {after}{f': {places}' * bool(places)}. {cause}"
-    elif not trial.ran and not trial.findings:
-        trial.error = f"the command never took an optimizer step. {NOTHING_TRAINED}"
-    elif not trial.steps and not trial.findings:
-        reasons = "; ".join(dict.fromkeys(why for what, why in trial.left_out.items() if " at step " in what))
-        trial.error = (
-            f"no step could be audited, of at most {orders.steps + SPARE_STEPS}: {reasons or 'all were skipped'}"
-        )
-    elif trial.unaudited and not trial.findings:
-        missed = "; ".join(f"{what}: {why}" for what, why in trial.unaudited.items())
-        trial.error = f"the audit found nothing, but it has not covered {missed}."
-    elif not trial.passed and not trial.findings:
-        reasons = "; ".join(f"{what}: {why}" for what, why in list(trial.left_out.items())[:3])
-        trial.error = f"the audit found nothing, but none of its checks could run. {reasons}"
+    elif not trial.findings:
+        trial.error = _why_no_pass(trial, orders)
     return trial
+
+
+def _why_no_pass(trial: Trial, orders: Orders) -> str:
+    """For a trial without findings. Empty if it has covered enough to pass."""
+    if not trial.ran:
+        return f"the command never took an optimizer step. {NOTHING_TRAINED}"
+    if not trial.steps:
+        reasons = "; ".join(dict.fromkeys(why for what, why in trial.left_out.items() if " at step " in what))
+        return f"no step could be audited, of at most {orders.steps + SPARE_STEPS}: {reasons or 'all were skipped'}"
+    if trial.unaudited:
+        missed = "; ".join(f"{what}: {why}" for what, why in trial.unaudited.items())
+        return f"the audit found nothing, but it has not covered {missed}."
+    if not trial.passed:
+        reasons = "; ".join(f"{what}: {why}" for what, why in list(trial.left_out.items())[:3])
+        return f"the audit found nothing, but none of its checks could run. {reasons}"
+    return ""
 
 
 def _wait(job: subprocess.Popen[bytes], variable: str, folder: Path, timeout: float) -> int | None:
