@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gradtap.cli.output import json_text
 from gradtap.errors import BadValueError, GradtapError
-from gradtap.logs.format import ORIGIN_KEYS
+from gradtap.logs.format import origin_as_json
 from gradtap.logs.incidents import Incident
 from gradtap.logs.reader import Log, NoStepsError, logs_in, read_runs
 from gradtap.report.review import BADGES, UNFOLDED, Review, labelled, labels_for, review
@@ -137,8 +137,7 @@ def _finding_as_json(finding: Incident) -> dict[str, object]:
     if source := finding.source:
         found |= {"largest": {"step": source.step, **source.largest._asdict(), "stands_out": source.stands_out}}
     if finding.origin:
-        known = zip(ORIGIN_KEYS, finding.origin, strict=True)
-        found |= {"origin": {key: value for key, value in known if value not in (None, "")}}
+        found |= {"origin": origin_as_json(finding.origin)}
     return {**found, "message": str(finding), "names": finding.names}
 
 

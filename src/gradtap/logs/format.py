@@ -99,7 +99,7 @@ def _extras(record: Record) -> str:
         "noise": record.noise and record.noise.to_json(),
         "largest": record.largest and plain(record.largest._asdict()),
         "figures": plain(record.figures),
-        "origin": record.origin and _origin(record.origin),
+        "origin": record.origin and origin_as_json(record.origin),
         "findings": [{"kind": one.kind, "message": one.message, "names": one.parameters} for one in record.findings],
     }
     extras = "".join(f',"{key}":{_compact(value)}' for key, value in found.items() if value)
@@ -115,7 +115,7 @@ def _extras(record: Record) -> str:
     return extras
 
 
-def _origin(origin: Origin) -> dict[str, object]:
+def origin_as_json(origin: Origin) -> dict[str, object]:
     return {key: value for key, value in zip(ORIGIN_KEYS, origin, strict=True) if value not in (None, "")}
 
 

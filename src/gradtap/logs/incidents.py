@@ -167,12 +167,10 @@ def in_words(origin: Origin) -> str:
     if origin.weight:
         state = f", or the optimizer's {printable(origin.state)} for it," * bool(origin.state)
         return f"The weight {printable(origin.weight)}{state} was not finite before this step."
-    numbers = {"rank": origin.rank, "micro-batch": origin.micro_batch, "sample": origin.sample}
-    places = [f"{noun} {number}" for noun, number in numbers.items() if number is not None]
     within = f"the {printable(origin.direction)} pass" if origin.direction else ""
     within += f"{' of ' * bool(within)}{printable(origin.module)}" * bool(origin.module)
     saved = f" Its inputs are in {printable(origin.inputs)}." * bool(origin.inputs)
-    found = ", ".join(filter(None, [within, *places]))
+    found = ", ".join(filter(None, [within, *origin.places]))
     return f"It began in {found}.{saved}" if found else ""
 
 

@@ -47,6 +47,12 @@ class Origin(NamedTuple):
     inputs: str = ""
     """The file that holds the micro-batch, from the log's directory."""
 
+    @property
+    def places(self) -> list[str]:
+        """`rank 5`, `micro-batch 2` and `sample 0`, as far as they are known."""
+        numbers = {"rank": self.rank, "micro-batch": self.micro_batch, "sample": self.sample}
+        return [f"{noun} {number}" for noun, number in numbers.items() if number is not None]
+
 
 @dataclass(slots=True)
 class Record:

@@ -36,9 +36,7 @@ def place_of(finding: Incident) -> str:
     module = origin.module or (origin.direction and f"the {origin.direction} pass")
     if origin.module and origin.direction:
         module += f" ({origin.direction})"
-    numbers = {"rank": origin.rank, "micro-batch": origin.micro_batch, "sample": origin.sample}
-    parts = [module, *(f"{noun} {number}" for noun, number in numbers.items() if number is not None)]
-    return printable(", ".join(filter(None, parts)))
+    return printable(", ".join(filter(None, [module, *origin.places])))
 
 
 def _first_sentence(text: str) -> str:
