@@ -50,6 +50,11 @@ def fit(config: Config, plan: Plan, flags: argparse.Namespace) -> None:
         plan.changes.append("DeepSpeed is told that this CPU has fp16, which torch emulates where it has not")
 
 
+def _by_flag(flag: str, given: object) -> str:
+    """The reason for a change: the flag that was given, or else the hint that there is one."""
+    return f"{flag} sets it" if given is None else flag
+
+
 def _fit_batches(config: Config, plan: Plan, flags: argparse.Namespace) -> None:
     total, micro, accumulation = (config.whole(key, 1) for key in (_TOTAL, _MICRO, _ACCUMULATION))
     if accumulation is None and config.source and config.get(_ACCUMULATION) != "auto":
@@ -58,15 +63,11 @@ def _fit_batches(config: Config, plan: Plan, flags: argparse.Namespace) -> None:
     plan.accumulation = flags.accumulation or accumulation or ACCUMULATION
     derived = total and max(total // (plan.accumulation * plan.ranks), 1)
     plan.batch_size = flags.batch_size or micro or derived or BATCH_SIZE
-    fitting = plan.batch_size * plan.accumulation * plan.ranks
-    for key, value, flag in (
-        (_MICRO, plan.batch_size, "batch_size"),
-        (_ACCUMULATION, plan.accumulation, "accumulation"),
-    ):
-        option = f"--{flag.replace('_', '-')}"
-        if config.get(key) is not None or key == _MICRO or value > 1:
-            config.set(key, value, option if getattr(flags, flag) else f"{option} sets it")
+    config.set(_MICRO, plan.batch_size, _by_flag("--batch-size", flags.batch_size))
+    if config.get(_ACCUMULATION) is not None or plan.accumulation > 1:
+        config.set(_ACCUMULATION, plan.accumulation, _by_flag("--accumulation", flags.accumulation))
     if config.get(_TOTAL) is not None:
+        fitting = plan.batch_size * plan.accumulation * plan.ranks
         config.set(_TOTAL, fitting, f"{plan.batch_size} x {plan.accumulation} x {plural(plan.ranks, 'rank')}")
 
 
@@ -83,7 +84,7 @@ def _fit_precision(config: Config, plan: Plan, wanted: str | None) -> None:
     plan.fixed_scale = (fixed_scale or 0.0) * (plan.precision == "fp16")
     for precision, key in keys.items():
         if config.get(key) is not None or precision == plan.precision:
-            config.set(key, precision == plan.precision, "--precision" if wanted else "--precision sets it")
+            config.set(key, precision == plan.precision, _by_flag("--precision", wanted))
     if config.flag("torch_autocast.enabled") and wanted:
         config.set("torch_autocast.enabled", False, "--precision")
     if config.flag("torch_autocast.enabled"):
@@ -146,7 +147,7 @@ def _fit_step(config: Config, plan: Plan, clip: float | None) -> None:
     plan.clip = config.number("gradient_clipping")
     if clip is not None or config.get("gradient_clipping") == "auto" or not config.source:
         plan.clip = CLIP if clip is None else clip
-        config.set("gradient_clipping", plan.clip, "--clip sets it" if clip is None else "--clip")
+        config.set("gradient_clipping", plan.clip, _by_flag("--clip", clip))
     if plan.clip == math.inf:
         plan.clip = 0.0
         config.set("gradient_clipping", 0.0, "the same, as JSON has no infinity", same=True)
