@@ -63,9 +63,8 @@ def set_fsdp(section: Section, parallelism: Section, plan: Plan) -> None:
     plan.offload = bool(config.flag(key := section.take("offload_params")))
     if plan.offload and plan.trainer:
         plan.offload, plan.left_out[key] = False, "under --trainer, check offloads with DeepSpeed alone"
-    policy = word(
-        config, key := section.take("auto_wrap_policy"), "TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP"
-    )
+    key = section.take("auto_wrap_policy")
+    policy = word(config, key, "TRANSFORMER_BASED_WRAP", "SIZE_BASED_WRAP", "NO_WRAP")
     plan.fsdp["wrap_layers"] = policy not in (None, "NO_WRAP")
     if policy == "SIZE_BASED_WRAP":
         plan.left_out[key] = "each layer was wrapped, whatever its size"

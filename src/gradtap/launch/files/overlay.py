@@ -238,9 +238,8 @@ def resolved(given: object, dir_fd: int | None, *, follow: bool) -> Path | None:
     # /dev/stdout may lead to a file, and is still meant for output.
     if dir_fd is None and _SYSTEM.match(str(path)):
         return None
-    path = (
-        Path(os.path.realpath(path))
-        if follow or path.name in ("", "..")
-        else Path(os.path.realpath(path.parent), path.name)
-    )
+    if follow or path.name in ("", ".."):
+        path = Path(os.path.realpath(path))
+    else:
+        path = Path(os.path.realpath(path.parent), path.name)
     return None if _SYSTEM.match(str(path)) else path

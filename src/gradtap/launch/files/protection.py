@@ -160,12 +160,9 @@ class Protection:
         return original(self._files.target(path, flags, kwargs.get("dir_fd")), flags, *args, **kwargs)
 
     def _look(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        dir_fd = kwargs.get("dir_fd")
         follows = original.__name__ == "stat" and kwargs.get("follow_symlinks", True) and self._files.has_changes()
-        seen = (
-            self._files.target(path, 0, kwargs.get("dir_fd"))
-            if follows
-            else self._files.seen(path, kwargs.get("dir_fd"))
-        )
+        seen = self._files.target(path, 0, dir_fd) if follows else self._files.seen(path, dir_fd)
         return original(seen, *args, **kwargs)
 
     def _access(self, original: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -236,10 +233,8 @@ class Protection:
             original(seen)
 
     def _rename(self, original: Callable[..., Any], src: Any, dst: Any, **folders: int | None) -> None:
-        source, target = (
-            self._files.path(src, folders.get("src_dir_fd")),
-            self._files.path(dst, folders.get("dst_dir_fd")),
-        )
+        source = self._files.path(src, folders.get("src_dir_fd"))
+        target = self._files.path(dst, folders.get("dst_dir_fd"))
         if source is None or target is None:
             original(src, dst, **folders)
         elif source != target:

@@ -175,10 +175,8 @@ def _begin_trial(command: Any) -> None:
 
     if folder := command.orders["stacks"]:
         _WRAPS["torch.distributed.distributed_c10d"] = {"init_process_group": _load("dumps").Dumps(folder).joining}
-    sys.excepthook, files = (
-        note_crash,
-        _load("files.protection").Protection(command.orders["files"] or command.variable),
-    )
+    files = _load("files.protection").Protection(command.orders["files"] or command.variable)
+    sys.excepthook = note_crash
     files.install()
     for table, wrap in (
         (_WRITERS, files.saving),
