@@ -138,8 +138,12 @@ class Judge:
             self._recent.clear()
         total, of_loss = self._totals.see(record.norm, record.loss, record.lr, record.rescaled)
         alone = self._spiking_rows(record)
-        risen = self._rises(record, range(len(record.names)), 1, TAKES_PART) if total or alone or of_loss else {}
-        if record.origin and record.activations and not record.origin.direction and (total or alone or of_loss):
+        if not (total or of_loss or alone):
+            self._recent.append(record)
+            self._spike = None
+            return
+        risen = self._rises(record, range(len(record.names)), 1, TAKES_PART)
+        if record.origin and record.activations and not record.origin.direction:
             module, direction = first_to_rise(record, self._recent)
             record.origin = record.origin._replace(module=module, direction=direction)
         now = (record.loss or 0) * record.rescaled
@@ -158,14 +162,11 @@ class Judge:
         elif of_loss:
             size, names, detail = (False, of_loss), [], loss
             where = f"The gradient rose most in {listed(ranked, 3)}." if ranked else ""
-        elif alone:
+        else:
             top = max(alone, key=alone.__getitem__)
             size, names, others = (False, alone[top]), [top], [name for name in ranked if name != top]
             detail = f"the norm of {printable(top)} reached {alone[top]:,.0f} times its recent median."
             where = f"Also high: {listed(others)}." if others else ""
-        else:
-            self._spike = None
-            return
         is_new = self._spike is None
         spike = self._spike = self._spike or Incident("spike", record.step, record.step, ())
         spike.last, names = record.step, names + ranked
