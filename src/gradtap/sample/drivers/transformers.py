@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -89,17 +88,15 @@ class Transformers(Driver):
     def step(self, batches: Sequence[Any], gain: float) -> None:
         raise UnsupportedError("a Trainer takes no single steps, so it cannot be timed here.")
 
-    def stream(self) -> Iterator[Any]:
-        """Plain dicts, since weighing the micro-batches by their labels is up to the trainer."""
-        return map(dict, itertools.chain.from_iterable(map(self.batches, range(self.course.most_attempts))))
-
 
 class _Batches(IterableDataset[Any]):
     def __init__(self, driver: Transformers) -> None:
         self._driver = driver
 
     def __iter__(self) -> Iterator[Any]:
-        return self._driver.stream()
+        """Plain dicts, since weighing the micro-batches by their labels is up to the trainer."""
+        for attempt in range(self._driver.course.most_attempts):
+            yield from map(dict, self._driver.batches(attempt))
 
 
 class _Stop(TrainerCallback):  # type: ignore[misc]
