@@ -7,12 +7,9 @@ from pathlib import Path
 from typing import Any
 
 
-class Entries(contextlib.AbstractContextManager[Any]):
+class Entries(Iterator[Any], contextlib.AbstractContextManager[Any]):
     def __init__(self, entries: list[Any]) -> None:
         self._entries = iter(entries)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
 
     def __next__(self) -> Any:
         return next(self._entries)
