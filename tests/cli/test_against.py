@@ -174,3 +174,18 @@ def test_the_tolerance_follows_the_models_own_rounding(config):
     coarse, fine = (checked(lambda: train(bits), against=lambda: train(bits)) for bits in (True, False))  # noqa: B023
     assert kinds(coarse) == kinds(fine) == [] and len(coarse.comparison.errors) == 3, (coarse, fine)
     assert fine.comparison.rounding < 1e-4 < 1e-3 < coarse.comparison.rounding < coarse.comparison.tolerance
+
+
+def test_a_model_that_only_the_second_command_trains_leaves_no_verdict():
+    def train(count):
+        torch.manual_seed(0)
+        models = [torch.nn.Linear(8, 4) for _ in range(2)][:count]
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+        for _ in range(12):
+            x = torch.randn(6, 8)
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(x).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert "trains 2 models, and the first only 1" in checked(lambda: train(1), 0, against=lambda: train(2)).error

@@ -40,8 +40,13 @@ class Result:
             return ""
         if self.resume and self.resume.obstacle:
             return f"the resume cannot be checked: {self.resume.obstacle}"
-        obstacle = self.comparison.obstacle if self.comparison else ""
+        obstacle = (self.comparison.obstacle or self._other_models) if self.comparison else ""
         return obstacle and f"the commands cannot be compared: {obstacle}"
+
+    @property
+    def _other_models(self) -> str:
+        own, theirs = len(self.trial.models), len(self.other.models if self.other else ())
+        return f"the second command trains {theirs} models, and the first only {own}." * (theirs > own)
 
     @property
     def findings(self) -> list[Finding]:
@@ -67,6 +72,8 @@ class Result:
             found |= part.left_out
         if self.comparison and not self.comparison.errors:
             found["the comparison"] = self.comparison.obstacle
+        if self.resume and self._other_models:
+            found["the resume of the further models"] = self._other_models.removesuffix(".")
         return found
 
 
