@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,8 @@ from gradtap.trace.events import Graph, Operation, is_plain
 _OFFSETS = (1, 0, 2, 3, -1)
 """The likeliest first, since a repeating text fits several."""
 _LEAST_TARGETS, _LEAST_SHARE = 6, 0.95
+MUTED, _LEFT_OF_THE_LOSS = 2.0**-60, 1e-12
+"""A loss with this weight still shows its targets, and what it adds to a probe's gradient stays below that share."""
 _POSITIONS, _DOCUMENTS = re.compile(r"(input_)?pos(ition)?s?(_ids?)?"), re.compile(r"(seq|doc|document)_(ids?|idx)")
 
 
@@ -26,6 +27,21 @@ class Embedded(NamedTuple):
     edge: GradientEdge
     shape: torch.Size
     place: Place
+    vocabulary: int
+    """The rows of the table, or 0 if the ids are positions."""
+
+
+class Head(NamedTuple):
+    """A product that has a score for each row of an embedding."""
+
+    edge: GradientEdge
+    place: Place
+    vocabulary: int
+
+    def scored(self, gradient: torch.Tensor) -> Scored:
+        """However a script picks, splits or smooths its loss, only the target's score is asked to rise much."""
+        lowest, targets = gradient.detach().min(-1)
+        return Scored(targets.where(lowest < 0, -1).flatten().cpu(), self.edge, -1, self.place, False, True)
 
 
 class Scored(NamedTuple):
@@ -38,6 +54,8 @@ class Scored(NamedTuple):
     """The dimension of the scores that is not the targets'."""
     place: Place
     is_fused: bool
+    has_all_positions: bool = False
+    """Then those beyond the number of the ids belong to a prefix, such as an image or a soft prompt."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +76,11 @@ class Prediction:
 
     @property
     def targets(self) -> torch.Tensor:
-        flat, rows = self.scored.targets, len(self.ids)
-        return flat.view(-1, rows).T if self.are_targets_time_first else flat.view(rows, -1)
+        return self._by_row(self.scored.targets)
+
+    def _by_row(self, flat: torch.Tensor) -> torch.Tensor:
+        rows, length = self.ids.shape
+        return (flat.view(-1, rows).T if self.are_targets_time_first else flat.view(rows, -1))[:, -length:]
 
     @property
     def slack(self) -> int:
@@ -72,13 +93,16 @@ class Prediction:
         is_target = self.targets >= 0
         return bool(is_target.float().mean() < 0.3 and (is_target[:, 1:] & ~is_target[:, :-1]).sum(1).max() > 1)
 
-    def fits(self) -> bool:
-        """Padding and other repeats fit any offset, so they do not count."""
+    def matches(self) -> torch.Tensor:
+        """For each target, whether it is that token. Padding and other repeats fit any offset, so they do not count."""
         targets, columns = self.targets, torch.arange(self.targets.shape[1], device="cpu")
         counts = (targets >= 0) & (targets != targets.roll(1, 1)) & (columns + self.offset >= 0)
         counts &= columns + self.offset < self.ids.shape[1]
         tokens = self.ids[:, (columns + self.offset).clamp(0, self.ids.shape[1] - 1)]
-        return int(counts.sum()) >= _LEAST_TARGETS and bool((targets == tokens)[counts].float().mean() >= _LEAST_SHARE)
+        return (targets == tokens)[counts]
+
+    def fits(self) -> bool:
+        return len(matches := self.matches()) >= _LEAST_TARGETS and bool(matches.float().mean() >= _LEAST_SHARE)
 
     def choose(self, starts: torch.Tensor | None) -> tuple[int, torch.Tensor, int] | None:
         """A row, the columns of the first half of its last long document, and the position where that begins."""
@@ -98,15 +122,16 @@ class Prediction:
 
     def impulse(self, gradient: torch.Tensor, row: int, columns: torch.Tensor) -> torch.Tensor:
         """A gradient for the scores that is random at these predictions, and zero elsewhere."""
-        rows, width = self.targets.shape
-        places = columns * rows + row if self.are_targets_time_first else row * width + columns
+        count = len(self.scored.targets)
+        places = self._by_row(torch.arange(count, device="cpu"))[row, columns]
         shape = gradient.movedim(self.scored.classes_at, -1).shape
-        impulse, generator = gradient.new_zeros(rows * width, shape[-1]), torch.Generator().manual_seed(0)
+        impulse, generator = gradient.new_zeros(count, shape[-1]), torch.Generator().manual_seed(0)
         impulse[places] = torch.randn(len(places), shape[-1], generator=generator, device="cpu").to(impulse)
         return impulse.view(shape).movedim(-1, self.scored.classes_at)
 
     def by_position(self, gradient: torch.Tensor) -> torch.Tensor:
         norms: torch.Tensor = gradient.detach().float().norm(dim=-1).cpu().view(self.embedded.ids.shape)
+        norms = norms * (norms > _LEFT_OF_THE_LOSS * norms.max())
         return norms.T if self.is_time_first else norms
 
 
@@ -123,7 +148,16 @@ def embedded(operation: Operation, batch_size: int) -> list[Embedded]:
     output = operation.result
     edge: Any = get_gradient_edge(output) if output.requires_grad else None  # Only a probe needs it.
     rows = len(ids) if ids.dim() == 2 else batch_size if 0 < batch_size < len(ids) and len(ids) % batch_size == 0 else 1
-    return [Embedded(ids.reshape(rows, -1).to("cpu", copy=True), edge, output.shape, operation.place)]
+    ids, table = ids.reshape(rows, -1).to("cpu", copy=True), next(one for one in operation.inputs if one is not ids)
+    return [Embedded(ids, edge, output.shape, operation.place, 0 if (ids.diff() == 1).all() else len(table))]
+
+
+def head(product: Operation, embeddings: Sequence[Embedded]) -> Head | None:
+    scores = product.result
+    is_trained = isinstance(scores, torch.Tensor) and scores.grad_fn and scores.dim() > 1 and is_whole(scores)
+    if is_trained and any(one.vocabulary == scores.shape[-1] > 1 for one in embeddings):
+        return Head(get_gradient_edge(scores), product.place, scores.shape[-1])
+    return None
 
 
 def scored(operation: Operation) -> list[Scored]:
@@ -151,7 +185,11 @@ def next_token_prediction(embeddings: Sequence[Embedded], losses: Sequence[Score
         is_upstream = edge and one.scored.edge.node in graph.depending_on(edge.node)
         return _OFFSETS.index(one.offset), not is_upstream, one.slack
 
-    found = [one for loss in losses if (one := min(_readings(embeddings, loss), key=rank, default=None))]
+    found = [
+        one
+        for loss in losses
+        if (one := min(filter(Prediction.fits, _readings(embeddings, loss)), key=rank, default=None))
+    ]
     best = min(found, key=rank, default=None)
     return best and replace(best, has_other_offsets=len({one.offset for one in found}) > 1)
 
@@ -162,16 +200,21 @@ def may_shift_inside(embeddings: Sequence[Embedded], losses: Sequence[Scored], g
     return next_token_prediction(embeddings, plain, graph) is not None
 
 
+def can_be_told(embeddings: Sequence[Embedded], loss: Scored) -> bool:
+    """Whether it would be recognised, if it were a next-token loss."""
+    alike = [one for one in embeddings if one.ids.numel() == len(loss.targets)]
+    return any(len(one.matches()) >= _LEAST_TARGETS for one in _readings(alike, loss))
+
+
 def _readings(embeddings: Sequence[Embedded], loss: Scored) -> Iterator[Prediction]:
     for one in embeddings:
         for is_time_first, (rows, length) in enumerate((one.ids.shape, one.ids.shape[::-1])):
             width, rest = divmod(len(loss.targets), rows)
-            if rest or not 0 <= length - width <= 3:
+            if rest or length - width > 3 or (width > length and not loss.has_all_positions):
                 continue
             orders = (True,) if is_time_first else (False, True)
             for offset in _OFFSETS[:1] if loss.is_fused else _OFFSETS:  # A fused loss may shift its labels inside.
-                readings = (Prediction(one, loss, bool(is_time_first), order, offset) for order in orders)
-                yield from itertools.islice(filter(Prediction.fits, readings), 1)
+                yield from (Prediction(one, loss, bool(is_time_first), order, offset) for order in orders)
 
 
 def named_integers(arguments: Mapping[Any, Any]) -> dict[str, torch.Tensor]:
