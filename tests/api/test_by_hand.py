@@ -376,3 +376,29 @@ def test_a_step_that_goes_around_the_scaler_consumes_grad_as_it_is(divisor):
     scaler.scale(loss_of(model)).backward()
     scaler.step(optimizer)
     assert seen[-1] == norm_of(model)
+
+
+@on_ranks(0)
+def test_the_first_line_of_a_script_that_unscales_by_hand_and_clips(tmp_path):
+    scaler, norms = torch.amp.GradScaler("cpu", 1024), []
+    grads = gradtap.attach(model := two_layers(), optimizer := sgd(model), scaler=scaler)
+    watch = gradtap.watch(grads, tmp_path)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step)).backward()
+        for parameter in model.parameters():
+            parameter.grad /= 1024
+        norms.append((float(nn.utils.clip_grad_norm_(model.parameters(), 0.1)), 0.1))
+        optimizer.step()
+    watch.remove()
+    assert_logged(tmp_path, norms)
+
+
+@on_ranks(0)
+def test_a_plain_backward_after_the_scaler_has_stepped_another_model():
+    scaler, other = torch.amp.GradScaler("cpu", 1024), two_layers()
+    grads, theirs = gradtap.attach(model := two_layers(), sgd(model), scaler=scaler), sgd(other)
+    scaler.scale(loss_of(other)).backward()
+    scaler.step(theirs)
+    loss_of(model).backward()
+    assert grads.norm() == norm_of(model)

@@ -50,6 +50,8 @@ class Meter:
     def step_passed(self) -> None:
         self._early: Measurement | None = None
         """Of the gradient that the clipping got."""
+        self._early_scale = 1.0
+        """The loss scale that was divided out of that. If the step goes around the scaler, there was none."""
         self._settled: Sample | None = None
         """Of the one that backward left."""
         self._before: Sample | None = None
@@ -71,6 +73,7 @@ class Meter:
             self._is_clipped = self._calls_clipping = True
             self._before = self.sample()
             self._early = Measurement(self._view, new_call(), needs, holds=True)
+            self._early_scale = self._tap.engine.loss_scale()
 
     def step_announced(self, *, has_hooks_before: bool) -> None:
         if self._before and self._tap.lifecycle.is_settled:
@@ -117,7 +120,7 @@ class Meter:
         source, entries = self._view.source, early.entries if early else ()
         source.compare(call, entries, source.pieces(entries), True)  # Only the step shows ranks that part.
         clipped_norms = self._norms_now(new_call) if early and not self._tap.lifecycle.is_clipped_alike else None
-        loss_scale = self._tap.engine.loss_scale()
+        loss_scale, early_scale = self._tap.engine.loss_scale(), self._early_scale
 
         def facts() -> list[bool]:
             is_changed = bool(before and after and not before.equals(after))
@@ -142,6 +145,8 @@ class Meter:
             factor = 1.0 if abs(factor - 1) < _SAME else factor
             gradient = None if any_early and any_late and factor != 1 else measurement.finish(call)
             if gradient and any_early:
+                if (excess := float(early_scale) / float(loss_scale)) != 1:
+                    gradient, factor = divided(gradient, 1 / excess), factor / excess
                 return gradient._replace(
                     clip=_ratio(clipped, gradient.norm) if any_norms and not lacks_norms else factor
                 )

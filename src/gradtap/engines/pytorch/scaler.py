@@ -62,7 +62,8 @@ class Scaling:
         """The scale and the unscaled parameters as they were when `update` made the scaler forget them."""
         self.is_applied = True
         """False while the gradient comes from probes alone, or the script goes around the scaler's `step`."""
-        self._is_bypassed = False
+        self._is_bypassed, self._is_certain = False, True
+        """Whether it does, and whether a backward of this gradient has itself met a scaled loss."""
         self._sees_losses = self._has_seen_loss = False
         self._reached_in: set[int] = set()
         """The graph tasks that have met a scaled loss since the last `update`, and have left no gradient here."""
@@ -127,6 +128,7 @@ class Scaling:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
         self.is_applied = not (self._is_bypassed or self._is_probe()) or (self.is_applied and not first)
         self._probes += not self.is_applied and Scaler.scale(self.scaler) is not None
+        self._is_certain = current_task() in self._reached_in or (self._is_certain and not first)
         self._reached_in.discard(current_task())
         self._before_update, self._renewed = None, self._stepped()
 
@@ -141,9 +143,19 @@ class Scaling:
         self._is_bypassed = False
         return surprise
 
+    def note_anothers_step(self) -> None:
+        """The scaled backwards so far were for that optimizer, so no later one carries them on."""
+        self._reached_in.clear()
+
     def note_direct_step(self, leaf: Optimizer) -> None:
         """Torch's optimizers consume `.grad` as it is, unless a scaler has left them its scale."""
-        if self.scaler is not None and self.is_applied and is_torchs(leaf) and not hasattr(leaf, "grad_scale"):
+        if (
+            self.scaler is not None
+            and self.is_applied
+            and self._is_certain
+            and is_torchs(leaf)
+            and not hasattr(leaf, "grad_scale")
+        ):
             self._is_bypassed = Scaler.scale(self.scaler) is not None and not self.unscaled_parameters()
             self.is_applied = not self._is_bypassed
 

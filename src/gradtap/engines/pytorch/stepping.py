@@ -107,6 +107,7 @@ class Stepping:
     def scaler_step(self, step: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """The optimizer's own hooks would miss a step that the scaler leaves out for an overflow."""
         if not self._optimizers.leaves_of(optimizer):
+            self._scaling.note_anothers_step()
             return step(optimizer, *args, **kwargs)
         if self._scaling.note_step():
             self._engine.listener.report(Event.SETTLED)
