@@ -516,6 +516,10 @@ def body_that_steps_more_seldom():
             optimizer.zero_grad()
 
 
+def two_tasks_on_one_line(model, x, y):
+    return sum(functional.cross_entropy(*pair) for pair in ((model(x), y), (model(x)[:4, :2], y[:4] % 2)))
+
+
 def plainly(model):
     return lambda: small(lambda model, x, y: functional.cross_entropy(model(x), y), model())
 
@@ -546,6 +550,7 @@ def plainly(model):
         (lambda: means_of_micro_batches(2), []),
         (lambda: means_of_micro_batches(1), ["factor"]),
         (lambda: means_of_micro_batches(2, first_has=4), ["weighting"]),
+        (lambda: small(two_tasks_on_one_line), []),
         (clipping_what_has_a_gradient, []),
         (head_beside_the_model(), ["zero"]),
         (head_beside_the_model(by_hand=True), []),

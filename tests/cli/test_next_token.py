@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional
 
 from tests.cli.forked import checked, kinds
@@ -21,7 +21,7 @@ class Model(nn.Module):
         self.head = nn.Linear(WIDTH, TOKENS)
 
     def forward(self, tokens):
-        x = torch.cat([torch.ones(len(tokens), self.prefix, WIDTH), self.embed(tokens)], 1)
+        x = functional.pad(self.embed(tokens), (0, 0, self.prefix, 0), value=1.0)
         mixed = functional.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=self.is_causal)
         return self.head(x := x + self.gain * mixed), x.mean((0, 1)).square().sum()
 
@@ -68,9 +68,9 @@ def test_targets_are_read_from_the_gradient_of_the_head(criterion, prefix, is_ca
     assert (PASSES in result.trial.passed) == (not says) and not result.left_out, result
 
 
-@pytest.mark.parametrize("is_causal", [True, False])
-def test_on_ranks_in_16_bits(is_causal):
-    result = checked(lambda: train(fully_shard(Model(is_causal)), lambda x, y: picked(x.bfloat16(), y)))
+@pytest.mark.parametrize(("is_causal", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_on_ranks_in_16_bits(is_causal, dtype):
+    result = checked(lambda: train(fully_shard(Model(is_causal), mp_policy=MixedPrecisionPolicy(dtype)), picked))
     assert kinds(result) == ["leak"] * (not is_causal) and (PASSES in result.trial.passed) == is_causal, result
 
 
@@ -88,3 +88,73 @@ def test_a_leak_through_attention_that_has_only_begun_to_count(is_causal):
 def test_attention_that_does_not_count_yet_earns_no_pass():
     result = checked(lambda: train(Model(is_causal=False, gain=0.0)), 0)
     assert kinds(result) == [] and PASSES not in result.trial.passed and "--from" in result.left_out[SUBJECT], result
+
+
+def two_heads():
+    model = nn.ModuleList([nn.Embedding(TOKENS, WIDTH), nn.Linear(WIDTH, TOKENS), nn.Linear(WIDTH, TOKENS)])
+
+    def loss(model, batch):
+        x, tokens = model[0](batch["tokens"]), batch["tokens"].clone()
+        tokens[0, :5] = -100
+        return sum(picked(model[at](x), functional.pad(tokens[:, at:], (0, at), value=-100)) for at in (1, 2))
+
+    loop(model, loss)
+
+
+def teacher_that_favours_its_input():
+    def loss(model, batch):
+        wanted = (9 * torch.eye(TOKENS)[batch["tokens"]]).softmax(-1)
+        return functional.kl_div(model(batch["tokens"])[0].log_softmax(-1), wanted, reduction="batchmean")
+
+    loop(Model(), loss)
+
+
+def convolution_by_fft_that_begins_as_the_identity():
+    class Convolution(nn.Embedding):
+        def forward(self, tokens):
+            kernel = torch.fft.rfft(torch.tensor([1.0, 1e-6, 1e-6]), 2 * LENGTH)[:, None]
+            spectrum = torch.fft.rfft(super().forward(tokens), 2 * LENGTH, 1)
+            return torch.fft.irfft(spectrum * kernel, dim=1)[:, : LENGTH - 1]
+
+    loop(Convolution(TOKENS, TOKENS), lambda model, batch: whole(model(batch["tokens"]), batch["tokens"][:, 1:]))
+
+
+class Tagger(nn.Module):
+    """It has as many classes as types of token."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.types, self.head = nn.Embedding(TOKENS, WIDTH), nn.Embedding(2, WIDTH), nn.Linear(WIDTH, 2)
+
+    def forward(self, tokens, mask, pools):
+        x = (self.embed(tokens) + self.types(torch.zeros_like(tokens))) * mask[..., None]
+        return self.head(x.mean(1) if pools else x)
+
+
+def tagging(pools):
+    """Only the longest row has a tag, and padding is ignored."""
+    mask = torch.arange(LENGTH) < torch.tensor([[14], [9], [6], [10]])
+    tags = torch.zeros_like(mask).long().masked_fill(~mask, -100)
+    tags[0, 0] = 1
+
+    def loss(model, batch):
+        scores = model(batch["tokens"] * mask, mask, pools)
+        return functional.cross_entropy(scores, tags[:, 0]) if pools else whole(scores, tags)
+
+    return lambda: loop(Tagger(), loss)
+
+
+@pytest.mark.parametrize(
+    ("script", "left_out"),
+    [
+        (two_heads, [f"{SUBJECT}, if there is one"]),
+        (teacher_that_favours_its_input, []),
+        (convolution_by_fft_that_begins_as_the_identity, []),
+        (tagging(pools=False), []),
+        (tagging(pools=True), []),
+    ],
+)
+def test_a_sound_script(script, left_out):
+    result = checked(script, 0)
+    assert kinds(result) == [] and list(result.left_out) == left_out, result.findings
+    assert "what moves the loss gets a gradient" in result.trial.passed

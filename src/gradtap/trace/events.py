@@ -90,6 +90,16 @@ class Graph:
         """For the id of each tensor that it accumulates into, the place of that among the nodes."""
         return {id(node.variable): at for at, node in enumerate(self.nodes) if hasattr(node, "variable")}
 
+    def around(self, node: Any) -> dict[Any, list[bool]]:
+        """The nodes from which a gradient gets past this one to what lies before it, and by which of their edges."""
+        before = {node}
+        for one in (queue := [node]):
+            queue += (found := {earlier for earlier, _ in one.next_functions if earlier} - before)
+            before |= found
+        later = (one for one in self.nodes if one not in before)
+        edges = {one: [to in before and to is not node for to, _ in one.next_functions] for one in later}
+        return {one: some for one, some in edges.items() if any(some)}
+
     def depending_on(self, source: Any) -> set[Any]:
         """The nodes whose gradient goes on to this one, and itself."""
         users: dict[Any, list[Any]] = {}

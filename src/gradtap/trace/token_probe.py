@@ -27,6 +27,7 @@ class Probe:
     """The position at which their document begins."""
     first_block: Place | None
     """None if nothing was seen to mix positions."""
+    has_fft: bool
     at_embeddings: torch.Tensor | None = None
     """By row and position, the norm of their gradient."""
     leaks: list[tuple[str, float, Place]] = field(default_factory=list)
@@ -65,7 +66,7 @@ class Probe:
     def faint(self, norms: torch.Tensor) -> float:
         """The most that a position gets without having been seen."""
         context, rounding = self.context(norms), _FAINT * float(norms.max())
-        return min(rounding, _OF_THE_CONTEXT * float(context.max())) if context.any() else rounding
+        return min(rounding, _OF_THE_CONTEXT * float(context.max())) if context.any() and not self.has_fft else rounding
 
     def leaks_in(self, norms: torch.Tensor, first_hidden: int) -> dict[str, float]:
         row, others = norms[self.row], torch.cat([norms[: self.row], norms[self.row + 1 :]])

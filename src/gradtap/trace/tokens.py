@@ -16,8 +16,6 @@ from gradtap.trace.events import Graph, Operation, is_plain
 _OFFSETS = (1, 0, 2, 3, -1)
 """The likeliest first, since a repeating text fits several."""
 _LEAST_TARGETS, _LEAST_SHARE = 6, 0.95
-MUTED, _LEFT_OF_THE_LOSS = 2.0**-60, 1e-12
-"""A loss with this weight still shows its targets, and what it adds to a probe's gradient stays below that share."""
 _POSITIONS, _DOCUMENTS = re.compile(r"(input_)?pos(ition)?s?(_ids?)?"), re.compile(r"(seq|doc|document)_(ids?|idx)")
 
 
@@ -28,7 +26,7 @@ class Embedded(NamedTuple):
     shape: torch.Size
     place: Place
     vocabulary: int
-    """The rows of the table, or 0 if the ids are positions."""
+    """The rows of the table, or 0 if the ids are positions or segments."""
 
 
 class Head(NamedTuple):
@@ -99,7 +97,7 @@ class Prediction:
         counts = (targets >= 0) & (targets != targets.roll(1, 1)) & (columns + self.offset >= 0)
         counts &= columns + self.offset < self.ids.shape[1]
         tokens = self.ids[:, (columns + self.offset).clamp(0, self.ids.shape[1] - 1)]
-        return (targets == tokens)[counts]
+        return (targets == tokens)[counts & (tokens != tokens.roll(1, 1))]
 
     def fits(self) -> bool:
         return len(matches := self.matches()) >= _LEAST_TARGETS and bool(matches.float().mean() >= _LEAST_SHARE)
@@ -131,7 +129,6 @@ class Prediction:
 
     def by_position(self, gradient: torch.Tensor) -> torch.Tensor:
         norms: torch.Tensor = gradient.detach().float().norm(dim=-1).cpu().view(self.embedded.ids.shape)
-        norms = norms * (norms > _LEFT_OF_THE_LOSS * norms.max())
         return norms.T if self.is_time_first else norms
 
 
@@ -149,13 +146,15 @@ def embedded(operation: Operation, batch_size: int) -> list[Embedded]:
     edge: Any = get_gradient_edge(output) if output.requires_grad else None  # Only a probe needs it.
     rows = len(ids) if ids.dim() == 2 else batch_size if 0 < batch_size < len(ids) and len(ids) % batch_size == 0 else 1
     ids, table = ids.reshape(rows, -1).to("cpu", copy=True), next(one for one in operation.inputs if one is not ids)
-    return [Embedded(ids, edge, output.shape, operation.place, 0 if (ids.diff() == 1).all() else len(table))]
+    is_text = len(ids.unique()) > 2 and not (ids.diff() == 1).all()
+    return [Embedded(ids, edge, output.shape, operation.place, len(table) * is_text)]
 
 
 def head(product: Operation, embeddings: Sequence[Embedded]) -> Head | None:
     scores = product.result
     is_trained = isinstance(scores, torch.Tensor) and scores.grad_fn and scores.dim() > 1 and is_whole(scores)
-    if is_trained and any(one.vocabulary == scores.shape[-1] > 1 for one in embeddings):
+    tables = [one for one in embeddings if is_trained and one.vocabulary == scores.shape[-1] > 1]
+    if any(scores.shape[:-1].numel() > len(one.ids) for one in tables):  # A classifier scores each sample once.
         return Head(get_gradient_edge(scores), product.place, scores.shape[-1])
     return None
 

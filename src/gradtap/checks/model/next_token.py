@@ -61,6 +61,10 @@ class _Forward:
     scored: list[Scored] = field(default_factory=list)
     head: Head | None = None
     """The last product, if it is one."""
+    heads: int = 0
+    has_labels: bool = False
+    """Whether integers were seen to become targets. A teacher's favourite may well be the token that it is given."""
+    has_fft: bool = False
     named: dict[str, torch.Tensor] = field(default_factory=dict)
     blocks: list[_Block] = field(default_factory=list)
     mixing: Place | None = None
@@ -109,6 +113,9 @@ class NextToken(ModelCheck):
             forward.scored += tokens.scored(operation)
             if operation.name in ("linear", "matmul") and torch.is_grad_enabled():
                 forward.head = tokens.head(operation, forward.embedded)
+                forward.heads += forward.head is not None
+            forward.has_labels |= bool(forward.scored) or operation.name in ("scatter", "one_hot")
+            forward.has_fft |= operation.name.startswith("fft")
             self._has_latent |= operation.name in ("randn", "randn_like", "normal")
             if operation.name in _RECURRENT:  # A packed sequence comes with its lengths, ahead of the state.
                 forward.initial_states += [one.grad_fn for one in tensors_in(operation.args[1:3]) if one.dim() == 3]
@@ -116,9 +123,9 @@ class NextToken(ModelCheck):
             forward.mixing = forward.mixing or operation.place
             if forward.blocks and forward.blocks[-1].is_around(operation):
                 forward.blocks[-1].place, forward.blocks[-1].mixes = operation.place, True
-        if self.is_probing and operation.node and len(sizes := [one.numel() for one in operation.inputs]) > 1:
+        if self.is_probing and operation.node and len(scalars := [one.numel() == 1 for one in operation.inputs]) > 1:
             # An auxiliary loss that a function carries gets its gradient whatever comes in.
-            operation.node.register_hook(functools.partial(_without_scalars, sizes))
+            operation.node.register_hook(functools.partial(_without, scalars))
 
     def _note_obstacle(self, embedding: Operation) -> None:
         names, weight = self.tracer.names, embedding.argument(1, "weight")
@@ -139,24 +146,29 @@ class NextToken(ModelCheck):
             return
         forward, self._forward = self._forward, _Forward()
         prediction = tokens.next_token_prediction(forward.embedded, forward.scored, graph)
-        head = None if prediction else forward.head
-        self._has_head |= head is not None
+        self._has_head |= not prediction and forward.head is not None
         if not prediction and tokens.may_shift_inside(forward.embedded, forward.scored, graph):
             self._obstacle = "a custom function is given labels that are not shifted, and may shift them itself"
+        # Of several heads, each may have an offset of its own.
+        if not prediction and (head := forward.head) and forward.heads == 1 and head.edge.node in graph.nodes:
+            self._watch(head.edge, functools.partial(self._at_head, head, forward, graph))
+            for node, edges in graph.around(head.edge.node).items() if self._is_probing_now else ():
+                node.register_hook(functools.partial(_without, edges))
+            return
         for root in graph.roots if self._is_probing_now else ():
             if root.grad_fn:
-                root.grad_fn.register_prehook(_muted if head else _zeros)
-        if head and head.edge.node in graph.nodes:
-            self._watch(head.edge, functools.partial(self._at_head, head, forward, graph))
-        elif prediction and (probe := self._take_up(prediction, forward, graph)):
+                root.grad_fn.register_prehook(_zeros)
+        if prediction and (probe := self._take_up(prediction, forward, graph)):
             self._watch(prediction.scored.edge, probe.impulse)
 
     def _at_head(self, head: Head, forward: _Forward, graph: Graph, gradient: torch.Tensor) -> torch.Tensor:
         embedded, scored = [one for one in forward.embedded if one.vocabulary == head.vocabulary], head.scored(gradient)
         self._has_told |= tokens.can_be_told(embedded, scored)
         prediction = tokens.next_token_prediction(embedded, [scored], graph)
-        probe = prediction and self._take_up(prediction, forward, graph)
-        return probe.impulse(gradient) if probe else gradient
+        is_meant = prediction is not None and (prediction.offset == 1 or forward.has_labels)
+        if prediction and is_meant and (probe := self._take_up(prediction, forward, graph)):
+            return probe.impulse(gradient)
+        return torch.zeros_like(gradient) if self._is_probing_now else gradient
 
     def _take_up(self, prediction: Prediction, forward: _Forward, graph: Graph) -> Probe | None:
         """Ask for a probe, or begin it. Its impulse is left to the caller."""
@@ -172,7 +184,7 @@ class NextToken(ModelCheck):
         if (chosen := prediction.choose(starts)) is None:
             return None
         first = next((block.place for block in blocks if block.mixes), forward.mixing)
-        self._probe = probe = Probe(prediction, *chosen, first)
+        self._probe = probe = Probe(prediction, *chosen, first, forward.has_fft)
         self._watch(prediction.embedded.edge, probe.arrives)
         shape = prediction.embedded.shape
         # Where two sizes are equal, a block might as well be given the same tensor transposed.
@@ -203,7 +215,10 @@ class NextToken(ModelCheck):
         if not self.is_probing or step.rank:
             return
         probe, self._probe = self._probe, None
-        if probe is None or (norms := probe.at_embeddings) is None or not norms.isfinite().all() or not norms.any():
+        if probe is None:
+            self.left_out[self.subject] = "the first rank's micro-batch had too few targets in the probe's step"
+            return
+        if (norms := probe.at_embeddings) is None or not norms.isfinite().all() or not norms.any():
             self.left_out[self.subject] = "the probe's gradient did not reach the embeddings"
             return
         prediction, row = probe.prediction, norms[probe.row]
@@ -233,7 +248,7 @@ class NextToken(ModelCheck):
             self.verdict.passes("no prediction sees its target")
 
     def conclude(self, step: TracedStep, verdict: Verdict) -> None:
-        untold = "the targets are too few, or their scores cannot be set beside the embedded tokens"
+        untold = "there are too few targets, several heads, or scores that cannot be set beside the tokens"
         obstacle = self._obstacle or untold * (self._has_head and not self._has_told)
         if obstacle and not self.probes and step.is_last and all(one is None for one in step.shared):
             verdict.unchecked[f"{self.subject}, if there is one"] = obstacle
@@ -261,13 +276,9 @@ class NextToken(ModelCheck):
                 tell(f"leak {what}", Finding("leak", message + doubt, **place.fields, rank=0, sample=probe.row))
 
 
-def _muted(gradients: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(one if one is None else one * tokens.MUTED for one in gradients)
-
-
 def _zeros(gradients: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(one if one is None else torch.zeros_like(one) for one in gradients)
 
 
-def _without_scalars(sizes: Sequence[int], results: Sequence[Any], _: object) -> tuple[Any, ...]:
-    return tuple(_zeros([one])[0] if size == 1 else one for size, one in zip(sizes, results, strict=False))
+def _without(unwanted: Sequence[bool], results: Sequence[Any], _: object) -> tuple[Any, ...]:
+    return tuple(_zeros([one])[0] if is_out else one for is_out, one in zip(unwanted, results, strict=False))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -27,8 +27,8 @@ class TokenWeights(ModelCheck):
         super().__init__(trace)
         self._given: list[torch.Tensor] = []
         """The integers and flags that this forward's model was given, by sample and position."""
-        self._means: dict[Place, list[tuple[int, float]]] = {}
-        """For each micro-batch, the number of its labels and the weight of their mean."""
+        self._means: dict[tuple[Place, int], list[tuple[int, float]]] = {}
+        """By place and number of classes: each micro-batch's number of labels, and the weight of their mean."""
         self._whole = 0.0
         """The weight with which a micro-batch's loss would count as the whole of this rank's."""
         self._padding: tuple[float, Place] | None = None
@@ -47,18 +47,19 @@ class TokenWeights(ModelCheck):
             return
         counts = targets != operation.argument(4, "ignore_index", -100)
         if operation.argument(6, "reduction", "mean") == "mean":
-            loss.register_hook(functools.partial(self._weighted, operation.place, int(counts.sum())))
+            key = operation.place, operation.argument(0, "input").shape[1:2].numel()
+            loss.register_hook(functools.partial(self._weighted, key, int(counts.sum())))
         if share := self._share_of_padding(targets, counts):
             self._padding = self._padding or (share, operation.place)
 
-    def _weighted(self, place: Place, count: int, gradient: torch.Tensor) -> None:
+    def _weighted(self, key: tuple[Place, int], count: int, gradient: torch.Tensor) -> None:
         with self.tracer.excusing(self):
             if count and is_plain(gradient):
-                self._means.setdefault(place, []).append((count, float(gradient)))
+                self._means.setdefault(key, []).append((count, float(gradient)))
 
     def _share_of_padding(self, targets: torch.Tensor, counts: torch.Tensor) -> float:
         """Padding is one token. Its label that is next to the text may be the text's first token, or its end."""
-        for positions in (some for mask in self._given for some in _hidden_by(mask)):
+        for positions in (some for mask in self._given for some in _hidden_by(mask, self._given)):
             rows, length = positions.shape
             if targets.numel() not in (rows * length, rows * (length - 1)):
                 continue
@@ -76,8 +77,8 @@ class TokenWeights(ModelCheck):
             divisor = engine.averaging(engine.slots[0]) / joint_size(engine.data_axes)
             self._whole = float(engine.loss_scale()) * divisor / engine.backward.loss_divisor
 
-    def share(self) -> list[tuple[str, list[tuple[int, float]]]]:
-        return [(place.location, means) for place, means in self._means.items()]
+    def share(self) -> list[tuple[str, int, list[tuple[int, float]]]]:
+        return [(place.location, classes, means) for (place, classes), means in self._means.items()]
 
     def judge(self, step: TracedStep) -> None:
         if self._padding:
@@ -89,17 +90,16 @@ class TokenWeights(ModelCheck):
             self.verdict.find("padding", Finding("labels", message, **place.fields, rank=step.rank))
         own, self._means = self._means, {}
         kept = step.audited.any_rank.micro_batches if step.audited else 0  # L-BFGS clears each but the last.
-        for place in own:
-            is_each = self.tracer.micro_batch == len(own[place]) == kept > 1
-            if is_each and all(one == self._whole for _, one in own[place]):
+        for (place, classes), terms in own.items():
+            is_each = self.tracer.micro_batch == len(terms) == kept > 1
+            if is_each and all(one == self._whole for _, one in terms):
                 message = (
-                    f"the cross-entropy {place} is a mean in each of {len(own[place])} micro-batches, and these are "
+                    f"the cross-entropy {place} is a mean in each of {len(terms)} micro-batches, and these are "
                     "added up. That multiplies the gradient, for the clipping and for SGD. Divide by their number."
                 )
                 self.verdict.note("sum of means", Finding("factor", message, **place.fields))
-            means = [
-                mean for shared in step.shared for line, some in shared or () if line == place.location for mean in some
-            ]
+            rows = (row for shared in step.shared for row in shared or ())
+            means = [mean for *key, some in rows if key == [place.location, classes] for mean in some]
             counts, weights = zip(*means, strict=True)
             if max(counts) > _UNEVEN * min(counts) and max(weights) <= 1.001 * min(weights):
                 message = (
@@ -110,8 +110,17 @@ class TokenWeights(ModelCheck):
                 self.verdict.note("mean of means", Finding("weighting", message, **place.fields))
 
 
-def _hidden_by(mask: torch.Tensor) -> Iterator[torch.Tensor]:
-    """If it is a mask of padding: the ends of the rows that it may hide, and their beginnings less one position."""
+def _hidden_by(mask: torch.Tensor, given: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """If it is a mask of padding: the ends of the rows, or their beginnings less one position.
+
+    Either value may be the one that hides. The ids tell, by being mostly one token there.
+    """
     if 0 <= mask.min() <= mask.max() <= 1 and (mask.bool().diff().sum(1) <= 1).all():
-        yield mask != mask[:, :1]
-        yield torch.cat([mask[:, 1:], mask[:, -1:]], 1) != mask[:, -1:]
+        texts = [ids.to(mask.device) for ids in given if ids.shape == mask.shape and ids.min() >= 0 and ids.max() > 1]
+        ends, beginnings = mask != mask[:, :1], torch.cat([mask[:, 1:], mask[:, -1:]], 1) != mask[:, -1:]
+        yield from [] if texts else [ends]
+        yield from (some for some in (ends, beginnings) if any(_is_mostly_one(ids[some]) for ids in texts))
+
+
+def _is_mostly_one(ids: torch.Tensor) -> bool:
+    return len(ids) > 0 and 2 * int(ids.unique(return_counts=True)[1].max()) > len(ids)
