@@ -402,3 +402,21 @@ def test_a_plain_backward_after_the_scaler_has_stepped_another_model():
     scaler.step(theirs)
     loss_of(model).backward()
     assert grads.norm() == norm_of(model)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@on_ranks(0)
+def test_one_of_two_optimizers_goes_around_the_scaler(is_first):
+    model, scaler, seen = two_layers(), torch.amp.GradScaler("cpu", 1024), []
+    around, through = (torch.optim.SGD(layer.parameters(), 0) for layer in (model[0], model[-1]))
+    grads = gradtap.attach(model, [around, through], scaler=scaler)
+    grads.before_step(lambda grads: seen.append(grads.norm()))
+    for step in range(3):
+        model.zero_grad()
+        scaler.scale(loss_of(model, step)).backward()
+        for act in (around.step, functools.partial(scaler.step, through))[:: 1 if is_first else -1]:
+            act()
+        scaler.update()
+        model.zero_grad()
+        loss_of(model, step).backward()
+        assert seen[-1] == norm_of(model)

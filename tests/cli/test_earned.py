@@ -1,6 +1,7 @@
 """Faults that `check` must not pass because the script is short, or takes another way from step to step."""
 
 import copy
+import functools
 import gc
 
 import pytest
@@ -117,6 +118,26 @@ def test_an_optimizer_that_is_not_stepped_by_the_scaler(unscales):
     result = checked(script, 0)
     assert kinds(result) == ["factor"] * (unscales == "never") and not result.left_out, result
     assert all("scaler.step" in finding.message for finding in result.findings)
+
+
+@pytest.mark.parametrize("order", ["before", "after", "after the update"])
+@pytest.mark.parametrize("is_unscaled", [True, False])
+def test_one_of_two_optimizers_that_is_not_stepped_by_the_scaler(order, is_unscaled):
+    def script():
+        model, scaler = layers(), torch.amp.GradScaler("cpu", 1024)
+        around, through = (torch.optim.Adam(part.parameters()) for part in (model[:2], model[2:]))
+        for step in range(8):
+            model.zero_grad()
+            scaler.scale(loss_of(model, inputs(step))).backward()
+            if is_unscaled:
+                scaler.unscale_(around)
+            acts = [functools.partial(scaler.step, through), scaler.update]
+            acts.insert(["before", "after", "after the update"].index(order), around.step)
+            for act in acts:
+                act()
+
+    result = checked(script, 0)
+    assert kinds(result) == ["factor"] * (not is_unscaled) and not result.left_out, result
 
 
 @pytest.mark.parametrize(("scale", "limit", "expected"), [(64, 1, ["clipping"]), (64, 64, []), (1024, 5e-3 * 1024, [])])

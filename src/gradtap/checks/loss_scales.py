@@ -23,7 +23,7 @@ class LossScales(Check):
             self.verdict.find("loss scales", Finding("replicas", message))
         if step.any_rank.is_left_scaled:
             message = (
-                "the optimizer steps on a gradient that still holds the loss scale, and an overflow would go into the "
+                "an optimizer steps on a gradient that still holds the loss scale, and an overflow would go into the "
                 "weights. Call scaler.step(optimizer) and scaler.update() in place of optimizer.step()."
             )
             self.verdict.find("left scaled", Finding("factor", message))

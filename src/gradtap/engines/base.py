@@ -178,6 +178,10 @@ class Engine(ABC, Generic[S]):
         """While contributions are recorded: what the last backward really multiplied the loss by."""
         return self.loss_scale()
 
+    def stepped_around_scaler(self) -> list[S]:
+        """After a step: the slots whose loss scale was left for the script to take out."""
+        return []
+
     def clipping(self) -> Clipping | None:
         """After a step that was applied: what the engine clipped by, if it clips."""
         return None

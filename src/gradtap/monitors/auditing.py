@@ -160,6 +160,7 @@ class Audit(Monitor):
         self.last_step = None
         if self._is_on:
             verdict.begin(tap.step - 1)
+            self._collector.concluded()
             # After a failure the next step is tried, until the ranks meet again.
             with catching(self._tell_of_failure), torch.no_grad():
                 self._audit(self._collector.evidence)
@@ -228,7 +229,7 @@ class Audit(Monitor):
             reaches_inputs=seen.attacks_inputs,
             is_unconsumed=bool(seen.unconsumed),
             is_lossy=bool(engine.lossy_reduction()),
-            is_scaled=bool(seen.announced and seen.announced.scale >= seen.loss_scale > 1),
+            is_scaled=seen.is_scaled,
             is_clipped_scaled=seen.is_clipped_scaled,
             is_left_scaled=seen.is_left_scaled,
             backwards=len(seen.windows),

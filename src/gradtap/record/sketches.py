@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,9 @@ from gradtap.sources.base import Source
 from gradtap.step.contributions import COUNTERS, SEED
 from gradtap.step.tap import Tap
 
+_UNDIVIDED = 0.75
+"""More than a division by the least loss scale leaves."""
+
 
 @dataclass
 class Look:
@@ -40,10 +44,15 @@ class Look:
     placements: list[Placement | None]
     """For each entry, which replica this rank's values are. None where they are not meant to equal any others."""
     dtypes: list[torch.dtype | None]
-    scale: float
-    """The least of the pieces' scales."""
+    scales: dict[int, float]
+    """By position, of the entries that have a piece here."""
     writes: int
     """How many edits gradtap had made by then."""
+
+    def raw_norm(self, positions: Sequence[int]) -> float:
+        """Of some rows, with the loss scale that their buffers hold."""
+        norms = self.rows.norm(dim=1).tolist()
+        return math.hypot(*(norms[at] * self.scales.get(at, 0.0) for at in positions))
 
 
 def look(tap: Tap, source: Source, entries: Sequence[Entry], size: int = COUNTERS) -> Look:
@@ -57,13 +66,13 @@ def look(tap: Tap, source: Source, entries: Sequence[Entry], size: int = COUNTER
         sketches(terms, len(entries), size, SEED, tap.binding.ranks.device),
         [_as_replica(entry, pieces, is_unreduced) for entry, pieces in zip(entries, found, strict=True)],
         [pieces[0].values.dtype if pieces else None for pieces in found],
-        min(_scales(found), default=1.0),
+        _scales(found),
         tap.gradients.writes,
     )
 
 
-def _scales(found: Sequence[Pieces]) -> list[float]:
-    return [some[0].scale / some[0].placement.addends for some in found if some]
+def _scales(found: Sequence[Pieces]) -> dict[int, float]:
+    return {at: some[0].scale / some[0].placement.addends for at, some in enumerate(found) if some}
 
 
 def _as_replica(entry: Entry, pieces: Pieces, is_unreduced: bool) -> Placement | None:
@@ -95,10 +104,9 @@ class Evidence:
     squares: torch.Tensor | None = None
     """This rank's share of each entry's squared norm, as the step takes it. NaN where that takes communication."""
     rates: list[float] = field(default_factory=list)
-    backward_scale: float = 1.0
-    """The loss scale as backward ended."""
     loss_scale: float = 1.0
-    """As the step took it."""
+    is_left_scaled: bool = False
+    """Whether an optimizer took the gradient as it was, and the script had not taken the loss scale out by hand."""
     is_edited: bool = False
     """Whether gradtap has edited the gradient between micro-batches."""
     is_probing: bool = False
@@ -128,12 +136,9 @@ class Evidence:
         return bool(self.scaled and self.released and 10 * self.released.rows.norm() < self.scaled.rows.norm())
 
     @property
-    def is_left_scaled(self) -> bool:
-        """Whether the step takes the gradient as it is, and the script has not taken the loss scale out by hand."""
-        if not (self.settled and self.released and self.backward_scale >= 2 and self.loss_scale == 1):
-            return False
-        scaled = self.settled.rows * self.backward_scale
-        return bool((self.released.rows - scaled).norm() < scaled.norm() / 10)
+    def is_scaled(self) -> bool:
+        """Whether all of the gradient still held the loss scale when the step was announced."""
+        return bool(self.announced and min(self.announced.scales.values(), default=1.0) >= self.loss_scale > 1)
 
     @property
     def attacks_inputs(self) -> bool:
@@ -169,14 +174,14 @@ class SketchCollector:
                 evidence.reached_inputs += [self._inputs.are_new()] if self._inputs else []
             evidence.is_edited = tap.gradients.edits > self._edits
             tap.engine.require_readable()
-            evidence.settled, evidence.backward_scale = look(tap, tap.gradients, entries), tap.engine.loss_scale()
+            evidence.settled = look(tap, tap.gradients, entries)
             self._settled = self._marks() if tap.binding.ranks.has_peers else None
 
     def clipping(self) -> None:
         tap, evidence, settled, self._settled = self._tap, self.evidence, self._settled, None
         with catching(), torch.no_grad():
             scale = tap.engine.loss_scale() if evidence.scaled is None else 1.0
-            if scale > 1 and any(own >= scale for own in _scales(tap.gradients.pieces(evidence.entries))):
+            if scale > 1 and max(_scales(tap.gradients.pieces(evidence.entries)).values(), default=0) >= scale:
                 evidence.scaled = look(tap, tap.gradients, evidence.entries)
             if settled and not settled.equals(self._marks()):
                 evidence.clipped = look(tap, tap.gradients, evidence.entries)
@@ -222,6 +227,14 @@ class SketchCollector:
         with catching(), torch.no_grad():
             tap.weights.require_readable(entries)
             evidence.weights = look(tap, tap.weights, entries)
+
+    def concluded(self) -> None:
+        tap, evidence = self._tap, self.evidence
+        with catching(), torch.no_grad():
+            if evidence.settled and (slots := set(tap.engine.stepped_around_scaler())):
+                positions = [at for at, entry in enumerate(evidence.entries) if entry.slot in slots]
+                left = look(tap, tap.gradients, evidence.entries).raw_norm(positions)
+                evidence.is_left_scaled = left > _UNDIVIDED * evidence.settled.raw_norm(positions)
 
     def _note_probing(self, entries: Sequence[Entry]) -> None:
         with contextlib.suppress(GradtapError):

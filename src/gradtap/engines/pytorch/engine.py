@@ -165,6 +165,10 @@ class TorchEngine(Engine[TorchSlot]):
     def lossy_reduction(self) -> str:
         return next(filter(None, (part.lossy_reduction() for part in self.parts)), "")
 
+    def stepped_around_scaler(self) -> list[TorchSlot]:
+        stepped = self._scaling.stepped_around()
+        return [slot for slot in self.slots if id(slot.optimized) in stepped] if stepped else []
+
     # Late gradients
 
     def reduction(self, slot: TorchSlot) -> Reduction:

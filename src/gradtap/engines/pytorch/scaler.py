@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from gradtap.engines.hooks import Hooks, WeakHook, is_wrapped, live_instances, subclasses
 from gradtap.engines.leaves import current_task
-from gradtap.engines.pytorch.optimizers import Optimizers, is_torchs, parameters_of
+from gradtap.engines.pytorch.optimizers import Optimizers, is_torchs, parameters_of, trained_by
 from gradtap.errors import BadValueError
 from gradtap.internals import Scaler, leaves_of
 from gradtap.kernels.scales import scale_in
@@ -63,7 +63,11 @@ class Scaling:
         self.is_applied = True
         """False while the gradient comes from probes alone, or the script goes around the scaler's `step`."""
         self._is_bypassed, self._is_certain = False, True
-        """Whether it does, and whether a backward of this gradient has itself met a scaled loss."""
+        """Whether it does for all optimizers, and whether each backward of this gradient has met a scaled loss."""
+        self._divided: list[Any] = []
+        """The optimizers that it had unscaled since the last backward, as of the last `update`."""
+        self._stepped_around: set[Optimizer] = set()
+        """The leaves that have stepped since the last backward, on a scaled gradient that it had not unscaled."""
         self._sees_losses = self._has_seen_loss = False
         self._reached_in: set[int] = set()
         """The graph tasks that have met a scaled loss since the last `update`, and have left no gradient here."""
@@ -95,6 +99,10 @@ class Scaling:
         if renewed := {id(p) for one in self._optimizers if id(one) in self._renewed for p in parameters_of(one)}:
             found -= renewed & self._reached_parameters()
         return found | self._before_update[1] if self._before_update else found
+
+    def stepped_around(self) -> set[int]:
+        """The ids of the parameters that were stepped with no help from the scaler, at a scale that matters."""
+        return trained_by(self._stepped_around) if self._stepped_around and Scaler.scale(self.scaler) >= 2 else set()
 
     def unscaled_another(self) -> bool:
         """Whether it has unscaled the gradients of an optimizer that is not attached."""
@@ -128,9 +136,10 @@ class Scaling:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
         self.is_applied = not (self._is_bypassed or self._is_probe()) or (self.is_applied and not first)
         self._probes += not self.is_applied and Scaler.scale(self.scaler) is not None
-        self._is_certain = current_task() in self._reached_in or (self._is_certain and not first)
+        self._is_certain = current_task() in self._reached_in and (first or self._is_certain)
         self._reached_in.discard(current_task())
         self._before_update, self._renewed = None, self._stepped()
+        self._divided, self._stepped_around = [], set()
 
     def _stepped(self) -> set[int]:
         states = Scaler.states(self.scaler) if self.scaler else {}
@@ -149,15 +158,13 @@ class Scaling:
 
     def note_direct_step(self, leaf: Optimizer) -> None:
         """Torch's optimizers consume `.grad` as it is, unless a scaler has left them its scale."""
-        if (
-            self.scaler is not None
-            and self.is_applied
-            and self._is_certain
-            and is_torchs(leaf)
-            and not hasattr(leaf, "grad_scale")
-        ):
-            self._is_bypassed = Scaler.scale(self.scaler) is not None and not self.unscaled_parameters()
-            self.is_applied = not self._is_bypassed
+        if self.scaler is None or Scaler.scale(self.scaler) is None or not self._is_certain:
+            return
+        unscaled = {id(p) for optimizer in (*self._divided, *self._unscaled()) for p in parameters_of(optimizer)}
+        if is_torchs(leaf) and not hasattr(leaf, "grad_scale") and unscaled.isdisjoint(map(id, parameters_of(leaf))):
+            self._stepped_around.add(leaf)
+        if self._stepped_around.issuperset(self._optimizers.leaves):
+            self._is_bypassed, self.is_applied = True, False
 
     def _is_probe(self) -> bool:
         if self.scaler is None or not self._sees_losses:
@@ -185,6 +192,7 @@ class Scaling:
         if Scaler.scale(self.scaler) is not None and self._stepped() <= self._renewed:
             scale = self._before_update[0] if self._before_update else Scaler.scale(self.scaler).clone()
             self._before_update = scale, self.unscaled_parameters()
+        self._divided += self._unscaled()
         self._strangers.clear()
         self._renewed.clear()
         self._reached_in.clear()

@@ -193,7 +193,7 @@ class Stepping:
             self.waiting = {id(p) for turn in others for leaf in turn for p in parameters_of(leaf)} - stepped
 
     def _begin_leaf(self, leaf: Optimizer, loss: object) -> None:
-        if not self._depth and self._engine.listener.phase is Phase.GRADIENT:
+        if not self._depth and self._engine.listener.phase in (Phase.GRADIENT, Phase.STEPPING):
             self._scaling.note_direct_step(leaf)
         if self._begin():
             return
