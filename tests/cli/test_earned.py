@@ -197,11 +197,12 @@ def test_from_only_lists_a_model_that_has_finished():
     assert kinds(result) == [] and list(result.left_out) == ["step 10 of the first model"], result
 
 
-def test_an_attack_whose_gradient_is_zeroed_in_place_is_a_method():
+@pytest.mark.parametrize("as_leaf", [torch.Tensor.requires_grad_, nn.Parameter])
+def test_an_attack_whose_gradient_is_zeroed_in_place_is_a_method(as_leaf):
     def script():
         optimizer = torch.optim.SGD((model := layers()).parameters(), 0.05)
         for step in range(8):
-            delta = torch.zeros(16, 8, requires_grad=True)
+            delta = as_leaf(torch.zeros(16, 8))
             for _ in range(2):
                 loss_of(model, inputs(step) + delta).backward()
                 delta.data += 0.01 * delta.grad.sign()
