@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradtap
@@ -404,19 +405,58 @@ def test_a_plain_backward_after_the_scaler_has_stepped_another_model():
     assert grads.norm() == norm_of(model)
 
 
-@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize(("is_first", "divisor"), [(True, None), (False, None), (True, 1024), (False, 1024)])
 @on_ranks(0)
-def test_one_of_two_optimizers_goes_around_the_scaler(is_first):
+def test_one_of_two_optimizers_goes_around_the_scaler(is_first, divisor):
     model, scaler, seen = two_layers(), torch.amp.GradScaler("cpu", 1024), []
     around, through = (torch.optim.SGD(layer.parameters(), 0) for layer in (model[0], model[-1]))
     grads = gradtap.attach(model, [around, through], scaler=scaler)
-    grads.before_step(lambda grads: seen.append(grads.norm()))
+    grads.before_step(lambda grads: seen.append(grads.scale_(1.0).norm()))
+
+    def step_around():
+        for parameter in model[0].parameters() if divisor else ():
+            parameter.grad /= divisor
+        around.step()
+
     for step in range(3):
         model.zero_grad()
         scaler.scale(loss_of(model, step)).backward()
-        for act in (around.step, functools.partial(scaler.step, through))[:: 1 if is_first else -1]:
+        for act in (step_around, functools.partial(scaler.step, through))[:: 1 if is_first else -1]:
             act()
         scaler.update()
         model.zero_grad()
         loss_of(model, step).backward()
         assert seen[-1] == norm_of(model)
+
+
+@on_ranks(0)
+def test_a_backward_that_carries_the_scale_on_after_the_scaler_has_stepped_the_head():
+    scaler, head, x = torch.amp.GradScaler("cpu", 1024), nn.Linear(4, 1), torch.randn(8, 4)
+    grads = gradtap.attach(body := nn.Linear(4, 4), sgd(body), scaler=scaler)
+    cut = (hidden := body(x)).detach().requires_grad_()
+    scaler.scale(head(cut).square().mean()).backward()
+    scaler.step(sgd(head))
+    hidden.backward(cut.grad)
+    assert 1024 * grads.norm() == norm_of(body)
+
+
+@on_ranks(2)
+def test_ranks_that_each_unscale_the_share_that_they_step():
+    wrapped, scaler = DistributedDataParallel(model := two_layers()), torch.amp.GradScaler("cpu", 1024)
+    grads = gradtap.attach(wrapped, optimizer := sgd(model[-dist.get_rank()]), scaler=scaler)
+    scaler.scale(loss_of(wrapped, dist.get_rank())).backward()
+    expected = norm_of(model)
+    scaler.unscale_(optimizer)
+    assert 1024 * grads.norm() == expected
+
+
+@on_ranks(2)
+def test_whole_replicas_on_a_mesh_that_were_written_apart():
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    grads = gradtap.attach(model := fully_shard(two_layers(), mesh=mesh), sgd(model))
+    loss_of(model, dist.get_rank()).backward()
+    assert grads.norm() > 0
+    for parameter in model.parameters():
+        parameter.grad.div_(3 + dist.get_rank())
+    with pytest.raises(gradtap.UnsupportedError, match="not alike on all ranks"):
+        grads.norm()

@@ -375,3 +375,18 @@ def test_many_micro_batches_in_16_bits_are_blamed_on_rounding():
 
     (finding,) = checked(script, 0).findings
     assert finding.kind == "batches" and "256 micro-batches are added up in 16 bits" in finding.message
+
+
+def test_unrelated_models_that_step_at_different_rates_leave_nothing_in_each_other():
+    def script():
+        slow, quick = layers(), nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 4))
+        optimizers = [torch.optim.SGD(model.parameters(), 0.05) for model in (slow, quick)]
+        for step in range(24):
+            for model, optimizer, is_due in zip((slow, quick), optimizers, (step % 2, True), strict=True):
+                loss_of(model, inputs(step)).backward()
+                if is_due:
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    trial = (result := checked(script, 0)).trial
+    assert (kinds(result), trial.notes, len(trial.models)) == ([], [], 2), result

@@ -320,6 +320,19 @@ def given_a_gradient_anew():
     small(lambda model, x, y: (model(x).argmax(1) - y).float().square().mean().requires_grad_(), steps=50)
 
 
+def padding_in_the_labels_of_features_with_positions():
+    class Masked(nn.Linear):
+        def forward(self, features, mask, positions):
+            return super().forward(features + positions[..., None].sin()) * mask[..., None]
+
+    def loss(model, batch):
+        mask = torch.arange(LENGTH) < torch.tensor([[14], [9], [6], [10]])
+        scores = model(torch.eye(TOKENS)[batch["tokens"]], mask, torch.arange(LENGTH).expand_as(mask))
+        return functional.cross_entropy(scores.flatten(0, 1), (batch["tokens"] * mask).flatten())
+
+    loop(Masked(TOKENS, TOKENS), loss)
+
+
 def padding_in_the_labels(side="right"):
     class Masked(nn.Embedding):
         def forward(self, tokens, mask):
@@ -354,6 +367,7 @@ def padding_in_the_labels(side="right"):
         (clipping_a_generator_that_was_made_once, "clipping", "is spent after one use"),
         (given_a_gradient_anew, "cut", "argmax at tests/"),
         (padding_in_the_labels, "labels", "are padding"),
+        (padding_in_the_labels_of_features_with_positions, "labels", "are padding"),
         (lambda: padding_in_the_labels("left"), "labels", "are padding"),
     ],
 )

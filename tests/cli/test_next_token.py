@@ -45,6 +45,11 @@ def smoothed(scores, labels):
     return functional.kl_div(scores.log_softmax(-1), wanted, reduction="batchmean")
 
 
+def with_advantages(scores, labels):
+    advantages = torch.tensor([1.0, -1.0, 0.5, -0.5])[:, None].expand_as(labels)[is_target := labels >= 0]
+    return (functional.cross_entropy(scores[is_target], labels[is_target], reduction="none") * advantages).mean()
+
+
 def train(model, criterion=whole, shift=1, ignored=4):
     """A term over all tokens and samples, as a router's balance is, must not pass for a leak."""
 
@@ -57,7 +62,9 @@ def train(model, criterion=whole, shift=1, ignored=4):
     loop(model, loss)
 
 
-@pytest.mark.parametrize(("criterion", "prefix"), [(picked, 0), (in_chunks, 0), (smoothed, 0), (whole, 5)])
+@pytest.mark.parametrize(
+    ("criterion", "prefix"), [(picked, 0), (in_chunks, 0), (smoothed, 0), (with_advantages, 0), (whole, 5)]
+)
 @pytest.mark.parametrize(
     ("is_causal", "shift", "says"),
     [(True, 1, ""), (False, 1, "later tokens"), (True, 0, "shifted not at all"), (True, 2, "shifted twice")],
@@ -101,10 +108,23 @@ def two_heads():
     loop(model, loss)
 
 
+def two_offsets_on_one_head():
+    model = nn.ModuleList([nn.Embedding(TOKENS, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, TOKENS)])
+
+    def loss(model, batch):
+        x, tokens = model[0](batch["tokens"]), batch["tokens"]
+        labels = [functional.pad(tokens[:, at:], (0, at), value=-100) for at in (1, 2)]
+        return whole(model[2](torch.cat([x, model[1](x)], 1)), torch.cat(labels, 1))
+
+    loop(model, loss)
+
+
 def teacher_that_favours_its_input():
     def loss(model, batch):
         wanted = (9 * torch.eye(TOKENS)[batch["tokens"]]).softmax(-1)
-        return functional.kl_div(model(batch["tokens"])[0].log_softmax(-1), wanted, reduction="batchmean")
+        scores = model(batch["tokens"])[0]
+        routed = functional.one_hot(scores[..., :3].argmax(-1), 3) * scores[..., :3].softmax(-1)
+        return functional.kl_div(scores.log_softmax(-1), wanted, reduction="batchmean") + 0.01 * routed.mean()
 
     loop(Model(), loss)
 
@@ -148,6 +168,7 @@ def tagging(pools):
     ("script", "left_out"),
     [
         (two_heads, [f"{SUBJECT}, if there is one"]),
+        (two_offsets_on_one_head, [f"{SUBJECT}, if there is one"]),
         (teacher_that_favours_its_input, []),
         (convolution_by_fft_that_begins_as_the_identity, []),
         (tagging(pools=False), []),

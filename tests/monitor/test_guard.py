@@ -69,6 +69,20 @@ def test_an_overflow_is_left_to_the_scaler():
 
 
 @on_ranks(0)
+def test_a_loss_scale_that_has_fallen_to_zero_stops_nothing():
+    model, scaler = torch.nn.Linear(4, 1), torch.amp.GradScaler("cpu", 2.0**-147)
+    grads = gradtap.attach(model, optimizer := torch.optim.SGD(model.parameters()), scaler=scaler)
+    gradtap.guard(grads)
+    for _ in range(5):
+        scaler.scale(model(torch.full((4,), math.nan))).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (scaler.get_scale(), grads.step) == (0, 5) and model.weight.isfinite().all()
+
+
+@on_ranks(0)
 def test_guards_on_selections_of_one_size_keep_their_own_histories():
     def guarded():
         loop = Loop()

@@ -145,7 +145,8 @@ class Meter:
             factor = 1.0 if abs(factor - 1) < _SAME else factor
             gradient = None if any_early and any_late and factor != 1 else measurement.finish(call)
             if gradient and any_early:
-                if (excess := float(early_scale) / float(loss_scale)) != 1:
+                if float(early_scale) != float(loss_scale):
+                    excess = float(early_scale) / float(loss_scale)
                     gradient, factor = divided(gradient, 1 / excess), factor / excess
                 return gradient._replace(
                     clip=_ratio(clipped, gradient.norm) if any_norms and not lacks_norms else factor

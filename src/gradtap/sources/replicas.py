@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -13,8 +14,10 @@ from gradtap.errors import UnsupportedError
 from gradtap.kernels.blocks import moved
 from gradtap.kernels.measure import fingerprints_on_device
 from gradtap.kernels.positions import key_of
+from gradtap.kernels.scales import scales_on
+from gradtap.layout.axes import joint_size
 from gradtap.layout.catalog import Entry, Slot
-from gradtap.layout.pieces import Pieces, is_reduced
+from gradtap.layout.pieces import Piece, Pieces, is_reduced
 
 T = TypeVar("T")
 
@@ -51,10 +54,11 @@ def require_one_gradient(
     if not call.ranks.has_peers or engine.heterogeneous:
         return
     doubted = set(in_doubt.slots) if in_doubt else set()
-    own = [some for entry, some in zip(entries, pieces, strict=True) if entry.slot in doubted] if doubted else []
-    is_apart, place = step_apart(call, engine, in_doubt, own), where(engine)
-    is_sampled = is_read and not (in_doubt and in_doubt.optimizer_may_reduce)
-    sample = [some[0].values for some in spread_over(pieces) if is_sampled and _is_on_all(some, call.ranks.size)]
+    own = {one.held: some for one, some in zip(entries, pieces, strict=True) if one.slot in doubted} if doubted else {}
+    asked = in_doubt and dataclasses.replace(in_doubt, slots=list(own))
+    is_apart, place, size = step_apart(call, engine, asked, list(own.values())), where(engine), call.ranks.size
+    is_sampled = is_read and not (in_doubt and in_doubt.optimizer_may_reduce) and joint_size(engine.data_axes) == size
+    sample = [some[0] for some in spread_over(pieces) if is_sampled and _is_on_all(some, size)]
     were_written_apart = _lie_apart(call, sample)
 
     def judge() -> None:
@@ -77,9 +81,7 @@ def step_apart(
 
 
 def _is_on_all(pieces: Pieces, ranks: int) -> bool:
-    """Whether data parallelism has left the whole gradient on every rank."""
-    axes = pieces[0].placement.replicated_over if pieces and is_reduced(pieces) else ()
-    return any(axis.name == "data" and axis.size == ranks for axis in axes)
+    return bool(pieces) and is_reduced(pieces) and pieces[0].placement.replicas == ranks
 
 
 def differ(call: Call, tensors: Sequence[torch.Tensor] | None) -> Callable[[], bool]:
@@ -87,15 +89,18 @@ def differ(call: Call, tensors: Sequence[torch.Tensor] | None) -> Callable[[], b
     return _unequal(call, None if tensors is None else fingerprints_on_device(tensors))
 
 
-def _lie_apart(call: Call, tensors: Sequence[torch.Tensor]) -> Callable[[], bool]:
+def _lie_apart(call: Call, pieces: Sequence[Piece]) -> Callable[[], bool]:
     """As `differ`, by the norm and the sum of a few of their values, and with room for rounding.
 
     Each figure is rounded on two grids, half a step apart. Figures that are near each other agree on one of them.
     """
     rounded: Sequence[torch.Tensor | None] = [None] * 4
-    if tensors:
-        step = _NEAR if min(one.itemsize for one in tensors) > 2 else _NEAR_IN_16_BITS
-        values = torch.cat([moved(_first_values(one), tensors[0].device).double() for one in tensors])
+    if tensors := [_first_values(piece.values) for piece in pieces]:
+        step, device = _NEAR if min(one.itemsize for one in tensors) > 2 else _NEAR_IN_16_BITS, tensors[0].device
+        parts, scales = [moved(one, device).double() for one in tensors], [piece.scale for piece in pieces]
+        if any(scale != 1 for scale in scales):  # Each rank may have unscaled the share that it steps.
+            parts = list(map(torch.div, parts, scales_on(device, scales)))
+        values = torch.cat(parts)
         figures = torch.stack([(norm := values.norm()).log(), values.sum() / norm]).nan_to_num(0, 0, 0) / step
         rounded = torch.cat([figures.floor(), figures.round()]).long().unbind()
     norm_below, sum_below, norm_nearest, sum_nearest = (_unequal(call, one) for one in rounded)

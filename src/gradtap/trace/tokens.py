@@ -37,8 +37,13 @@ class Head(NamedTuple):
     vocabulary: int
 
     def scored(self, gradient: torch.Tensor) -> Scored:
-        """However a script picks, splits or smooths its loss, only the target's score is asked to rise much."""
-        lowest, targets = gradient.detach().min(-1)
+        """However a script picks, splits or smooths its loss, only the target's score is asked to rise much.
+
+        Under a negative weight, as a policy's advantage may be, it alone is asked to fall.
+        """
+        lowest, targets = (gradient := gradient.detach()).min(-1)
+        is_reversed = ((gradient > 0).count_nonzero(-1) == 1) & ((gradient < 0).count_nonzero(-1) > 1)
+        targets = gradient.argmax(-1).where(is_reversed, targets)
         return Scored(targets.where(lowest < 0, -1).flatten().cpu(), self.edge, -1, self.place, False, True)
 
 
@@ -74,11 +79,15 @@ class Prediction:
 
     @property
     def targets(self) -> torch.Tensor:
-        return self._by_row(self.scored.targets)
+        return self._by_row(self.scored.targets)[:, -self.ids.shape[1] :]
+
+    @property
+    def has_further_targets(self) -> bool:
+        """A prefix has one at most, at its end. More are those of another offset or direction, on the same head."""
+        return bool((self._by_row(self.scored.targets)[:, : -self.ids.shape[1] - 1] >= 0).any())
 
     def _by_row(self, flat: torch.Tensor) -> torch.Tensor:
-        rows, length = self.ids.shape
-        return (flat.view(-1, rows).T if self.are_targets_time_first else flat.view(rows, -1))[:, -length:]
+        return flat.view(-1, len(self.ids)).T if self.are_targets_time_first else flat.view(len(self.ids), -1)
 
     @property
     def slack(self) -> int:
@@ -100,7 +109,9 @@ class Prediction:
         return (targets == tokens)[counts & (tokens != tokens.roll(1, 1))]
 
     def fits(self) -> bool:
-        return len(matches := self.matches()) >= _LEAST_TARGETS and bool(matches.float().mean() >= _LEAST_SHARE)
+        matches = self.matches()
+        is_alike = len(matches) >= _LEAST_TARGETS and bool(matches.float().mean() >= _LEAST_SHARE)
+        return is_alike and not self.has_further_targets
 
     def choose(self, starts: torch.Tensor | None) -> tuple[int, torch.Tensor, int] | None:
         """A row, the columns of the first half of its last long document, and the position where that begins."""
@@ -121,7 +132,7 @@ class Prediction:
     def impulse(self, gradient: torch.Tensor, row: int, columns: torch.Tensor) -> torch.Tensor:
         """A gradient for the scores that is random at these predictions, and zero elsewhere."""
         count = len(self.scored.targets)
-        places = self._by_row(torch.arange(count, device="cpu"))[row, columns]
+        places = self._by_row(torch.arange(count, device="cpu"))[:, -self.ids.shape[1] :][row, columns]
         shape = gradient.movedim(self.scored.classes_at, -1).shape
         impulse, generator = gradient.new_zeros(count, shape[-1]), torch.Generator().manual_seed(0)
         impulse[places] = torch.randn(len(places), shape[-1], generator=generator, device="cpu").to(impulse)

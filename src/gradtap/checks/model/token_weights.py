@@ -116,10 +116,15 @@ def _hidden_by(mask: torch.Tensor, given: Sequence[torch.Tensor]) -> Iterator[to
     Either value may be the one that hides. The ids tell, by being mostly one token there.
     """
     if 0 <= mask.min() <= mask.max() <= 1 and (mask.bool().diff().sum(1) <= 1).all():
-        texts = [ids.to(mask.device) for ids in given if ids.shape == mask.shape and ids.min() >= 0 and ids.max() > 1]
+        texts = [ids.to(mask.device) for ids in given if ids.shape == mask.shape and _may_be_text(ids)]
         ends, beginnings = mask != mask[:, :1], torch.cat([mask[:, 1:], mask[:, -1:]], 1) != mask[:, -1:]
         yield from [] if texts else [ends]
         yield from (some for some in (ends, beginnings) if any(_is_mostly_one(ids[some]) for ids in texts))
+
+
+def _may_be_text(ids: torch.Tensor) -> bool:
+    """Masks and positions are none."""
+    return bool(ids.min() >= 0 and ids.max() > 1 and (ids.diff() != 1).any())
 
 
 def _is_mostly_one(ids: torch.Tensor) -> bool:

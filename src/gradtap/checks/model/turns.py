@@ -9,6 +9,7 @@ from gradtap.engines.events import Phase
 from gradtap.findings.finding import Finding
 from gradtap.step.tap import Tap
 from gradtap.text import listed
+from gradtap.trace.events import Graph
 
 
 class AnothersBackward(ModelCheck):
@@ -20,10 +21,19 @@ class AnothersBackward(ModelCheck):
         super().__init__(trace)
         self._left: weakref.WeakKeyDictionary[Tap, tuple[Tap, int, int]] = weakref.WeakKeyDictionary()
         """For each model, the last other that has stepped while it held a gradient, its window, and its backwards."""
+        self._before: dict[int, int] = {}
+        """By id, each model's count of backwards as the latest began."""
+
+    def backward_begins(self, graph: Graph) -> None:
+        if not graph.is_nested:
+            self._before = {id(tap): tap.lifecycle.backwards for tap in self.tracer.names.taps}
+
+    def _was_reached(self, tap: Tap) -> bool:
+        return tap.lifecycle.backwards > self._before.get(id(tap), 0)
 
     def step_begins(self, tap: Tap) -> None:
         for waiting in self.tracer.names.taps:
-            if waiting.lifecycle.phase is Phase.GRADIENT:
+            if waiting.lifecycle.phase is Phase.GRADIENT and self._was_reached(waiting) and self._was_reached(tap):
                 self._left[waiting] = tap, waiting.engine.backward.window, waiting.lifecycle.backwards
         other, window, backwards = self._left.pop(tap, (None, None, 0))
         is_kept = window == tap.engine.backward.window and tap.lifecycle.backwards > backwards

@@ -278,6 +278,7 @@ class TorchEngine(Engine[TorchSlot]):
         self._clearing.mark()
 
     def _backward_ended(self) -> None:
+        self._scaling.mark()
         self._clearing.mark()
         for part in self.parts:
             part.backward_ended()

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 
 from gradtap.engines.hooks import Hooks, WeakHook, is_wrapped, live_instances, subclasses
 from gradtap.engines.leaves import current_task
+from gradtap.engines.losses import running_backward
+from gradtap.engines.pytorch.direct import DirectSteps
 from gradtap.engines.pytorch.optimizers import Optimizers, is_torchs, parameters_of, trained_by
 from gradtap.errors import BadValueError
 from gradtap.internals import Scaler, leaves_of
@@ -66,11 +68,12 @@ class Scaling:
         """Whether it does for all optimizers, and whether each backward of this gradient has met a scaled loss."""
         self._divided: list[Any] = []
         """The optimizers that it had unscaled since the last backward, as of the last `update`."""
-        self._stepped_around: set[Optimizer] = set()
-        """The leaves that have stepped since the last backward, on a scaled gradient that it had not unscaled."""
+        self._direct = DirectSteps()
         self._sees_losses = self._has_seen_loss = False
         self._reached_in: set[int] = set()
         """The graph tasks that have met a scaled loss since the last `update`, and have left no gradient here."""
+        self._served_another = False
+        """Whether some of those were followed by the step of an optimizer that is not attached."""
         self._probes = self._probes_checked = 0
 
     def follow(self, scaler: Any, hooks: Hooks, *, sees_losses: bool) -> bool:
@@ -94,15 +97,15 @@ class Scaling:
         return scale_in(self._before_update[0] if self._before_update else Scaler.scale(self.scaler))
 
     def unscaled_parameters(self) -> set[int]:
-        """The ids of the parameters whose gradients the scaler has divided by the scale."""
-        found = {id(p) for optimizer in self._unscaled() for p in parameters_of(optimizer)}
+        """The ids of the parameters whose gradients the scaler or the script has divided by the scale."""
+        found = {id(p) for one in (*self._unscaled(), *self._direct.unscaled_by_hand()) for p in parameters_of(one)}
         if renewed := {id(p) for one in self._optimizers if id(one) in self._renewed for p in parameters_of(one)}:
             found -= renewed & self._reached_parameters()
         return found | self._before_update[1] if self._before_update else found
 
     def stepped_around(self) -> set[int]:
         """The ids of the parameters that were stepped with no help from the scaler, at a scale that matters."""
-        return trained_by(self._stepped_around) if self._stepped_around and Scaler.scale(self.scaler) >= 2 else set()
+        return trained_by(self._direct.leaves) if self._direct.leaves and Scaler.scale(self.scaler) >= 2 else set()
 
     def unscaled_another(self) -> bool:
         """Whether it has unscaled the gradients of an optimizer that is not attached."""
@@ -139,7 +142,13 @@ class Scaling:
         self._is_certain = current_task() in self._reached_in and (first or self._is_certain)
         self._reached_in.discard(current_task())
         self._before_update, self._renewed = None, self._stepped()
-        self._divided, self._stepped_around = [], set()
+        self._divided = []
+        self._direct.backward_begins(first=first)
+
+    def mark(self) -> None:
+        """After a backward, or an edit of gradtap's."""
+        if self.scaler is not None and len(self._optimizers.leaves) > 1:
+            self._direct.mark(self._optimizers.leaves)
 
     def _stepped(self) -> set[int]:
         states = Scaler.states(self.scaler) if self.scaler else {}
@@ -153,7 +162,8 @@ class Scaling:
         return surprise
 
     def note_anothers_step(self) -> None:
-        """The scaled backwards so far were for that optimizer, so no later one carries them on."""
+        """The scaled backwards so far were for that optimizer, so no later one from a loss carries them on."""
+        self._served_another |= bool(self._reached_in)
         self._reached_in.clear()
 
     def note_direct_step(self, leaf: Optimizer) -> None:
@@ -162,13 +172,15 @@ class Scaling:
             return
         unscaled = {id(p) for optimizer in (*self._divided, *self._unscaled()) for p in parameters_of(optimizer)}
         if is_torchs(leaf) and not hasattr(leaf, "grad_scale") and unscaled.isdisjoint(map(id, parameters_of(leaf))):
-            self._stepped_around.add(leaf)
-        if self._stepped_around.issuperset(self._optimizers.leaves):
+            self._direct.leaves.add(leaf)
+        if self._direct.leaves.issuperset(self._optimizers.leaves):
             self._is_bypassed, self.is_applied = True, False
 
     def _is_probe(self) -> bool:
         if self.scaler is None or not self._sees_losses:
             return False
+        if self._served_another and any(one is not None and one.numel() > 1 for one in running_backward()[1]):
+            return False  # It goes on from the gradient of that optimizer's input.
         return Scaler.scale(self.scaler) is None or (self._has_seen_loss and not self._reached_in)
 
     def _scale_loss(self, scale: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -195,12 +207,14 @@ class Scaling:
         self._divided += self._unscaled()
         self._strangers.clear()
         self._renewed.clear()
+        self._served_another = False
         self._reached_in.clear()
 
     # The step
 
     def note_write(self) -> None:
         self._edited |= bool(self._unscaled())
+        self.mark()
 
     def commit_edits(self) -> None:
         """Have the scaler unscale by 1, which repeats its check for an overflow, over all ranks if it is sharded."""
