@@ -136,6 +136,14 @@ class Module(Owner):
     named_pre_hooks = Name("_forward_pre_hooks_with_kwargs")
 
 
+class LoaderIterator(Owner):
+    places = "torch.utils.data.dataloader"
+    cls = Name("_BaseDataLoaderIter")
+    next_index = Name("_next_index")
+    sampler = Name("_sampler_iter")
+    dataset = Name("_dataset")
+
+
 class BatchNorm(Owner):
     places = "torch.nn.modules.batchnorm"
     base = Name("_BatchNorm")

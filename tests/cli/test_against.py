@@ -1,11 +1,13 @@
 """`check --against` on scripts that were not written for it, and the comparison of their updates."""
 
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler
 
 from gallery.common import LENGTH, VOCABULARY, Model, batches, loss_of, mine
 from tests.cli.forked import checked, kinds
@@ -33,6 +35,49 @@ def test_the_reference_is_fed_the_batches_that_the_ranks_drew():
     assert found.factor == pytest.approx(0.5, rel=1e-3)
 
 
+def masked(weighting, loader=True):
+    """Padded texts, in an order that depends on the number of ranks."""
+
+    def train():
+        torch.manual_seed(0)
+        model, size = DistributedDataParallel(torch.nn.Embedding(VOCABULARY, VOCABULARY)), dist.get_world_size()
+        optimizer = torch.optim.AdamW(model.parameters())
+        texts = torch.randint(1, VOCABULARY, (96, LENGTH)) * (torch.arange(LENGTH) < torch.randint(3, LENGTH, (96, 1)))
+        sampler = DistributedSampler(texts, seed=size)
+        if loader:
+            next(iter(DataLoader(texts, 3)))
+        for batch in DataLoader(texts, 8 // size, sampler=sampler) if loader else texts[list(sampler)].split(8 // size):
+            dist.all_reduce(count := (mask := batch[:, 1:] > 0).sum())
+            losses = torch.nn.functional.cross_entropy(model(batch[:, :-1]).mT, batch[:, 1:], reduction="none")
+            if weighting == "by a number":
+                loss = (losses * mask).sum() * size / count.item()
+            else:
+                loss = (losses * (mask * size / count if weighting == "by all tokens" else mask / mask.sum())).sum()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return train
+
+
+@pytest.mark.parametrize("weighting", ["by a number", "by all tokens", "by its own tokens"])
+def test_loaders_are_fed_indices_so_that_each_command_weights_its_own_loss(weighting):
+    result = checked(masked(weighting), against=masked(weighting))
+    assert kinds(result) == ["weighting"] * ("own" in weighting) and result.comparison.was_fed, result
+    assert not result.left_out and len(result.comparison.errors) == 3 - 2 * len(result.findings), result
+
+
+@pytest.mark.parametrize(("weighting", "says"), [("by a number", "a count"), ("by all tokens", "weights of the loss")])
+def test_what_a_script_derives_from_its_batch_is_not_blamed_when_tensors_are_fed(weighting, says):
+    result = checked(train := masked(weighting, loader=False), against=train)
+    assert result.findings == [] and says in result.error, result
+
+
+def test_weights_that_were_fed_are_not_checked():
+    result = checked(train := masked("by its own tokens", loader=False), against=train)
+    assert result.findings == [] and "at tests/" in result.left_out["how the loss is weighted"], result
+
+
 def test_a_last_batch_that_one_loader_pads_is_not_blamed_on_the_loss():
     def train():
         torch.manual_seed(0)
@@ -53,6 +98,32 @@ class WithLoss(torch.nn.Linear):
     def forward(self, x, labels=None):
         scores = super().forward(x)
         return scores if labels is None else torch.nn.functional.cross_entropy(scores, labels)
+
+
+class Shifting(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Embedding(VOCABULARY, VOCABULARY)
+
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[:, :-1]).mT, batch[:, 1:])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def test_lightning_is_fed_the_same_batches_with_ddp_and_without():
+    def train():
+        torch.manual_seed(0)
+        module, size = Shifting(), dist.get_world_size()
+        torch.manual_seed(size + dist.get_rank())
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", devices=size, **quiet)
+        trainer.fit(module, iter(torch.randint(VOCABULARY, (12, 8 // size, LENGTH))))
+
+    result = checked(train, against=train)
+    assert kinds(result) == [] and result.comparison.was_fed and len(result.comparison.errors) == 3, result
+    assert not result.left_out, result
 
 
 def test_labels_are_fed_although_only_one_command_passes_them_to_the_model():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gradtap.findings.finding import Finding, prefixed
 from gradtap.launch.files.overlay import Overlay
-from gradtap.launch.orders import BATCHES, Orders, recording_of
+from gradtap.launch.orders import BATCHES, INDICES, Orders, recording_of
 from gradtap.launch.supervision import Trial
 from gradtap.verify import against, resume
 from gradtap.verify.against import Against
@@ -93,16 +93,23 @@ class Examination:
             return result
         steps = {name: read_steps(own / recording_of(name)) for name in trial.models}
         overflows = {name: [at for at, step in enumerate(steps[name]) if not step.is_finite] for name in steps}
-        for feed in "", str(own / BATCHES):
-            result.other, other = self._try(second, record=True, skip=overflows, feed=feed)
-            if result.other.error:
-                break
-            folders = _paired(trial, own, result.other, other)
-            each = {name: against.compare(*pair, tolerance, was_fed=bool(feed)) for name, pair in folders.items()}
-            result.comparison = against.joined(each)
-            if not result.comparison.wants_feeding or trial.findings:
-                break
-        return result
+        feeding: dict[str, str] = {}
+        while True:
+            other, folder = self._try(second, record=True, skip=overflows, **feeding)
+            if other.error and result.comparison:
+                result.comparison.obstacle += f" When it was fed this one's, {other.error}"
+                return result
+            result.other = other
+            if other.error:
+                return result
+            folders, by_tensors = _paired(trial, own, other, folder), "feed" in feeding
+            each = {name: against.compare(*pair, tolerance, was_fed=by_tensors) for name, pair in folders.items()}
+            result.comparison = comparison = against.joined(each)
+            comparison.was_fed = bool(feeding)
+            if not (comparison.wants_samples or comparison.wants_noise) or by_tensors or trial.findings:
+                return result
+            by_indices = not (feeding or comparison.wants_noise) and any((own / BATCHES).glob(INDICES))
+            feeding = {"indices" if by_indices else "feed": str(own / BATCHES)}
 
     def resumed(self, command: Sequence[str], second: Sequence[str]) -> Result:
         files = Overlay(token := secrets.token_hex(4).upper())

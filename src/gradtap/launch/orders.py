@@ -22,6 +22,8 @@ UNFINISHED = "last-finding.json"
 """From a process that has ended in the middle of a step: what it had found in that step."""
 BATCHES = "batches"
 """The folder of the data that a trial's steps computed with."""
+INDICES = "indices-*.json"
+"""In that folder, what the loaders of each data-parallel rank have drawn."""
 NEW_FILES = "files-*"
 """One from each host."""
 
@@ -52,6 +54,8 @@ class Orders:
     """Whether a trial is to be compared with another, and so runs without dropout and notes down its steps."""
     feed: str = ""
     """The folder with the other trial's batches, for this one to train on."""
+    indices: str = ""
+    """The same folder, for this one's loaders to draw the other's indices."""
     states: bool = False
     """Whether a trial notes down what a checkpoint should hold, for a resume to be compared with."""
     probes: bool = True

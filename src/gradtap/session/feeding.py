@@ -44,6 +44,8 @@ class Feeder(Observer):
         """Whether the loss may be divided by something that the script has counted in its own batch."""
         self.misses_labels = False
         """Whether a loss was computed where it could not be seen."""
+        self.weights_at = ""
+        """Where the loss is first scaled by a tensor that is no mask. It may have been normalised over the batch."""
         self.uses_outputs = False
         """Whether the script goes on to compute with more of a model's result than its loss."""
         self._draws, self._draws_at = samples.nothing(), ""
@@ -101,6 +103,8 @@ class Feeder(Observer):
         if any(needs) and not is_engine_calling():
             self.uses_outputs |= any(one.dim() > 1 and one.grad_fn for one in operation.inputs)
             if not all(needs):
+                if operation.name in ("mul", "div") and any(map(_may_be_weights, operation.inputs)):
+                    self.weights_at = self.weights_at or str(operation.place)
                 operation.args, operation.kwargs = self._through(operation.name, (operation.args, operation.kwargs))
 
     def backward_ended(self) -> None:
@@ -128,6 +132,11 @@ class Feeder(Observer):
 
         replaced = map_only(torch.Tensor, through, arguments)
         return replaced if changed else arguments
+
+
+def _may_be_weights(tensor: torch.Tensor) -> bool:
+    is_data = is_plain(tensor) and not tensor.requires_grad and tensor.dim() > 0
+    return is_data and bool(((tensor != 0) & (tensor != 1)).any())
 
 
 def again(micro_batches: Sequence[Data], *, any_shape: bool) -> Callable[[int, str, torch.Tensor], torch.Tensor]:

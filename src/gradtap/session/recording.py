@@ -19,6 +19,7 @@ from gradtap.session.feeding import Feeder, Pool, path_of
 from gradtap.session.inspection import Inspection
 from gradtap.session.notes import Notes
 from gradtap.session.rounding import Rounding
+from gradtap.session.sampling import Sampling
 from gradtap.step.tap import Tap
 from gradtap.verify.recording import Forwards, Recording
 
@@ -31,6 +32,7 @@ class Recordings:
         self.feeder = Feeder(inspection.tracer)
         self.rounding = Rounding(inspection.trace, self.feeder)
         self.is_auditing, self._steps, self._taps = True, 0, inspection.tracer.names
+        self._sampling = Sampling(orders.indices, self._share)
         inspection.add(self.rounding)
         inspection.observers.append(self.feeder)
         calls.around = self.feeder.call
@@ -43,10 +45,11 @@ class Recordings:
 
     def send_batches(self, tap: Tap, folder: Path) -> None:
         """Ranks that are given the same samples write the same note."""
-        path = path_of(folder, self._steps, joint_index(tap.engine.data_axes))
-        torch.save(self.feeder.take(), path)
-        self.notes.send_file(f"{BATCHES}/{path.name}", path)
-        path.unlink()
+        data_rank = joint_index(tap.engine.data_axes)
+        torch.save(self.feeder.take(), batches := path_of(folder, self._steps, data_rank))
+        for path in batches, *self._sampling.write(folder, data_rank):
+            self.notes.send_file(f"{BATCHES}/{path.name}", path)
+            path.unlink()
         self._steps += 1
         self._feed()
 
@@ -95,4 +98,5 @@ class _Recording(Recording):
         calls, feeder = self._shared.calls, self._shared.feeder
         is_unsure = isinstance(feeder.replace, Pool) and feeder.replace.is_unsure
         inputs, draws = calls.take_inputs(entries), feeder.take_draws()
-        return Forwards(*inputs, *draws, calls.dtypes, feeder.has_counts or is_unsure, feeder.misses_labels)
+        has_counts = feeder.has_counts or is_unsure
+        return Forwards(*inputs, *draws, calls.dtypes, has_counts, feeder.misses_labels, feeder.weights_at)

@@ -52,7 +52,9 @@ class Against:
     """The relative error that rounding makes in this model, if it could be measured."""
     was_fed: bool = False
     """Whether the other command was given this one's batches."""
-    wants_feeding: bool = False
+    wants_samples: bool = False
+    wants_noise: bool = False
+    """Whether they differ in these, which feeding may mend."""
     by_sketches: bool = False
     findings: list[Finding] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -71,7 +73,8 @@ def joined(by_model: Mapping[str, Against]) -> Against:
             step: max(x, whole.update_errors.get(step, 0.0)) for step, x in one.update_errors.items()
         }
         whole.rounding = whole.rounding if one.rounding is None else max(one.rounding, whole.rounding or 0.0)
-        whole.was_fed, whole.wants_feeding = one.was_fed, whole.wants_feeding or one.wants_feeding
+        whole.wants_samples |= one.wants_samples
+        whole.wants_noise |= one.wants_noise
         whole.findings += prefixed(one.findings, label)
         whole.left_out |= one.left_out
         whole.obstacle = whole.obstacle or (one.obstacle and label + one.obstacle)
@@ -180,15 +183,15 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
         result.left_out["a factor that clipping by hand may hide"] = (
             "the script shrinks the gradient after backward, and not to a round norm, so that counts as part of it"
         )
-    if step.findings and result.was_fed and (b.has_counts or a.misses_labels or b.misses_labels):
-        result.obstacle = (
-            f"{_OTHER_SAMPLES.format(a.origin.step)} The other could not be given this one's labels or counts."
-        )
+    if result.was_fed and b.weights_at:
+        result.left_out["how the loss is weighted"] = f"the other command was given this one's weights {b.weights_at}"
+    if step.findings and result.was_fed and (doubt := _doubt_of_feeding(a, b, step.findings[0])):
+        result.obstacle = f"{_OTHER_SAMPLES.format(a.origin.step)} {doubt}"
         return
     # A factor or a weighting that fits proves by itself that the samples are the same.
     if any(finding.kind not in ("factor", "weighting") for finding in step.findings):
         if not torch.allclose(a.draws, b.draws):
-            result.wants_feeding = not result.was_fed
+            result.wants_noise = True
             result.obstacle = (
                 f"they draw other random numbers at step {a.origin.step}, {a.draws_at or b.draws_at}, which could not "
                 "be fed. Turn that noise off for the comparison, or draw it outside the model and pass it in."
@@ -197,7 +200,7 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
         if a.samples is None or b.samples is None:
             result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
         elif samples.are_other(a.samples, b.samples):
-            result.obstacle, result.wants_feeding = _OTHER_SAMPLES.format(a.origin.step), not result.was_fed
+            result.obstacle, result.wants_samples = _OTHER_SAMPLES.format(a.origin.step), True
             return
         elif not result.was_fed:
             result.left_out["whether both commands have the same labels"] = "only the model's first input is compared"
@@ -210,6 +213,17 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
             advice = "The model has batch normalisation, whose statistics depend on how the batch is split."
         message = f"{finding.message}. {advice}" if advice else finding.message
         result.findings.append(dataclasses.replace(finding, message=message, step=a.origin.step))
+
+
+def _doubt_of_feeding(a: Recorded, b: Recorded, finding: Finding) -> str:
+    """Tensors are fed as they are used, and so after the script has derived whatever it does from its own batch."""
+    if b.has_counts or a.misses_labels or b.misses_labels:
+        return "The other could not be given this one's labels or counts."
+    if b.weights_at:
+        return f"This one's weights of the loss {b.weights_at} may not fit the other's batches."
+    if finding.factor and not any(float(one).is_integer() for one in (finding.factor, round(1 / finding.factor, 9))):
+        return f"When fed, {finding.message}, as a count from the other's own batch would make it."
+    return ""
 
 
 def _add_update(result: Against, all_steps: Sequence[tuple[Recorded, Recorded]], number: int, step: Compared) -> bool:

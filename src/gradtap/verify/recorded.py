@@ -67,7 +67,8 @@ class Recorded:
     """From 1 to 3 for the steps that measure the rounding, and else 0."""
     has_counts: bool
     misses_labels: bool
-    """See `Feeder` for these two."""
+    weights_at: str
+    """See `Feeder` for these three."""
     values: Path | None = None
     stepped: Stepped | None = None
     """These two are in files of their own, and come with reading."""

@@ -40,6 +40,7 @@ class Forwards(NamedTuple):
     dtypes: Collection[torch.dtype] = ()
     has_counts: bool = False
     misses_labels: bool = False
+    weights_at: str = ""
 
 
 class _Taken(NamedTuple):
@@ -130,6 +131,7 @@ class Recording(ABC):
             probe=self.probe(),
             has_counts=has_counts,
             misses_labels=misses_labels,
+            weights_at=forwards.weights_at,
         )
         if not self.skips(number):
             tables = ranks.sum(gradient).cpu() / divisor, ranks.sum(before).cpu(), recorded.weights
