@@ -37,6 +37,9 @@ save_file(model.state_dict(), "model.safetensors")
 assert list(load_file("model.safetensors")) and list(torch.load("last.pt", mmap=True))
 dcp.save(model.state_dict(), checkpoint_id="sharded")
 torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(1),)), "best.pt2")
+with torch.profiler.profile() as profile:
+    torch.ones(1)
+profile.export_chrome_trace("trace.json")
 for mode, names in ("a", ["a", "old"]), ("r+", ["a", "old", "r+"]), ("w", ["w"]):
     with h5py.File("features.h5", mode) as file:
         file[mode] = 1
@@ -128,7 +131,7 @@ for step in range(100):
 PRECIOUS = """
     last.pt previous.pt best.pt model.safetensors sharded/.metadata sharded/__0_0.distcp old/a/b.pt state.json
     notes.txt raw.bin copy.txt best.pt2 tokenizer.json losses.parquet words/vocab.json words/merges.txt
-    parts/p=0/0.parquet newest/a.pt private.bin
+    parts/p=0/0.parquet newest/a.pt private.bin trace.json
 """
 
 

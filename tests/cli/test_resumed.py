@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_optimizer_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler as schedulers
@@ -21,7 +21,8 @@ from torch.optim.swa_utils import AveragedModel
 
 from gallery.common import Model, adamw, batches, loss_of, mine
 from gradtap import cli
-from tests.cli.forked import checked, kinds
+from gradtap.launch.orders import Orders
+from tests.cli.forked import become_worker, checked, kinds
 from tests.harness.ranks import run_on_ranks
 from tests.trainers import hugging_face
 from tests.trainers.lightning_engines import pl
@@ -66,6 +67,48 @@ def assert_joins(result):
 @pytest.mark.quick
 def test_a_whole_resume_passes():
     assert_joins(resuming(plain, lambda: plain(PARTS)))
+
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_a_small_weight_of_the_loss_that_is_lost_in_bf16(is_restored):
+    def train(resumes=False):
+        torch.manual_seed(0)
+        optimizer, data, first = adamw((model := nn.Linear(8, 8)).parameters()), torch.randn(20, 6, 8), 2 * resumes
+        for part, state in zip((model, optimizer), torch.load("last.pt"), strict=True) if resumes else ():
+            part.load_state_dict(state)
+        for seen, step in enumerate(range(first, 20), first * is_restored):
+            with torch.autocast("cpu", torch.bfloat16):
+                outputs = model(data[step])
+            (outputs.float().square().mean() * (1 + 0.015 * seen)).backward()
+            optimizer.step(), optimizer.zero_grad()
+            if step == 1:
+                torch.save([model.state_dict(), optimizer.state_dict()], "last.pt")
+
+    result = resuming(train, lambda: train(resumes=True))
+    assert kinds(result) == ["resume"] * (not is_restored) and not result.left_out, result
+    assert all("As it resumes, the gradient differs" in finding.message for finding in result.findings)
+
+
+def test_run_gives_its_guard_the_history_of_a_distributed_checkpoint(tmp_path):
+    def train(guards, load=None, save=None):
+        if guards:
+            become_worker(Orders(guard=True), tmp_path)
+        torch.manual_seed(0)
+        optimizer = torch.optim.Adam((model := fully_shard(nn.Linear(4, 4))).parameters())
+        if load:
+            dcp.load(state := {"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=load)
+            set_optimizer_state_dict(model, optimizer, state["optimizer"])
+        for _ in range(1 if load else 12):
+            before = model.weight.full_tensor().clone()
+            (model(torch.ones(4)).sum() * (100 if load else 1)).backward()
+            optimizer.step(), optimizer.zero_grad()
+        if save:
+            dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=save)
+        return torch.equal(before, model.weight.full_tensor())
+
+    for guards in True, False:
+        run_on_ranks(lambda guards=guards: train(guards, save=str(guards)), 2)
+        assert run_on_ranks(lambda guards=guards: train(True, load=str(guards)), 2) == [guards] * 2
 
 
 def test_a_checkpoint_of_an_earlier_and_longer_run_is_no_finding():

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import json
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 KEY, VERSION = "gradtap_guard", 2
 
@@ -26,6 +30,13 @@ def name_for(selection: frozenset[str] | None, number: int) -> str:
     """Tells the guards of one key apart. `number` counts the earlier guards of the same selection."""
     digest = hashlib.blake2b(json.dumps(sorted(selection or ())).encode(), digest_size=6).hexdigest()
     return f"{digest}-{number}"
+
+
+def make_room(state: Any, paths: Iterable[Sequence[Any]]) -> None:
+    """For the histories among a distributed checkpoint's `paths`, since that loads only the keys that are there."""
+    for *way, key in (path for path in paths if path[-1] == KEY):
+        with contextlib.suppress(LookupError):  # The script does not load that optimizer.
+            functools.reduce(operator.getitem, way, state).setdefault(key, "")
 
 
 def encode(histories: Mapping[str, History]) -> str:

@@ -67,7 +67,7 @@ class Summary:
         """This rank's addend."""
         device, count = ranks.device, len(entries)
         zeros = functools.partial(torch.zeros, dtype=torch.float64, device=device)
-        nothing = Look(zeros(count, COUNTERS), [None] * count, [None] * count, 1.0, 0)
+        nothing = Look(zeros(count, COUNTERS), [None] * count, [None] * count, {}, 0)
         settled, released, weights = seen.settled or nothing, seen.released or nothing, seen.weights or nothing
         terms = seen.terms.sketches if seen.terms else zeros(count, 0, COUNTERS)
         unseen = numbers_on(device, [bool(seen.terms and at in seen.terms.unseen) for at in range(count)])

@@ -13,6 +13,7 @@ from torch import nn
 from gradtap.catching import catching
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.groups import settings_by_group
+from gradtap.engines.losses import Losses
 from gradtap.engines.state import per_element_keys
 from gradtap.errors import GradtapError
 from gradtap.internals import Module
@@ -57,6 +58,7 @@ class States:
         def write(captured: capture.Captured[torch.Tensor]) -> None:
             self._write(tap, name, captured.taken / captured.divisor)
 
+        tap.engine.backward.losses = tap.engine.backward.losses or Losses()
         capture.Capture(tap, self._notes.not_recorded, take, write, lambda: self._is_on)
 
     def end_audit(self) -> None:
@@ -119,7 +121,7 @@ class States:
         return {}
 
     def _facts(self, tap: Tap) -> dict[str, Any]:
-        engine = tap.engine
+        engine, losses = tap.engine, tap.engine.backward.losses
         # DDP sends the first rank's buffers to the others in each forward.
         buffers = self._buffers if joint_index(engine.data_axes) == 0 else {}
         names = {at: f"{self._names.of_module(at[0])}.{at[1]}".lstrip(".") for at in buffers}
@@ -128,6 +130,7 @@ class States:
             "engine_steps": tap.step if tap.lifecycle.has_counter else None,
             "settings": settings_by_group(engine),
             "loss_scale": float(engine.loss_scale()),
+            "loss": sum(float(one) for one in losses.values if one is not None) if losses else 0.0,
             "precision": tap.origin().precision,
             "buffers": {names[at]: one for at, one in buffers.items()},
             "unsaved": [names[at] for at in buffers if at[1] in Module.unsaved_buffers(at[0])],

@@ -20,6 +20,7 @@ from gradtap.engines.pytorch.optimizers import has_gradient, parameters_of
 from gradtap.launch import client
 from gradtap.layout.batches import tensors_in
 from gradtap.layout.names import derives_from
+from gradtap.monitors import guard_history
 from gradtap.session import notes
 from gradtap.session.frameworks import Frameworks
 from gradtap.session.loops import Loops
@@ -71,6 +72,10 @@ class Worker:
     def optimizer_restored(self, optimizer: Any, *_: object) -> None:
         if id(optimizer) not in self._session.optimizers:
             self._copies[id(optimizer)] = optimizer
+
+    def checkpoint_loads(self, _: object, state_dict: Any, metadata: Any = None, *__: object, **___: object) -> None:
+        if self._session.orders.guard and metadata:
+            guard_history.make_room(state_dict, (metadata.planner_data or {}).values())
 
     def _take_on_copies(self) -> None:
         """A copy of a `Parameter` has no gradient until backward reaches it, but it may be only a reference then."""

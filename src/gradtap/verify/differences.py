@@ -16,7 +16,7 @@ from gradtap.verify.states import SAME, UNRELATED, WEIGHTS, Schedule, State, dis
 from gradtap.verify.updates import differing
 
 _GRADIENT, _BATCH, _RANDOM = "the gradient", "the batch", "the random state"
-_ROUNDED = 1e-2
+_ROUNDED, _SAME_LOSS = 1e-2, 2e-3
 
 
 class Difference(NamedTuple):
@@ -54,13 +54,19 @@ def _differences(old: State, new: State, *, is_join: bool) -> list[Difference]:
     if agrees and old.by_rank[0]["batch"] != new.by_rank[0]["batch"]:
         del found[count_causes(found) :]  # A forward has added nothing, as an evaluation before the save does.
     if is_join and old.ranks == new.ranks:
-        tolerance = max(tolerance, 10 * TOLERANCES["fp32"])
+        tolerance = max(min(tolerance, _ROUNDED) if _has_other_loss(old, new) else tolerance, 10 * TOLERANCES["fp32"])
     else:
         tolerance = min(tolerance * (10 if is_join else 300), 0.3)
     if not found and error > tolerance:
         mend = "Look at the labels, at train() and eval(), and at unsaved state, such as a weight of the loss."
         return [Difference(_GRADIENT, f"differs by {error:.2g} of its norm", mend)]
     return found
+
+
+def _has_other_loss(old: State, new: State) -> bool:
+    """On the same batches. A GPU's backward may round differently each time, but its forward hardly does."""
+    before, after = (sum(facts["loss"] for facts in state.by_rank) for state in (old, new))
+    return not _where(_paired(old, new), "batch") and not math.isclose(before, after, rel_tol=_SAME_LOSS)
 
 
 def _of_update(old: Sequence[State], new: Sequence[State]) -> Iterator[Difference]:

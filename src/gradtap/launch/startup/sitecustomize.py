@@ -30,6 +30,7 @@ _MARKS = {
         "PipelineScheduleSingle.step": "schedule_steps",
         "PipelineScheduleMulti.step": "schedule_steps",
     },
+    "torch.distributed.checkpoint.default_planner": {"DefaultLoadPlanner.set_up_planner": "checkpoint_loads"},
     "torch.optim.optimizer": {"Optimizer.__init__": "optimizer_made", "Optimizer.__setstate__": "optimizer_restored"},
     "torch.autograd": {"backward": "backward_ended backward_begins"},
     "transformers.trainer": {"Trainer.train": "trainer_starts"},
@@ -59,6 +60,7 @@ _MARKS = {
 _WRITERS = {
     "torch.serialization": "save",
     "torch.export": "save",
+    "torch.autograd.profiler": "profile.export_chrome_trace",
     "torch.jit._script": "RecursiveScriptModule.save ScriptModule.save ScriptFunction.save "
     "RecursiveScriptModule._save_for_lite_interpreter ScriptModule._save_for_lite_interpreter",
     "torch.package.package_exporter": "PackageExporter.__init__",
