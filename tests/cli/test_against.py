@@ -27,8 +27,13 @@ def drawing_its_own_batches(divisor=1):
         optimizer.zero_grad()
 
 
-def test_the_reference_is_fed_the_batches_that_the_ranks_drew():
-    result = checked(drawing_its_own_batches, against=drawing_its_own_batches)
+def test_the_reference_is_fed_the_batches_that_the_ranks_drew(tmp_path):
+    def reference():
+        (tmp_path / f"run-{len(list(tmp_path.iterdir()))}").write_text("new")
+        drawing_its_own_batches()
+
+    result = checked(drawing_its_own_batches, against=reference)
+    assert result.new_files == [str(tmp_path / "run-0"), str(tmp_path / "run-1")]
     assert kinds(result) == [] and result.comparison.was_fed, result
     assert len(result.comparison.errors) == 3 and max(result.comparison.errors.values()) < 1e-5
     (found,) = checked(lambda: drawing_its_own_batches(2), against=drawing_its_own_batches).findings

@@ -96,6 +96,8 @@ class Examination:
         feeding: dict[str, str] = {}
         while True:
             other, folder = self._try(second, record=True, skip=overflows, **feeding)
+            if result.other:
+                other.new_files = result.other.new_files = sorted({*result.other.new_files, *other.new_files})
             if other.error and result.comparison:
                 result.comparison.obstacle += f" When it was fed this one's, {other.error}"
                 return result
