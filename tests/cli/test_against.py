@@ -1,5 +1,7 @@
 """`check --against` on scripts that were not written for it, and the comparison of their updates."""
 
+from types import SimpleNamespace
+
 import lightning
 import pytest
 import torch
@@ -78,6 +80,29 @@ def test_what_a_script_derives_from_its_batch_is_not_blamed_when_tensors_are_fed
     assert result.findings == [] and says in result.error, result
 
 
+class Denoising(torch.nn.Linear):
+    def forward(self, x, noise):
+        return super().forward(x + noise)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_noise_beside_the_indexed_samples_is_fed_and_a_constant_tensor_is_no_weight(factor):
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(Denoising(6, 6))).parameters())
+        data, size = torch.randn(96, 6), dist.get_world_size()
+        torch.manual_seed(size + dist.get_rank())
+        for x in DataLoader(data, 8 // size, sampler=DistributedSampler(data, seed=size)):
+            outputs = model(x, noise := torch.randn_like(x)) * torch.arange(6.0)
+            ((outputs - noise).square().mean() * factor ** (size - 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = checked(train, against=train)
+    assert [one.factor for one in result.findings] == [2] * (factor - 1) and not result.error, result
+    assert result.comparison.errors and not result.left_out, result
+
+
 def test_weights_that_were_fed_are_not_checked():
     result = checked(train := masked("by its own tokens", loader=False), against=train)
     assert result.findings == [] and "at tests/" in result.left_out["how the loss is weighted"], result
@@ -111,7 +136,7 @@ class Shifting(lightning.LightningModule):
         self.net = torch.nn.Embedding(VOCABULARY, VOCABULARY)
 
     def training_step(self, batch):
-        return torch.nn.functional.cross_entropy(self.net(batch[:, :-1]).mT, batch[:, 1:])
+        return torch.nn.functional.cross_entropy(self.net(batch.tokens[:, :-1]).mT, batch.tokens[:, 1:])
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
@@ -124,7 +149,7 @@ def test_lightning_is_fed_the_same_batches_with_ddp_and_without():
         torch.manual_seed(size + dist.get_rank())
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", devices=size, **quiet)
-        trainer.fit(module, iter(torch.randint(VOCABULARY, (12, 8 // size, LENGTH))))
+        trainer.fit(module, (SimpleNamespace(tokens=one) for one in torch.randint(VOCABULARY, (12, 8 // size, LENGTH))))
 
     result = checked(train, against=train)
     assert kinds(result) == [] and result.comparison.was_fed and len(result.comparison.errors) == 3, result

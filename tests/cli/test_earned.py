@@ -108,6 +108,8 @@ def test_an_optimizer_that_is_not_stepped_by_the_scaler(unscales):
         for step in range(8):
             optimizer.zero_grad()
             scaler.scale(loss_of(model, inputs(step))).backward()
+            if unscales == "never":
+                model[0].weight.square().sum().backward()
             for parameter in model.parameters() if unscales == "by hand" else ():
                 parameter.grad /= scaler.get_scale()
             if unscales == "by the scaler":
@@ -132,7 +134,9 @@ def test_one_of_two_optimizers_that_is_not_stepped_by_the_scaler(order, is_unsca
             if is_unscaled:
                 scaler.unscale_(around)
             acts = [functools.partial(scaler.step, through), scaler.update]
-            acts.insert(["before", "after", "after the update"].index(order), around.step)
+            acts.insert(
+                ["before", "after", "after the update"].index(order), lambda: (around.step(), around.zero_grad())
+            )
             for act in acts:
                 act()
 

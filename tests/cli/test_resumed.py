@@ -104,7 +104,10 @@ def test_run_gives_its_guard_the_history_of_a_distributed_checkpoint(tmp_path):
             optimizer.step(), optimizer.zero_grad()
         if save:
             dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=save)
-        return torch.equal(before, model.weight.full_tensor())
+        is_skipped = torch.equal(before, model.weight.full_tensor())
+        if load:  # A rollback
+            dcp.load({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=load)
+        return is_skipped
 
     for guards in True, False:
         run_on_ranks(lambda guards=guards: train(guards, save=str(guards)), 2)

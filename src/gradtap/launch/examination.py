@@ -93,25 +93,25 @@ class Examination:
             return result
         steps = {name: read_steps(own / recording_of(name)) for name in trial.models}
         overflows = {name: [at for at, step in enumerate(steps[name]) if not step.is_finite] for name in steps}
-        feeding: dict[str, str] = {}
-        while True:
-            other, folder = self._try(second, record=True, skip=overflows, **feeding)
+        has_indices = any((own / BATCHES).glob(INDICES))
+        for way in "", "indices", "feed":
+            if way == "indices" and not (has_indices and result.comparison and result.comparison.wants_samples):
+                continue
+            other, folder = self._try(second, record=True, skip=overflows, **({way: str(own / BATCHES)} if way else {}))
             if result.other:
                 other.new_files = result.other.new_files = sorted({*result.other.new_files, *other.new_files})
             if other.error and result.comparison:
-                result.comparison.obstacle += f" When it was fed this one's, {other.error}"
-                return result
+                result.comparison.obstacle += f" When it was fed this one's, {other.error}" * (way == "feed")
+                continue
             result.other = other
             if other.error:
-                return result
-            folders, by_tensors = _paired(trial, own, other, folder), "feed" in feeding
-            each = {name: against.compare(*pair, tolerance, was_fed=by_tensors) for name, pair in folders.items()}
-            result.comparison = comparison = against.joined(each)
-            comparison.was_fed = bool(feeding)
-            if not (comparison.wants_samples or comparison.wants_noise) or by_tensors or trial.findings:
-                return result
-            by_indices = not (feeding or comparison.wants_noise) and any((own / BATCHES).glob(INDICES))
-            feeding = {"indices" if by_indices else "feed": str(own / BATCHES)}
+                break
+            folders = _paired(trial, own, other, folder)
+            each = {name: against.compare(*pair, tolerance, fed_by=way) for name, pair in folders.items()}
+            result.comparison = against.joined(each)
+            if not (result.comparison.wants_samples or result.comparison.wants_noise) or trial.findings:
+                break
+        return result
 
     def resumed(self, command: Sequence[str], second: Sequence[str]) -> Result:
         files = Overlay(token := secrets.token_hex(4).upper())

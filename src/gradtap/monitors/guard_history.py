@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import hashlib
 import json
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 KEY, VERSION = "gradtap_guard", 2
 
@@ -32,11 +28,12 @@ def name_for(selection: frozenset[str] | None, number: int) -> str:
     return f"{digest}-{number}"
 
 
-def make_room(state: Any, paths: Iterable[Sequence[Any]]) -> None:
-    """For the histories among a distributed checkpoint's `paths`, since that loads only the keys that are there."""
-    for *way, key in (path for path in paths if path[-1] == KEY):
-        with contextlib.suppress(LookupError):  # The script does not load that optimizer.
-            functools.reduce(operator.getitem, way, state).setdefault(key, "")
+def match_checkpoint(state: object, saved: Container[str], prefix: str = "") -> None:
+    """Have a state ask for a history just where a distributed checkpoint has one. `saved` are that one's flat keys."""
+    if isinstance(state, dict):
+        state.setdefault(KEY, "") if prefix + KEY in saved else state.pop(KEY, None)
+    for key, inner in state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ():
+        match_checkpoint(inner, saved, f"{prefix}{key}.")
 
 
 def encode(histories: Mapping[str, History]) -> str:

@@ -234,6 +234,8 @@ class SketchCollector:
             if evidence.settled and (slots := set(tap.engine.stepped_around_scaler())):
                 positions = [at for at, entry in enumerate(evidence.entries) if entry.slot in slots]
                 left = look(tap, tap.gradients, evidence.entries).raw_norm(positions)
+                if not left and evidence.released:  # It was cleared before the last optimizer stepped.
+                    left = evidence.released.raw_norm(positions)
                 evidence.is_left_scaled = left > _UNDIVIDED * evidence.settled.raw_norm(positions)
 
     def _note_probing(self, entries: Sequence[Entry]) -> None:

@@ -15,7 +15,9 @@ from torch import nn
 
 from gradtap import cuda
 from gradtap.engines.backward import inside_backward
+from gradtap.internals import Module
 from gradtap.layout.catalog import Entry
+from gradtap.layout.names import derives_from
 from gradtap.trace.tracer import Tracer
 from gradtap.verify import samples
 
@@ -38,7 +40,7 @@ class ModuleCalls:
         thread = threading.local()
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or cuda.is_capturing():
+            if torch.compiler.is_compiling() or cuda.is_capturing() or (self.around and _is_lightnings_step(module)):
                 return _original(module, *args, **kwargs)
             is_inner, thread.is_inside = getattr(thread, "is_inside", False), True
             try:
@@ -97,3 +99,10 @@ class ModuleCalls:
         digests = [digest for module, digest in self._inputs if not first.isdisjoint(module.modules())]
         self._inputs = [(module, digest) for module, digest in self._inputs if first.isdisjoint(module.modules())]
         return sum(digests, samples.nothing()), bool(digests)
+
+
+def _is_lightnings_step(module: nn.Module) -> bool:
+    """Under a wrapper, Lightning runs `training_step` as a forward. On one device that is no call of a module."""
+    inner = Module.modules(module).get("module", module)
+    is_redirected = getattr(getattr(inner, "forward", None), "__name__", "") == "wrapped_forward"
+    return is_redirected and derives_from(inner, "LightningModule") and bool(inner.automatic_optimization)

@@ -45,7 +45,7 @@ class Feeder(Observer):
         self.misses_labels = False
         """Whether a loss was computed where it could not be seen."""
         self.weights_at = ""
-        """Where the loss is first scaled by a tensor that is no mask. It may have been normalised over the batch."""
+        """Where the loss is first scaled by a fed tensor that is no mask. It may be normalised over the batch."""
         self.uses_outputs = False
         """Whether the script goes on to compute with more of a model's result than its loss."""
         self._draws, self._draws_at = samples.nothing(), ""
@@ -103,9 +103,10 @@ class Feeder(Observer):
         if any(needs) and not is_engine_calling():
             self.uses_outputs |= any(one.dim() > 1 and one.grad_fn for one in operation.inputs)
             if not all(needs):
-                if operation.name in ("mul", "div") and any(map(_may_be_weights, operation.inputs)):
-                    self.weights_at = self.weights_at or str(operation.place)
+                own = tensors_in([operation.args])
                 operation.args, operation.kwargs = self._through(operation.name, (operation.args, operation.kwargs))
+                if operation.name in ("mul", "div") and any(map(_are_other_weights, tensors_in([operation.args]), own)):
+                    self.weights_at = self.weights_at or str(operation.place)
 
     def backward_ended(self) -> None:
         self.misses_labels |= not (self._tracer.has_seen_forward or self._has_loss)
@@ -134,9 +135,8 @@ class Feeder(Observer):
         return replaced if changed else arguments
 
 
-def _may_be_weights(tensor: torch.Tensor) -> bool:
-    is_data = is_plain(tensor) and not tensor.requires_grad and tensor.dim() > 0
-    return is_data and bool(((tensor != 0) & (tensor != 1)).any())
+def _are_other_weights(used: torch.Tensor, own: torch.Tensor) -> bool:
+    return used is not own and not torch.equal(used, own) and bool(((used != 0) & (used != 1)).any())
 
 
 def again(micro_batches: Sequence[Data], *, any_shape: bool) -> Callable[[int, str, torch.Tensor], torch.Tensor]:

@@ -60,9 +60,6 @@ class Frameworks:
         # With several optimizers, the module's own code is the loop, and they may take turns.
         if len(loop.trainer.optimizers) < 2:
             self.trainer_starts(loop.trainer)
-        strategy, module = loop.trainer.strategy, loop.trainer.lightning_module
-        if self._session.orders.record and strategy.model is module and module.automatic_optimization:
-            strategy.training_step = functools.partial(_as_call_of, module, strategy.training_step)
 
     def deepspeed_made(self, _: None, engine: Any, *__: object, **___: object) -> None:
         self._session.seen.update(filter(None, [engine.optimizer, engine.basic_optimizer]))
@@ -123,16 +120,3 @@ class Frameworks:
         self._session.take_on(tap := connect(Tap(TIMEOUT), model, optimizer))
         self._session.seen.update(filter(None, tap.engine.torch_optimizers()))
         return tap
-
-
-def _as_call_of(module: Any, step: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Under DDP a Lightning module's step is its outermost call, so the two commands' batches meet there."""
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        del module.forward
-        vars(module).update(own)
-        return step(*args, **kwargs)
-
-    own = {name: value for name, value in vars(module).items() if name == "forward"}
-    module.forward = forward
-    return module(*args, **kwargs)

@@ -50,7 +50,7 @@ class Sampling:
         return [path]
 
     def _through(self, iterator: Any, own: Any) -> Any:
-        if not (isinstance(own, list | tuple) and own and all(isinstance(one, numbers.Integral) for one in own)):
+        if not (isinstance(own, list) and own and all(isinstance(one, numbers.Integral) for one in own)):
             return own
         epoch, (rank, size) = self._epoch_of(iterator), self._share()
         start = epoch.drawn * size + rank * len(own)

@@ -75,7 +75,7 @@ class Worker:
 
     def checkpoint_loads(self, _: object, state_dict: Any, metadata: Any = None, *__: object, **___: object) -> None:
         if self._session.orders.guard and metadata:
-            guard_history.make_room(state_dict, (metadata.planner_data or {}).values())
+            guard_history.match_checkpoint(state_dict, metadata.state_dict_metadata)
 
     def _take_on_copies(self) -> None:
         """A copy of a `Parameter` has no gradient until backward reaches it, but it may be only a reference then."""

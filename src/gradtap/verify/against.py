@@ -50,8 +50,8 @@ class Against:
     tolerance: float = 0.0
     rounding: float | None = None
     """The relative error that rounding makes in this model, if it could be measured."""
-    was_fed: bool = False
-    """Whether the other command was given this one's batches."""
+    fed_by: str = ""
+    """The field of `Orders` by which the other command was given this one's batches, if it was."""
     wants_samples: bool = False
     wants_noise: bool = False
     """Whether they differ in these, which feeding may mend."""
@@ -60,6 +60,10 @@ class Against:
     left_out: dict[str, str] = field(default_factory=dict)
     obstacle: str = ""
     """Why the commands cannot be compared."""
+
+    @property
+    def was_fed(self) -> bool:
+        return bool(self.fed_by)
 
 
 def joined(by_model: Mapping[str, Against]) -> Against:
@@ -73,6 +77,7 @@ def joined(by_model: Mapping[str, Against]) -> Against:
             step: max(x, whole.update_errors.get(step, 0.0)) for step, x in one.update_errors.items()
         }
         whole.rounding = whole.rounding if one.rounding is None else max(one.rounding, whole.rounding or 0.0)
+        whole.fed_by = one.fed_by
         whole.wants_samples |= one.wants_samples
         whole.wants_noise |= one.wants_noise
         whole.findings += prefixed(one.findings, label)
@@ -81,9 +86,9 @@ def joined(by_model: Mapping[str, Against]) -> Against:
     return whole
 
 
-def compare(own: Path, other: Path, tolerance: float | None, *, was_fed: bool) -> Against:
+def compare(own: Path, other: Path, tolerance: float | None, *, fed_by: str) -> Against:
     """Step by step, until there is a finding or the weights have drifted apart."""
-    runs, result = (read_steps(own), read_steps(other)), Against(was_fed=was_fed)
+    runs, result = (read_steps(own), read_steps(other)), Against(fed_by=fed_by)
     steps = list(itertools.takewhile(lambda pair: not (pair[0].probe or pair[1].probe), zip(*runs, strict=False)))
     if not steps:
         return Against(obstacle="one of the commands took no step whose gradient could be recorded.")
@@ -183,9 +188,9 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
         result.left_out["a factor that clipping by hand may hide"] = (
             "the script shrinks the gradient after backward, and not to a round norm, so that counts as part of it"
         )
-    if result.was_fed and b.weights_at:
+    if b.weights_at:
         result.left_out["how the loss is weighted"] = f"the other command was given this one's weights {b.weights_at}"
-    if step.findings and result.was_fed and (doubt := _doubt_of_feeding(a, b, step.findings[0])):
+    if step.findings and result.fed_by == "feed" and (doubt := _doubt_of_feeding(a, b, step.findings[0])):
         result.obstacle = f"{_OTHER_SAMPLES.format(a.origin.step)} {doubt}"
         return
     # A factor or a weighting that fits proves by itself that the samples are the same.
@@ -197,11 +202,12 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
                 "be fed. Turn that noise off for the comparison, or draw it outside the model and pass it in."
             )
             return
-        if a.samples is None or b.samples is None:
-            result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
-        elif samples.are_other(a.samples, b.samples):
+        # The same indices may still come with other noise or augmentation, in any input.
+        if result.fed_by == "indices" or samples.are_other(a.samples, b.samples):
             result.obstacle, result.wants_samples = _OTHER_SAMPLES.format(a.origin.step), True
             return
+        if a.samples is None or b.samples is None:
+            result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
         elif not result.was_fed:
             result.left_out["whether both commands have the same labels"] = "only the model's first input is compared"
     result.errors[a.origin.step] = step.gradient

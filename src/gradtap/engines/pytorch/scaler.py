@@ -65,7 +65,7 @@ class Scaling:
         self.is_applied = True
         """False while the gradient comes from probes alone, or the script goes around the scaler's `step`."""
         self._is_bypassed, self._is_certain = False, True
-        """Whether it does for all optimizers, and whether each backward of this gradient has met a scaled loss."""
+        """Whether it does for all optimizers, and whether their gradients are known to come from a scaled loss."""
         self._divided: list[Any] = []
         """The optimizers that it had unscaled since the last backward, as of the last `update`."""
         self._direct = DirectSteps()
@@ -139,7 +139,8 @@ class Scaling:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
         self.is_applied = not (self._is_bypassed or self._is_probe()) or (self.is_applied and not first)
         self._probes += not self.is_applied and Scaler.scale(self.scaler) is not None
-        self._is_certain = current_task() in self._reached_in and (first or self._is_certain)
+        is_met, both = current_task() in self._reached_in, all if len(self._optimizers.leaves) > 1 else any
+        self._is_certain = is_met if first else both([is_met, self._is_certain])
         self._reached_in.discard(current_task())
         self._before_update, self._renewed = None, self._stepped()
         self._divided = []
