@@ -20,7 +20,7 @@ ENVIRONMENT = os.environ.get("GRADTAP_TEST_ENV", "main")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the long tests")
-    parser.addoption("--full", action="store_true", help="also run the tests that need Chromium, Open MPI or Slurm")
+    parser.addoption("--full", action="store_true", help="also run slow tests, and those that need Debian packages")
     parser.addoption("--gpu", action="store_true", help="run the ranks on GPUs with NCCL")
 
 

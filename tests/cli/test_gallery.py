@@ -12,7 +12,9 @@ from tests.cli.forked import check_fault_and_twin
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.quick] * (name in ("forward_on_module", "mean_of_means")))
+        pytest.param(
+            name, marks=pytest.mark.quick if name in ("forward_on_module", "mean_of_means") else pytest.mark.full
+        )
         for name, fault in FAULTS.items()
         if "==" not in fault.needs
     ],

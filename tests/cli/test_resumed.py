@@ -475,6 +475,7 @@ def test_lightning_repeats_batches_of_a_plain_loader(rows):
     assert "the batch is another" in found.message
 
 
+@pytest.mark.full
 def test_the_second_command_reads_what_the_first_wrote_and_no_file_is_changed(monkeypatch, capfd):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     (kept := Path("checkpoint.pt")).write_text("a week of training")

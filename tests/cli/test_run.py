@@ -92,6 +92,7 @@ LAUNCHERS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "launcher", [pytest.param(name, marks=[pytest.mark.long] * (name == "accelerate")) for name in LAUNCHERS]
 )

@@ -68,6 +68,7 @@ CASES = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "case",
     [pytest.param(case, marks=[pytest.mark.long] * (case not in ("moe-fsdp", "dense-deferred"))) for case in CASES],

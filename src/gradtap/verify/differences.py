@@ -64,7 +64,7 @@ def _differences(old: State, new: State, *, is_join: bool) -> list[Difference]:
 
 
 def _has_other_loss(old: State, new: State) -> bool:
-    """On the same batches. A GPU's backward may round differently each time, but its forward hardly does."""
+    """On the same batches. Rounding that differs from run to run moves a loss far less than it moves the gradient."""
     before, after = (sum(facts["loss"] for facts in state.by_rank) for state in (old, new))
     return not _where(_paired(old, new), "batch") and not math.isclose(before, after, rel_tol=_SAME_LOSS)
 
