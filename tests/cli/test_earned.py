@@ -101,14 +101,14 @@ def test_clipping_where_only_one_of_two_optimizers_is_unscaled(unscaled, by_part
     assert kinds(checked(script, 0)) == ["clipping"] * (unscaled == 1 and not by_parts)
 
 
-@pytest.mark.parametrize("unscales", ["never", "by hand", "by the scaler"])
+@pytest.mark.parametrize("unscales", ["never", "never, with a regulariser", "by hand", "by the scaler"])
 def test_an_optimizer_that_is_not_stepped_by_the_scaler(unscales):
     def script():
         optimizer, scaler = torch.optim.Adam((model := layers()).parameters()), torch.amp.GradScaler("cpu", 1024)
         for step in range(8):
             optimizer.zero_grad()
             scaler.scale(loss_of(model, inputs(step))).backward()
-            if unscales == "never":
+            if "regulariser" in unscales:
                 model[0].weight.square().sum().backward()
             for parameter in model.parameters() if unscales == "by hand" else ():
                 parameter.grad /= scaler.get_scale()
@@ -118,13 +118,13 @@ def test_an_optimizer_that_is_not_stepped_by_the_scaler(unscales):
             optimizer.step()
 
     result = checked(script, 0)
-    assert kinds(result) == ["factor"] * (unscales == "never") and not result.left_out, result
+    assert kinds(result) == ["factor"] * unscales.startswith("never") and not result.left_out, result
     assert all("scaler.step" in finding.message for finding in result.findings)
 
 
-@pytest.mark.parametrize("order", ["before", "after", "after the update"])
+@pytest.mark.parametrize(("place", "clears"), [(0, False), (0, True), (1, False), (1, True), (2, False), (2, True)])
 @pytest.mark.parametrize("is_unscaled", [True, False])
-def test_one_of_two_optimizers_that_is_not_stepped_by_the_scaler(order, is_unscaled):
+def test_one_of_two_optimizers_that_is_not_stepped_by_the_scaler(place, clears, is_unscaled):
     def script():
         model, scaler = layers(), torch.amp.GradScaler("cpu", 1024)
         around, through = (torch.optim.Adam(part.parameters()) for part in (model[:2], model[2:]))
@@ -134,9 +134,7 @@ def test_one_of_two_optimizers_that_is_not_stepped_by_the_scaler(order, is_unsca
             if is_unscaled:
                 scaler.unscale_(around)
             acts = [functools.partial(scaler.step, through), scaler.update]
-            acts.insert(
-                ["before", "after", "after the update"].index(order), lambda: (around.step(), around.zero_grad())
-            )
+            acts[place:place] = [around.step, around.zero_grad] if clears else [around.step]
             for act in acts:
                 act()
 

@@ -82,7 +82,7 @@ class Backward(Generic[S]):
         """Counts the gradients that were consumed or thrown away."""
         self.recorder: Recorder | None = None
         self.losses: Losses | None = None
-        """Set it to have them noted."""
+        """None until `follow_losses`."""
         self._handles: dict[Leaf, RemovableHandle] = {}
         """The hook on what autograd accumulates into. `.to()` cannot swap a tensor that has a weak reference."""
         self._hooks = hooks
@@ -147,6 +147,10 @@ class Backward(Generic[S]):
             leaf.is_urgent = self._slots[leaf.name] in self._urgent
             if leaf.is_urgent:
                 self._add_second_hook(leaf)
+
+    def follow_losses(self) -> Losses:
+        self.losses = self.losses or Losses()
+        return self.losses
 
     def record_with(self, recorder: Recorder | None) -> None:
         self.recorder = recorder

@@ -30,10 +30,16 @@ def name_for(selection: frozenset[str] | None, number: int) -> str:
 
 def match_checkpoint(state: object, saved: Container[str], prefix: str = "") -> None:
     """Have a state ask for a history just where a distributed checkpoint has one. `saved` are that one's flat keys."""
-    if isinstance(state, dict):
-        state.setdefault(KEY, "") if prefix + KEY in saved else state.pop(KEY, None)
-    for key, inner in state.items() if isinstance(state, dict) else enumerate(state) if isinstance(state, list) else ():
-        match_checkpoint(inner, saved, f"{prefix}{key}.")
+    if isinstance(state, list):
+        for at, inner in enumerate(state):
+            match_checkpoint(inner, saved, f"{prefix}{at}.")
+    elif isinstance(state, dict):
+        if prefix + KEY in saved:
+            state.setdefault(KEY, "")
+        else:
+            state.pop(KEY, None)
+        for key, inner in state.items():
+            match_checkpoint(inner, saved, f"{prefix}{key}.")
 
 
 def encode(histories: Mapping[str, History]) -> str:

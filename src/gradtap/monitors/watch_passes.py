@@ -14,7 +14,6 @@ from gradtap.api.view import View
 from gradtap.catching import catching
 from gradtap.comm.call import Call
 from gradtap.engines.hooks import Hooks
-from gradtap.engines.losses import Losses
 from gradtap.engines.state import per_element_keys
 from gradtap.errors import GradtapError
 from gradtap.kernels import measure
@@ -47,7 +46,7 @@ class PassWatch:
         """Without `patterns` there are no activations, and with none those of the layers."""
         self._view, self._tap, self._patterns, engine = view, view.tap, patterns, view.tap.engine
         self._hooks, self._output_hooks = Hooks(), Hooks()
-        self._losses = engine.backward.losses = engine.backward.losses or Losses()
+        self._losses = engine.backward.follow_losses()
         self._activations: Activations | None = None
         self._choose_modules(self._tap.catalog)
         self._batches = Batches(engine, self._hooks, self._forward_begins)

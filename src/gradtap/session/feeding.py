@@ -156,11 +156,16 @@ def path_of(folder: Path, step: int, data_rank: object) -> Path:
     return folder / f"batches-{step}-{data_rank}.pt"
 
 
+def by_rank(folder: Path, pattern: str) -> list[Path]:
+    """The files whose names have a rank's number in place of the `*`."""
+    return sorted(folder.glob(pattern), key=lambda path: (len(path.name), path.name))
+
+
 class Pool:
     """All samples of another command's step, to be dealt out in this one's micro-batches. Each rank takes a share."""
 
     def __init__(self, folder: Path, step: int, share: Callable[[], tuple[int, int]]) -> None:
-        paths = sorted(folder.glob(path_of(folder, step, "*").name), key=lambda path: (len(path.name), path.name))
+        paths = by_rank(folder, path_of(folder, step, "*").name)
         self._parts: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
         for data in (data for path in paths for data in torch.load(path, weights_only=True)):
             for place, tensor in data.items():

@@ -17,6 +17,7 @@ from typing import Any
 
 from gradtap.internals import LoaderIterator
 from gradtap.launch.orders import INDICES
+from gradtap.session.feeding import by_rank
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Sampling:
 
     def __init__(self, theirs: str, share: Callable[[], tuple[int, int]]) -> None:
         """`theirs` is the folder with the other command's indices, if any. `share` is as for `Pool`."""
-        paths = sorted(Path(theirs).glob(INDICES), key=lambda path: (len(path.name), path.name)) if theirs else []
+        paths = by_rank(Path(theirs), INDICES) if theirs else []
         self._theirs, self._share = [json.loads(path.read_bytes()) for path in paths], share
         self._own: dict[str, list[list[int]]] = {}
         self._begun: Counter[int] = Counter()

@@ -13,7 +13,6 @@ from torch import nn
 from gradtap.catching import catching
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.groups import settings_by_group
-from gradtap.engines.losses import Losses
 from gradtap.engines.state import per_element_keys
 from gradtap.errors import GradtapError
 from gradtap.internals import Module
@@ -58,7 +57,7 @@ class States:
         def write(captured: capture.Captured[torch.Tensor]) -> None:
             self._write(tap, name, captured.taken / captured.divisor)
 
-        tap.engine.backward.losses = tap.engine.backward.losses or Losses()
+        tap.engine.backward.follow_losses()
         capture.Capture(tap, self._notes.not_recorded, take, write, lambda: self._is_on)
 
     def end_audit(self) -> None:

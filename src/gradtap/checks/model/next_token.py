@@ -114,8 +114,10 @@ class NextToken(ModelCheck):
             if operation.name in ("linear", "matmul") and torch.is_grad_enabled():
                 forward.head = tokens.head(operation, forward.embedded)
                 forward.heads += forward.head is not None
-            spreads = operation.name in ("scatter", "one_hot") and operation.result.shape[-1:].numel()
-            forward.has_labels |= bool(forward.scored) or any(one.vocabulary == spreads > 1 for one in forward.embedded)
+            forward.has_labels |= bool(forward.scored)
+            if operation.name in ("scatter", "one_hot"):
+                classes = operation.result.shape[-1:].numel()
+                forward.has_labels |= any(one.vocabulary == classes > 1 for one in forward.embedded)
             forward.has_fft |= operation.name.startswith("fft")
             self._has_latent |= operation.name in ("randn", "randn_like", "normal")
             if operation.name in _RECURRENT:  # A packed sequence comes with its lengths, ahead of the state.

@@ -139,8 +139,13 @@ class Scaling:
         """Once any part of the gradient is scaled, the step divides all of it, and so does a read."""
         self.is_applied = not (self._is_bypassed or self._is_probe()) or (self.is_applied and not first)
         self._probes += not self.is_applied and Scaler.scale(self.scaler) is not None
-        is_met, both = current_task() in self._reached_in, all if len(self._optimizers.leaves) > 1 else any
-        self._is_certain = is_met if first else both([is_met, self._is_certain])
+        is_met = current_task() in self._reached_in
+        if first:
+            self._is_certain = is_met
+        elif len(self._optimizers.leaves) > 1:  # A plain backward may have made all of one optimizer's gradient.
+            self._is_certain &= is_met
+        else:
+            self._is_certain |= is_met
         self._reached_in.discard(current_task())
         self._before_update, self._renewed = None, self._stepped()
         self._divided = []
