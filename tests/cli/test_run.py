@@ -343,6 +343,7 @@ COUNTING = """
 import os, signal, sys, time
 got = []
 signal.signal(int(sys.argv[1]), lambda *_: (got.append(1), os.write(1, b"\\n")))
+signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 signal.signal(signal.SIGUSR2, lambda *_: os._exit(40 + len(got)))
 os.write(1, b"\\n")
 for _ in range(1200):  # short naps, so that a signal between two of them is not slept over
@@ -351,9 +352,10 @@ for _ in range(1200):  # short naps, so that a signal between two of them is not
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.kill), (signal.SIGINT, os.killpg)]
+    ("number", "send", "times"),
+    [(signal.SIGTERM, os.kill, 1), (signal.SIGINT, os.kill, 2), (signal.SIGINT, os.killpg, 100)],
 )
-def test_a_signal_arrives_once(number, send, tmp_path):
+def test_a_signal_arrives_once_even_with_another_close_behind(number, send, times, tmp_path):
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         try:
@@ -367,10 +369,12 @@ def test_a_signal_arrives_once(number, send, tmp_path):
     with open(reading) as lines:  # noqa: PTH123
         try:
             lines.readline()
-            send(pid, number)
-            lines.readline()
+            for _ in range(times):
+                send(pid, number)
+                lines.readline()
+                os.kill(pid, signal.SIGUSR1)
             os.kill(pid, signal.SIGUSR2)
-            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 41
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 40 + times
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
