@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_optimizer_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_optimizer_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler as schedulers
@@ -89,29 +89,35 @@ def test_a_small_weight_of_the_loss_that_is_lost_in_bf16(is_restored):
     assert all("As it resumes, the gradient differs" in finding.message for finding in result.findings)
 
 
-def test_run_gives_its_guard_the_history_of_a_distributed_checkpoint(tmp_path):
+@pytest.mark.parametrize("flat", [False, True])
+def test_run_gives_its_guard_the_history_of_a_distributed_checkpoint(flat, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+
+    def restore(model, optimizer, folder):
+        dcp.load(state := {"optimizer": get_state_dict(model, optimizer, options=options)[1]}, checkpoint_id=folder)
+        set_optimizer_state_dict(model, optimizer, state["optimizer"], options=options)
+
     def train(guards, load=None, save=None):
         if guards:
             become_worker(Orders(guard=True), tmp_path)
         torch.manual_seed(0)
         optimizer = torch.optim.Adam((model := fully_shard(nn.Linear(4, 4))).parameters())
         if load:
-            dcp.load(state := {"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=load)
-            set_optimizer_state_dict(model, optimizer, state["optimizer"])
+            restore(model, optimizer, load)
         for _ in range(1 if load else 12):
             before = model.weight.full_tensor().clone()
             (model(torch.ones(4)).sum() * (100 if load else 1)).backward()
             optimizer.step(), optimizer.zero_grad()
         if save:
-            dcp.save({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=save)
+            dcp.save({"optimizer": get_state_dict(model, optimizer, options=options)[1]}, checkpoint_id=save)
         is_skipped = torch.equal(before, model.weight.full_tensor())
         if load:  # A rollback
-            dcp.load({"optimizer": get_state_dict(model, optimizer)[1]}, checkpoint_id=load)
+            restore(model, optimizer, load)
         return is_skipped
 
-    for guards in True, False:
+    for guards in False, True:
         run_on_ranks(lambda guards=guards: train(guards, save=str(guards)), 2)
-        assert run_on_ranks(lambda guards=guards: train(True, load=str(guards)), 2) == [guards] * 2
+        assert run_on_ranks(lambda guards=guards: train(True, load=str(guards)), 2) == [guards and not flat] * 2
 
 
 def test_a_checkpoint_of_an_earlier_and_longer_run_is_no_finding():

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import DefaultLoadPlanner
 
 KEY, VERSION = "gradtap_guard", 2
 
@@ -28,18 +32,17 @@ def name_for(selection: frozenset[str] | None, number: int) -> str:
     return f"{digest}-{number}"
 
 
-def match_checkpoint(state: object, saved: Container[str], prefix: str = "") -> None:
-    """Have a state ask for a history just where a distributed checkpoint has one. `saved` are that one's flat keys."""
-    if isinstance(state, list):
-        for at, inner in enumerate(state):
-            match_checkpoint(inner, saved, f"{prefix}{at}.")
-    elif isinstance(state, dict):
-        if prefix + KEY in saved:
-            state.setdefault(KEY, "")
-        else:
-            state.pop(KEY, None)
-        for key, inner in state.items():
-            match_checkpoint(inner, saved, f"{prefix}{key}.")
+def match_checkpoint(planner: DefaultLoadPlanner) -> None:
+    """Have a distributed load ask for a history just where the checkpoint has one.
+
+    A flattened state has no `params`, and gets no history: it is put together again by the optimizer's own keys.
+    """
+    saved, asked = planner.metadata.state_dict_metadata if planner.metadata else {}, planner.state_dict
+    for key in [key for key in asked if key.endswith(f".{KEY}") and key not in saved]:
+        del asked[key]
+    for key in (key for key in saved if key.endswith(f".{KEY}") and key not in asked):
+        if beside := planner.mappings.get(f"{key.removesuffix(KEY)}params"):
+            asked[key], planner.mappings[key] = "", (*beside[:-1], KEY)
 
 
 def encode(histories: Mapping[str, History]) -> str:

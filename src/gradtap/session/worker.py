@@ -73,9 +73,9 @@ class Worker:
         if id(optimizer) not in self._session.optimizers:
             self._copies[id(optimizer)] = optimizer
 
-    def checkpoint_loads(self, _: object, state_dict: Any, metadata: Any = None, *__: object, **___: object) -> None:
-        if self._session.orders.guard and metadata:
-            guard_history.match_checkpoint(state_dict, metadata.state_dict_metadata)
+    def checkpoint_loads(self, _: object, planner: Any, *__: object, **___: object) -> None:
+        if self._session.orders.guard:
+            guard_history.match_checkpoint(planner)
 
     def _take_on_copies(self) -> None:
         """A copy of a `Parameter` has no gradient until backward reaches it, but it may be only a reference then."""

@@ -87,7 +87,7 @@ _MAPPERS = {"numpy": "memmap.__new__"}
 _WRAPS: dict[str, dict[str, Callable[..., Any]]] = {}
 
 # These are told of afterwards, with the result as their first argument.
-_AFTERWARDS = ("ranks_joined", "backward_ended", "deepspeed_made", "boosted")
+_AFTERWARDS = ("ranks_joined", "backward_ended", "deepspeed_made", "boosted", "checkpoint_loads")
 
 
 # The worker, once it has been started. The compiler would warn of a `functools.cache` that it meets.
