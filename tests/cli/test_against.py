@@ -103,6 +103,30 @@ def test_noise_beside_the_indexed_samples_is_fed_and_a_constant_tensor_is_no_wei
     assert result.comparison.errors and not result.left_out, result
 
 
+class Timed(torch.nn.Linear):
+    def forward(self, x, time):
+        return super().forward(x * time[:, None]).square().mean()
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_random_second_input_beside_the_same_samples_is_fed(is_sound):
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(Timed(6, 6))).parameters())
+        data, rank, size = torch.randn(12, 8, 6), dist.get_rank(), dist.get_world_size()
+        if not is_sound and size > 1:
+            model.module.weight.register_hook(torch.abs)
+        torch.manual_seed(size + rank)
+        for x in data[:, rank::size]:
+            model(x, torch.randint(1, 1000, (len(x),))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    result = checked(train, against=train)
+    assert kinds(result) == ["differs"] * (not is_sound) and result.comparison.was_fed, result
+    assert len(result.comparison.errors) == (3 if is_sound else 1), result
+
+
 def test_weights_that_were_fed_are_not_checked():
     result = checked(train := masked("by its own tokens", loader=False), against=train)
     assert result.findings == [] and "at tests/" in result.left_out["how the loss is weighted"], result

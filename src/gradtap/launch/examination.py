@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import secrets
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.orders import BATCHES, INDICES, Orders, recording_of
 from gradtap.launch.supervision import Trial
 from gradtap.verify import against, resume
-from gradtap.verify.against import Against
+from gradtap.verify.against import Against, Feeding
 from gradtap.verify.recorded import read_steps
 from gradtap.verify.resume import Resume
 
@@ -93,21 +93,19 @@ class Examination:
             return result
         steps = {name: read_steps(own / recording_of(name)) for name in trial.models}
         overflows = {name: [at for at, step in enumerate(steps[name]) if not step.is_finite] for name in steps}
-        has_indices = any((own / BATCHES).glob(INDICES))
-        for way in "", "indices", "feed":
-            if way == "indices" and not (has_indices and result.comparison and result.comparison.wants_samples):
-                continue
-            other, folder = self._try(second, record=True, skip=overflows, **({way: str(own / BATCHES)} if way else {}))
+        for fed in _feedings(result, batches := own / BATCHES):
+            indices, tensors = str(batches) * (fed == "indices"), str(batches) * (fed == "tensors")
+            other, folder = self._try(second, record=True, skip=overflows, indices=indices, feed=tensors)
             if result.other:
                 other.new_files = result.other.new_files = sorted({*result.other.new_files, *other.new_files})
             if other.error and result.comparison:
-                result.comparison.obstacle += f" When it was fed this one's, {other.error}" * (way == "feed")
+                result.comparison.obstacle += f" When it was fed this one's, {other.error}" * (fed == "tensors")
                 continue
             result.other = other
             if other.error:
                 break
             folders = _paired(trial, own, other, folder)
-            each = {name: against.compare(*pair, tolerance, fed_by=way) for name, pair in folders.items()}
+            each = {name: against.compare(*pair, tolerance, fed) for name, pair in folders.items()}
             result.comparison = against.joined(each)
             if not (result.comparison.wants_samples or result.comparison.wants_noise) or trial.findings:
                 break
@@ -135,6 +133,14 @@ class Examination:
         folder = Path(tempfile.mkdtemp(dir=self._home))
         orders = dataclasses.replace(self._orders, **changes)  # type: ignore[arg-type]
         return self._run(command, orders, folder, self._timeout), folder
+
+
+def _feedings(result: Result, batches: Path) -> Iterator[Feeding]:
+    """From the least that the second command can be given to the most, by what `result` has shown meanwhile."""
+    yield ""
+    if result.comparison and result.comparison.wants_samples and any(batches.glob(INDICES)):
+        yield "indices"
+    yield "tensors"
 
 
 def _paired(first: Trial, own: Path, second: Trial, other: Path) -> dict[str, tuple[Path, Path]]:

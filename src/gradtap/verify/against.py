@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -19,6 +20,8 @@ from gradtap.verify.comparison import TOLERANCES, Comparison, Words, causes_betw
 from gradtap.verify.recorded import Recorded, read_steps
 from gradtap.verify.updates import cause_of, differing, other_settings
 
+Feeding = Literal["", "indices", "tensors"]
+
 _MOST_DRIFT = 2e-3
 
 _ROUNDINGS = 4
@@ -28,6 +31,11 @@ _MOST_TOLERANCE = 0.4
 _OTHER_SAMPLES = (
     "they see other samples at step {}, so their gradients say nothing about each other. Give both a global batch of "
     "the same size, and best the same one."
+)
+
+_OTHER_INPUTS = (
+    "at step {} their models get the same first input, but another one differs, as noise or a time step would. Derive "
+    "it from the sample or the step, so that both have the same."
 )
 
 _FLAWED = "Adam and clipping hide most of a constant factor, but the threshold for clipping no longer means the same."
@@ -50,8 +58,8 @@ class Against:
     tolerance: float = 0.0
     rounding: float | None = None
     """The relative error that rounding makes in this model, if it could be measured."""
-    fed_by: str = ""
-    """The field of `Orders` by which the other command was given this one's batches, if it was."""
+    fed: Feeding = ""
+    """What the other command was given of this one's batches."""
     wants_samples: bool = False
     wants_noise: bool = False
     """Whether they differ in these, which feeding may mend."""
@@ -63,7 +71,7 @@ class Against:
 
     @property
     def was_fed(self) -> bool:
-        return bool(self.fed_by)
+        return bool(self.fed)
 
 
 def joined(by_model: Mapping[str, Against]) -> Against:
@@ -77,7 +85,7 @@ def joined(by_model: Mapping[str, Against]) -> Against:
             step: max(x, whole.update_errors.get(step, 0.0)) for step, x in one.update_errors.items()
         }
         whole.rounding = whole.rounding if one.rounding is None else max(one.rounding, whole.rounding or 0.0)
-        whole.fed_by = one.fed_by
+        whole.fed = one.fed
         whole.wants_samples |= one.wants_samples
         whole.wants_noise |= one.wants_noise
         whole.findings += prefixed(one.findings, label)
@@ -86,9 +94,9 @@ def joined(by_model: Mapping[str, Against]) -> Against:
     return whole
 
 
-def compare(own: Path, other: Path, tolerance: float | None, *, fed_by: str) -> Against:
+def compare(own: Path, other: Path, tolerance: float | None, fed: Feeding) -> Against:
     """Step by step, until there is a finding or the weights have drifted apart."""
-    runs, result = (read_steps(own), read_steps(other)), Against(fed_by=fed_by)
+    runs, result = (read_steps(own), read_steps(other)), Against(fed=fed)
     steps = list(itertools.takewhile(lambda pair: not (pair[0].probe or pair[1].probe), zip(*runs, strict=False)))
     if not steps:
         return Against(obstacle="one of the commands took no step whose gradient could be recorded.")
@@ -190,26 +198,10 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
         )
     if b.weights_at:
         result.left_out["how the loss is weighted"] = f"the other command was given this one's weights {b.weights_at}"
-    if step.findings and result.fed_by == "feed" and (doubt := _doubt_of_feeding(a, b, step.findings[0])):
-        result.obstacle = f"{_OTHER_SAMPLES.format(a.origin.step)} {doubt}"
+    if step.findings:
+        _doubt_the_data(result, a, b, step.findings)
+    if result.obstacle:
         return
-    # A factor or a weighting that fits proves by itself that the samples are the same.
-    if any(finding.kind not in ("factor", "weighting") for finding in step.findings):
-        if not torch.allclose(a.draws, b.draws):
-            result.wants_noise = True
-            result.obstacle = (
-                f"they draw other random numbers at step {a.origin.step}, {a.draws_at or b.draws_at}, which could not "
-                "be fed. Turn that noise off for the comparison, or draw it outside the model and pass it in."
-            )
-            return
-        # The same indices may still come with other noise or augmentation, in any input.
-        if result.fed_by == "indices" or samples.are_other(a.samples, b.samples):
-            result.obstacle, result.wants_samples = _OTHER_SAMPLES.format(a.origin.step), True
-            return
-        if a.samples is None or b.samples is None:
-            result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
-        elif not result.was_fed:
-            result.left_out["whether both commands have the same labels"] = "only the model's first input is compared"
     result.errors[a.origin.step] = step.gradient
     small = "too small beside the largest tensor to be told from rounding"
     result.left_out |= dict.fromkeys(step.small_gradients, small)
@@ -219,6 +211,29 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
             advice = "The model has batch normalisation, whose statistics depend on how the batch is split."
         message = f"{finding.message}. {advice}" if advice else finding.message
         result.findings.append(dataclasses.replace(finding, message=message, step=a.origin.step))
+
+
+def _doubt_the_data(result: Against, a: Recorded, b: Recorded, findings: Sequence[Finding]) -> None:
+    """Sets an obstacle if the gradients may differ only because the data does."""
+    other_samples = _OTHER_SAMPLES.format(a.origin.step)
+    if result.fed == "tensors" and (doubt := _doubt_of_feeding(a, b, findings[0])):
+        result.obstacle = f"{other_samples} {doubt}"
+    elif all(finding.kind in ("factor", "weighting") for finding in findings):
+        pass  # That one fits proves by itself that the samples are the same.
+    elif not torch.allclose(a.draws, b.draws):
+        result.wants_noise = True
+        result.obstacle = (
+            f"they draw other random numbers at step {a.origin.step}, {a.draws_at or b.draws_at}, which could not "
+            "be fed. Turn that noise off for the comparison, or draw it outside the model and pass it in."
+        )
+    elif result.fed == "indices" or samples.are_other(a.samples, b.samples):  # Indices do not fix an augmentation.
+        result.obstacle, result.wants_samples = other_samples, True
+    elif samples.have_other_inputs(a.samples, b.samples):
+        result.obstacle, result.wants_noise = _OTHER_INPUTS.format(a.origin.step), True
+    elif a.samples is None or b.samples is None:
+        result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
+    elif not result.fed:
+        result.left_out["whether both commands have the same labels"] = "only the model's inputs are compared"
 
 
 def _doubt_of_feeding(a: Recorded, b: Recorded, finding: Finding) -> str:
