@@ -166,10 +166,19 @@ class Shifting(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def test_lightning_is_fed_the_same_batches_with_ddp_and_without():
+class Mixing(Shifting):
+    """It draws its mixup in the step, which under DDP runs inside the wrapper's forward."""
+
+    def training_step(self, batch):
+        mixed = torch.where(torch.rand(batch.tokens.shape) < 0.3, batch.tokens.roll(1, 0), batch.tokens)
+        return super().training_step(SimpleNamespace(tokens=mixed))
+
+
+@pytest.mark.parametrize("build", [Shifting, pytest.param(Mixing, marks=pytest.mark.full)])
+def test_lightning_is_fed_the_same_batches_with_ddp_and_without(build):
     def train():
         torch.manual_seed(0)
-        module, size = Shifting(), dist.get_world_size()
+        module, size = build(), dist.get_world_size()
         torch.manual_seed(size + dist.get_rank())
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", devices=size, **quiet)

@@ -10,7 +10,7 @@ import torch
 
 from gradtap.engines.backward import Backward
 from gradtap.engines.hooks import Hooks
-from gradtap.engines.pytorch.marks import Marks, any_nonzero
+from gradtap.engines.pytorch.marks import GradientMark, any_nonzero
 from gradtap.engines.pytorch.slots import TorchSlot
 
 _MOST_EDITS = 4
@@ -25,7 +25,7 @@ class Clearing:
         self._zeroed: set[int] = set()
         """Under FSDP1: the ids of the optimizers whose `zero_grad` has been called since the mark."""
         self._exposed = [slot for slot in reversed(slots) if slot.shows_assignments]
-        self._mark: tuple[TorchSlot, Marks] | None = None
+        self._mark: GradientMark | None = None
         """Of one gradient. DDP may move it to another bucket, whose count of writes is another."""
         self._edits = 0
         """How many writes have turned out not to be a zeroing."""
@@ -45,7 +45,7 @@ class Clearing:
         held = (slot for slot in self._exposed if slot.optimized.grad is not None)
         slot = next(held, None)
         slot = slot if slot is None or slot.group else next((other for other in held if other.group), slot)
-        self._mark = (slot, Marks([slot.optimized.grad])) if slot else None
+        self._mark = GradientMark(slot.optimized) if slot else None
         self._zeroed.clear()
 
     def is_gone(self) -> bool:
@@ -64,15 +64,12 @@ class Clearing:
         if arrived[0].group and len(self._zeroed) == len(self._optimizers):
             self._zeroed.clear()
             return True
-        is_written = self._edits < _MOST_EDITS and self._has_changed()
+        is_written = self._edits < _MOST_EDITS and self._mark is not None and self._mark.has_changed()
         may_be_zeroed = is_written or is_suspected
         if not any(slot.holds_gradient() for slot in arrived) or (may_be_zeroed and _are_zeroed(arrived)):
             return True
         self._edits += is_written
         return False
-
-    def _has_changed(self) -> bool:
-        return self._mark is not None and not self._mark[1].equals(Marks([self._mark[0].optimized.grad]))
 
     def _cleared_by_loop(self) -> list[TorchSlot]:
         """Of those that backward has reached. An optimizer's `zero_grad` leaves the other parameters alone."""

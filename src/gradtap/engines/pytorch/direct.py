@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch.optim import Optimizer
 
-from gradtap.engines.pytorch.marks import Marks
+from gradtap.engines.pytorch.marks import GradientMark
 from gradtap.engines.pytorch.optimizers import parameters_of
 
 
@@ -18,7 +17,7 @@ class DirectSteps:
         self.leaves: set[Optimizer] = set()
         """Those that have stepped on the latest gradient."""
         self._earlier: set[Optimizer] = set()
-        self._marks: dict[Optimizer, tuple[torch.Tensor, Marks]] = {}
+        self._marks: dict[Optimizer, GradientMark] = {}
         self._written: set[Optimizer] = set()
 
     def backward_begins(self, *, first: bool) -> None:
@@ -29,11 +28,9 @@ class DirectSteps:
     def mark(self, leaves: Sequence[Optimizer]) -> None:
         """After a backward, or an edit of gradtap's. One gradient stands for all of its optimizer."""
         firsts = {leaf: next((p for p in parameters_of(leaf) if p.grad is not None), None) for leaf in leaves}
-        self._marks = {leaf: (first, Marks([first.grad])) for leaf, first in firsts.items() if first is not None}
+        self._marks = {leaf: GradientMark(first) for leaf, first in firsts.items() if first is not None}
 
     def unscaled_by_hand(self) -> set[Optimizer]:
-        for leaf in (self.leaves | self._earlier).intersection(self._marks):
-            parameter, marks = self._marks[leaf]
-            if not marks.equals(Marks([parameter.grad])):
-                self._written.add(leaf)
+        marked = (self.leaves | self._earlier).intersection(self._marks)
+        self._written |= {leaf for leaf in marked if self._marks[leaf].has_changed()}
         return self._written

@@ -26,10 +26,10 @@ from gradtap.engines.pytorch.redundancy import narrowed_to_owners
 from gradtap.engines.pytorch.scaler import Scaling
 from gradtap.engines.pytorch.slots import Part, TorchSlot, grad_reader
 from gradtap.engines.pytorch.stepping import Stepping
+from gradtap.engines.pytorch.unattached import Unattached
 from gradtap.engines.refusals import unsupported
 from gradtap.engines.scope import Scope
 from gradtap.errors import BadValueError, PhaseError
-from gradtap.internals import Tensor
 from gradtap.layout.axes import Axis
 from gradtap.layout.catalog import group_label
 from gradtap.layout.names import common_module, derives_from
@@ -59,20 +59,19 @@ class TorchEngine(Engine[TorchSlot]):
         if slot := next((slot for slot in self.slots if slot.parameter.is_complex()), None):
             mend = "Store it as torch.view_as_real gives it, and call torch.view_as_complex in forward."
             raise unsupported(self, f"a complex parameter ({slot.names[0]!r})", mend)
+        self._scaling = Scaling(self._optimizers, self._reached)
+        self._unattached = Unattached(self, self._scaling)
         self._follow_parameters()
         self._refuse_strangers()
         self.device = self._find_device()
         # Experts are reduced over fewer ranks than see other samples, so it is a dense parameter that tells those.
         self._densest = max(self.slots, key=_data_size, default=None)
         self.data_groups = self._densest.data_groups if self._densest else ()
-        self._scaling = Scaling(self._optimizers, self._reached)
         self.stepping = Stepping(self, self._optimizers, self._scaling, self._has_gradients)
         self._leftovers = Leftovers(self.slots)
         self._held: list[int] = []
         """The ids of what the optimizers held at the last look."""
         self._clearing = Clearing(self.slots, self.backward, self.optimizers)
-        self._versions: dict[TorchSlot, int] = {}
-        """For the parameters of optimizers that are not attached: their count of writes when backward reached them."""
 
     # Reading
 
@@ -80,9 +79,7 @@ class TorchEngine(Engine[TorchSlot]):
         scale = self.loss_scale()
         if len(self._optimizers.groups()) != self._group_count:
             self._follow_parameters()
-        for slot in slots if self._versions else ():
-            if slot in self._versions and slot not in self.backward.withheld:
-                self._require_untouched(slot)
+        self._unattached.require_untouched(slots)
         unscaled, waiting = self._scaling.unscaled_parameters(), self.stepping.waiting
         if not unscaled and not waiting:
             return [slot.gradient(scale) for slot in slots]
@@ -119,13 +116,8 @@ class TorchEngine(Engine[TorchSlot]):
     # Writing
 
     def require_editable(self, slots: Sequence[TorchSlot]) -> None:
-        for slot, version in self._versions.items() if self.listener.phase is Phase.BEFORE_STEP else ():
-            if Tensor.version(slot.parameter) != version and (not slots or slot in slots):
-                raise unsupported(
-                    self,
-                    f"editing or skipping after another optimizer has stepped {slot.names[0]!r}",
-                    "Attach to a list of all the optimizers, or to the one that steps first.",
-                )
+        if self.listener.phase is Phase.BEFORE_STEP:
+            self._unattached.require_unstepped(slots)
         for slot in slots:
             if (gradient := slot.optimized.grad) is not None and gradient.is_sparse:
                 mend = "Leave it out with select(...), or build the embedding with sparse=False."
@@ -252,7 +244,7 @@ class TorchEngine(Engine[TorchSlot]):
         return [slot for slot in slots if slot.parameter.requires_grad]
 
     def step_ended(self) -> None:
-        self._versions.clear()
+        self._unattached.forget()
         self._leftovers.remember()
         self.stepping.step_ended()
         for part in self.parts:
@@ -288,9 +280,6 @@ class TorchEngine(Engine[TorchSlot]):
             self._scaling.note_backward(first=self.listener.phase in WITHOUT_GRADIENT)
             self.stepping.close_open_step()
 
-    def _note_version(self, slot: TorchSlot) -> None:
-        self._versions[slot] = Tensor.version(slot.parameter)
-
     def _arrived(self, slots: Sequence[TorchSlot]) -> None:
         for part in self.parts:
             part.note_arrivals(slots)
@@ -303,7 +292,7 @@ class TorchEngine(Engine[TorchSlot]):
             revive_hooks(slot.parameter)
 
     def _report_cleared(self) -> None:
-        self._versions.clear()
+        self._unattached.forget()
         self._leftovers.remember()
         self.listener.report(Event.CLEARED)
 
@@ -349,14 +338,6 @@ class TorchEngine(Engine[TorchSlot]):
     def _has_gradients(self) -> bool:
         return any(slot.gradient(1.0) for slot in self.slots if slot.parameter.requires_grad)
 
-    def _require_untouched(self, slot: TorchSlot) -> None:
-        if self._scaling.unscaled_another() or (slot.placement.numel and not slot.gradient(1.0)):
-            raise unsupported(
-                self,
-                f"reading {slot.names[0]!r} after another optimizer has unscaled or cleared it",
-                "Attach to a list of all the optimizers, or narrow the call to this one's parameters with select(...).",
-            )
-
     def _refuse_strangers(self) -> None:
         if self.slots and self.optimizers and not self._stepped:
             raise BadValueError(
@@ -371,7 +352,7 @@ class TorchEngine(Engine[TorchSlot]):
             slot.group = found.get(id(self.stepped(slot)))
         self._stepped = {slot for slot in self.slots if slot.group}
         self._group_count = len(groups)
-        self.backward.on_arrival(self._note_version, set(self.slots) - self._stepped if self.optimizers else ())
+        self.backward.on_arrival(self._unattached.arrived, set(self.slots) - self._stepped if self.optimizers else ())
         for part in self.parts:
             part.parameters_changed(self)
 

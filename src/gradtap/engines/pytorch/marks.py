@@ -32,6 +32,16 @@ class Marks:
         return write_count(gradient) != self._writes[at]
 
 
+class GradientMark:
+    """Of one parameter's `.grad`, which can stand for all that a loop treats alike."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self._parameter, self._marks = parameter, Marks([parameter.grad])
+
+    def has_changed(self) -> bool:
+        return not self._marks.equals(Marks([self._parameter.grad]))
+
+
 def _columns(gradients: Sequence[Any]) -> tuple[list[Any], list[int], list[int]]:
     """This runs on every step, so the usual case takes no Python call for each parameter."""
     if set(map(type, gradients)) <= {torch.Tensor}:
