@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import signal
 import sqlite3
 import sys
+import time
 
 import h5py
 import pytest
@@ -163,6 +165,60 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     assert after.pop(new)[0] == b"2" and after == before and (tmp_path / "latest").readlink().name == "old"
     assert json.loads(out)["new_files"] == [str(new)] and not (tmp_path / "log.bak").exists()
     assert "custom backwards match their forwards" in json.loads(out)["passed"] and not (tmp_path / "late").exists()
+
+
+INTERRUPTED = """
+import gc, os, signal, shutil
+def save(*_, name="by-handler"):
+    with open(name, "w") as file:
+        file.write("new")
+class Logger:
+    def __del__(self):
+        save(name="by-finalizer")
+def interrupted(*arguments, copy=shutil.copyfile):
+    signal.raise_signal(signal.SIGUSR1)
+    gc.collect()
+    return copy(*arguments)
+gc.disable()
+logger = Logger()
+logger.cycle, logger, shutil.copyfile = logger, None, interrupted
+assert signal.signal(signal.SIGUSR1, save) is signal.SIG_DFL and signal.getsignal(signal.SIGUSR1) is save
+open("appended", "a").close()
+print("seen", open("by-handler").read(), open("by-finalizer").read())
+"""
+
+
+def test_a_handler_and_a_finalizer_in_the_middle_of_an_open_change_no_file(tmp_path, monkeypatch, capfd):
+    for name in "appended", "by-handler", "by-finalizer":
+        (tmp_path / name).write_text("precious")
+    before = contents(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["check", "--timeout", "30", "--", sys.executable, "-c", INTERRUPTED]) == 2
+    assert "seen new new" in capfd.readouterr().err and contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("numbers", [[signal.SIGKILL], [signal.SIGTERM] * 200], ids=["killed", "again and again"])
+def test_a_job_that_has_not_begun_to_train_ends_with_check(numbers, tmp_path, monkeypatch):
+    (tmp_path / "last.pt").write_text("precious")
+    before = contents(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    reading, writing = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.dup2(writing, 2)
+            line = f"""{sys.executable} -c 'open("last.pt", "w")'; echo; sleep 60; echo it went on"""
+            cli.main(["check", "--", "sh", "-c", line])
+        finally:
+            os._exit(1)
+    os.close(writing)
+    with open(reading) as output:  # noqa: PTH123
+        output.readline()
+        for number in numbers:
+            os.kill(pid, number)
+            time.sleep(0.001)
+        os.waitpid(pid, 0)
+        assert output.read() == ""  # It returns once all that `check` started has ended.
+    assert contents(tmp_path) == before
 
 
 def test_a_large_database_is_read_and_not_copied(tmp_path, capfd):

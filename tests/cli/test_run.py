@@ -339,6 +339,31 @@ def test_the_users_own_sitecustomize_still_runs(tmp_path, monkeypatch, capfd):
     assert capfd.readouterr().out == "mine ran\n1 ['--watch', 'a b', '--', '$HOME']\n"
 
 
+IN_A_THREAD = """
+import sys, threading, torch
+sys.stderr = open("/dev/full", "w", buffering=1)
+def note(event, arguments):
+    if event == "import" and threading.current_thread().name == "gradtap watch":
+        print("imported", arguments[0])
+sys.addaudithook(note)
+optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
+def train(steps):
+    for _ in range(steps):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+train(early := int(sys.argv[1]))
+threading.Thread(target=lambda: (threading.main_thread().join(), train(50 - early), print("trained"))).start()
+"""
+
+
+@pytest.mark.parametrize(("early", "options"), [(0, []), (5, ["--to", "tensorboard", "--histograms"])])
+def test_a_thread_that_trains_on_after_the_main_one_with_stderr_on_a_full_disk(early, options, tmp_path, capfd):
+    """The watch's own threads must import nothing: a loader's worker that is forked meanwhile would hang."""
+    gradtap_run(tmp_path, sys.executable, "-c", IN_A_THREAD, early, options=options)
+    assert capfd.readouterr().out == "trained\n" and list(logged_norms(tmp_path)) == list(range(50))
+
+
 COUNTING = """
 import os, signal, sys, time
 got = []

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
-import sys
 import tempfile
 from pathlib import Path
 
 from gradtap.cli import values
 from gradtap.errors import BadValueError
+from gradtap.findings.warning import say
 from gradtap.launch.launchers import launching
 from gradtap.launch.orders import ATTACHED, FAILED, FINDINGS, Orders
 from gradtap.launch.process import run_to_end
@@ -119,4 +119,4 @@ def _writable(directory: Path) -> Path:
 
 
 def _say(message: str) -> None:
-    print(f"gradtap run: {message}", file=sys.stderr)
+    say(f"gradtap run: {message}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 
+from gradtap.catching import catching
 from gradtap.errors import GradtapWarning
 from gradtap.places import users_line
 
@@ -14,4 +15,10 @@ def warn(message: str, line: tuple[str, int] | None = None) -> None:
     try:
         warnings.warn_explicit(message, GradtapWarning, *(line or users_line()))
     except GradtapWarning:
-        print(f"gradtap: {message}", file=sys.stderr)
+        say(f"gradtap: {message}")
+
+
+def say(line: str) -> None:
+    """On stderr, which may lead to a full disk or a closed pipe."""
+    with catching(kind=OSError):
+        print(line, file=sys.stderr)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,10 +12,10 @@ from pathlib import Path
 _PATIENCE = 10.0
 
 
-def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
+def end_job(variable: str, session: int | None) -> None:
     """For the command, whose job has a session of its own. All are stopped first, or a launcher might restart some."""
     stopped: set[int] = set()
-    while found := set(processes_of(variable, job.pid)) - stopped:
+    while found := set(processes_of(variable, session)) - stopped:
         stopped |= found
         send_signal(found, signal.SIGSTOP)
     # srun answers SIGTERM by killing its tasks and giving its allocation back, which a dead one would keep.
@@ -25,11 +24,11 @@ def end_job(job: subprocess.Popen[bytes], variable: str) -> None:
     send_signal(sruns, signal.SIGTERM)
     send_signal(sruns, signal.SIGCONT)
     deadline = time.monotonic() + _PATIENCE  # The next command may need their ports and their GPUs.
-    while processes_of(variable, job.pid) and time.monotonic() < deadline:
+    while processes_of(variable, session) and time.monotonic() < deadline:
         time.sleep(0.05)
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(job.pid, signal.SIGKILL)
-    job.wait()
+    if session:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(session, signal.SIGKILL)
 
 
 def end_from_inside(variable: str, clean_up: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gradtap.findings.finding import Finding
-from gradtap.launch import stacks
+from gradtap.launch import stacks, watchdog
 from gradtap.launch.ending import end_job, processes_of
 from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.files.presence import unprotected_among
@@ -73,7 +73,10 @@ class Trial:
 def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float) -> Trial:
     """`folder` is for the workers' notes. The job's output goes to stderr, which leaves stdout to the verdict."""
     (dumps := folder / "stacks").mkdir()
-    with launching(command, replace(orders, stacks=str(dumps)), folder, timeout) as launch:
+    with (
+        launching(command, replace(orders, stacks=str(dumps)), folder, timeout) as launch,
+        watchdog.watching(launch.variable, orders.files or launch.variable) as watch,
+    ):
         try:
             job = subprocess.Popen(
                 launch.command,
@@ -85,6 +88,7 @@ def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float
         except OSError as error:
             return Trial(error=f"cannot start {command[0]!r}: {error.strerror}.")
         try:
+            watch(job.pid)
             with _exiting_on(signal.SIGTERM, signal.SIGHUP):
                 status = _wait(job, launch.variable, folder, timeout)
                 is_stuck = status is None and not (folder / RESULT).exists()
@@ -94,7 +98,8 @@ def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float
         except _UnprotectedError as error:
             return Trial(error=str(error))
         finally:
-            end_job(job, launch.variable)
+            end_job(launch.variable, job.pid)
+            job.wait()
             files = Overlay(orders.files or launch.variable)
             (folder / NEW_FILES.replace("*", "here")).write_text(json.dumps(files.new_files()), "utf-8")
             if not orders.files:

@@ -6,6 +6,7 @@ import contextlib
 import importlib.util
 import itertools
 import sys
+import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -127,6 +128,18 @@ class WeightsAndBiases:
             row = run.step
         run.log(values, commit=False)
         self._open_row = row
+
+
+def import_clients(loggers: Iterable[Logger]) -> None:
+    """For the training thread. A loader's worker that is forked while another thread imports would hang on its lock.
+
+    TensorBoard imports much at its first write.
+    """
+    if any(isinstance(logger, TensorBoard) for logger in loggers):
+        from torch.utils.tensorboard import SummaryWriter
+
+        with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
+            writer.add_scalar(PREFIX, 0.0)
 
 
 def _bins(histogram: Histogram) -> tuple[list[int], list[float]]:

@@ -7,6 +7,7 @@ import math
 import os
 import sys
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -43,8 +44,17 @@ class Log:
 
 def logs_in(path: Path) -> list[Path]:
     """The directory, and those below it that hold a log. `gradtap run` makes one for each of several models."""
-    inner = sorted(log.parent for depth in range(1, _DEPTH + 1) for log in path.glob("*/" * depth + FILE_NAME))
+    inner = sorted(folder for folder in _folders_in(path, _DEPTH) if os.path.lexists(folder / FILE_NAME))
     return [path] * (not inner or os.path.lexists(path / FILE_NAME)) + inner
+
+
+def _folders_in(path: Path, depth: int) -> Iterator[Path]:
+    """Unlike `Path.glob`, this passes over one that vanishes meanwhile, as an old checkpoint does."""
+    _, names, _ = next(os.walk(path), ("", [], []))
+    for name in names:
+        yield path / name
+        if depth > 1:
+            yield from _folders_in(path / name, depth - 1)
 
 
 def read_runs(path: Path) -> list[Log]:

@@ -271,6 +271,7 @@ class Watch(Monitor):
                 if options.noise and extras.contributions and len(extras.contributions.rows) < 2:
                     outputs.tell_of_omission("the noise scale", record.step, BadValueError(TOO_FEW_CONTRIBUTIONS))
 
+        outputs.prepare()
         self._later(write)
 
     def _finish(self) -> None:

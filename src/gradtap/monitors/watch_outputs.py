@@ -18,7 +18,7 @@ from gradtap.kernels.blocks import HOST
 from gradtap.logs.format import format_step, with_figures, with_gap
 from gradtap.logs.incidents import Incident
 from gradtap.logs.judge import Judge
-from gradtap.logs.loggers import PREFIX, Logger
+from gradtap.logs.loggers import PREFIX, Logger, import_clients
 from gradtap.logs.record import Record
 from gradtap.logs.writer import LogWriter
 from gradtap.ops.histograms import Histogram
@@ -62,6 +62,7 @@ class Outputs:
         self._postponed: deque[list[Callable[[], None]]] = deque(maxlen=_MOST_UNSENT)
         """By step, what is left for the training thread to send."""
         self._occurrences: Counter[object] = Counter()
+        self._is_prepared = False
         self.last_count: int | None = None
         """The `StepRecord.count` of the last line that was written, or of the one that would precede the first."""
 
@@ -73,6 +74,13 @@ class Outputs:
     def from_the_log(self, name: str) -> str:
         """The way to a file in the folder, which the log may have had to leave to another job."""
         return os.path.relpath(self.folder / name, self._log.path.parent)
+
+    def prepare(self) -> None:
+        """On the training thread, before a line. What fails here fails again when it is sent, and is told then."""
+        if self._writing is not None and not self._is_prepared:
+            self._is_prepared = True
+            with catching():
+                import_clients(self._loggers)
 
     def log(self, line: Line, count: int, facts: Mapping[str, object]) -> None:
         text, self._lines = format_step(*line), self._lines + 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import queue
 import threading
@@ -78,11 +79,16 @@ class BackgroundQueue:
 
 
 def at_exit(method: Action) -> None:
-    """Unlike `atexit`, this also runs in a worker of `multiprocessing`, and before the loggers shut down."""
+    """It may run twice. The first time is before the loggers shut down, and comes in a worker of `multiprocessing` too.
+
+    The second is for a thread that trains on after the main one has ended.
+    """
     reference, process = weakref.WeakMethod(method), os.getpid()
 
     def run() -> None:
         if os.getpid() == process and (alive := reference()):
             alive()
 
-    threading._register_atexit(run)  # type: ignore[attr-defined]
+    atexit.register(run)
+    with catching(kind=RuntimeError):  # The main thread has ended already.
+        threading._register_atexit(run)  # type: ignore[attr-defined]

@@ -146,7 +146,8 @@ class Monitoring:
 
     def _tell_of_missing_steps(self) -> None:
         """Or the silence would pass for a clean audit of them."""
-        for number, names in self._yet_to_step.items():
+        waiting, self._yet_to_step = self._yet_to_step, {}
+        for number, names in waiting.items():
             which = listed(names) + f" of {self._names[number]}" * bool(self._names[number])
             self._notes.say(f"left out {which}: their optimizer never took a step")
 

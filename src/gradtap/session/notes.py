@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from pathlib import Path
 
 import torch.distributed as dist
 
 from gradtap.catching import catching, reason_of
+from gradtap.findings.warning import say
 from gradtap.launch.client import Command
 from gradtap.launch.orders import FAILED, Orders
 
@@ -37,7 +37,7 @@ class Notes:
 
     def say(self, message: str) -> None:
         if speaks():
-            print(f"gradtap {'check' if self._is_trial else 'run'}: {message}", file=sys.stderr)
+            say(f"gradtap {'check' if self._is_trial else 'run'}: {message}")
 
     def complain(self, message: str) -> None:
         """A fault that comes back on every step must not drown the training's own output."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
@@ -17,6 +16,7 @@ from gradtap.engines import clipping
 from gradtap.engines.backward import inside_backward
 from gradtap.engines.deepspeed import has_optimizer
 from gradtap.engines.pytorch.optimizers import has_gradient, parameters_of
+from gradtap.findings.warning import say
 from gradtap.launch import client
 from gradtap.layout.batches import tensors_in
 from gradtap.layout.names import derives_from
@@ -36,7 +36,7 @@ def start() -> Callable[..., None] | None:
     if command := client.command():
         return cast("Callable[..., None]", Worker(Session(command)).handle)
     if notes.speaks():
-        print("gradtap: the command that started this process has ended, so it runs without gradtap.", file=sys.stderr)
+        say("gradtap: the command that started this process has ended, so it runs without gradtap.")
     return None
 
 

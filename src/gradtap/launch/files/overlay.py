@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class Overlay:
     def __init__(self, variable: str) -> None:
         self.suffix = f".gradtap-{variable[-8:]}"
         self.folder = Path(tempfile.gettempdir(), f"gradtap-files-{variable[-8:]}")
+        self._thread = threading.local()
 
     def discard_from_now_on(self) -> None:
         """What the job saves in a probe is not what training would have saved, so it must not stay."""
@@ -169,12 +171,18 @@ class Overlay:
 
     @contextlib.contextmanager
     def locked(self, name: str) -> Iterator[None]:
+        """A signal handler may ask for a lock that its own thread holds, and must not wait for that."""
+        if name in (held := vars(self._thread)):
+            yield
+            return
         with (self.folder / name).open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
             try:
+                held[name] = True
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 yield
             finally:
                 fcntl.flock(lock, fcntl.LOCK_UN)  # A child that was forked meanwhile keeps the file open.
+                held.pop(name, None)
 
     def withdraw(self, kind: str, path: Path) -> None:
         self._note_path(kind, path).unlink(missing_ok=True)

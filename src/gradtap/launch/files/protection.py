@@ -11,12 +11,12 @@ import pathlib
 import shutil
 import sys
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .databases import uri_for
+from .interruptions import inside, keep_interruptions_outside, thread
 from .listing import Entries, Entry
 from .overlay import MOVED, PASSING, REMOVED, STAND_IN, Overlay, is_folder, resolved
 from .presence import mark_protected
@@ -29,10 +29,11 @@ _TRACKERS = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "NEPTUNE_MODE
 
 class Protection:
     def __init__(self, variable: str) -> None:
-        self._files, self._thread = Overlay(variable), threading.local()
+        self._files = Overlay(variable)
 
     def install(self) -> None:
         mark_protected()
+        keep_interruptions_outside()
         self._files.folder.mkdir(mode=0o700, exist_ok=True)
         trackers = {"MLFLOW_TRACKING_URI": f"file:{self._files.folder}/mlflow", "COMET_START_ONLINE": "0"}
         os.environ.update(_TRACKERS | trackers | {"COMET_OFFLINE_DIRECTORY": str(self._files.folder)})
@@ -53,7 +54,7 @@ class Protection:
             getattr(pathlib, "_NormalAccessor", None),
         ]
         for original, (around, module) in (replacements | {io.open: (self._open, "io")}).items():
-            replacement = _Replacement(original, around, self._thread)
+            replacement = _Replacement(original, around)
             replacement.__module__ = module  # That is where pickle looks for it.
             for holder in filter(None, holders):
                 for name in [name for name, value in vars(holder).items() if value is original]:
@@ -81,7 +82,7 @@ class Protection:
         def redirected(opened: object, *args: Any, **kwargs: Any) -> None:
             name = args[0] if args else kwargs.pop("file" if "file" in kwargs else "name", None)
             mode = args[1] if args[1:] else kwargs.get("mode", "r")
-            with _inside(self._thread):
+            with inside():
                 name = self._files.target(name, _flags("x" if mode == "w-" else mode))
             init(opened, name, *args[1:], **kwargs)
 
@@ -94,7 +95,7 @@ class Protection:
         def redirected(*args: Any, **kwargs: Any) -> Any:
             key = "base_dir" if "base_dir" in kwargs else "folder"
             given: Any = args[1] if args[1:] else kwargs.get(key)
-            with _inside(self._thread):
+            with inside():
                 folder = resolved(given, None, follow=True)
                 has_old_files = folder and any(one.is_file() and self._files.existed(one) for one in folder.rglob("*"))
             if not has_old_files:
@@ -111,7 +112,7 @@ class Protection:
 
         @functools.wraps(new)
         def redirected(cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            with _inside(self._thread):
+            with inside():
                 is_data_set = (path := resolved(filename, None, follow=True)) and self._files.is_large(path)
             if not is_data_set or (args[1] if args[1:] else kwargs.get("mode", "r+")) not in ("r+", "readwrite"):
                 return new(cls, filename, *args, **kwargs)
@@ -130,7 +131,7 @@ class Protection:
 
         @functools.wraps(connect)
         def redirected(database: Any, *args: Any, **kwargs: Any) -> Any:
-            with _inside(self._thread):
+            with inside():
                 uri = uri_for(self._files, database, args[6] if args[6:] else kwargs.get("uri", False))
             return connect(uri, *args[:6], **kwargs | {"uri": True}) if uri else connect(database, *args, **kwargs)
 
@@ -139,7 +140,7 @@ class Protection:
     def _redirected(self, function: Callable[..., Any], at: int, flags: int) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def redirected(*args: Any, **kwargs: Any) -> Any:
-            with _inside(self._thread):
+            with inside():
                 if len(args) > at:
                     args = *args[:at], self._files.target(args[at], flags), *args[at + 1 :]
                 else:
@@ -152,7 +153,7 @@ class Protection:
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("opener"):  # It is given the name, and goes on to `os.open`.
-            with _inside(self._thread, False):
+            with inside(False):
                 return original(file, mode, *args, **kwargs)
         return original(self._files.target(file, _flags(mode)), mode, *args, **kwargs)
 
@@ -287,13 +288,13 @@ class _LikeItsBase(abc.ABCMeta):
 class _Replacement:
     """Like the built-in function that it stands for, it does not turn into a method as an attribute of a class."""
 
-    def __init__(self, original: Callable[..., Any], around: Callable[..., Any], thread: threading.local) -> None:
-        self.__wrapped__, self._around, self._thread = original, around, thread
+    def __init__(self, original: Callable[..., Any], around: Callable[..., Any]) -> None:
+        self.__wrapped__, self._around = original, around
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self._thread, "is_inside", False):
+        if thread.is_inside:
             return self.__wrapped__(*args, **kwargs)
-        with _inside(self._thread):
+        with inside():
             return self._around(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -301,15 +302,6 @@ class _Replacement:
 
     def __reduce__(self) -> str:
         return str(self.__wrapped__.__name__)
-
-
-@contextlib.contextmanager
-def _inside(thread: threading.local, is_inside: bool = True) -> Iterator[None]:
-    before, thread.is_inside = getattr(thread, "is_inside", False), is_inside
-    try:
-        yield
-    finally:
-        thread.is_inside = before
 
 
 def _flags(mode: str) -> int:

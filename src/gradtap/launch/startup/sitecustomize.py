@@ -6,6 +6,7 @@ with which training begins, and loads gradtap when one of them is called.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -94,6 +95,11 @@ _AFTERWARDS = ("ranks_joined", "backward_ended", "deepspeed_made", "boosted", "c
 _WORKER: list[Callable[..., None] | None] = []
 
 
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"gradtap run: {message}", file=sys.stderr)
+
+
 def _start_worker() -> Callable[..., None] | None:
     try:
         if importlib.util.find_spec("gradtap") is None:  # the command's Python is not ours: lend it this one package
@@ -104,7 +110,7 @@ def _start_worker() -> Callable[..., None] | None:
         handle: Callable[..., None] | None = importlib.import_module("gradtap.session.worker").start()
         return handle
     except Exception as error:
-        print(f"gradtap run: not watching, since {sys.executable} cannot import gradtap: {error}", file=sys.stderr)
+        _say(f"not watching, since {sys.executable} cannot import gradtap: {error}")
         return None
 
 
@@ -155,7 +161,7 @@ def _imported(module: ModuleType) -> None:
             wrapped = wrap(getattr(owner, name))
             setattr(owner, name, staticmethod(wrapped) if type(vars(owner).get(name)) is staticmethod else wrapped)
     except (AttributeError, TypeError) as error:  # A compiled class may refuse to be changed.
-        print(f"gradtap run: this release of {module.__name__} is not known: {error}", file=sys.stderr)
+        _say(f"this release of {module.__name__} is not known: {error}")
 
 
 def _load(name: str) -> Any:
