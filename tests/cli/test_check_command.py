@@ -74,9 +74,12 @@ def assert_gone(ranks, seconds=0):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_no_rank_outlives_the_command(number, status, tmp_path):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
     process = start("check", "--engine", "ddp", "--model", f"{MODELS}:hanging", TMPDIR=str(tmp_path))
+    signal.signal(signal.SIGHUP, usual)
     try:
         ranks = wait_for_training(process)
+        process.send_signal(signal.SIGHUP)
         sockets = [c for p in (psutil.Process(process.pid), *ranks) for c in p.net_connections() if not c.raddr]
     finally:
         process.send_signal(number)

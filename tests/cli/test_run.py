@@ -348,8 +348,8 @@ def note(event, arguments):
 sys.addaudithook(note)
 optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters())
 def train(steps):
-    for _ in range(steps):
-        model(torch.ones(2)).sum().backward()
+    for step in range(steps):
+        model(torch.ones(2) / (step != 40)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 train(early := int(sys.argv[1]))
@@ -357,11 +357,12 @@ threading.Thread(target=lambda: (threading.main_thread().join(), train(50 - earl
 """
 
 
-@pytest.mark.parametrize(("early", "options"), [(0, []), (5, ["--to", "tensorboard", "--histograms"])])
+@pytest.mark.parametrize(("early", "options"), [(0, []), (5, ["--to", "tensorboard", "--activations"])])
 def test_a_thread_that_trains_on_after_the_main_one_with_stderr_on_a_full_disk(early, options, tmp_path, capfd):
     """The watch's own threads must import nothing: a loader's worker that is forked meanwhile would hang."""
     gradtap_run(tmp_path, sys.executable, "-c", IN_A_THREAD, early, options=options)
     assert capfd.readouterr().out == "trained\n" and list(logged_norms(tmp_path)) == list(range(50))
+    assert len(list(tmp_path.glob("inputs-*"))) == 1
 
 
 COUNTING = """

@@ -29,6 +29,7 @@ from gradtap.monitors.watch_passes import PassWatch, Step
 from gradtap.ops import statistics
 from gradtap.ops.contributions import TOO_FEW_CONTRIBUTIONS
 from gradtap.ops.statistics import By
+from gradtap.record import batches
 from gradtap.record.monitor import Monitor
 from gradtap.record.queue import Action, at_exit
 from gradtap.record.step import Needs, StepRecord
@@ -84,6 +85,8 @@ class Watch(Monitor):
             self._follow_passes()
         self._order(True)
         at_exit(self._finish)
+        if options.background:
+            batches.import_saver()
 
     def remove(self) -> None:
         """End the watch. In the background, this waits until the steps so far are in the log."""

@@ -28,6 +28,15 @@ MOST_BYTES = 64 << 20
 _MOST_CALLS = 8
 
 
+@functools.cache
+def import_saver() -> None:
+    """For the training thread. A loader's worker that is forked while another thread imports would hang on its lock."""
+    with catching():
+        from safetensors.torch import save
+
+        save({"": torch.zeros(1, device="cpu")})  # It imports more at its first use.
+
+
 class Batch:
     """What a module was given for one backward. That may be several times, as for two views of the samples."""
 

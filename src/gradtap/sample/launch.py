@@ -149,6 +149,8 @@ class Launcher:
                 {index: self._environment(plan, rank) for index, rank in enumerate(self._own)},
                 DefaultLogsSpecs(str(self._logs or scratch), redirects=Std.ALL),
             )
+            for number in (number for number, handler in handlers.items() if handler is signal.SIG_IGN):
+                signal.signal(number, signal.SIG_IGN)  # Torch has put its own handler there, even under nohup.
             yield ranks
         except SignalException as error:
             raise (KeyboardInterrupt if error.sigval == signal.SIGINT else SystemExit(128 + error.sigval)) from None
