@@ -134,6 +134,23 @@ def test_a_loop_with_fsdp2_that_first_creates_the_optimizers_state(tmp_path):
     assert_logged(tmp_path, "FSDP2", 2, clip=0, every=2)
 
 
+@on_ranks(2)
+def test_the_first_loss_has_the_micro_batches_that_fsdp2_did_not_sync(tmp_path):
+    start_as_worker(tmp_path)
+    optimizer, losses = torch.optim.SGD((model := fully_shard(torch.nn.Linear(2, 1))).parameters()), []
+    for _ in range(2):
+        for number in range(3):
+            model.set_requires_gradient_sync(number == 2)
+            (loss := model(torch.full((2,), float(number))).square().sum()).backward()
+            losses.append(loss.item())
+        optimizer.step()
+        optimizer.zero_grad()
+    exit_as_worker()
+    if torch.distributed.get_rank() == 0:
+        expected = [sum(losses[:3]), sum(losses[3:])]
+        assert [line["loss"] for line in strict_lines(tmp_path)[1:]] == pytest.approx(expected, rel=1e-5)
+
+
 @on_ranks(0)
 def test_the_first_loss_has_the_weight_that_backward_was_given(tmp_path):
     start_as_worker(tmp_path)

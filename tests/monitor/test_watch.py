@@ -1,5 +1,6 @@
 """What `watch` records and warns of, in real training."""
 
+import functools
 import math
 import resource
 import signal
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import gradtap
 from gradtap.api.attach import connect
@@ -204,6 +206,19 @@ def test_backward_order_spans_the_stages_of_a_pipeline(tmp_path):
 
     forward = run_on_ranks(body, 2)[0]
     assert len(forward) > 2 and strict_lines(tmp_path)[1]["nonfinite"] == forward[::-1]
+
+
+@on_ranks(2)
+def test_under_fsdp1_the_head_comes_first_although_its_unit_arrives_last(tmp_path):
+    wrap = functools.partial(FullyShardedDataParallel, device_id=torch.device("cpu"), use_orig_params=True)
+    first, middle, head = (nn.Linear(2, 2, bias=False) for _ in range(3))
+    optimizer = torch.optim.SGD((model := wrap(nn.Sequential(first, wrap(middle), head))).parameters())
+    gradtap.watch(gradtap.attach(model, optimizer), tmp_path)
+    with told():
+        (model(torch.ones(2)).sum() * math.nan).backward()
+        optimizer.step()
+    if dist.get_rank() == 0:
+        assert strict_lines(tmp_path)[1]["nonfinite"] == ["2.weight", "1.weight", "0.weight"]
 
 
 def test_a_routine_overflow_is_told_from_a_real_nan(tmp_path):

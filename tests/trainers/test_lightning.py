@@ -13,7 +13,7 @@ import gradtap
 from tests.harness.faults import engine_fault
 from tests.harness.model import ADAM
 from tests.harness.ranks import on_ranks, run_on_ranks
-from tests.monitor.common import strict_lines
+from tests.monitor.common import strict_lines, told
 from tests.trainers.lightning_engines import Module, fabric_loop, make_trainer, set_up_fabric
 from tests.trainers.script import DDP, DDP_FP16, FSDP1, FSDP2, ONE, ZERO2, ZERO3, Script
 from tests.trainers.task import (
@@ -76,6 +76,23 @@ def test_the_step_and_the_log_go_on_after_a_resume(engine, tmp_path):
 
     run_on_ranks(lambda: body(resume=False), engine.ranks)
     run_on_ranks(lambda: body(resume=True), engine.ranks)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@on_ranks(2)
+def test_a_guard_gets_its_history_back_from_a_distributed_checkpoint(is_late, tmp_path):
+    def fit(module, epochs, data, **options):
+        trainer, guards = make_trainer(dataclasses.replace(FSDP2, ranks=2), tmp_path, max_epochs=epochs), []
+        module.on_train_start = lambda: guards.append(gradtap.guard(gradtap.attach(trainer), sigma=100, window=3))
+        if not is_late:
+            vars(module).pop("on_train_start")()
+        trainer.fit(module, data, **options)
+        return trainer, guards[0]
+
+    fit(Module(), 1, own_loader(last_step=3))[0].save_checkpoint(tmp_path / "checkpoint")
+    (louder := Module()).loss_factor = 1e4
+    with told():
+        assert fit(louder, 2, own_loader(first_step=3), ckpt_path=tmp_path / "checkpoint")[1].skipped == [3, 4]
 
 
 @on_ranks(0)

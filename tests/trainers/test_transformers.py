@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 import gradtap
 from tests.harness.ranks import on_ranks, run_on_ranks
 from tests.harness.run import assert_all_close
+from tests.monitor.common import told
 from tests.trainers.hugging_face import InOrder, arguments, make_trainer
 from tests.trainers.script import DDP, DDP_FP16, FSDP1, FSDP2, ONE, ZERO2, ZERO2_FP16, ZERO3, Script
 from tests.trainers.task import MICRO_BATCH, SAMPLES, STEPS, Model, norm_of, one_process
@@ -44,6 +45,23 @@ def test_the_step_and_the_log_go_on_after_a_resume(engine, tmp_path):
 
     run_on_ranks(lambda: body(resume=False), engine.ranks)
     run_on_ranks(lambda: body(resume=True), engine.ranks)
+
+
+def test_a_guard_gets_its_history_back_from_a_distributed_checkpoint(tmp_path):
+    def body(resume):
+        trainer = make_trainer(FSDP2, tmp_path, save_strategy="steps", save_steps=3, max_steps=STEPS if resume else 3)
+        plugin = trainer.accelerator.state.fsdp_plugin
+        plugin.state_dict_config = plugin.optim_state_dict_config = None
+        plugin.set_state_dict_type("SHARDED_STATE_DICT")
+        trainer.model.register_forward_hook(lambda *call: {"loss": call[2]["loss"] * (1e4 if resume else 1)})
+        guard = gradtap.guard(gradtap.attach(trainer), sigma=100, window=3)
+        with told():
+            trainer.train(resume_from_checkpoint=resume)
+        return guard.skipped
+
+    assert run_on_ranks(lambda: body(resume=False), 2) == [[], []]
+    assert (tmp_path / "checkpoint-3" / "optimizer_0" / ".metadata").exists()
+    assert run_on_ranks(lambda: body(resume=True), 2) == [[3, 4], [3, 4]]
 
 
 @on_ranks(0)

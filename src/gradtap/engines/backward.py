@@ -74,6 +74,8 @@ class Backward(Generic[S]):
         """Set where a schedule adds up what `torch.autograd.grad` returns, so that no arrival need follow an offer."""
         self.looks_first = False
         """Set where the engine's own hook on a parameter frees the gradient. Else the users' hooks have their turn."""
+        self.arrives_in_order = True
+        """False where parameters arrive in units, so that the order says nothing of the layers."""
         self.is_compiled = False
         """Whether the last backward ran under compiled autograd. That calls nothing back, and so seems to fail."""
         self.is_adding_in_place = False

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -43,6 +44,22 @@ def match_checkpoint(planner: DefaultLoadPlanner) -> None:
     for key in (key for key in saved if key.endswith(f".{KEY}") and key not in asked):
         if beside := planner.mappings.get(f"{key.removesuffix(KEY)}params"):
             asked[key], planner.mappings[key] = "", (*beside[:-1], KEY)
+
+
+def read_from(folder: Path, key: str) -> str:
+    """What a distributed checkpoint holds under the key, if that is what the folder is. This does not communicate."""
+    if not (folder / ".metadata").is_file():
+        return ""
+    from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader
+
+    reader, planner = FileSystemReader(folder), DefaultLoadPlanner()
+    metadata = reader.read_metadata()
+    if not (place := next((one for one in sorted(metadata.state_dict_metadata) if one.endswith(f".{key}")), "")):
+        return ""
+    planner.set_up_planner(state := {place: ""}, metadata, True)
+    reader.set_up_storage_reader(metadata, True)
+    reader.read_data(planner.create_local_plan(), planner).wait()
+    return state[place]
 
 
 def encode(histories: Mapping[str, History]) -> str:

@@ -79,6 +79,7 @@ class Guard(Monitor):
         alike = [other for other in self._sharing_key()[:-1] if other.view.selection == view.selection]
         self._name = guard_history.name_for(view.selection, len(alike))
         if view.tap.is_bound:  # Distributed checkpointing loads only the keys that are there already.
+            self._take_from_trainer()
             self._load()
             self._watch_saving()
 
@@ -174,7 +175,16 @@ class Guard(Monitor):
         """The history goes with the optimizer. A trainer makes a new one for each trial of a sweep."""
         if not any(self._key in group for group in self._groups()):
             self._history, self._stored, self._unclaimed = History(), "", {}
+            self._take_from_trainer()
         self._watch_saving()
+
+    def _take_from_trainer(self) -> None:
+        """A trainer loads before a guard can ask for its key, and so leaves it in a distributed checkpoint."""
+        folder, groups = self.view.tap.resumed_from, self._groups()
+        if folder and not any(self._key in group for group in groups):
+            with catching(lambda error: self.warn(f"guard cannot read {folder}, so it starts afresh: {error}")):
+                for group in groups if (text := guard_history.read_from(folder, self._key)) else ():
+                    group[self._key] = text
 
     def _sharing_key(self) -> list[Guard]:
         return [one for one in self.view.tap.callbacks.concluded if isinstance(one, Guard) and one._key == self._key]

@@ -199,7 +199,8 @@ class Recorder(Handle):
         weights = Norms(call, view.of(tap.weights).read(call), 2) if needs.weight_norms else None
         clock, entries = tap.binding.clock, view.entries
         lead = call.from_first(_NO_LEAD + tap.step - clock.steps)
-        loss_scale, record.arrivals = tap.engine.loss_scale(), list(tap.engine.backward.arrivals)
+        loss_scale, backward = tap.engine.loss_scale(), tap.engine.backward
+        record.arrivals = list(backward.arrivals) if backward.arrives_in_order else []
         # An audit that has failed on one rank may be due there alone, which must not fail the call.
         has_others = call.share([others := not all(one.statistics for one in due.values()), not others])
         own_steps = clock.steps - clock.missed if is_deferred and tap.may_leave_steps_out else None

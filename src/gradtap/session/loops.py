@@ -25,6 +25,7 @@ from gradtap.layout.names import derives_from
 from gradtap.session import finding
 from gradtap.session.attaching import Attacher
 from gradtap.session.session import Session
+from gradtap.session.unsynced import UnsyncedLosses
 from gradtap.step.tap import Tap
 from gradtap.step.turns import FIRST_STEPS, Turns, missed_backward
 
@@ -42,7 +43,7 @@ class Loops:
         """Under an audit, for each optimizer that has lived through a backward: whether it has stepped since."""
         self._clipped: set[int] = set()
         """The ids of what the script has clipped since the last backward."""
-        self._turns = Turns()
+        self._turns, self._unsynced = Turns(), UnsyncedLosses(session)
         self._attacher = Attacher(session, self._turns)
 
     def optimizer_made(self, optimizer: Any) -> None:
@@ -95,10 +96,12 @@ class Loops:
             )
         if self._follow_changes(scaler):
             gc.collect()  # An optimizer that the script has discarded was kept by its attachment.
+        self._unsynced.backward_ended(losses, weights)
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
             if self._attacher.awaits_attaching(self._session.optimizers.get(key)):
-                missed_backward(self._attacher.attach(key, scaler, after_backward=True), losses, weights)
+                self._unsynced.hand_to(new := self._attacher.attach(key, scaler, after_backward=True))
+                missed_backward(new, losses, weights)
             elif self._attacher.awaits_copying(self._session.optimizers.get(key)):
                 missed_backward(self._attacher.attach(key, scaler), losses, weights)
         for tap in self._session.loops():
@@ -163,6 +166,7 @@ class Loops:
             self._has_stepped[optimizer] = True
             self._look_for_unstepped(optimizer)
         self._session.stepped.add(optimizer)
+        self._unsynced.clear()
         self._attacher.optimizer_steps(optimizer)
         for tap in self._session.loops():
             if optimizer in tap.engine.optimizers and tap.engine.structure.outside():

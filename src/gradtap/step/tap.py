@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torch import nn
 
@@ -88,6 +89,8 @@ class Tap:
         """Under a trainer: its own count of steps, which serves until it has built an engine."""
         self.trainer_model: Callable[[], nn.Module | None] = lambda: None
         """Under a trainer: the model, if it has one yet."""
+        self.resumed_from: Path | None = None
+        """Under a trainer: where it may have loaded the optimizer from, if that was a distributed checkpoint."""
         self.findings: list[Finding] = []
         """What audits have found, for the watches to log."""
         self.detached = self.materialized = self._observes_clipping = False

@@ -6,6 +6,7 @@ import contextlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,6 +66,10 @@ class Link(ABC):
     def watch_clipping(self, hooks: Hooks) -> None:
         """Have `begin_step` called between the last backward of a step and its clipping."""
 
+    def resumed_from(self) -> Path | None:
+        """The folder of the optimizer in the checkpoint that this run has loaded."""
+        return None
+
     # The same for all
 
     def install(self) -> None:
@@ -79,6 +84,7 @@ class Link(ABC):
         self.tap.unbind()
         with self._explained():
             model, optimizer, scaler = unwrap(*self.engine())
+            self.tap.resumed_from = self.resumed_from()
         # The trainer runs backward itself, so a scaler that it does not have is some other model's.
         self._connect(model, optimizer, scaler=scaler or torch.amp.GradScaler(enabled=False))
         engine = self.tap.binding.engine

@@ -6,6 +6,7 @@ Its `on_before_optimizer_step` is of no use: under DeepSpeed it fires on every m
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,8 @@ from gradtap.trainers.base import Link
 
 class LightningLink(Link):
     package = "lightning"
+    _optimizers: list[Any] | None = None
+    """Those that are followed in this `fit`."""
 
     def model(self) -> nn.Module | None:
         model: nn.Module | None = self.trainer.lightning_module
@@ -49,6 +52,10 @@ class LightningLink(Link):
             raise UnsupportedError("Lightning on XLA is not supported: gradients are reduced in its step.")
         return strategy.model, list(strategy._lightning_optimizers)
 
+    def resumed_from(self) -> Path | None:
+        is_replaced = self._optimizers is not None and self.trainer.optimizers != self._optimizers
+        return Path(self.trainer.ckpt_path) if self.trainer.ckpt_path and not is_replaced else None
+
     def count_steps(self, lifecycle: Lifecycle) -> None:
         """Lightning counts the step of each optimizer, where gradtap counts one for all that share a gradient."""
         if len(self.trainer.optimizers) == 1:
@@ -64,7 +71,7 @@ class LightningLink(Link):
                 "gradtap.attach(self.trainer) in the module's on_train_start."
             )
         # Otherwise the last run's engine would stay in memory while the next one is built.
-        hooks.before(trainer, "fit", self.tap.unbind)
+        hooks.before(trainer, "fit", self._fit_begins)
         hooks.before(trainer.fit_loop, "run", self.bind)
         hooks.before(trainer.fit_loop.epoch_loop, "advance", self._follow_optimizer)
 
@@ -75,6 +82,10 @@ class LightningLink(Link):
     def bind(self) -> None:
         super().bind()
         self._optimizers = list(self.trainer.optimizers)
+
+    def _fit_begins(self) -> None:
+        self.tap.unbind()
+        self._optimizers = None
 
     def _follow_optimizer(self) -> None:
         """Callbacks may call `strategy.setup_optimizers` in the middle of a run."""

@@ -6,6 +6,8 @@ Its `on_pre_optimizer_step` is of no use: it comes after clipping, and under Dee
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -29,6 +31,7 @@ _CONTEXT = (
 class TransformersLink(Link):
     package = "transformers"
     log_shift = 1
+    _loaded: Path | None = None
 
     def model(self) -> nn.Module:
         model: nn.Module = self.trainer.model
@@ -67,13 +70,23 @@ class TransformersLink(Link):
             )
         return trainer.model_wrapped, trainer.optimizer
 
+    def resumed_from(self) -> Path | None:
+        loaded, self._loaded = self._loaded, None
+        return loaded
+
     def watch_start(self, hooks: Hooks) -> None:
         # Otherwise the last run's engine would stay in memory while the next one is built.
         hooks.before(self.trainer, "train", self.tap.unbind)
+        hooks.wrap(self.trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
         hooks.before(self.trainer.callback_handler, "on_train_begin", self.bind)
 
     def watch_clipping(self, hooks: Hooks) -> None:
         hooks.after(self.trainer, "training_step", self._after_micro_batch)
+
+    def _load_optimizer(self, load: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        checkpoint = next(iter((*args, *kwargs.values())), None)
+        self._loaded = Path(checkpoint, "optimizer_0") if isinstance(checkpoint, str | Path) else None
+        return load(*args, **kwargs)
 
     def _after_micro_batch(self) -> None:
         if self.trainer.accelerator.sync_gradients:

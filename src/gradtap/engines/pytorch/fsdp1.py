@@ -298,7 +298,7 @@ class Fsdp1(Part):
         return next(filter(None, (lossy_hook(internals.Fsdp1.comm_hook(unit.wrapper)) for unit in self._units)), "")
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
-        self._backward = backward
+        self._backward, backward.arrives_in_order = backward, False
         watch_views = torch.compiler.disable(self._watch_views)
         for position, unit in enumerate(self._units):
             trainable = unit.flat.requires_grad
