@@ -125,6 +125,21 @@ def test_a_random_second_input_beside_the_same_samples_is_fed(is_sound):
     result = checked(train, against=train)
     assert kinds(result) == ["differs"] * (not is_sound) and result.comparison.was_fed, result
     assert len(result.comparison.errors) == (3 if is_sound else 1), result
+    assert "how the model's further inputs are made" in result.left_out, result
+
+
+def test_a_second_input_that_differs_and_is_not_random_is_the_fault():
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(Timed(6, 6))).parameters())
+        for _ in range(12):
+            x = torch.randn(8, 6).chunk(dist.get_world_size())[dist.get_rank()]
+            model(x, torch.arange(len(x))).backward()  # It lacks the rank's offset.
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (found,) = checked(train, against=train).findings
+    assert found.kind == "differs" and "Beyond its first input" in found.message
 
 
 def test_weights_that_were_fed_are_not_checked():

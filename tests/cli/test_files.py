@@ -177,13 +177,15 @@ class Logger:
         save(name="by-finalizer")
 def interrupted(*arguments, copy=shutil.copyfile):
     signal.raise_signal(signal.SIGUSR1)
-    gc.collect()
+    logger = Logger()
+    logger.cycle, logger = logger, None
+    [[] for _ in range(10_000)]
     return copy(*arguments)
-gc.disable()
-logger = Logger()
-logger.cycle, logger, shutil.copyfile = logger, None, interrupted
+shutil.copyfile = interrupted
 assert signal.signal(signal.SIGUSR1, save) is signal.SIG_DFL and signal.getsignal(signal.SIGUSR1) is save
 open("appended", "a").close()
+assert gc.isenabled() and not gc.callbacks  # A handler that runs inside a callback loses its exception.
+gc.collect()
 print("seen", open("by-handler").read(), open("by-finalizer").read())
 """
 

@@ -138,6 +138,7 @@ def test_a_loop_with_fsdp2_that_first_creates_the_optimizers_state(tmp_path):
 def test_the_first_loss_has_the_micro_batches_that_fsdp2_did_not_sync(tmp_path):
     start_as_worker(tmp_path)
     optimizer, losses = torch.optim.SGD((model := fully_shard(torch.nn.Linear(2, 1))).parameters()), []
+    torch.ones(9, requires_grad=True).sum().backward()  # It warms a kernel up, and is no loss of the model.
     for _ in range(2):
         for number in range(3):
             model.set_requires_gradient_sync(number == 2)

@@ -106,7 +106,9 @@ class Examination:
                 break
             folders = _paired(trial, own, other, folder)
             each = {name: against.compare(*pair, tolerance, fed) for name, pair in folders.items()}
-            result.comparison = against.joined(each)
+            earlier, result.comparison = result.comparison, against.joined(each)
+            if earlier and (why := earlier.left_out.get(against.FURTHER_INPUTS)):
+                result.comparison.left_out[against.FURTHER_INPUTS] = f"{why}, so the other command was given this one's"
             if not (result.comparison.wants_samples or result.comparison.wants_noise) or trial.findings:
                 break
         return result

@@ -7,8 +7,10 @@ program, this imports the standard library alone, by relative names, and so is r
 from __future__ import annotations
 
 import contextlib
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -23,7 +25,10 @@ def watching(variable: str, files: str) -> Iterator[Callable[[int], None]]:
     """For a block that starts a job and ends it. Yields what is to be given the job's session."""
     command = [sys.executable, "-E", "-S", "-m", "launch.watchdog", variable, files]
     home = Path(__file__).parents[1]
-    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, cwd=home, start_new_session=True) as watchdog:
+    environment = {**os.environ, "TMPDIR": tempfile.gettempdir()}  # The user's may be relative.
+    with subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, cwd=home, env=environment, start_new_session=True
+    ) as watchdog:
 
         def tell(word: bytes) -> None:
             assert watchdog.stdin is not None

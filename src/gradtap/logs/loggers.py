@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import itertools
+import os
 import sys
-import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -133,13 +133,11 @@ class WeightsAndBiases:
 def import_clients(loggers: Iterable[Logger]) -> None:
     """For the training thread. A loader's worker that is forked while another thread imports would hang on its lock.
 
-    TensorBoard imports much at its first write.
+    TensorBoard imports much at its first use. No writer is made for that, since W&B would take it for the script's.
     """
     if any(isinstance(logger, TensorBoard) for logger in loggers):
-        from torch.utils.tensorboard import SummaryWriter
-
-        with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
-            writer.add_scalar(PREFIX, 0.0)
+        importlib.import_module("torch.utils.tensorboard.summary").scalar(PREFIX, 0.0)
+        importlib.import_module("tensorboard.compat").tf.io.gfile.exists(os.curdir)
 
 
 def _bins(histogram: Histogram) -> tuple[list[int], list[float]]:

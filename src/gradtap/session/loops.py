@@ -96,7 +96,6 @@ class Loops:
             )
         if self._follow_changes(scaler):
             gc.collect()  # An optimizer that the script has discarded was kept by its attachment.
-        self._unsynced.backward_ended(losses, weights)
         # This holds no optimizer, or the search could not tell which were discarded.
         for key in list(self._session.optimizers):
             if self._attacher.awaits_attaching(self._session.optimizers.get(key)):
@@ -104,6 +103,7 @@ class Loops:
                 missed_backward(new, losses, weights)
             elif self._attacher.awaits_copying(self._session.optimizers.get(key)):
                 missed_backward(self._attacher.attach(key, scaler), losses, weights)
+        self._unsynced.backward_ended(losses, weights)
         for tap in self._session.loops():
             self._split(tap, scaler, losses, weights)
         self._transitions.update({tap: tap.lifecycle.transitions for tap in self._session.bound()})

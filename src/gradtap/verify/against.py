@@ -22,6 +22,8 @@ from gradtap.verify.updates import cause_of, differing, other_settings
 
 Feeding = Literal["", "indices", "tensors"]
 
+FURTHER_INPUTS = "how the model's further inputs are made"
+
 _MOST_DRIFT = 2e-3
 
 _ROUNDINGS = 4
@@ -36,6 +38,10 @@ _OTHER_SAMPLES = (
 _OTHER_INPUTS = (
     "at step {} their models get the same first input, but another one differs, as noise or a time step would. Derive "
     "it from the sample or the step, so that both have the same."
+)
+
+_LOOK_AT_INPUTS = (
+    "Beyond its first input, the model is given other values too. Unless that is padding, look there first."
 )
 
 _FLAWED = "Adam and clipping hide most of a constant factor, but the threshold for clipping no longer means the same."
@@ -118,7 +124,7 @@ def compare(own: Path, other: Path, tolerance: float | None, fed: Feeding) -> Ag
             result.left_out[f"the comparison from step {a.origin.step} on"] = "the weights have drifted apart by then"
             break
         if a.is_finite and b.is_finite:
-            _add_gradient(result, a, b, step := checker.compare(a, b, drift))
+            _add_gradient(result, a, b, step := checker.compare(a, b, drift), is_random=_draw_apart(steps))
             if not (result.findings or result.obstacle) and _add_update(result, steps, number, step):
                 small_updates.append(step.small_updates)
         if result.findings or result.obstacle:
@@ -191,7 +197,13 @@ def _apart(first: Recorded, second: Recorded) -> float | None:
     return max(comparison.error(pair, factor) for pair in pairs) if factor > 0 else None
 
 
-def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> None:
+def _draw_apart(steps: Sequence[tuple[Recorded, Recorded]]) -> bool:
+    """Whether the commands draw from torch's generators as they train, and other numbers."""
+    draws = any(one.generators != run[0].generators for run in zip(*steps, strict=True) for one in run)
+    return draws and any(a.generators != b.generators for a, b in steps)
+
+
+def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared, *, is_random: bool) -> None:
     if a.is_scaled or b.is_scaled:
         result.left_out["a factor that clipping by hand may hide"] = (
             "the script shrinks the gradient after backward, and not to a round norm, so that counts as part of it"
@@ -199,7 +211,7 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
     if b.weights_at:
         result.left_out["how the loss is weighted"] = f"the other command was given this one's weights {b.weights_at}"
     if step.findings:
-        _doubt_the_data(result, a, b, step.findings)
+        _doubt_the_data(result, a, b, step.findings, is_random=is_random)
     if result.obstacle:
         return
     result.errors[a.origin.step] = step.gradient
@@ -209,11 +221,13 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared) -> 
         advice = _ADVICE.get(finding.kind, "")
         if finding.kind == "differs" and (a.mixes_samples or b.mixes_samples):
             advice = "The model has batch normalisation, whose statistics depend on how the batch is split."
+        elif finding.kind == "differs" and samples.have_other_inputs(a.samples, b.samples):
+            advice = f"{_LOOK_AT_INPUTS} {advice}"
         message = f"{finding.message}. {advice}" if advice else finding.message
         result.findings.append(dataclasses.replace(finding, message=message, step=a.origin.step))
 
 
-def _doubt_the_data(result: Against, a: Recorded, b: Recorded, findings: Sequence[Finding]) -> None:
+def _doubt_the_data(result: Against, a: Recorded, b: Recorded, findings: Sequence[Finding], *, is_random: bool) -> None:
     """Sets an obstacle if the gradients may differ only because the data does."""
     other_samples = _OTHER_SAMPLES.format(a.origin.step)
     if result.fed == "tensors" and (doubt := _doubt_of_feeding(a, b, findings[0])):
@@ -228,8 +242,9 @@ def _doubt_the_data(result: Against, a: Recorded, b: Recorded, findings: Sequenc
         )
     elif result.fed == "indices" or samples.are_other(a.samples, b.samples):  # Indices do not fix an augmentation.
         result.obstacle, result.wants_samples = other_samples, True
-    elif samples.have_other_inputs(a.samples, b.samples):
+    elif is_random and samples.have_other_inputs(a.samples, b.samples):  # Otherwise that input may be the fault.
         result.obstacle, result.wants_noise = _OTHER_INPUTS.format(a.origin.step), True
+        result.left_out[FURTHER_INPUTS] = "they differ, and may be random"
     elif a.samples is None or b.samples is None:
         result.left_out["whether both commands see the same samples"] = "the model is not called with tensors"
     elif not result.fed:

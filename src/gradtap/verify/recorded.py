@@ -60,6 +60,8 @@ class Recorded:
     draws: torch.Tensor
     """The digests of the inputs, and of the random numbers that forward has drawn."""
     draws_at: str
+    generators: list[str]
+    """The digests of the first rank's."""
     is_scaled: bool
     mixes_samples: bool
     """Whether the model normalises over the batch."""

@@ -23,6 +23,7 @@ from gradtap.record.terms import bucketed, of_all_ranks, recorded_terms
 from gradtap.step.callbacks import Handle
 from gradtap.step.keep import Kept
 from gradtap.step.tap import Tap
+from gradtap.trace import randomness
 from gradtap.verify import samples
 from gradtap.verify.files import step_path
 from gradtap.verify.recorded import SKETCH_SIZE, Recorded, Stepped
@@ -126,6 +127,7 @@ class Recording(ABC):
             samples=digest * data_size / holders if holders >= data_size else None,
             draws=ranks.sum(forwards.draws).cpu() * data_size / max(holders, data_size),
             draws_at=forwards.draws_at,
+            generators=randomness.digests(),
             is_scaled=captured.is_scaled,
             mixes_samples=mixes_samples,
             probe=self.probe(),

@@ -10,7 +10,7 @@ from typing import Any
 
 
 class _Thread(threading.local):
-    is_inside = was_inside = False
+    is_inside = False
 
 
 thread = _Thread()
@@ -18,16 +18,21 @@ thread = _Thread()
 
 @contextlib.contextmanager
 def inside(is_inside: bool = True) -> Iterator[None]:
-    """Meanwhile this thread gets the real files."""
-    before, thread.is_inside = thread.is_inside, is_inside
+    """Meanwhile this thread gets the real files, so no finalizer of the script's may run on it."""
+    before, was_collecting = thread.is_inside, gc.isenabled()
     try:
+        if was_collecting and is_inside:
+            gc.disable()
+        thread.is_inside = is_inside
         yield
     finally:
         thread.is_inside = before
+        if was_collecting and is_inside:
+            gc.enable()
 
 
-def keep_interruptions_outside() -> None:
-    """Signal handlers and finalizers run on whichever thread they interrupt, and may save a checkpoint."""
+def keep_handlers_outside() -> None:
+    """A signal handler runs on the thread that it interrupts, and may save a checkpoint."""
     set_handler, get_handler = signal.signal, signal.getsignal
 
     def setting(signalnum: int, handler: Any) -> Any:
@@ -37,7 +42,6 @@ def keep_interruptions_outside() -> None:
         return _bare(get_handler(signalnum))
 
     vars(signal).update(signal=functools.wraps(set_handler)(setting), getsignal=functools.wraps(get_handler)(getting))
-    gc.callbacks.append(_collecting)
 
 
 class _Handler:
@@ -51,11 +55,3 @@ class _Handler:
 
 def _bare(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Handler) else handler
-
-
-def _collecting(phase: str, _: object, thread: _Thread = thread) -> None:
-    """It is also called as Python ends, when the module's names are gone."""
-    if phase == "start":
-        thread.was_inside, thread.is_inside = thread.is_inside, False
-    else:
-        thread.is_inside = thread.was_inside

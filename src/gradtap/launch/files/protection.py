@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from .databases import uri_for
-from .interruptions import inside, keep_interruptions_outside, thread
+from .interruptions import inside, keep_handlers_outside, thread
 from .listing import Entries, Entry
 from .overlay import MOVED, PASSING, REMOVED, STAND_IN, Overlay, is_folder, resolved
 from .presence import mark_protected
@@ -33,7 +33,7 @@ class Protection:
 
     def install(self) -> None:
         mark_protected()
-        keep_interruptions_outside()
+        keep_handlers_outside()
         self._files.folder.mkdir(mode=0o700, exist_ok=True)
         trackers = {"MLFLOW_TRACKING_URI": f"file:{self._files.folder}/mlflow", "COMET_START_ONLINE": "0"}
         os.environ.update(_TRACKERS | trackers | {"COMET_OFFLINE_DIRECTORY": str(self._files.folder)})
