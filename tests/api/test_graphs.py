@@ -92,6 +92,24 @@ def test_under_compiled_autograd_the_norm_is_that_before_clipping(tmp_path):
     assert torch.cuda.make_graphed_callables is torch.cuda.graphs.make_graphed_callables is graphing
 
 
+@pytest.mark.parametrize("autograd", [contextlib.nullcontext, compiled_autograd], ids=["eager", "compiled"])
+@on_ranks(0)
+def test_a_compiled_clipping_is_looked_behind_or_else_told(autograd, tmp_path):
+    (model, optimizer, _, grads), norms = set_up(), []
+    gradtap.watch(grads, tmp_path)
+    clip = torch.compile(lambda: clip_grad_norm_(list(model.parameters()), 0.01), backend="aot_eager", fullgraph=True)
+    for step in (0, SPIKE, 0):
+        with autograd():
+            loss_of(model, step).backward()
+        norms.append(float(clip()))
+        optimizer.step()
+        optimizer.zero_grad()
+    if autograd is compiled_autograd:
+        assert [line["clip"] for line in strict_lines(tmp_path)[1:]] == ["NaN"] * 3
+    else:
+        assert [line["norm"] for line in strict_lines(tmp_path)[1:]] == pytest.approx(norms, rel=1e-5)
+
+
 @on_ranks(0)
 def test_torchs_clipping_works_as_ever_while_it_is_observed(tmp_path):
     model, _, _, grads = set_up()

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import warnings
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import torch
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 from examples import muon_fsdp2
 from gradtap import cli
@@ -150,6 +152,36 @@ def test_the_first_loss_has_the_micro_batches_that_fsdp2_did_not_sync(tmp_path):
     if torch.distributed.get_rank() == 0:
         expected = [sum(losses[:3]), sum(losses[3:])]
         assert [line["loss"] for line in strict_lines(tmp_path)[1:]] == pytest.approx(expected, rel=1e-5)
+
+
+@on_ranks(2)
+def test_a_pipeline_with_a_scaler_a_dropped_batch_a_new_optimizer_and_a_new_schedule(tmp_path):
+    start_as_worker(tmp_path)
+    rank, scaler, expected = torch.distributed.get_rank(), torch.amp.GradScaler("cpu", init_scale=64.0), []
+    model = torch.nn.Sequential(OrderedDict({str(rank): torch.nn.Linear(4, 4)}))
+    stage = PipelineStage(model, rank, 2, torch.device("cpu"))
+    scaler.scale(torch.zeros(()))
+    for step in range(4):
+        if step in (0, 2):
+            optimizer = torch.optim.SGD(model.parameters(), 0.1 + step)
+        if step in (0, 3):
+            schedule = ScheduleGPipe(stage, 2, lambda outputs, target: scaler.scale((outputs - target).square().mean()))
+        for _ in range(2 if step == 1 else 1):
+            optimizer.zero_grad()
+            losses = []
+            schedule.step(target=torch.randn(4, 4), losses=losses) if rank else schedule.step(torch.randn(4, 4))
+        scaler.unscale_(optimizer)
+        squares = sum(parameter.grad.square().sum().item() for parameter in model.parameters())
+        torch.distributed.all_reduce(both := torch.tensor([squares, sum(one.item() for one in losses) / 2 / 64]))
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, norm := both[0].sqrt())
+        expected += [step, norm.item(), both[1].item(), optimizer.param_groups[0]["lr"]]
+        scaler.step(optimizer)
+        scaler.update()
+    exit_as_worker()
+    if rank == 0:
+        lines = strict_lines(tmp_path)[1:]
+        logged = [figure for line in lines for figure in (line["step"], line["norm"], line["loss"], *line["lr"])]
+        assert logged == pytest.approx(expected, rel=1e-5)
 
 
 @on_ranks(0)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import gradtap
@@ -219,6 +220,25 @@ def test_under_fsdp1_the_head_comes_first_although_its_unit_arrives_last(tmp_pat
         optimizer.step()
     if dist.get_rank() == 0:
         assert strict_lines(tmp_path)[1]["nonfinite"] == ["2.weight", "1.weight", "0.weight"]
+
+
+@on_ranks(0)
+def test_a_backward_that_failed_and_a_warm_up_before_a_resume_leave_no_trace(tmp_path):
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    optimizer = torch.optim.Adam((model := nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))).parameters())
+    gradtap.watch(gradtap.attach(model, optimizer), tmp_path)
+    model(torch.ones(2)).sum().backward()
+    optimizer.zero_grad()
+    get_optimizer_state_dict(model, optimizer)  # It takes a step to create the state.
+    (hidden := model[0](torch.ones(2))).register_hook(run_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        model[1](hidden).sum().backward()
+    optimizer.zero_grad()
+    (loss := model(torch.ones(2)).square().sum()).backward()
+    optimizer.step()
+    assert [line["loss"] for line in strict_lines(tmp_path)[1:]] == pytest.approx([loss.item()], rel=1e-5)
 
 
 def test_a_routine_overflow_is_told_from_a_real_nan(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
@@ -100,7 +101,8 @@ class Backward(Generic[S]):
         self._began_in: int | None = None
         self._grad_task: int | None = None
         """The last graph task that turned out to be one of `torch.autograd.grad`."""
-        self._awaited: set[int] = set()
+        self._awaited: dict[int, weakref.ref[Any] | None] = {}
+        """By graph task, the callback that is yet to tell of its end. A task that fails lets go of it."""
 
     @property
     def arrivals(self) -> Counter[S]:
@@ -233,8 +235,11 @@ class Backward(Generic[S]):
         """Autograd calls nothing back when it raises, so a backward that is gone without having ended has failed."""
         self.settle()
         if self._awaited and current_task() == NO_TASK:
-            self._awaited.clear()
-            self.report(Event.BACKWARD_FAILED)
+            self._fail()
+
+    def _fail(self) -> None:
+        self._awaited.clear()
+        self.report(Event.BACKWARD_FAILED)
 
     def forget(self) -> None:
         """The gradient has been consumed or thrown away."""
@@ -268,6 +273,8 @@ class Backward(Generic[S]):
                 return
             self._offered_in = task
             self._hook_state.close()
+            if any(callback and not callback() for callback in self._awaited.values()):
+                self._fail()
             self.on_first_offer()
         if self._is_sampling():
             self.arithmetic.note(gradient)
@@ -310,16 +317,18 @@ class Backward(Generic[S]):
 
     def _await_end(self, *_: object) -> None:
         if (task := current_task()) not in self._awaited:
-            self._awaited.add(task)
+            self._awaited[task] = None
             self.is_compiled = _under_compiled_autograd()
             if self.is_compiled:  # It would never call back, and torch 2.16 refuses to be asked.
                 return
             # DDP and FSDP finish in callbacks of their own, which may be queued later than this one. A callback that
             # is queued by a callback comes after them all.
             queue = Variable.engine(torch.autograd.Variable).queue_callback
-            queue(functools.partial(queue, self._task_ended))
+            queue(functools.partial(queue, ended := functools.partial(self._task_ended, task)))
+            self._awaited[task] = weakref.ref(ended)
 
-    def _task_ended(self) -> None:
+    def _task_ended(self, task: int) -> None:
+        self._awaited[task] = None
         if (outer := current_node()) is not None:
             # Reentrant checkpointing runs a backward inside a node of the real one, which goes on in the next nodes.
             for node, _ in outer.next_functions:

@@ -48,6 +48,12 @@ class _Observer:
         listener.report(Event.CLIPPING_BEGAN if is_alike else Event.PARTIAL_CLIPPING_BEGAN)
 
 
+class _Compiled:
+    has_clipped = False
+    """Whether a compiled function has called one of them. All that a graph lets through is this assignment."""
+
+
+compiled = _Compiled()
 _observers: weakref.WeakSet[Observer] = weakref.WeakSet()
 _listeners: weakref.WeakSet[Observer] = weakref.WeakSet()
 _originals: list[tuple[CellType, Any]] = []
@@ -92,7 +98,9 @@ def is_a_limit(*args: object, max_norm: object = None, **_: object) -> bool:
 def _observed(clip: Callable[..., Any], by_norm: bool) -> Callable[..., Any]:
     @functools.wraps(clip)
     def observed(parameters: torch.Tensor | Iterable[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and is_a_limit(*args, **kwargs):
+        if torch.compiler.is_compiling():
+            compiled.has_clipped = True
+        elif is_a_limit(*args, **kwargs):
             given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             parameters = given or parameters  # Torch warns of a generator that is spent.
             for told in _listeners, _observers:

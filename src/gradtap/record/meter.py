@@ -13,6 +13,7 @@ from typing import Any
 
 from gradtap.api.view import View
 from gradtap.comm.call import Call
+from gradtap.engines import clipping
 from gradtap.engines.pytorch.marks import Marks
 from gradtap.errors import GradtapError
 from gradtap.layout.catalog import Catalog, Entry
@@ -124,10 +125,9 @@ class Meter:
 
         def facts() -> list[bool]:
             is_changed = bool(before and after and not before.equals(after))
-            # Unscaling is a write too.
-            is_mixed = self._rescalings > 0 or bool(
-                before and after and after.writes_since(before) > 1 + (float(loss_scale) != 1)
-            )
+            # Unscaling is a write too, and a compiled graph may count its own twice.
+            writes = 1 + (float(loss_scale) != 1) + clipping.compiled.has_clipped
+            is_mixed = self._rescalings > 0 or bool(before and after and after.writes_since(before) > writes)
             stages = [is_clipped, bool(early), is_clipped and not early, bool(clipped_norms), not clipped_norms]
             return [*stages, is_changed, is_mixed, bool(before and before.is_coarse)]
 
@@ -153,6 +153,8 @@ class Meter:
                 )
             gradient = gradient or self._measure_again(needs, is_deferred, 1.0)
             if not any_clipped:
+                if not before and clipping.compiled.has_clipped and is_round(gradient.norm, is_coarse):
+                    return gradient._replace(clip=math.nan)  # Compiled autograd has shown nothing from before.
                 if not 0 < factor < 1:
                     return gradient
                 is_limit = self._is_limit(gradient.norm, factor, is_coarse)

@@ -11,6 +11,7 @@ import torch
 from gradtap.api.attach import connect, link_of
 from gradtap.engines.deepspeed import has_optimizer
 from gradtap.engines.pytorch.members import parameter_ids
+from gradtap.engines.pytorch.optimizers import trained_by
 from gradtap.engines.pytorch.pipeline import stages_of
 from gradtap.internals import Schedule
 from gradtap.layout.batches import tensors_in
@@ -29,6 +30,7 @@ class Frameworks:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._megatron_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._pipelines: weakref.WeakSet[Tap] = weakref.WeakSet()
         self._untrained: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """The DeepSpeed engines that were called and have yet to train, each with the backwards that have missed it."""
 
@@ -108,12 +110,23 @@ class Frameworks:
             self.megatron_trains(model=chunk)
 
     def schedule_steps(self, schedule: Any, *_: object, **__: object) -> None:
-        if schedule in self._session.seen or not Schedule.has_backward(schedule):
+        """A new schedule takes the old one's place, and a new optimizer that of those with the same parameters."""
+        if not Schedule.has_backward(schedule):
             return
-        modules = [stage.submod for stage in stages_of(schedule)]
-        optimizers = finding.optimizers_of(modules, list(self._session.optimizers.values()))
+        modules, known = [stage.submod for stage in stages_of(schedule)], list(self._session.optimizers.values())
+        unseen = [one for one in known if one not in self._session.seen]
+        new = finding.optimizers_of(modules, unseen) if unseen else []
+        if schedule in self._session.seen and not new:
+            return
+        earlier = [
+            tap for tap in self._session.bound() if tap in self._pipelines and modules[0] in tap.engine.all_modules
+        ]
+        kept = [one for tap in earlier for one in tap.engine.optimizers if not trained_by([one]) & trained_by(new)]
+        optimizers = [*kept, *new] if earlier else finding.optimizers_of(modules, known)
+        for tap in earlier:
+            tap.detach()
         self._session.seen.update([schedule, *optimizers])
-        self._connect(schedule, finding.outermost(optimizers))
+        self._pipelines.add(self._connect(schedule, finding.outermost(optimizers)))
 
     def _connect(self, model: Any, optimizer: Any) -> Tap:
         self._session.presence.require_all()

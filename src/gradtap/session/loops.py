@@ -156,8 +156,12 @@ class Loops:
     def scaler_steps(self, scaler: Any, optimizer: Any, *_: object, **__: object) -> None:
         """The optimizer itself would not hear of first steps that overflow."""
         self.optimizer_steps(optimizer, scaler)
+        self.scaler_unscales(scaler, optimizer)
+
+    def scaler_unscales(self, scaler: Any, optimizer: Any, *_: object, **__: object) -> None:
+        """The first sign of a scaler where the script scales its loss by hand, or in a pipeline."""
         for tap in self._session.bound() if scaler.is_enabled() else ():
-            if optimizer in tap.engine.optimizers:  # The script scales its loss by hand.
+            if optimizer in tap.engine.optimizers:
                 _follow_new_scaler(tap, scaler)
 
     def optimizer_steps(self, optimizer: Any, scaler: Any = None) -> None:

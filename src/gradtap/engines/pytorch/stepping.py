@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from gradtap.engines.events import WITHOUT_GRADIENT, Event, Phase
 from gradtap.engines.hooks import without_hooks
 from gradtap.engines.pytorch.optimizers import Optimizers, is_torchs, parameters_of
 from gradtap.engines.pytorch.scaler import Scaling
+from gradtap.internals import Checkpoint
 
 
 class _Skipped(BaseException):
@@ -237,9 +239,12 @@ class Stepping:
 
         https://github.com/pytorch/pytorch/issues/164929
         """
-        if self._engine.listener.phase not in WITHOUT_GRADIENT or leaf.state:
+        if leaf.state or not all(group.get("lr") == 0 for group in leaf.param_groups):
             return False
-        return all(group.get("lr") == 0 for group in leaf.param_groups) and self._has_gradients()
+        if self._engine.listener.phase in WITHOUT_GRADIENT:
+            return self._has_gradients()
+        # A backward that the script has thrown away may have come before.
+        return any(frame.f_code.co_name == Checkpoint.create_state.text for frame, _ in traceback.walk_stack(None))
 
 
 def _is_dense(gradient: torch.Tensor | None) -> bool:

@@ -25,8 +25,15 @@ _HERE = os.path.dirname(__file__)  # noqa: PTH120 - pathlib takes longer to impo
 # By module: its functions and methods, each with the events in session/ that is told of first.
 _MARKS = {
     "torch.distributed.distributed_c10d": {"init_process_group": "ranks_joined"},
-    "torch.amp.grad_scaler": {"GradScaler.step": "scaler_steps", "GradScaler.scale": "loss_scaled"},
-    "torch.distributed.fsdp.sharded_grad_scaler": {"ShardedGradScaler.scale": "loss_scaled"},
+    "torch.amp.grad_scaler": {
+        "GradScaler.step": "scaler_steps",
+        "GradScaler.unscale_": "scaler_unscales",
+        "GradScaler.scale": "loss_scaled",
+    },
+    "torch.distributed.fsdp.sharded_grad_scaler": {
+        "ShardedGradScaler.scale": "loss_scaled",
+        "ShardedGradScaler.unscale_": "scaler_unscales",
+    },
     "torch.distributed.pipelining.schedules": {
         "PipelineScheduleSingle.step": "schedule_steps",
         "PipelineScheduleMulti.step": "schedule_steps",
