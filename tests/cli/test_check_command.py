@@ -74,9 +74,12 @@ def assert_gone(ranks, seconds=0):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_no_rank_outlives_the_command(number, status, tmp_path):
-    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
+    # As under nohup in the foreground. The tests may run in the background, where SIGINT is ignored too.
+    wanted = {signal.SIGHUP: signal.SIG_IGN, signal.SIGINT: signal.default_int_handler}
+    usual = {one: signal.signal(one, handler) for one, handler in wanted.items()}
     process = start("check", "--engine", "ddp", "--model", f"{MODELS}:hanging", TMPDIR=str(tmp_path))
-    signal.signal(signal.SIGHUP, usual)
+    for one, handler in usual.items():
+        signal.signal(one, handler)
     try:
         ranks = wait_for_training(process)
         process.send_signal(signal.SIGHUP)
