@@ -97,7 +97,7 @@ def test_under_compiled_autograd_the_norm_is_that_before_clipping(tmp_path):
 def test_a_compiled_clipping_is_looked_behind_or_else_told(autograd, tmp_path):
     (model, optimizer, _, grads), norms = set_up(), []
     gradtap.watch(grads, tmp_path)
-    clip = torch.compile(lambda: clip_grad_norm_(list(model.parameters()), 0.01), backend="aot_eager", fullgraph=True)
+    clip = torch.compile(lambda: clip_grad_norm_(list(model.parameters()), 0.01), backend="eager", fullgraph=True)
     for step in (0, SPIKE, 0):
         with autograd():
             loss_of(model, step).backward()

@@ -161,11 +161,11 @@ def test_a_pipeline_with_a_scaler_a_dropped_batch_a_new_optimizer_and_a_new_sche
     model = torch.nn.Sequential(OrderedDict({str(rank): torch.nn.Linear(4, 4)}))
     stage = PipelineStage(model, rank, 2, torch.device("cpu"))
     scaler.scale(torch.zeros(()))
-    for step in range(4):
+    schedules = [ScheduleGPipe(stage, 2, lambda y, target: scaler.scale((y - target).square().mean())) for _ in "ab"]
+    for step in range(5):
+        schedule = schedules[step == 3]
         if step in (0, 2):
             optimizer = torch.optim.SGD(model.parameters(), 0.1 + step)
-        if step in (0, 3):
-            schedule = ScheduleGPipe(stage, 2, lambda outputs, target: scaler.scale((outputs - target).square().mean()))
         for _ in range(2 if step == 1 else 1):
             optimizer.zero_grad()
             losses = []

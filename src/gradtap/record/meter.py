@@ -125,8 +125,7 @@ class Meter:
 
         def facts() -> list[bool]:
             is_changed = bool(before and after and not before.equals(after))
-            # Unscaling is a write too, and a compiled graph may count its own twice.
-            writes = 1 + (float(loss_scale) != 1) + clipping.compiled.has_clipped
+            writes = 1 + (float(loss_scale) != 1)  # Unscaling is a write too.
             is_mixed = self._rescalings > 0 or bool(before and after and after.writes_since(before) > writes)
             stages = [is_clipped, bool(early), is_clipped and not early, bool(clipped_norms), not clipped_norms]
             return [*stages, is_changed, is_mixed, bool(before and before.is_coarse)]

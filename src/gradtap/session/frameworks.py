@@ -30,7 +30,7 @@ class Frameworks:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._megatron_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._pipelines: weakref.WeakSet[Tap] = weakref.WeakSet()
+        self._schedules: weakref.WeakKeyDictionary[Tap, weakref.ref[Any]] = weakref.WeakKeyDictionary()
         self._untrained: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """The DeepSpeed engines that were called and have yet to train, each with the backwards that have missed it."""
 
@@ -110,23 +110,21 @@ class Frameworks:
             self.megatron_trains(model=chunk)
 
     def schedule_steps(self, schedule: Any, *_: object, **__: object) -> None:
-        """A new schedule takes the old one's place, and a new optimizer that of those with the same parameters."""
+        """Another schedule takes the last one's place, and a new optimizer that of those with the same parameters."""
         if not Schedule.has_backward(schedule):
             return
         modules, known = [stage.submod for stage in stages_of(schedule)], list(self._session.optimizers.values())
         unseen = [one for one in known if one not in self._session.seen]
         new = finding.optimizers_of(modules, unseen) if unseen else []
-        if schedule in self._session.seen and not new:
+        earlier = [tap for tap in self._schedules if tap.is_bound and modules[0] in tap.engine.all_modules]
+        if schedule in self._session.seen and not new and all(self._schedules[tap]() is schedule for tap in earlier):
             return
-        earlier = [
-            tap for tap in self._session.bound() if tap in self._pipelines and modules[0] in tap.engine.all_modules
-        ]
         kept = [one for tap in earlier for one in tap.engine.optimizers if not trained_by([one]) & trained_by(new)]
         optimizers = [*kept, *new] if earlier else finding.optimizers_of(modules, known)
         for tap in earlier:
             tap.detach()
         self._session.seen.update([schedule, *optimizers])
-        self._pipelines.add(self._connect(schedule, finding.outermost(optimizers)))
+        self._schedules[self._connect(schedule, finding.outermost(optimizers))] = weakref.ref(schedule)
 
     def _connect(self, model: Any, optimizer: Any) -> Tap:
         self._session.presence.require_all()
