@@ -183,8 +183,9 @@ class Guard(Monitor):
         folder, groups = self.view.tap.resumed_from, self._groups()
         if folder and not any(self._key in group for group in groups):
             with catching(lambda error: self.warn(f"guard cannot read {folder}, so it starts afresh: {error}")):
-                for group in groups if (text := guard_history.read_from(folder, self._key)) else ():
-                    group[self._key] = text
+                if text := guard_history.read_from(folder, self._key):
+                    for group in groups:
+                        group[self._key] = text
 
     def _sharing_key(self) -> list[Guard]:
         return [one for one in self.view.tap.callbacks.concluded if isinstance(one, Guard) and one._key == self._key]

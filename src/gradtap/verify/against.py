@@ -117,14 +117,14 @@ def compare(own: Path, other: Path, tolerance: float | None, fed: Feeding) -> Ag
             f"rounding alone changes this model's gradient by {result.rounding:.2g} of its norm, which would hide a "
             "fault. Compare the two in a wider format."
         )
-    checker, small_updates = _Commands(result.tolerance), []
+    checker, small_updates, is_random = _Commands(result.tolerance), [], _draw_apart(steps)
     for number, (a, b) in enumerate(steps if not result.obstacle else ()):
         drift = max(_distance(a, b) - _distance(*steps[0]), 0.0) if a.shapes == b.shapes else 1.0
         if drift > _MOST_DRIFT:
             result.left_out[f"the comparison from step {a.origin.step} on"] = "the weights have drifted apart by then"
             break
         if a.is_finite and b.is_finite:
-            _add_gradient(result, a, b, step := checker.compare(a, b, drift), is_random=_draw_apart(steps))
+            _add_gradient(result, a, b, step := checker.compare(a, b, drift), is_random=is_random)
             if not (result.findings or result.obstacle) and _add_update(result, steps, number, step):
                 small_updates.append(step.small_updates)
         if result.findings or result.obstacle:

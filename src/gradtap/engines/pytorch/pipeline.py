@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gradtap.engines.events import Event, Listener, Phase
+from gradtap.engines.events import Event, Listener
 from gradtap.engines.hooks import live_instances, subclasses
 from gradtap.engines.pytorch import settings
 from gradtap.engines.pytorch.engine import TorchEngine
@@ -125,7 +125,7 @@ class PipelineEngine(TorchEngine):
             finally:
                 self._running = False
 
-        if self.listener.phase in (Phase.GRADIENT, Phase.INTERRUPTED) and self._is_cleared():
+        if self._has_gradient_to_lose() and self._is_cleared():
             self._report_cleared()
         result = self.backward.run(run_schedule)
         self._clearing.mark()
@@ -135,7 +135,7 @@ class PipelineEngine(TorchEngine):
         """Under a zero-bubble schedule, no arrival tells which parameters had a gradient."""
         trainable = [slot for slot in self.slots if slot.parameter.requires_grad]
         is_gone = bool(trainable) and not any(slot.holds_gradient() for slot in trainable)
-        return not self.backward.withheld and (is_gone or self._clearing.starts_afresh(is_suspected=False))
+        return is_gone or self._clearing.starts_afresh(is_suspected=False)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Some releases end even that by dividing the gradient that they find by the number of micro-batches."""
