@@ -60,10 +60,10 @@ def test_trainer_makes_the_gradients_of_mt5_too_large():
 
 
 def wait_for_training(process):
-    """Returns the ranks."""
+    """Returns the ranks and the watchdog."""
     assert any("checking step" in line for line in process.stderr)
     ranks = psutil.Process(process.pid).children(recursive=True)
-    assert len(ranks) == 2
+    assert len(ranks) == 3
     return ranks
 
 
@@ -89,10 +89,23 @@ def test_no_rank_outlives_the_command(number, status, tmp_path):
     assert finish(process)[0] == status
     assert_gone(ranks, seconds=3 * (number == signal.SIGKILL))
     assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
+    assert list(tmp_path.glob("gradtap-*")) == []
 
 
-def test_a_hang_is_a_finding_that_says_where_each_rank_is():
-    process = start("check", "--engine", "ddp", "--model", f"{MODELS}:hanging", "--timeout", 6, "--json")
+TRAINING_SCRIPT = f"""
+from pathlib import Path
+from {MODELS} import hanging
+
+for name in "train.log", "new.log":
+    Path(__file__).with_name(name).write_text("another run begins")
+"""
+
+
+def test_a_hang_says_where_each_rank_is_and_the_models_file_overwrites_nothing(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINING_SCRIPT)
+    (tmp_path / "train.log").write_text("precious")
+    flags = "--timeout", 6, "--json", "--logs", tmp_path / "logs"
+    process = start("check", "--engine", "ddp", "--model", f"{tmp_path}/train.py:hanging", *flags)
     ranks = wait_for_training(process)
     status, out, _ = finish(process)
     (finding,) = json.loads(out)["findings"]
@@ -100,6 +113,10 @@ def test_a_hang_is_a_finding_that_says_where_each_rank_is():
     assert "while checking step 1 of 3: rank 0 in " in finding["message"]
     assert "rank 1 in wait (threading.py:" in finding["message"]
     assert_gone(ranks)
+    assert (tmp_path / "train.log").read_text() == "precious" and list(tmp_path.glob(".*")) == []
+    assert json.loads(out)["new_files"] == [str(tmp_path / "new.log")]
+    (log,) = (tmp_path / "logs").glob("ddp-rank1-*.log")
+    assert " in wait\n" in log.read_text()
 
 
 @pytest.mark.long

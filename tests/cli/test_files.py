@@ -6,12 +6,14 @@ import os
 import signal
 import sqlite3
 import sys
+import tempfile
 import time
 
 import h5py
 import pytest
 
 from gradtap import cli
+from gradtap.launch import supervision
 
 SCRIPT = """
 import bz2, contextlib, glob, io, os, pathlib, pickle, shutil, sqlite3, tempfile
@@ -199,28 +201,50 @@ def test_a_handler_and_a_finalizer_in_the_middle_of_an_open_change_no_file(tmp_p
     assert "seen new new" in capfd.readouterr().err and contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("numbers", [[signal.SIGKILL], [signal.SIGTERM] * 200], ids=["killed", "again and again"])
-def test_a_job_that_has_not_begun_to_train_ends_with_check(numbers, tmp_path, monkeypatch):
-    (tmp_path / "last.pt").write_text("precious")
-    before = contents(tmp_path)
-    monkeypatch.chdir(tmp_path)
+@contextlib.contextmanager
+def in_a_fork(action):
+    """Yields the process, and its standard error. That ends once all that it has started has."""
     reading, writing = os.pipe()
     if (pid := os.fork()) == 0:
         try:
             os.dup2(writing, 2)
-            line = f"""{sys.executable} -c 'open("last.pt", "w")'; echo; sleep 60; echo it went on"""
-            cli.main(["check", "--", "sh", "-c", line])
+            action()
         finally:
             os._exit(1)
     os.close(writing)
     with open(reading) as output:  # noqa: PTH123
+        yield pid, output
+    os.waitpid(pid, 0)
+
+
+@pytest.fixture
+def precious(tmp_path, monkeypatch):
+    """A working directory with a checkpoint. It holds the temporary files too."""
+    (tmp_path / "last.pt").write_text("precious")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    return contents(tmp_path)
+
+
+@pytest.mark.parametrize("numbers", [[signal.SIGKILL], [signal.SIGTERM] * 200], ids=["killed", "again and again"])
+def test_a_job_that_has_not_begun_to_train_ends_with_check(numbers, precious, tmp_path):
+    line = f"""{sys.executable} -c 'open("last.pt", "w")'; echo; sleep 60; echo it went on"""
+    with in_a_fork(lambda: cli.main(["check", "--", "sh", "-c", line])) as (pid, output):
         output.readline()
         for number in numbers:
             os.kill(pid, number)
             time.sleep(0.001)
-        os.waitpid(pid, 0)
-        assert output.read() == ""  # It returns once all that `check` started has ended.
-    assert contents(tmp_path) == before
+        assert output.read() == ""
+    assert contents(tmp_path) == precious and list(tmp_path.glob("gradtap-*")) == []
+
+
+def test_a_check_that_is_killed_between_its_two_commands_leaves_nothing(precious, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervision, "read_trial", lambda *_: signal.raise_signal(signal.SIGKILL))
+    words = ["check", "--resumed", "true", "--", sys.executable, "-c", "open('last.pt', 'w'); print('saved')"]
+    with in_a_fork(lambda: cli.main(words)) as (_, output):
+        assert output.read() == "saved\n"
+    assert contents(tmp_path) == precious and list(tmp_path.glob("gradtap-*")) == []
 
 
 def test_a_large_database_is_read_and_not_copied(tmp_path, capfd):

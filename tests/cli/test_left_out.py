@@ -5,7 +5,8 @@ import json
 import pytest
 
 from gradtap.cli import compare, main
-from gradtap.sample.launch import Launcher, Outcome, Step
+from gradtap.sample.launch import Launcher
+from gradtap.sample.outcome import Outcome, Step
 from tests.cli.trials import CONFIGS, plan_of
 
 pytestmark = pytest.mark.quick

@@ -10,11 +10,12 @@ import os
 from pathlib import Path
 
 from gradtap.cli import check_script, options, values
-from gradtap.cli.output import json_text
+from gradtap.cli.output import json_text, tell_of_new_files
 from gradtap.errors import BadValueError
 from gradtap.findings import left_out as verdict
-from gradtap.sample.launch import Launcher, Outcome
+from gradtap.sample import launch
 from gradtap.sample.omissions import omissions
+from gradtap.sample.outcome import Outcome
 from gradtap.sample.plan import ENGINES, Plan
 from gradtap.text import plural, printable
 
@@ -69,16 +70,19 @@ def main(arguments: argparse.Namespace) -> int:
     if not (arguments.file or arguments.config or arguments.engine):
         arguments.usage_error("one of the arguments FILE --config --engine is required, or a command after --")
     plan = make_plan(arguments)
-    with Launcher(plan.ranks, arguments.timeout, arguments.logs) as launcher:
+    with launch.launcher(plan.ranks, arguments.timeout, arguments.logs) as launcher:
         outcome = launcher.run(plan)
+        if launcher.speaks and (outcome.refusal or not arguments.json):
+            tell_of_new_files("check", launcher.new_files)
         if outcome.refusal and launcher.speaks:
             raise BadValueError(outcome.refusal)
         if launcher.speaks:
-            print(_as_json(plan, outcome) if arguments.json else _as_text(plan, outcome, arguments.logs), flush=True)
+            as_json = arguments.json and _as_json(plan, outcome, launcher.new_files)
+            print(as_json or _as_text(plan, outcome, arguments.logs), flush=True)
     return 2 if outcome.refusal else int(bool(outcome.findings))
 
 
-def _as_json(plan: Plan, outcome: Outcome) -> str:
+def _as_json(plan: Plan, outcome: Outcome, new_files: list[str]) -> str:
     return json_text(
         ok=not outcome.findings,
         setup={name: value for name, value in vars(plan).items() if name not in _NOT_SETUP},
@@ -87,6 +91,7 @@ def _as_json(plan: Plan, outcome: Outcome) -> str:
         ran=outcome.ran,
         steps=outcome.steps,
         findings=outcome.findings,
+        new_files=new_files,
         left_out=verdict.as_json(omissions(plan, outcome)),
     )
 

@@ -6,17 +6,16 @@ import argparse
 import re
 import shlex
 import sys
-import tempfile
-from pathlib import Path
 
 from gradtap.cli import values
-from gradtap.cli.output import json_text
+from gradtap.cli.output import json_text, tell_of_new_files
 from gradtap.errors import BadValueError
 from gradtap.findings import left_out as verdict
+from gradtap.launch import watchdog
 from gradtap.launch.examination import Examination, Result, Runner
 from gradtap.launch.orders import Orders
 from gradtap.launch.supervision import Trial, try_out
-from gradtap.text import listed, plural, printable
+from gradtap.text import plural, printable
 from gradtap.verify.comparison import TOLERANCES
 from gradtap.verify.recorded import SKETCH_ABOVE
 
@@ -43,8 +42,8 @@ def main(arguments: argparse.Namespace) -> int:
         print(_as_json(arguments, result), flush=True)
     elif not result.error or result.findings:
         print(_as_text(result), flush=True)
-    if result.new_files and not arguments.json:
-        print(f"gradtap check: the job has left new files: {listed(result.new_files, 10)}", file=sys.stderr)
+    if not arguments.json:
+        tell_of_new_files("check", result.new_files)
     if result.error:
         print(f"gradtap check: {printable(result.error)}", file=sys.stderr)
     return 2 if result.error else int(bool(result.findings))
@@ -55,8 +54,8 @@ def examine(arguments: argparse.Namespace, run: Runner) -> Result:
     limit = arguments.sketch_above or SKETCH_ABOVE
     start, guard = arguments.start, arguments.guard
     orders = Orders(audit=True, steps=arguments.steps, trial=True, start=start, guard=guard, sketch_above=limit)
-    with tempfile.TemporaryDirectory(prefix="gradtap-check-", ignore_cleanup_errors=True) as home:
-        examination = Examination(run, orders, arguments.timeout, Path(home))
+    with watchdog.home() as home:
+        examination = Examination(run, orders, arguments.timeout, home)
         if arguments.against is not None:
             tolerance = arguments.tolerance or TOLERANCES.get(arguments.precision)
             return examination.against(arguments.command, _words(arguments.against, "--against"), tolerance)

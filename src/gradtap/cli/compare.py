@@ -6,12 +6,13 @@ import argparse
 from dataclasses import dataclass, field
 
 from gradtap.cli import options, values
-from gradtap.cli.output import json_text
+from gradtap.cli.output import json_text, tell_of_new_files
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.findings import left_out as verdict
+from gradtap.sample import launch
 from gradtap.sample.estimate import HEADROOM, LEAVES_OUT, engines_in, estimate, recommend
-from gradtap.sample.launch import Launcher, Outcome
 from gradtap.sample.omissions import omissions
+from gradtap.sample.outcome import Outcome
 from gradtap.sample.plan import ENGINES, Plan
 from gradtap.text import format_bytes, plural, printable, table
 
@@ -67,11 +68,13 @@ def _measure(arguments: argparse.Namespace) -> int:
     if not plans:
         raise UnsupportedError(rows[names[0]].detail)
     first = next(iter(plans.values()))
-    with Launcher(first.ranks, arguments.timeout, arguments.logs) as launcher:
+    with launch.launcher(first.ranks, arguments.timeout, arguments.logs) as launcher:
         for name, plan in plans.items():
             rows[name] = _row(plan, outcome := launcher.run(plan))
             if outcome.bad_input:  # the same for every engine
                 break
+        if launcher.speaks:
+            tell_of_new_files("compare", launcher.new_files)
         refused = outcome.bad_input or all(row.status == "not run" for row in rows.values())
         if refused and launcher.speaks:
             raise BadValueError(outcome.refusal)

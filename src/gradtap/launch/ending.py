@@ -6,16 +6,16 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 _PATIENCE = 10.0
 
 
-def end_job(variable: str, session: int | None) -> None:
-    """For the command, whose job has a session of its own. All are stopped first, or a launcher might restart some."""
+def end_job(variable: str, sessions: Collection[int]) -> None:
+    """For the command, whose job has sessions of its own. All are stopped first, or a launcher might restart some."""
     stopped: set[int] = set()
-    while found := set(processes_of(variable, session)) - stopped:
+    while found := set(processes_of(variable, sessions)) - stopped:
         stopped |= found
         send_signal(found, signal.SIGSTOP)
     # srun answers SIGTERM by killing its tasks and giving its allocation back, which a dead one would keep.
@@ -24,9 +24,9 @@ def end_job(variable: str, session: int | None) -> None:
     send_signal(sruns, signal.SIGTERM)
     send_signal(sruns, signal.SIGCONT)
     deadline = time.monotonic() + _PATIENCE  # The next command may need their ports and their GPUs.
-    while processes_of(variable, session) and time.monotonic() < deadline:
+    while processes_of(variable, sessions) and time.monotonic() < deadline:
         time.sleep(0.05)
-    if session:
+    for session in sessions:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(session, signal.SIGKILL)
 
@@ -51,7 +51,7 @@ def _is_srun(process: int) -> bool:
     return False
 
 
-def processes_of(variable: str, session: int | None = None) -> list[int]:
+def processes_of(variable: str, sessions: Collection[int] = ()) -> list[int]:
     """Oldest first. A worker may have a session of its own, and a daemon no parent, but both keep the variable."""
     marker, parents, starts, found = f"\0{variable}=".encode(), {}, {}, set()
     for entry in Path("/proc").glob("[0-9]*"):
@@ -59,7 +59,7 @@ def processes_of(variable: str, session: int | None = None) -> list[int]:
             process, fields = int(entry.name), (entry / "stat").read_bytes().rpartition(b")")[2].split()
             if fields[0] != b"Z":
                 parents[process], starts[process] = int(fields[1]), int(fields[19])
-                if int(fields[3]) == session or marker in b"\0" + (entry / "environ").read_bytes():
+                if int(fields[3]) in sessions or marker in b"\0" + (entry / "environ").read_bytes():
                     found.add(process)
     while children := {child for child, parent in parents.items() if parent in found} - found:
         found |= children

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -56,7 +57,7 @@ def _with_first(directory: Path, variable: str) -> str:
 
 def _may_start_on_other_hosts(command: Sequence[str]) -> bool:
     """Python and torchrun start their workers where they run, unless Python's module is itself such a launcher."""
-    is_local = re.fullmatch(r"python[\d.]*|torchrun", Path(command[0]).name)
+    is_local = command[0] == sys.executable or re.fullmatch(r"python[\d.]*|torchrun", Path(command[0]).name)
     return not is_local or any(re.match(r"(deepspeed|accelerate|colossalai)\.", word) for word in command[1:3])
 
 

@@ -48,6 +48,8 @@ class Orders:
     steps: int = 0
     trial: bool = False
     """Whether the job is halted once `steps` steps have been audited."""
+    attaches: bool = True
+    """False for gradtap's own script, which attaches by itself and reports through its ranks' store."""
     start: int | None = None
     """The step at which a trial begins to look, if the user has named one."""
     record: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gradtap.launch.dumps import SIGNAL
@@ -18,10 +18,39 @@ _WRITING = 1.0
 """Seconds that processes get to write their stacks."""
 
 
-def request(processes: Collection[int]) -> None:
-    """Has the processes write their stacks, and gives them the time for it."""
-    send_signal(processes, SIGNAL)
-    time.sleep(_WRITING * bool(processes))
+class Stacks:
+    """The folder in which each process of a job has its `Dumps`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir()
+
+    def of(self, process: int) -> str:
+        """All that it has written."""
+        path = self.folder / str(process)
+        return path.read_text("utf-8", errors="replace") if path.exists() else ""
+
+    def request(self, processes: Sequence[int]) -> None:
+        """Has the processes write their stacks, and gives them the time for it."""
+        send_signal(listening := list(filter(self.of, processes)), SIGNAL)
+        time.sleep(_WRITING * bool(listening))
+
+    def whereabouts(self, processes: Sequence[int]) -> str:
+        """They come oldest first, since a data loader inherits its rank."""
+        self.request(processes)
+        found = [(_rank_in(dump), place) for dump in map(self.of, processes) if (place := place_in(dump))]
+        ranks = {rank: place for rank, place in reversed(found) if rank is not None}
+        return by_place(ranks) or "; ".join(list(dict.fromkeys(f"a process {place}" for _, place in found))[:4])
+
+    def deaths(self) -> dict[int, str]:
+        """By the time in nanoseconds, what has ended processes with a fatal signal."""
+        found = {}
+        for path in self.folder.iterdir():
+            if cause := re.search(f"{FATAL}(.*)", dump := self.of(int(path.name))):
+                rank = _rank_in(dump)
+                parts = cause[1], f"on rank {rank}" * (rank is not None), place_in(dump)
+                found[path.stat().st_mtime_ns] = " ".join(filter(None, parts))
+        return found
 
 
 def place_in(dump: str) -> str:
@@ -42,30 +71,6 @@ def by_place(places: Mapping[int, str]) -> str:
     for rank, place in sorted(places.items()):
         ranks[place].append(rank)
     return "; ".join(f"{name_ranks(some)} {place}" for place, some in ranks.items())
-
-
-def whereabouts(folder: Path, processes: Sequence[int]) -> str:
-    """Asks those that have `Dumps`. They come oldest first, since a data loader inherits its rank."""
-    files = {process: folder / str(process) for process in processes if (folder / str(process)).exists()}
-    request(files)
-    found = [(_rank_in(dump), place) for dump in map(_read, files.values()) if (place := place_in(dump))]
-    ranks = {rank: place for rank, place in reversed(found) if rank is not None}
-    return by_place(ranks) or "; ".join(list(dict.fromkeys(f"a process {place}" for _, place in found))[:4])
-
-
-def deaths(folder: Path) -> dict[int, str]:
-    """By the time in nanoseconds, what has ended processes with a fatal signal."""
-    found = {}
-    for path in folder.iterdir():
-        if cause := re.search(f"{FATAL}(.*)", dump := _read(path)):
-            rank = _rank_in(dump)
-            parts = cause[1], f"on rank {rank}" * (rank is not None), place_in(dump)
-            found[path.stat().st_mtime_ns] = " ".join(filter(None, parts))
-    return found
-
-
-def _read(path: Path) -> str:
-    return path.read_text("utf-8", errors="replace")
 
 
 def _rank_in(dump: str) -> int | None:

@@ -1,34 +1,17 @@
-"""Running a command as a trial: wait for its workers' verdict, then end it and all that it has started."""
+"""Running a command as a trial: wait for its workers' verdict, and say why if there is none."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import signal
-import subprocess
-import sys
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradtap.findings.finding import Finding
-from gradtap.launch import stacks, watchdog
-from gradtap.launch.ending import end_job, processes_of
-from gradtap.launch.files.overlay import Overlay
 from gradtap.launch.files.presence import unprotected_among
-from gradtap.launch.launchers import launching
-from gradtap.launch.orders import (
-    ATTACHED,
-    CRASHES,
-    FAILED,
-    NEW_FILES,
-    PROGRESS,
-    RESULT,
-    SPARE_STEPS,
-    UNFINISHED,
-    Orders,
-)
+from gradtap.launch.job import Job, new_files, running
+from gradtap.launch.orders import ATTACHED, CRASHES, FAILED, PROGRESS, RESULT, SPARE_STEPS, UNFINISHED, Orders
 from gradtap.text import plural
 
 NOTHING_TRAINED = (
@@ -72,38 +55,19 @@ class Trial:
 
 def try_out(command: Sequence[str], orders: Orders, folder: Path, timeout: float) -> Trial:
     """`folder` is for the workers' notes. The job's output goes to stderr, which leaves stdout to the verdict."""
-    (dumps := folder / "stacks").mkdir()
-    with (
-        launching(command, replace(orders, stacks=str(dumps)), folder, timeout) as launch,
-        watchdog.watching(launch.variable, orders.files or launch.variable) as watch,
-    ):
+    with running(command, orders, folder, timeout) as job:
         try:
-            job = subprocess.Popen(
-                launch.command,
-                env={"PYTHONUNBUFFERED": "1", **launch.environment},
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                start_new_session=True,
-            )
+            job.start(_STDERR)
         except OSError as error:
             return Trial(error=f"cannot start {command[0]!r}: {error.strerror}.")
         try:
-            watch(job.pid)
-            with _exiting_on(signal.SIGTERM, signal.SIGHUP):
-                status = _wait(job, launch.variable, folder, timeout)
-                is_stuck = status is None and not (folder / RESULT).exists()
-                places = stacks.whereabouts(dumps, processes_of(launch.variable, job.pid)) if is_stuck else ""
-                for moment, death in stacks.deaths(dumps).items():
-                    (folder / CRASHES.replace("*", str(moment))).write_text(death, "utf-8")
+            status = _wait(job, folder, timeout)
         except _UnprotectedError as error:
             return Trial(error=str(error))
-        finally:
-            end_job(launch.variable, job.pid)
-            job.wait()
-            files = Overlay(orders.files or launch.variable)
-            (folder / NEW_FILES.replace("*", "here")).write_text(json.dumps(files.new_files()), "utf-8")
-            if not orders.files:
-                files.clean_up()
+        is_stuck = status is None and not (folder / RESULT).exists()
+        places = job.stacks.whereabouts(job.processes()) if is_stuck else ""
+        for moment, death in job.stacks.deaths().items():
+            (folder / CRASHES.replace("*", str(moment))).write_text(death, "utf-8")
     return read_trial(folder, orders, status, timeout, places)
 
 
@@ -117,7 +81,7 @@ def read_trial(folder: Path, orders: Orders, status: int | None, timeout: float,
     result |= {key: [Finding(**finding) for finding in result.get(key, ())] for key in ("findings", "notes")}
     probes, is_probing, reached = result.pop("probes", ()), result.pop("is_probing", False), result.pop("reached", None)
     trial = Trial(**result)
-    trial.new_files = sorted({name for path in folder.glob(NEW_FILES) for name in json.loads(path.read_text("utf-8"))})
+    trial.new_files = new_files(folder)
     refusal = (folder / FAILED).read_text("utf-8") if (folder / FAILED).exists() else ""
     if refusal and trial.ran:
         trial.unaudited["another model of the script"] = refusal.removesuffix(".")
@@ -163,25 +127,15 @@ def _why_no_pass(trial: Trial, orders: Orders) -> str:
     return ""
 
 
-def _wait(job: subprocess.Popen[bytes], variable: str, folder: Path, timeout: float) -> int | None:
+def _wait(job: Job, folder: Path, timeout: float) -> int | None:
     """Every note that a worker writes is progress."""
     last_change, deadline = None, 0.0
-    while (status := job.poll()) is None:
+    while (status := job.started[0].poll()) is None:
         if (change := folder.stat().st_mtime_ns) != last_change:
             last_change, deadline = change, time.monotonic() + timeout
         if (folder / RESULT).exists() or time.monotonic() > deadline:
             break
-        if not (folder / ATTACHED).exists() and (stranger := unprotected_among(processes_of(variable, job.pid))):
+        if not (folder / ATTACHED).exists() and (stranger := unprotected_among(job.processes())):
             raise _UnprotectedError(_UNPROTECTED.format(stranger[:200]))
         time.sleep(_POLL)
     return status
-
-
-@contextlib.contextmanager
-def _exiting_on(*numbers: signal.Signals) -> Iterator[None]:
-    """The job has a session of its own, so a signal that simply ended this process would leave it running."""
-    with contextlib.ExitStack() as stack:
-        for number in numbers:
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                stack.callback(signal.signal, number, signal.signal(number, lambda got, _: sys.exit(128 + got)))
-        yield

@@ -20,7 +20,7 @@ from gradtap.monitors.auditing import Audit
 from gradtap.sample.drivers.base import Driver
 from gradtap.sample.exchange import from_each_rank
 from gradtap.sample.explanations import EngineChecker
-from gradtap.sample.launch import Outcome, Step
+from gradtap.sample.outcome import Outcome, Step
 from gradtap.sample.probe import Probe
 from gradtap.sample.reference import Reference
 from gradtap.text import listed

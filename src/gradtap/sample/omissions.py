@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradtap.sample.launch import Outcome
+from gradtap.sample.outcome import Outcome
 from gradtap.sample.plan import Plan
 from gradtap.text import plural
 from gradtap.verify.checker import on_every_step

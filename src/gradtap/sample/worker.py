@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
-import faulthandler
 import importlib
 import json
 import os
-import signal
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -23,16 +19,13 @@ import torch.distributed as dist
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.findings.finding import Finding
 from gradtap.internals import C10d
-from gradtap.launch import dumps
 from gradtap.sample.course import Verification
 from gradtap.sample.drivers.base import Driver
-from gradtap.sample.launch import Outcome
 from gradtap.sample.measure import Meter
+from gradtap.sample.outcome import Outcome
 from gradtap.sample.plan import ENGINES, Plan
 from gradtap.sample.workload import Workload, is_out_of_memory
 from gradtap.text import printable
-
-_PR_SET_PDEATHSIG = 1
 
 
 def run(plan: Plan, report: Callable[[str, Outcome], None] = lambda stage, outcome: None) -> Outcome:
@@ -83,10 +76,7 @@ def failure(error: BaseException, rank: int, stage: str) -> Outcome:
     return Outcome(findings=[Finding("crash", printable(f"rank {rank} crashed while {stage}, {where}: {said}"))])
 
 
-def main(prefix: str, parent: str, timeout: str, scratch: str) -> None:
-    _die_with(int(parent))
-    faulthandler.enable()
-    faulthandler.register(dumps.SIGNAL)
+def main(prefix: str, timeout: str, scratch: str) -> None:
     rank, stage = int(os.environ["RANK"]), "starting"
     # The watcher decides what a hang is. No other limit may run out before its own.
     limit = timedelta(seconds=float(timeout), days=1)
@@ -118,19 +108,6 @@ def main(prefix: str, parent: str, timeout: str, scratch: str) -> None:
         traceback.print_exc()
         store.compare_set("failure", "", failure(error, rank, stage).encode())
     threading.Event().wait()  # leaving would break the other ranks' connections, and hide the first cause
-
-
-def _die_with(parent: int) -> None:
-    """For a command that is killed before it can end its ranks."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os.killpg(0, signal.SIGKILL)  # torch's launcher gives each rank a process group of its own
-
-    threading.Thread(target=watch, daemon=True).start()
-    if sys.platform == "linux":  # works even if the rank hangs with the interpreter's lock held
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 if __name__ == "__main__":

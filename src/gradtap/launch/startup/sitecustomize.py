@@ -188,6 +188,8 @@ def _begin_trial(command: Any) -> None:
     def without_run(init: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(init)(lambda *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
 
+    if not command.orders["attaches"]:
+        _MARKS.clear()
     if folder := command.orders["stacks"]:
         _WRAPS["torch.distributed.distributed_c10d"] = {"init_process_group": _load("dumps").Dumps(folder).joining}
     files = _load("files.protection").Protection(command.orders["files"] or command.variable)
