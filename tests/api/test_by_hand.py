@@ -1,6 +1,7 @@
 """Scripts that put tensors into `.grad`, or throw them away, by themselves."""
 
 import functools
+import itertools
 import warnings
 
 import pytest
@@ -321,7 +322,10 @@ def test_a_batch_that_is_zeroed_in_place_is_no_contribution():
     def fsdp(model):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
-    for wrap, by_module in (views, False), (views, True), (fsdp, False), (DistributedDataParallel, False):
+    def flat(model):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+
+    for wrap, by_module in itertools.product((views, fsdp, flat, DistributedDataParallel), (False, True)):
         wrapped = wrap(two_layers())
         grads = gradtap.attach(wrapped, optimizer := sgd(wrapped), contributions=True)
         (100 * loss_of(wrapped)).backward()

@@ -1,8 +1,10 @@
 """`check --against` on scripts that were not written for it, and the comparison of their updates."""
 
+import random
 from types import SimpleNamespace
 
 import lightning
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -108,17 +110,24 @@ class Timed(torch.nn.Linear):
         return super().forward(x * time[:, None]).square().mean()
 
 
-@pytest.mark.parametrize("is_sound", [True, False])
-def test_a_random_second_input_beside_the_same_samples_is_fed(is_sound):
+TIMES = {
+    "torch": lambda count: torch.randint(1, 1000, (count,)),
+    "numpy": lambda count: torch.tensor(numpy.random.randint(1, 1000, count)),
+    "python": lambda count: torch.tensor(random.sample(range(1, 1000), count)),
+}
+
+
+@pytest.mark.parametrize(("is_sound", "library"), [(False, "torch"), *((True, name) for name in TIMES)])
+def test_a_random_second_input_beside_the_same_samples_is_fed(is_sound, library):
     def train():
         torch.manual_seed(0)
         optimizer = torch.optim.AdamW((model := DistributedDataParallel(Timed(6, 6))).parameters())
         data, rank, size = torch.randn(12, 8, 6), dist.get_rank(), dist.get_world_size()
         if not is_sound and size > 1:
             model.module.weight.register_hook(torch.abs)
-        torch.manual_seed(size + rank)
+        transformers.set_seed(size + rank)
         for x in data[:, rank::size]:
-            model(x, torch.randint(1, 1000, (len(x),))).backward()
+            model(x, TIMES[library](len(x))).backward()
             optimizer.step()
             optimizer.zero_grad()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import traceback
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +17,9 @@ from gradtap.engines.hooks import is_wrapped
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.masters import masters_of
 from gradtap.engines.pytorch.optimizers import parameters_of, trained_by
+from gradtap.engines.pytorch.stepping import is_creating_state
 from gradtap.engines.wrappers import WRAPPERS
 from gradtap.errors import UnsupportedError
-from gradtap.internals import Checkpoint
 from gradtap.layout.names import derives_from
 from gradtap.session import finding
 from gradtap.session.attaching import Attacher
@@ -175,11 +174,7 @@ class Loops:
         for tap in self._session.loops():
             if optimizer in tap.engine.optimizers and tap.engine.structure.outside():
                 self._attacher.release(tap)
-        if (
-            optimizer not in self._session.seen
-            and not self._attacher.is_passing(optimizer)
-            and not _is_creating_state()
-        ):
+        if optimizer not in self._session.seen and not self._attacher.is_passing(optimizer) and not is_creating_state():
             self._session.optimizers[id(optimizer)] = optimizer
             if clipped := self._clipped & trained_by([optimizer]):  # Its next step is the first that can be right.
                 self._clipped -= clipped
@@ -198,16 +193,3 @@ def _follow_new_scaler(tap: Tap, scaler: Any) -> None:
     if isinstance(tap.engine, TorchEngine) and tap.engine.takes_scaler and not is_wrapped(scaler, "step"):
         tap.engine.follow_scaler(scaler)
         tap.lifecycle.report(Event.SETTLED)
-
-
-def _is_creating_state() -> bool:
-    """Distributed checkpointing, older DeepSpeed and Megatron take a step that is no part of the training.
-
-    https://github.com/pytorch/pytorch/issues/164929 and https://github.com/deepspeedai/DeepSpeed/pull/5104
-    """
-    callers = [(frame.f_globals.get("__package__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)]
-    return any(
-        name in (Checkpoint.create_state.text, "initialize_optimizer_states")
-        or ("dummy" in name and str(package).startswith("megatron.core.optimizer"))
-        for package, name in callers
-    )

@@ -1,10 +1,13 @@
-"""The state of torch's default generators."""
+"""The state of the default generators: torch's, unless it says otherwise."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import hashlib
+import pickle
+import random
+import sys
 from collections.abc import Iterator
 
 import torch
@@ -37,6 +40,14 @@ def digests() -> list[str]:
     return list(map(_digest, state()))
 
 
+def all_digests() -> dict[str, str]:
+    """By library, with Python's and NumPy's."""
+    states = {"random": random.getstate()}
+    if numpy := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy.get_state(legacy=False)
+    return {"torch": "".join(digests()), **{name: _hashed(pickle.dumps(one)) for name, one in states.items()}}
+
+
 def has_drawn_since(earlier: list[str]) -> bool:
     """Seeding draws nothing. DeepSpeed's pipelines can do it for each layer."""
     devices = "cpu", "cuda"
@@ -45,4 +56,8 @@ def has_drawn_since(earlier: list[str]) -> bool:
 
 
 def _digest(part: torch.Tensor) -> str:
-    return hashlib.blake2b(ctypes.string_at(part.data_ptr(), part.nbytes), digest_size=8).hexdigest()
+    return _hashed(ctypes.string_at(part.data_ptr(), part.nbytes))
+
+
+def _hashed(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()

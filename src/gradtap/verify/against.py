@@ -198,9 +198,10 @@ def _apart(first: Recorded, second: Recorded) -> float | None:
 
 
 def _draw_apart(steps: Sequence[tuple[Recorded, Recorded]]) -> bool:
-    """Whether the commands draw from torch's generators as they train, and other numbers."""
-    draws = any(one.generators != run[0].generators for run in zip(*steps, strict=True) for one in run)
-    return draws and any(a.generators != b.generators for a, b in steps)
+    """Whether the commands draw from some library's default generator as they train, and other numbers."""
+    runs = list(zip(*steps, strict=True))
+    drawn = {name for run in runs for one in run for name, _ in run[0].generators.items() - one.generators.items()}
+    return any(a.generators.get(name) != b.generators.get(name) for a, b in steps for name in drawn)
 
 
 def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared, *, is_random: bool) -> None:

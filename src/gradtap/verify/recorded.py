@@ -60,7 +60,7 @@ class Recorded:
     draws: torch.Tensor
     """The digests of the inputs, and of the random numbers that forward has drawn."""
     draws_at: str
-    generators: list[str]
+    generators: dict[str, str]
     """The digests of the first rank's."""
     is_scaled: bool
     mixes_samples: bool

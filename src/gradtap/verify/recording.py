@@ -127,7 +127,7 @@ class Recording(ABC):
             samples=digest * data_size / holders if holders >= data_size else None,
             draws=ranks.sum(forwards.draws).cpu() * data_size / max(holders, data_size),
             draws_at=forwards.draws_at,
-            generators=randomness.digests(),
+            generators=randomness.all_digests(),
             is_scaled=captured.is_scaled,
             mixes_samples=mixes_samples,
             probe=self.probe(),

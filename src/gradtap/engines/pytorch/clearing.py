@@ -16,6 +16,8 @@ from gradtap.engines.pytorch.slots import TorchSlot
 _MOST_EDITS = 4
 """A script that edits between its backwards must not wait for the device each time."""
 
+_TORCHS = torch.optim.Optimizer.zero_grad, torch.nn.Module.zero_grad
+
 
 class Clearing:
     """`zero_grad(set_to_none=False)` writes to all gradients, so one tells when to look at the values."""
@@ -23,22 +25,24 @@ class Clearing:
     def __init__(self, slots: Sequence[TorchSlot], backward: Backward[TorchSlot], optimizers: Sequence[Any]) -> None:
         self._slots, self._backward, self._optimizers = slots, backward, optimizers
         self._zeroed: set[int] = set()
-        """Under FSDP1: the ids of the optimizers whose `zero_grad` has been called since the mark."""
+        """Under FSDP1: the ids of the optimizers and modules whose `zero_grad` has been called since the mark."""
+        self._roots: set[int] = set()
         self._exposed = [slot for slot in reversed(slots) if slot.shows_assignments]
         self._mark: GradientMark | None = None
         """Of one gradient. DDP may move it to another bucket, whose count of writes is another."""
         self._edits = 0
         """How many writes have turned out not to be a zeroing."""
 
-    def install(self, hooks: Hooks, is_reduced: Callable[[], bool]) -> None:
+    def install(self, hooks: Hooks, roots: Sequence[torch.nn.Module], is_reduced: Callable[[], bool]) -> None:
         """FSDP1 hides such a write, so there it is the call that tells. That does not reach what is unreduced."""
 
-        def note(optimizer: Any) -> None:
-            self._zeroed.update([id(optimizer)] * is_reduced())
+        def note(owner: object) -> None:
+            self._zeroed.update([id(owner)] * is_reduced())
 
-        for optimizer in () if self._exposed else self._optimizers:
-            if type(optimizer).zero_grad is torch.optim.Optimizer.zero_grad:  # One of its own may keep the gradient.
-                hooks.after(optimizer, "zero_grad", functools.partial(note, optimizer))
+        self._roots = set(map(id, roots))
+        for owner in () if self._exposed else (*self._optimizers, *roots):
+            if type(owner).zero_grad in _TORCHS:  # One of its own may keep the gradient.
+                hooks.after(owner, "zero_grad", functools.partial(note, owner))
 
     def mark(self) -> None:
         """After a backward, or an edit of gradtap's."""
@@ -61,7 +65,8 @@ class Clearing:
         arrived = self._cleared_by_loop()
         if not arrived or self._backward.is_adding_in_place:
             return False
-        if arrived[0].group and len(self._zeroed) == len(self._optimizers):
+        by_optimizers = arrived[0].group and self._zeroed.issuperset(map(id, self._optimizers))
+        if by_optimizers or (self._zeroed and self._zeroed >= self._roots):
             self._zeroed.clear()
             return True
         is_written = self._edits < _MOST_EDITS and self._mark is not None and self._mark.has_changed()
@@ -72,9 +77,12 @@ class Clearing:
         return False
 
     def _cleared_by_loop(self) -> list[TorchSlot]:
-        """Of those that backward has reached. An optimizer's `zero_grad` leaves the other parameters alone."""
-        arrived = self._backward.arrivals
-        return [slot for slot in arrived if slot.group] or list(arrived)
+        """Of those that backward has reached. An optimizer's `zero_grad` leaves the other parameters alone.
+
+        Under a zero-bubble schedule, no arrival tells which those are.
+        """
+        arrived = list(self._backward.arrivals) or [slot for slot in self._slots if slot.parameter.requires_grad]
+        return [slot for slot in arrived if slot.group] or arrived
 
 
 def _are_zeroed(slots: Sequence[TorchSlot]) -> bool:

@@ -183,7 +183,7 @@ class TorchEngine(Engine[TorchSlot]):
         for part in self.parts:
             part.watch(backward, self.hooks)
         self.stepping.install()
-        self._clearing.install(self.hooks, lambda: self.synced and self._has_gradient_to_lose())
+        self._clearing.install(self.hooks, self.roots(), lambda: self.synced and self._has_gradient_to_lose())
         for module in self.roots():
             watch_conversions(module, self, self.hooks)
         if self.covers_optimizers:

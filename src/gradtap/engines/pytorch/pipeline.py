@@ -125,17 +125,11 @@ class PipelineEngine(TorchEngine):
             finally:
                 self._running = False
 
-        if self._has_gradient_to_lose() and self._is_cleared():
+        if self._has_gradient_to_lose() and self._clearing.starts_afresh(is_suspected=False):
             self._report_cleared()
         result = self.backward.run(run_schedule)
         self._clearing.mark()
         return result
-
-    def _is_cleared(self) -> bool:
-        """Under a zero-bubble schedule, no arrival tells which parameters had a gradient."""
-        trainable = [slot for slot in self.slots if slot.parameter.requires_grad]
-        is_gone = bool(trainable) and not any(slot.holds_gradient() for slot in trainable)
-        return is_gone or self._clearing.starts_afresh(is_suspected=False)
 
     def _evaluate(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Some releases end even that by dividing the gradient that they find by the number of micro-batches."""

@@ -243,8 +243,20 @@ class Stepping:
             return False
         if self._engine.listener.phase in WITHOUT_GRADIENT:
             return self._has_gradients()
-        # A backward that the script has thrown away may have come before.
-        return any(frame.f_code.co_name == Checkpoint.create_state.text for frame, _ in traceback.walk_stack(None))
+        return is_creating_state()  # A backward that the script has thrown away may have come before.
+
+
+def is_creating_state() -> bool:
+    """Distributed checkpointing, older DeepSpeed and Megatron take a step that is no part of the training.
+
+    https://github.com/deepspeedai/DeepSpeed/pull/5104
+    """
+    callers = [(frame.f_globals.get("__package__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)]
+    return any(
+        name in (Checkpoint.create_state.text, "initialize_optimizer_states")
+        or ("dummy" in name and str(package).startswith("megatron.core.optimizer"))
+        for package, name in callers
+    )
 
 
 def _is_dense(gradient: torch.Tensor | None) -> bool:
