@@ -171,3 +171,25 @@ def test_a_jump_of_the_loss_is_a_spike_and_a_norm_that_rises_alone_in_the_warm_u
 
     assert found(records(0.9, 1.0)) == [("spike", 80, 80)]
     assert found(records(0.0, 8.0)) == found(records(0.0, 1.0)) == []
+
+
+def test_a_spike_that_overflows_is_told_by_its_loss():
+    def records(loss):
+        noise = random.Random(0).gauss
+        for step in range(40):
+            yield record(
+                step, PARTLY if step == 30 else FINE, loss=noise(1, 0.03) * (loss if step == 30 else 1), loss_scale=1024
+            )
+
+    assert found(records(1)) == [("overflow", 30, 30)]
+    spike, overflow = findings_of(records(200))
+    assert (spike.kind, overflow.kind, spike.first) == ("spike", "overflow", 30)
+    assert spike.times == pytest.approx(200, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("step", "norm", "is_spike"), [(3, 500, True), (9, 500, True), (2, 500, False), (5, 90, False)]
+)
+def test_in_the_first_steps_only_a_huge_norm_is_a_spike(step, norm, is_spike):
+    records = [record(at, {"a": norm if at == step else 1.0}) for at in range(12)]
+    assert found(records) == [("spike", step, step)] * is_spike

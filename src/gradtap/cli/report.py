@@ -43,7 +43,7 @@ def main(arguments: argparse.Namespace) -> int:
         return _follow(arguments)
     if arguments.port is not None:
         raise BadValueError("--port is for the server of --follow. Add --follow, or leave --port out.")
-    paths = list(dict.fromkeys(path for given in arguments.runs for path in logs_in(given)))
+    paths = logs_in(arguments.runs)
     output = arguments.output or (None if arguments.json else Path("report.html"))
     origins: list[Path] = []
 
@@ -129,7 +129,7 @@ def _run_as_json(path: Path, run: Review) -> dict[str, object]:
 def _finding_as_json(finding: Incident) -> dict[str, object]:
     found: dict[str, object] = {"kind": finding.kind, "first": finding.first, "last": finding.last}
     if finding.kind == "spike":
-        found |= {"peak": finding.peak, "times": finding.size[1], "in_total": finding.size[0]}
+        found |= {"peak": finding.peak, "times": finding.times, "in_total": finding.size[0]}
     elif finding.kind in ("nonfinite", "overflow"):
         found |= {"began_in": finding.names[: finding.began_in]}
     elif finding.kind == "audit":

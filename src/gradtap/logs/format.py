@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -44,6 +45,14 @@ def with_figures(line: str, figures: Mapping[str, float]) -> str:
     others = step.get("figures", {}) | plain({name: value for name, value in figures.items() if name != "loss"})
     added = ({"figures": others} if others else {}) | ({"loss": plain(figures["loss"])} if "loss" in figures else {})
     return _compact(step | added) + "\n"
+
+
+def with_end(line: str, gap: int, unstepped: Mapping[int, int], error: str) -> str:
+    """For what has come after the last line's step."""
+    step = json.loads(line)
+    counts = Counter(step.get("unstepped", {})) + Counter({str(at): count for at, count in unstepped.items()})
+    added = {"gap_after": step.get("gap_after", 0) + gap, "unstepped": counts, "error": error}
+    return _compact(step | {key: value for key, value in added.items() if value}) + "\n"
 
 
 def format_step(
@@ -94,6 +103,7 @@ def _extras(record: Record) -> str:
     """The keys that only some watches write."""
     found = {
         "skipped": record.skipped,
+        "unstepped": record.unstepped,
         "resumed_at": record.resumed_at,
         "ahead": record.ahead,
         "noise": record.noise and record.noise.to_json(),

@@ -55,7 +55,9 @@ class Incident:
     """All parameters, rows or experts that it has touched, the most telling first."""
     detail: str = ""
     size: tuple[bool, float] = (False, 0.0)
-    """Ranks spikes: whether the total norm has it, and how many times the median it is."""
+    """Ranks spikes: whether the total norm has it, and how far it stands out."""
+    times: float = math.nan
+    """How many times its median a spike's norm or loss is."""
     where: str = ""
     """The rows of a spike, in words."""
     peak: int | None = None
@@ -73,6 +75,8 @@ class Incident:
     audit_kind: str = ""
     count: int = 1
     """How many steps were skipped, or how often the audit found this."""
+    unstepped: int = 0
+    """How many gradients it is of, if no step has taken them."""
 
     @property
     def when(self) -> str:
@@ -85,14 +89,14 @@ class Incident:
         return " ".join(filter(None, self._sentences()))
 
     def _sentences(self) -> list[str]:
-        back = f"{len(self.ended)} of them had one again later." if self.ended else ""
+        back = f"{len(self.ended)} of them later had one again, or were frozen." if self.ended else ""
         if self.kind == "spike":
             source = self._own_words() or self._source_of_spike()
             return [f"Spike at {self.when}: {self.detail}", source, self.where]
         if self.kind in ("nonfinite", "overflow"):
             what = "Real NaN or infinity" if self.kind == "nonfinite" else "Routine fp16 overflow"
             source = self._own_words() or self._source_of_nan()
-            return [f"{what} at {self.when}, {self._extent()}.", source, self.detail]
+            return [f"{what} at {self.when}, {self.extent}.", source, self.detail]
         if self.kind == "expert":
             what = f"Dead expert{'s' * (len(self.names) > 1)} at {self.when}"
             advice = "The router seems to send them no tokens: look at its load-balancing loss and its logits."
@@ -111,9 +115,10 @@ class Incident:
         origin = self.origin
         return in_words(origin) if origin and (origin.direction or origin.inputs or not self.source) else ""
 
-    def _extent(self) -> str:
+    @property
+    def extent(self) -> str:
         if not self.names:
-            return "in the loss"
+            return f"in {plural(self.unstepped, 'gradient')} that no step took" if self.unstepped else "in the loss"
         count, origin = plural(len(self.names), "parameter"), listed(self.names[: self.began_in])
         if self.spread_until is None:
             return f"in {count}; in backward order: {origin}"
@@ -127,7 +132,7 @@ class Incident:
         _, _, norm, usual = source.largest
         at = "" if self.first == self.last else f" at step {source.step}"
         if source.stands_out:
-            excess = f"{norm / usual:,.0f} times the norm of the others" if usual else "the others at zero"
+            excess = f"{many(norm / usual)} times the norm of the others" if usual else "the others at zero"
             return f"It came from {source.place}{at}, with {excess}."
         if math.isnan(usual):
             return f"It came from {source.place}{at}, the step's only contribution."
@@ -161,6 +166,15 @@ class Incident:
         ]
         rest = sum(map(len, list(owners.values())[3:]))
         return "; ".join(parts[:3]) + (f"; and others in {plural(rest, 'more parameter')}" if rest else "")
+
+
+def without_step(step: int, count: int) -> Incident:
+    detail = "The script has left the step out, or has ended. With guard, such a step is skipped and has its figures."
+    return Incident("nonfinite", step, step, (), detail, unstepped=count)
+
+
+def many(times: float) -> str:
+    return f"{times:,.0f}" if times < 1e9 else f"{times:.2g}"
 
 
 def in_words(origin: Origin) -> str:

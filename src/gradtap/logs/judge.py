@@ -7,9 +7,9 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from gradtap.logs.incidents import Incident, Kind, Source, split_expert
+from gradtap.logs.incidents import Incident, Kind, Source, many, split_expert, without_step
 from gradtap.logs.record import Origin, Record
-from gradtap.logs.spikes import ABOVE_NOISE, ENOUGH, WINDOW, Totals, excess, first_to_rise
+from gradtap.logs.spikes import ABOVE_NOISE, ENOUGH, WINDOW, Totals, excess, first_to_rise, is_overflow
 from gradtap.text import listed, plural, printable
 
 ROW_SPIKE = 20.0
@@ -22,6 +22,9 @@ STUCK = 5
 """Overflows in a row at one loss scale that no scaler's hysteresis explains."""
 FUTILE_CUT = 256
 """A loss scale that is this many times below the last that worked, and still fails, is not the cause."""
+
+_NO_LABELS = "Look for a micro-batch without labels, whose mean divides by zero."
+_TOO_LARGE = "The loss has outgrown its format, or has the logarithm of zero in it."
 
 
 class Judge:
@@ -57,7 +60,13 @@ class Judge:
         self._last_step = record.step
         if completes and record.origin:
             record.origin = self._completed(record, record.origin)
-        found = self._finite(record) if math.isfinite(record.norm) else list(self._nonfinite(record))
+        if math.isfinite(record.norm):
+            found = self._finite(record)
+        else:
+            found = [
+                *(self._spikes(record) if is_overflow(record.loss, record.loss_scale) else ()),
+                *self._nonfinite(record),
+            ]
         if completes and not any(one.origin is record.origin and one.kind != "overflow" for one in found):
             record.origin = None
         return found
@@ -89,10 +98,11 @@ class Judge:
         self._scales.append(record.loss_scale)
         cause, streak, names = self._why_real(record), self._streak, record.nonfinite
         if streak is None:
-            routine = f"The loss scale was {record.loss_scale:g}; the step is skipped, and a dynamic scale comes down."
+            routine = f"The loss scale was {record.loss_scale:.10g}; the step is skipped, and a dynamic one comes down."
             kind: Kind = "nonfinite" if cause else "overflow"
             self._streak = Incident(kind, record.step, record.step, names, cause or routine, began_in=len(names))
-            self._streak.source, self._streak.origin = _source(record), record.origin
+            is_told = not cause and self._spike and self._spike.last == record.step
+            self._streak.source, self._streak.origin = _source(record), None if is_told else record.origin
             yield self._streak
             return
         streak.last, known = record.step, len(streak.names)
@@ -109,7 +119,7 @@ class Judge:
         if self._bad_loss and self._bad_loss.last == self._previous_step:
             self._bad_loss.last = record.step
         else:
-            detail = "The gradient is finite. Look for a micro-batch without labels, whose mean divides by zero."
+            detail = f"The gradient is finite. {_NO_LABELS if math.isnan(record.loss or 0) else _TOO_LARGE}"
             self._bad_loss = Incident("nonfinite", record.step, record.step, (), detail, origin=record.origin)
             yield self._bad_loss
 
@@ -126,37 +136,40 @@ class Judge:
         if scale == 1 and worked <= 1 and max(self._scales) == 1:
             return where
         if scale <= 1 or scale * FUTILE_CUT <= worked:
-            return f"Lowering the loss scale to {scale:g} did not help. {where}"
+            return f"Lowering the loss scale to {scale:.10g} did not help. {where}"
         if self._scales.count(scale) == STUCK:
-            return f"The loss scale stays at {scale:g}, so no step is applied. If it is fixed, lower it. {where}"
+            return f"The loss scale stays at {scale:.10g}, so no step is applied. If it is fixed, lower it. {where}"
         if everywhere and scale <= worked:
-            return f"The loss scale of {scale:g} has worked before. {where}"
+            return f"The loss scale of {scale:.10g} has worked before. {where}"
         return "The loss is NaN too, so look at the batch and the forward pass." * math.isnan(record.loss or 0)
 
     def _spikes(self, record: Record) -> Iterator[Incident]:
         if self._recent and self._recent[-1].names != record.names:
             self._recent.clear()
-        total, of_loss = self._totals.see(record.norm, record.loss, record.lr, record.rescaled)
-        alone = self._spiking_rows(record)
+        if is_finite := math.isfinite(record.norm):
+            total, of_loss = self._totals.see(record.norm, record.loss, record.lr, record.rescaled)
+        else:
+            total, of_loss = self._totals.see_overflow(record.loss or 0)
+        alone, history = self._spiking_rows(record) if is_finite else {}, [record] * is_finite
         if not (total or of_loss or alone):
-            self._recent.append(record)
+            self._recent.extend(history)
             self._spike = None
             return
-        risen = self._rises(record, range(len(record.names)), 1, TAKES_PART)
+        risen = self._rises(record, range(len(record.names) * is_finite), 1, TAKES_PART)
         if record.origin and record.activations and not record.origin.direction:
             module, direction = first_to_rise(record, self._recent)
             record.origin = record.origin._replace(module=module, direction=direction)
-        now = (record.loss or 0) * record.rescaled
-        loss = f"the loss rose from about {self._totals.usual_loss:.3g} to {now:.3g}." if of_loss else ""
-        self._recent.append(record)
+        now, usual = (record.loss or 0) * record.rescaled, self._totals.usual_loss
+        loss = f"the loss rose from about {usual:.3g} to {now:.3g}." if of_loss else ""
+        self._recent.extend(history)
         ranked = sorted(risen, key=risen.__getitem__, reverse=True)
         if total:
             size, names = (True, total), self._largest_rows(record)
-            detail = f"the total norm reached {record.norm:.3g}, which is {total:,.0f} times its recent median."
+            detail = f"the total norm reached {record.norm:.3g}, which is {many(total)} times its recent median."
             where = f"Most of it is in {listed(names, 3 if len(names) <= 3 else 1)}." if names else ""
             if len(ranked) > 1:
                 count = plural(len(ranked), "group" if record.grouped else "parameter")
-                most = f"{printable(ranked[0])} rose most, to {risen[ranked[0]]:,.0f} times its median"
+                most = f"{printable(ranked[0])} rose most, to {many(risen[ranked[0]])} times its median"
                 where += f" Of {count} that rose, {most}."
             where = f"{loss.capitalize()} {where}".strip()
         elif of_loss:
@@ -165,13 +178,14 @@ class Judge:
         else:
             top = max(alone, key=alone.__getitem__)
             size, names, others = (False, alone[top]), [top], [name for name in ranked if name != top]
-            detail = f"the norm of {printable(top)} reached {alone[top]:,.0f} times its recent median."
+            detail = f"the norm of {printable(top)} reached {many(alone[top])} times its recent median."
             where = f"Also high: {listed(others)}." if others else ""
         is_new = self._spike is None
         spike = self._spike = self._spike or Incident("spike", record.step, record.step, ())
         spike.last, names = record.step, names + ranked
         if size > spike.size:
             spike.detail, spike.where, spike.size, spike.peak = detail, where, size, record.step
+            spike.times = size[1] if total or not of_loss else now / usual if usual > 0 else math.nan
             spike.names, names = names, list(spike.names)
         spike.include(names)
         # A bad batch comes first. What follows it may be higher, but comes from the weights that it has spoilt.
@@ -243,7 +257,8 @@ def findings_of(records: Iterable[Record]) -> list[Incident]:
             judge = Judge()
         found |= dict.fromkeys(judge.see(record))
     concluded = judge.conclude() if judge is first else []
-    return [*found, *concluded, *_skips(records), *_audited(records)]
+    unstepped = [without_step(*one) for record in records for one in record.unstepped.items()]
+    return [*found, *concluded, *unstepped, *_skips(records), *_audited(records)]
 
 
 def _skips(records: Sequence[Record]) -> list[Incident]:

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +20,8 @@ from gradtap.ops.contributions import NoiseScale
 
 _DEPTH = 3
 """How deep logs are sought: jobs, the models of each, and a second watch of one."""
+_HISTORY = 100
+"""So many records are enough to judge the next."""
 
 
 class NoStepsError(BadValueError):
@@ -38,11 +40,21 @@ class Log:
     latest_step: int | None = None
     restarts: list[int] = field(default_factory=list)
     """The steps that the run went back to."""
+    abandoned: list[list[Record]] = field(default_factory=list)
+    """For each of those, the records up to where the run had come, from some steps before it."""
     damaged: list[int] = field(default_factory=list)
     """The numbers of the lines that could not be read."""
 
 
-def logs_in(path: Path) -> list[Path]:
+def logs_in(paths: Iterable[Path]) -> list[Path]:
+    """Each log once, by the first name that it is given."""
+    found: dict[str, Path] = {}
+    for path in (path for given in paths for path in _logs_below(given)):
+        found.setdefault(os.path.realpath(path / FILE_NAME if os.path.isdir(path) else path), path)  # noqa: PTH112
+    return list(found.values())
+
+
+def _logs_below(path: Path) -> list[Path]:
     """The directory, and those below it that hold a log. `gradtap run` makes one for each of several models."""
     inner = sorted(folder for folder in _folders_in(path, _DEPTH) if os.path.lexists(folder / FILE_NAME))
     return [path] * (not inner or os.path.lexists(path / FILE_NAME)) + inner
@@ -145,6 +157,8 @@ class _Runs:
                 self.logs.append(log)
             else:
                 log.restarts.append(record.step)
+                records = [one for one in self._records() if one.step <= self._previous.step]
+                log.abandoned.append(records[max(sum(one.step < record.step for one in records) - _HISTORY, 0) :])
         self._by_step[record.step] = self._previous = record
         record.attempt = len(log.restarts)
         if parsed and math.isfinite(record.norm) and record.step >= (log.latest_step or 0):
@@ -165,6 +179,7 @@ class _Runs:
             not record.is_applied
         )
         record.step += self._behind
+        record.unstepped = {step + self._behind: count for step, count in record.unstepped.items()}
 
     def sort(self) -> None:
         if not self._is_sorted:
@@ -192,6 +207,8 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
 
 def _read_extras(line: dict[str, Any], record: Record) -> None:
     record.skipped, rows = str(line.get("skipped", "")), line["stats"].values()
+    record.gap_after, record.error = int(line.get("gap_after", 0)), str(line.get("error", ""))
+    record.unstepped = {int(step): int(count) for step, count in line.get("unstepped", {}).items()}
     record.rescaled = float(line.get("rescaled", 1))
     record.resumed_at, record.ahead = int(line.get("resumed_at", 0)), int(line.get("ahead", 0))
     record.loss, record.lr = float(line["loss"]) if "loss" in line else None, tuple(map(float, line.get("lr", ())))

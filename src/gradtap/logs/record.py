@@ -74,6 +74,12 @@ class Record:
     """The factor by which the script then scaled the gradient. NaN if the figures include a change of another kind."""
     gap: int = 0
     """How many steps before this one were to be recorded, and could not be measured."""
+    gap_after: int = 0
+    """The same, from this step to the end of its job."""
+    error: str = ""
+    """The class of the exception that has ended the job after this step."""
+    unstepped: Mapping[int, int] = field(default_factory=dict)
+    """By the step that was due, how many gradients were not finite, and had no step."""
     skipped: str = ""
     """Why the step was skipped, if `guard` or `skip_step` did that."""
     noise: NoiseScale | None = None

@@ -16,6 +16,8 @@ TOTAL_SPIKE = 5.0
 """How many times its median the total norm must be."""
 ABOVE_NOISE = 3.0
 """It must also be this many times the upper decile, or a run with heavy tails would be all spikes."""
+FEW, EARLY_SPIKE = 3, 100.0
+"""Before that, and from FEW records on, it must be so many times the highest."""
 ACTIVATION_SPIKE = 2.0
 LOSS_SPIKE, LOSS_STIRS = 5.0, 2.0
 """In robust standard deviations of the loss around its last few values."""
@@ -32,7 +34,7 @@ class Rises(NamedTuple):
 
 
 class Totals:
-    """Is shown the finite steps in order."""
+    """Is shown the steps whose loss is finite, in order."""
 
     def __init__(self) -> None:
         self._norms: deque[float] = deque(maxlen=WINDOW)
@@ -49,23 +51,41 @@ class Totals:
         if self._was_rescaled != (is_rescaled := rescaled != 1):
             self._losses.clear()
         self._was_rescaled = is_rescaled
-        rate, stir = max(rates, default=math.inf), None if loss is None else self._stir(loss * rescaled)
+        rate, stir = max(rates, default=math.inf), None
+        if loss is not None:
+            stir = self._stir(rise := self._rise(loss * rescaled))
+            self._losses.append(loss * rescaled)
+            self._deviations.append(abs(rise))
         self.doubt = 1.0 if stir is None or stir > LOSS_STIRS else 4.0 if rate > self._rate else 2.0
-        of_norm = excess(norm, self._norms, TOTAL_SPIKE * self.doubt, ABOVE_NOISE)
-        rises = Rises(of_norm, stir if stir and stir > LOSS_SPIKE else 0.0)
+        of_norm = excess(norm, self._norms, TOTAL_SPIKE * self.doubt, ABOVE_NOISE) or self._early_excess(norm)
         self._norms.append(norm)
-        self._rate, self.is_new, self._was_spike = rate, not self._was_spike, any(rises)
+        self._rate = rate
+        return self._told(of_norm, stir or 0.0)
+
+    def see_overflow(self, loss: float) -> Rises:
+        """A bad batch is likely to overflow, which leaves only its loss to judge. The step joins no history."""
+        return self._told(0.0, 0.0 if self._was_rescaled else self._stir(self._rise(loss)))
+
+    def _told(self, of_norm: float, stir: float) -> Rises:
+        rises = Rises(of_norm, stir * (stir > LOSS_SPIKE))
+        self.is_new, self._was_spike = not self._was_spike, any(rises)
         return rises
 
-    def _stir(self, loss: float) -> float:
+    def _early_excess(self, norm: float) -> float:
+        usual = [value for value in self._norms if value > 0]
+        return (
+            norm / statistics.median(usual) if FEW <= len(usual) < ENOUGH and norm > EARLY_SPIKE * max(usual) else 0.0
+        )
+
+    def _rise(self, loss: float) -> float:
         """A loss that stays positive has noise in proportion to it. Any other is held against its recent size."""
         self.usual_loss = usual = statistics.median(self._losses or [loss])
-        size = max(map(abs, self._losses), default=0.0)
-        self._losses.append(loss)
-        rise = math.log(loss / usual) if min(self._losses) > 0 < usual else (loss - usual) / (size or 1.0)
-        known = sorted(self._deviations)
-        self._deviations.append(abs(rise))
-        if len(known) < ENOUGH or rise < _LEAST_RISE:
+        if min([*self._losses, loss][-_LEVEL:]) > 0 < usual:
+            return math.log(loss / usual)
+        return (loss - usual) / (max(map(abs, self._losses), default=0.0) or 1.0)
+
+    def _stir(self, rise: float) -> float:
+        if len(known := sorted(self._deviations)) < ENOUGH or rise < _LEAST_RISE:
             return 0.0
         # Both are one standard deviation of normal noise. The second is more where it has heavy tails.
         deviation = max(known[len(known) // 2] / 0.675, known[(len(known) - 1) * 9 // 10] / 2, _LEAST_RISE / 10)
@@ -94,3 +114,8 @@ def first_to_rise(record: Record, before: Sequence[Record]) -> tuple[str, str]:
     # The gradient of a module's output comes from the module after it, or from the loss.
     sources = zip(reversed(names), ["", *reversed(names)], strict=False)
     return next(((source, "backward") for name, source in sources if rose(name, 2)), ("", ""))
+
+
+def is_overflow(loss: float | None, loss_scale: float) -> bool:
+    """Given those of a step whose gradient is not finite."""
+    return loss is not None and math.isfinite(loss) and loss_scale > 1

@@ -59,6 +59,8 @@ class LogWriter:
 
     def replace_last(self, old: str, new: str) -> None:
         """Unless the file ends otherwise by now."""
+        if self._growth():
+            return
         file, data = self._opened(), old.encode()
         start = file.seek(max(file.seek(0, os.SEEK_END) - len(data), 0))
         if start and file.read() == data:
@@ -71,10 +73,13 @@ class LogWriter:
             self._close()
         self._file = None
 
-    def _opened(self) -> BinaryIO:
+    def _growth(self) -> int:
+        """In bytes, since the last line. It is negative too if the file is gone, or is another."""
         now = self.path.stat() if self._left and self.path.is_file() else None
-        is_same = bool(now and self._left and os.path.samestat(now, self._left))
-        growth = now.st_size - self._left.st_size if now and self._left and is_same else -1
+        return now.st_size - self._left.st_size if now and self._left and os.path.samestat(now, self._left) else -1
+
+    def _opened(self) -> BinaryIO:
+        growth = self._growth()
         if self._file and growth == 0 and _lock(self._file):
             return self._file
         self.close()

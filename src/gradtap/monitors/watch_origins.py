@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gradtap.logs.record import Origin
-from gradtap.logs.spikes import Totals
+from gradtap.logs.spikes import Totals, is_overflow
 from gradtap.monitors.watch_passes import Step
 from gradtap.record.passes import NONE, Suspects
 from gradtap.record.step import Gradient, StepRecord
@@ -43,6 +43,9 @@ class Origins:
         if is_finite:
             rises = self._totals.see(norm, loss, list(map(float, step.rates)), gradient.rescaled)
             is_new = any(rises) and self._totals.is_new
+        elif is_overflow(loss, loss_scale) and any(self._totals.see_overflow(loss or 0)):
+            is_new = self._totals.is_new
+            origin = _of_spike(suspects) if origin.rank is None else origin._replace(module="", direction="")
         else:
             is_new = self._was_finite and (loss_scale <= 1 or origin.direction == "forward")
         self._was_finite = is_finite

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from gradtap.catching import catching
 from gradtap.findings.warning import warn
 from gradtap.kernels.blocks import HOST
-from gradtap.logs.format import format_step, with_figures, with_gap
-from gradtap.logs.incidents import Incident
+from gradtap.logs.format import format_step, with_end, with_figures, with_gap
+from gradtap.logs.incidents import Incident, without_step
 from gradtap.logs.judge import Judge
 from gradtap.logs.loggers import PREFIX, Logger, import_clients
 from gradtap.logs.record import Record
@@ -63,6 +63,8 @@ class Outputs:
         """By step, what is left for the training thread to send."""
         self._occurrences: Counter[object] = Counter()
         self._is_prepared = False
+        self._unstepped: dict[int, int] = {}
+        """Since the last line. See `Record.unstepped`."""
         self.last_count: int | None = None
         """The `StepRecord.count` of the last line that was written, or of the one that would precede the first."""
 
@@ -83,6 +85,7 @@ class Outputs:
                 import_clients(self._loggers)
 
     def log(self, line: Line, count: int, facts: Mapping[str, object]) -> None:
+        line.record.unstepped, self._unstepped = self._unstepped, {}
         text, self._lines = format_step(*line), self._lines + 1
         if len(text) * len(self._unwritten) > MOST_UNWRITTEN:
             with self._excused(self._log, str(self._log.path), line.record.step):
@@ -97,16 +100,40 @@ class Outputs:
         self.catch_up(math.inf)
         self._do(self._log.close)
 
-    def amend(self, step: int, figures: Mapping[str, float]) -> None:
-        """Add to the last line."""
+    def note_unstepped(self, step: int) -> None:
+        """A gradient that is not finite has had no step."""
+        self._unstepped[step] = self._unstepped.get(step, 0) + 1
+        if self._unstepped[step] == 1:
+            self._tell(without_step(step, 1))
 
+    def amend(self, step: int, figures: Mapping[str, float]) -> None:
         def replace() -> None:
             with self._excused(self._log, str(self._log.path), step):
-                old, self._last_text = self._last_text, with_figures(self._last_text, figures)
-                self._log.replace_last(old, self._last_text)
+                self._replace_last(with_figures(self._last_text, figures))
 
         self._unwritten = deque()  # Later lines must not be written along with that one.
         self._do(replace)
+
+    def end(self, count: int, error: str) -> None:
+        """What the next line would tell goes into the last. `count` is the one that the next would have."""
+        unstepped, self._unstepped = self._unstepped, {}
+
+        def replace() -> None:
+            gap = self._gap(self.last_count, count)
+            if self._last_text and (gap or unstepped or error):
+                with catching():
+                    self._replace_last(with_end(self._last_text, gap, unstepped, error))
+                    self.last_count = (self.last_count or 0) + gap * self._every
+
+        self._unwritten = deque()
+        self._do(replace)
+
+    def _replace_last(self, text: str) -> None:
+        old, self._last_text = self._last_text, text
+        self._log.replace_last(old, text)
+
+    def _gap(self, last: int | None, count: int) -> int:
+        return 0 if last is None else max((count - last - 1) // self._every, 0)
 
     def withdraw_first_line(self) -> None:
         """Once it has finished, and only from a log that holds nothing else."""
@@ -121,7 +148,7 @@ class Outputs:
         lines, texts, path = [unwritten.popleft() for _ in range(len(unwritten))], [], self._log.path
         last = self.last_count
         for line in lines:
-            texts.append(with_gap(line.text, 0 if last is None else (line.number - last - 1) // self._every))
+            texts.append(with_gap(line.text, self._gap(last, line.number)))
             last = line.number
         if lines:
             with self._excused(self._log, str(path), lines[0].step):

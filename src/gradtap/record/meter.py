@@ -87,6 +87,10 @@ class Meter:
             return True
         return is_small(entry.nbytes for entry in self._view.entries)
 
+    def last_sample(self) -> Sample | None:
+        """Of the gradient that has not reached the step yet, if one was taken."""
+        return self._before or self._settled
+
     def sample(self) -> Sample:
         if (catalog := self._tap.binding.catalog) is not self._catalog:
             self._catalog, self._sampled = catalog, sampled(self._view.entries_in(catalog))

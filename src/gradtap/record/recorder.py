@@ -118,6 +118,9 @@ class Recorder(Handle):
         """If the ranks have met for this monitor before the step, on the training thread: the entries that they had."""
         return self._agreed.pop(monitor, None)
 
+    def last_sample(self) -> Sample | None:
+        return self._meter.last_sample()
+
     def later(self, action: Action) -> None:
         """Run `action` on the other thread, once the records so far are filled in. It must not communicate."""
         if (queue := self._started()[1]).has_room(2 * MOST_WAITING):

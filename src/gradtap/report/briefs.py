@@ -15,6 +15,8 @@ def brief(message: Message) -> str:
     count, names = plural(len(finding.names), "parameter"), listed(finding.names, 1)
     if finding.kind == "spike":
         return _first_sentence(finding.detail[:1].upper() + finding.detail[1:]) + place
+    if finding.kind == "nonfinite" and not finding.names:
+        return f"Not finite {finding.extent}.{place}"
     if finding.kind == "nonfinite":
         first = f", first in {printable(finding.names[0])}" if finding.names and not finding.origin else ""
         return f"Not finite in {count}{first}.{place}"

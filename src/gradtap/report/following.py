@@ -33,7 +33,7 @@ class Follower:
 
     def refresh(self) -> list[BadValueError]:
         """Brings `data` up to date. Returns the errors of the logs that cannot be read, which the page shows too."""
-        paths = list(dict.fromkeys(path for given in self._given for path in logs_in(given)))
+        paths = logs_in(self._given)
         self._readers = {path: self._readers.get(path) or LogReader(path, growing=True) for path in paths}
         runs, notices, errors = {}, [], []
         for path, label in zip(paths, labels_for(paths), strict=True):

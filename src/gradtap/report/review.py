@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import statistics
@@ -17,6 +16,7 @@ from gradtap.logs.incidents import Incident, Kind
 from gradtap.logs.judge import findings_of
 from gradtap.logs.reader import Log
 from gradtap.logs.record import Record
+from gradtap.report import notes
 from gradtap.text import listed, plural
 
 BADGES = {
@@ -58,12 +58,12 @@ class Review:
 
 
 def review(log: Log, label: str) -> Review:
-    findings = findings_of(log.records)
-    messages = [*_of_findings(findings), *_clipping(log.records), *_notes(log)]
-    if not findings:
-        messages.append(
-            Message("fine", "No NaN or infinity, no spike, and no parameter that stays without a gradient.")
-        )
+    findings, earlier = notes.overwritten(log, findings_of(log.records))
+    doubts = [*notes.doubts_of(log.records), *earlier[:MOST_OF_A_KIND]]
+    messages = [*_of_findings(findings), *_clipping(log.records)]
+    messages += [Message("note", text) for text in (*doubts, *notes.notes_on(log))]
+    if not (findings or doubts):
+        messages.append(Message("fine", notes.all_clear(log.records)))
     return Review(label, _facts(log), findings, messages)
 
 
@@ -124,20 +124,3 @@ def _clipping(records: Sequence[Record]) -> Iterator[Message]:
             f"At step {listed(unknown)} the script changed the gradient by no one factor, and the norms may be from "
             "after that.",
         )
-
-
-def _notes(log: Log) -> Iterator[Message]:
-    if not math.isfinite(log.records[-1].norm):
-        yield Message("note", f"The log ends at step {log.records[-1].step} with a gradient that is not finite.")
-    if gaps := [record for record in log.records if record.gap]:
-        lost, steps = plural(sum(record.gap for record in gaps), "step"), listed([record.step for record in gaps])
-        yield Message("note", f"{lost} could not be measured, just before step {steps}, and so went unchecked.")
-    if log.restarts:
-        yield Message(
-            "note", f"The run went back to step {listed(log.restarts)}. Of a repeated step, the later counts."
-        )
-    if left := next((one for before, one in itertools.pairwise(log.records) if one.attempt < before.attempt), None):
-        yield Message("note", f"From step {left.step} on, the steps are those from before it went back.")
-    if log.damaged:
-        lines = f"Line{'s' * (len(log.damaged) > 1)} {listed(log.damaged)}"
-        yield Message("note", f"{lines} of the log could not be read. A kill in the middle of a write leaves that.")

@@ -16,6 +16,7 @@ from gradtap.logs.incidents import Incident, split_expert
 from gradtap.logs.reader import Log
 from gradtap.logs.record import Activation, Record
 from gradtap.report.briefs import place_of
+from gradtap.report.notes import holes
 from gradtap.report.review import BADGES, Review, review
 from gradtap.report.signals import Signals
 from gradtap.report.thinning import Columns, medians, span_edges, thin
@@ -26,6 +27,7 @@ EXPERT_CELLS = CLOSE_UP_CELLS = CELLS // 4
 TOTAL_POINTS = 20_000
 ROW_POINTS = 600
 """About as many as a heat map has pixels."""
+MOST_HOLES = 200
 AROUND = 15
 """How many records are shown on each side of a finding."""
 
@@ -61,6 +63,7 @@ def summarise(log: Log, label: str, runs: int) -> Summary:
         "closeUps": tables.close_ups(sudden, CLOSE_UP_CELLS // runs),
         "experts": _experts(records, columns, findings, EXPERT_CELLS // runs),
         "events": [_event(finding) for finding in findings if finding.kind in (*_SUDDEN, "audit")],
+        "holes": sorted(holes(records), key=lambda hole: hole[0] - hole[1])[:MOST_HOLES],
         "flags": _flags(findings, columns.rows),
         "latestStep": log.latest_step,
         "latest": [_latest(log.latest.get(name, {})) for name in columns.rows],

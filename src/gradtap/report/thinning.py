@@ -49,7 +49,8 @@ class Columns:
     """Gives each row, layer and expert of a run one place, although a record may hold only some of them."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        layouts = {id(record.names): record for record in records}.values()  # records share their tuple of names
+        distinct = {id(record.names): record for record in records}.values()  # records share their tuple of names
+        layouts = sorted(distinct, key=lambda one: -len(one.names))  # the fullest has the model's order
         layer_by_name = {name: name if one.grouped else layer_of(name) for one in layouts for name in one.names}
         row_at = {name: at for at, name in enumerate(layer_by_name)}
         layer_at = {layer: at for at, layer in enumerate(dict.fromkeys(layer_by_name.values()))}

@@ -40,6 +40,8 @@ class StepCallbacks:
         """Observers of the gradient as backward and the engine have left it."""
         self.clipping = Callbacks()
         """Observers of the gradient as the script hands it to a clip function. See `Tap.observe_clipping`."""
+        self.cleared = Callbacks()
+        """Observers of the moment at which it shows that the script has thrown a gradient away."""
         self.announced = Callbacks()
         """Observers of the gradient as the script hands it to the step."""
         self.ready = Callbacks()

@@ -122,6 +122,7 @@ class Lifecycle:
         if before in _IN_STEP and after is Phase.BACKWARD:
             self._skip = ""
         if event is Event.CLEARED:
+            self._callbacks.cleared.run()
             self._engine.backward.forget()
         elif event in (Event.STEP_ENDED, Event.STEP_ABANDONED):
             self._count_step()

@@ -74,8 +74,8 @@ class Stretch {
 
 class Run {
   constructor(data, at) {
-    const { label, key = label, facts, experts, events, flags, latest, latestStep } = data;
-    Object.assign(this, { at, label, key, facts, experts, events, flags, latest, latestStep });
+    const { label, key = label, facts, experts, events, holes, flags, latest, latestStep } = data;
+    Object.assign(this, { at, label, key, facts, experts, events, holes, flags, latest, latestStep });
     for (const table of ["total", "rows", "layers", "modules"]) {
       this[table] = { names: data[table].names, medians: data[table].medians, index: indexOf(data[table].names) };
     }

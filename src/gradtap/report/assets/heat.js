@@ -96,8 +96,10 @@ function heatMap(target, { labels, words, records, colours, rows = null, zoomabl
   const visible = [...labels.keys()].filter((at) => least(range) <= at && at <= most(range));
   const tickvals = visible.filter((_, at) => at % Math.ceil((visible.length * 14) / (height - 32)) === 0);
   const ground = { type: "rect", layer: "below", x0: x[0], x1: x.at(-1), yref: "paper", y0: 0, y1: 1, fillcolor: colour("none"), line: { width: 0 } };
+  // A cell reaches to the next record, and so across the steps that the log lacks.
+  const holes = state.run.holes.map(([first, last]) => ({ ...ground, layer: "above", x0: first - 1 + half, x1: last + 1 - half }));
   return stepPlot(target, traces, {
-    height, shapes: [ground, ...shapes], xaxis: { showgrid: false },
+    height, shapes: [ground, ...holes, ...shapes], xaxis: { showgrid: false },
     yaxis: { range, tickvals, ticktext: tickvals.map((at) => plain(shortened(labels[at], MARGIN.l - 12))), showgrid: false, fixedrange: !zoomable },
   }, true);
 }
@@ -123,7 +125,7 @@ function drawMap(target, map, options) {
   const steps = stretch.edges.slice(0, -1);
   const curves = names.map((name) => peaks?.curve(name) ?? { steps, norms: steps.map(() => null), broken: [] });
   const marks = originDots(names);
-  const key = `Grey is zero or absent, and red is not finite.${marks.length ? " A white dot is the origin of a NaN or a spike." : ""}`;
+  const key = `Grey is zero, absent or not recorded, and red is not finite.${marks.length ? " A white dot is the origin of a NaN or a spike." : ""}`;
   setText(byId(`${target.id}-note`), peaks ? `${map.note} ${key}${stretch.note(peaks)}` : `This run was not watched with ${map.option}=True.`);
   return heatMap(target, {
     ...stretch, ...options, curves, marks, labels: names, room: most(runs.map((each) => map.namesOf(each).length)),
