@@ -4,11 +4,13 @@ import importlib.metadata
 import json
 import signal
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
 
-from tests.cli.trials import CONFIGS, MODELS, command, finish, start
+from tests.cli.trials import CONFIGS, MODELS, ROOT, command, finish, start
 
 # Anything that tried to compile would fail.
 NO_COMPILER = {"CXX": "/nonexistent/c++", "CC": "/nonexistent/cc"}
@@ -72,8 +74,11 @@ def assert_gone(ranks, seconds=0):
     assert [rank for rank in alive if rank.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
-def test_no_rank_outlives_the_command(number, status, tmp_path):
+@pytest.mark.parametrize(
+    ("number", "status", "has_watchdog"),
+    [(signal.SIGINT, 130, True), (signal.SIGKILL, -signal.SIGKILL, True), (signal.SIGKILL, -signal.SIGKILL, False)],
+)
+def test_no_rank_outlives_the_command(number, status, has_watchdog, tmp_path):
     # As under nohup in the foreground. The tests may run in the background, where SIGINT is ignored too.
     wanted = {signal.SIGHUP: signal.SIG_IGN, signal.SIGINT: signal.default_int_handler}
     usual = {one: signal.signal(one, handler) for one, handler in wanted.items()}
@@ -83,13 +88,16 @@ def test_no_rank_outlives_the_command(number, status, tmp_path):
     try:
         ranks = wait_for_training(process)
         process.send_signal(signal.SIGHUP)
+        (watchdog,) = [one for one in ranks if "gradtap" not in " ".join(one.cmdline()[1:])]
         sockets = [c for p in (psutil.Process(process.pid), *ranks) for c in p.net_connections() if not c.raddr]
+        if not has_watchdog:
+            watchdog.kill()
     finally:
         process.send_signal(number)
     assert finish(process)[0] == status
     assert_gone(ranks, seconds=3 * (number == signal.SIGKILL))
     assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
-    assert list(tmp_path.glob("gradtap-*")) == []
+    assert list(tmp_path.glob("gradtap-*" if has_watchdog else "gradtap-files-*")) == []
 
 
 TRAINING_SCRIPT = f"""
@@ -134,3 +142,12 @@ def test_under_torchrun_a_segfault_on_another_rank_is_reported_once():
     assert status == 1
     assert out.count("FINDING") == 1
     assert "FINDING: rank 1 died of SIGSEGV while checking step 1 of 3; in <lambda> (models.py:" in out
+
+
+@pytest.mark.long
+def test_a_second_check_inside_one_torchrun_has_its_own_verdict():
+    check = f"{sys.executable} -m gradtap check --engine ddp --steps 1"
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
+    words = sys.executable, *torchrun, "--no-python", "sh", "-c", f"{check}; {check} --model {MODELS}:segfaulting"
+    out = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, timeout=280).stdout
+    assert (out.count("OK: "), out.count("FINDING: rank 1 died")) == (1, 1), out

@@ -292,3 +292,27 @@ def test_a_process_that_gradtap_cannot_get_into_is_stopped(start, tmp_path, monk
     line = f"""{start.format(sys.executable)} -c 'import torch; torch.save(0, "last.pt")'"""
     assert cli.main(["check", "--", "sh", "-c", line]) == 2
     assert "PYTHONPATH=src:$PYTHONPATH" in capfd.readouterr().err and (tmp_path / "last.pt").read_text() == "precious"
+
+
+REBUILDING = """
+import pathlib
+from torch.utils.cpp_extension import load_inline
+
+pathlib.Path("generated.py").write_text("NUMBER = 2")
+from generated import NUMBER
+try:
+    load_inline("kernel", f"int number = {NUMBER};", build_directory="build")
+except Exception:
+    print("the module has", NUMBER)
+"""
+
+
+def test_a_module_and_an_extension_that_the_script_writes_anew_are_the_new_ones(tmp_path, monkeypatch, capfd):
+    (tmp_path / "build").mkdir()
+    for name in "generated.py", "build/main.cpp":
+        (tmp_path / name).write_text("NUMBER = 1")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CXX", "false")  # What a compiler would read is enough.
+    assert cli.main(["check", "--", sys.executable, "-c", REBUILDING]) == 2
+    assert "the module has 2" in capfd.readouterr().err and (tmp_path / "generated.py").read_text() == "NUMBER = 1"
+    assert "int number = 2;" in (tmp_path / "build/main.cpp").read_text()

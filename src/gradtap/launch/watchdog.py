@@ -26,13 +26,20 @@ _VARIABLE, _SESSION, _OVERLAY = ".variable-", ".session-", ".overlay-"
 @contextlib.contextmanager
 def home() -> Iterator[Path]:
     """A temporary folder, in which each job has one of its own."""
-    folder = Path(tempfile.mkdtemp(prefix="gradtap-check-")).absolute()
-    command = [sys.executable, "-E", "-S", "-m", "launch.watchdog", str(folder)]
+    folder = Path(tempfile.mkdtemp(prefix="gradtap-")).absolute()
+    command = [sys.executable, "-E", "-S", "-m", "launch.watchdog"]
     environment = {**os.environ, "TMPDIR": str(folder.parent)}  # The user's may be relative.
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, cwd=Path(__file__).parents[1], env=environment, start_new_session=True
+        command,
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        cwd=Path(__file__).parents[1],
+        env=environment,
+        start_new_session=True,
     ) as watchdog:
         try:
+            assert watchdog.stdin is not None
+            watchdog.stdin.write(os.fsencode(folder))  # As an argument, it would match `pkill -f gradtap`.
             yield folder
         finally:
             _clear(folder)
@@ -68,6 +75,5 @@ def _clear(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-if __name__ == "__main__":
-    sys.stdin.buffer.read()
-    _clear(Path(sys.argv[1]))
+if __name__ == "__main__" and (told := sys.stdin.buffer.read()):
+    _clear(Path(os.fsdecode(told)))

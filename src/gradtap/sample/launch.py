@@ -80,10 +80,12 @@ class Launcher:
         """Whether this process is the one that prints."""
         self.new_files: list[str] = []
         """What the jobs have left on this host."""
-        self._prefix = f"gradtap/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._trials = itertools.count()
         limit = timedelta(seconds=max(timeout, _START_LIMIT))
         self._store = _join_store(limit) if self._joined else _host_store(limit)
+        # torchrun's store serves all its attempts, and all the commands that a script runs in one.
+        attempt = f"gradtap/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._prefix = f"{attempt}/{self._store.add(f'{attempt}/commands/{self._own[0]}', 1)}"
         # The ranks of several commands must see each other's writes to the user's files.
         self._files = self._store.compare_set(f"{self._prefix}/files", "", secrets.token_hex(4).upper()).decode()
 
@@ -101,7 +103,7 @@ class Launcher:
         store, folder = dist.PrefixStore(prefix, self._store), Path(tempfile.mkdtemp(dir=self._home))
         if self.speaks:
             store.set("plan", json.dumps(vars(plan)))
-        command = [sys.executable, "-m", "gradtap.sample.worker", prefix, str(self._timeout), str(folder)]
+        command = [sys.executable, "-m", "gradtap.sample.worker", prefix, str(self._timeout), str(self._home)]
         with running(command, Orders(trial=True, attaches=False, files=self._files), folder, self._timeout) as job:
             ranks = [self._start(job, plan, rank, self._logs or folder) for rank in self._own]
             outcome = self._watch(plan, store, job, ranks)

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
@@ -19,6 +20,9 @@ import torch.distributed as dist
 from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.findings.finding import Finding
 from gradtap.internals import C10d
+from gradtap.launch import client
+from gradtap.launch.ending import end_from_inside
+from gradtap.launch.files.overlay import Overlay
 from gradtap.sample.course import Verification
 from gradtap.sample.drivers.base import Driver
 from gradtap.sample.measure import Meter
@@ -77,13 +81,14 @@ def failure(error: BaseException, rank: int, stage: str) -> Outcome:
 
 
 def main(prefix: str, timeout: str, scratch: str) -> None:
+    _end_with_command()
     rank, stage = int(os.environ["RANK"]), "starting"
     # The watcher decides what a hang is. No other limit may run out before its own.
     limit = timedelta(seconds=float(timeout), days=1)
     # A group that an engine makes takes torch's default, not the world's limit. For NCCL that is ten minutes.
     C10d.default_timeout.set(C10d.module(), lambda backend: limit)
-    client = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=limit)
-    store = dist.PrefixStore(prefix, client)
+    connection = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=limit)
+    store = dist.PrefixStore(prefix, connection)
     tempfile.tempdir = scratch  # this process is killed in the end, and cleans up nothing
 
     def report(now: str, outcome: Outcome) -> None:
@@ -108,6 +113,20 @@ def main(prefix: str, timeout: str, scratch: str) -> None:
         traceback.print_exc()
         store.compare_set("failure", "", failure(error, rank, stage).encode())
     threading.Event().wait()  # leaving would break the other ranks' connections, and hide the first cause
+
+
+def _end_with_command() -> None:
+    """For a command that is killed along with its watchdog."""
+    if (command := client.command()) is None:
+        os._exit(1)
+    files = Overlay(command.orders["files"])
+
+    def watch() -> None:
+        while not command.has_ended():
+            time.sleep(1)
+        end_from_inside(command.variable, files.clean_up)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 if __name__ == "__main__":

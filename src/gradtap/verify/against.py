@@ -44,6 +44,10 @@ _LOOK_AT_INPUTS = (
     "Beyond its first input, the model is given other values too. Unless that is padding, look there first."
 )
 
+_OF_ONE_STEP = (
+    "The steps before it agree, so look first at what sets this one apart, as fewer micro-batches at an epoch's end do."
+)
+
 _FLAWED = "Adam and clipping hide most of a constant factor, but the threshold for clipping no longer means the same."
 _ADVICE = {
     "factor": f"{_FLAWED} Look for a division by the accumulation count or the number of ranks that is missing or is "
@@ -215,12 +219,14 @@ def _add_gradient(result: Against, a: Recorded, b: Recorded, step: Compared, *, 
         _doubt_the_data(result, a, b, step.findings, is_random=is_random)
     if result.obstacle:
         return
-    result.errors[a.origin.step] = step.gradient
+    has_agreed, result.errors[a.origin.step] = bool(result.errors), step.gradient
     small = "too small beside the largest tensor to be told from rounding"
     result.left_out |= dict.fromkeys(step.small_gradients, small)
     for finding in step.findings:
         advice = _ADVICE.get(finding.kind, "")
-        if finding.kind == "differs" and (a.mixes_samples or b.mixes_samples):
+        if finding.kind == "factor" and has_agreed:
+            advice = _OF_ONE_STEP
+        elif finding.kind == "differs" and (a.mixes_samples or b.mixes_samples):
             advice = "The model has batch normalisation, whose statistics depend on how the batch is split."
         elif finding.kind == "differs" and samples.have_other_inputs(a.samples, b.samples):
             advice = f"{_LOOK_AT_INPUTS} {advice}"

@@ -161,7 +161,7 @@ class Overlay:
         return is_old and path.stat().st_size > _MOST_BYTES
 
     def existed(self, path: Path) -> bool:
-        is_ours = any(part.endswith(self.suffix) for part in path.parts) or self.folder in path.parents
+        is_ours = any(part.endswith(self.suffix) for part in path.parts) or path.is_relative_to(self.folder)
         return os.path.lexists(path) and not is_ours and not any(self.has(NEW, one) for one in (path, *path.parents))
 
     def stand_in(self, path: Path) -> Path:
@@ -195,6 +195,8 @@ class Overlay:
 
     def note(self, kind: str, path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):  # The command has cleaned up, and this process is about to end.
+            if kind == STAND_IN:  # That may have been another rank's command, and then this one's is still to come.
+                self.folder.mkdir(mode=0o700, exist_ok=True)
             self._note_path(kind, path).write_bytes(os.fsencode(path))
             if kind in (REMOVED, STAND_IN):
                 (self.folder / _CHANGES).write_bytes(b"")

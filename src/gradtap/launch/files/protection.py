@@ -12,6 +12,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,7 @@ class Protection:
         mark_protected()
         keep_handlers_outside()
         self._files.folder.mkdir(mode=0o700, exist_ok=True)
-        trackers = {"MLFLOW_TRACKING_URI": f"file:{self._files.folder}/mlflow", "COMET_START_ONLINE": "0"}
-        os.environ.update(_TRACKERS | trackers | {"COMET_OFFLINE_DIRECTORY": str(self._files.folder)})
+        SourceFileLoader.get_code = self._importing(SourceFileLoader.get_code)  # type: ignore[method-assign]
         arounds: dict[str, Callable[..., Any]] = {"open": self._os_open, "truncate": self._truncate}
         arounds |= {"mkdir": self._mkdir, "symlink": self._link, "link": self._link}
         arounds |= dict.fromkeys(("rename", "replace"), self._rename)
@@ -63,6 +63,31 @@ class Protection:
                 supported.update([replacement] * (original in supported))
         members = {"__init__": self.opening(io.FileIO.__init__), "__module__": "io"}
         vars(io)["FileIO"] = _LikeItsBase("FileIO", (io.FileIO,), members)
+
+    def silence_trackers(self) -> None:
+        trackers = {"MLFLOW_TRACKING_URI": f"file:{self._files.folder}/mlflow", "COMET_START_ONLINE": "0"}
+        os.environ.update(_TRACKERS | trackers | {"COMET_OFFLINE_DIRECTORY": str(self._files.folder)})
+
+    def building(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        """For what writes sources to a cache for a compiler, which would otherwise leave the old binary in use."""
+
+        @functools.wraps(build)
+        def unprotected(*args: Any, **kwargs: Any) -> Any:
+            with inside():
+                return build(*args, **kwargs)
+
+        return unprotected
+
+    def _importing(self, get_code: Callable[..., Any]) -> Callable[..., Any]:
+        """A script may write a module anew and then import it, as Transformers does with a model's own code."""
+
+        def redirected(loader: SourceFileLoader, name: str) -> Any:
+            with inside(), contextlib.suppress(FileNotFoundError):
+                if self._files.has_changes() and (seen := self._files.target(loader.path, 0)) != loader.path:
+                    return loader.source_to_code(Path(seen).read_bytes(), loader.path)
+            return get_code(loader, name)
+
+        return redirected
 
     def saving(self, save: Callable[..., Any]) -> Callable[..., Any]:
         """For writers that take a path second, and open it outside Python."""

@@ -188,13 +188,16 @@ def _begin_trial(command: Any) -> None:
     def without_run(init: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(init)(lambda *args, **kwargs: init(*args, **kwargs | {"mode": "disabled"}))
 
-    if not command.orders["attaches"]:
-        _MARKS.clear()
     if folder := command.orders["stacks"]:
         _WRAPS["torch.distributed.distributed_c10d"] = {"init_process_group": _load("dumps").Dumps(folder).joining}
     files = _load("files.protection").Protection(command.orders["files"] or command.variable)
     sys.excepthook = note_crash
     files.install()
+    if command.orders["attaches"]:
+        files.silence_trackers()
+        _WRAPS["wandb"] = {"init": without_run}
+    else:  # A model's factory trains nothing, and may need a tracker's registry.
+        _MARKS.clear()
     for table, wrap in (
         (_WRITERS, files.saving),
         (_FOLDER_WRITERS, files.saving_into),
@@ -202,7 +205,7 @@ def _begin_trial(command: Any) -> None:
         (_OPENERS, files.opening),
         (_MAPPERS, files.mapping),
         ({"sqlite3.dbapi2": "connect"}, files.connecting),
-        ({"wandb": "init"}, without_run),
+        ({"torch.utils.cpp_extension": "load load_inline"}, files.building),
     ):
         for module, paths in table.items():
             _WRAPS.setdefault(module, {}).update(dict.fromkeys(paths.split(), wrap))
