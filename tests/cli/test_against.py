@@ -347,3 +347,16 @@ def test_a_model_that_only_the_second_command_trains_leaves_no_verdict():
                 optimizer.zero_grad()
 
     assert "trains 2 models, and the first only 1" in checked(lambda: train(1), 0, against=lambda: train(2)).error
+
+
+def test_a_factor_at_one_step_is_not_called_constant():
+    def train():
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := DistributedDataParallel(Timed(6, 6))).parameters())
+        for step, x in enumerate(torch.randn(12, 8, 6)[:, dist.get_rank() :: dist.get_world_size()]):
+            (model(x, torch.ones(len(x))) / (dist.get_world_size() if step == 2 else 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (found,) = checked(train, against=train).findings
+    assert (found.kind, found.step) == ("factor", 2) and "The steps before it agree" in found.message

@@ -122,7 +122,7 @@ def test_run_gives_its_guard_the_history_of_a_distributed_checkpoint(flat, tmp_p
 
     for guards in False, True:
         run_on_ranks(lambda guards=guards: train(guards, save=str(guards)), 2)
-        assert run_on_ranks(lambda guards=guards: train(True, load=str(guards)), 2) == [guards and not flat] * 2
+        assert run_on_ranks(lambda guards=guards: train(True, load=str(guards)), 2) == [guards] * 2
 
 
 def test_a_checkpoint_of_an_earlier_and_longer_run_is_no_finding():

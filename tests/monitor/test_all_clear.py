@@ -45,7 +45,7 @@ def test_a_nan_that_the_script_takes_no_step_on_is_found(fault, background, tmp_
             loop.optimizer.zero_grad()
         watch._exit(), watch._exit()
     lines = strict_lines(tmp_path)[1:]
-    assert {line["step"]: line["unstepped"] for line in lines if "unstepped" in line} == {5: {"5": 1}, 13: {"14": 4}}
+    assert {line["step"]: line["discarded"] for line in lines if "discarded" in line} == {5: {"5": 1}, 13: {"14": 4}}
     assert kinds(tmp_path) == ["nonfinite"] * 2 and "at step 14, in 4 gradients that no step" in said(tmp_path)[1][1]
     assert len(texts) == 2 and texts[0].endswith("gradtap check --from 5 -- COMMAND")
 

@@ -47,11 +47,11 @@ def with_figures(line: str, figures: Mapping[str, float]) -> str:
     return _compact(step | added) + "\n"
 
 
-def with_end(line: str, gap: int, unstepped: Mapping[int, int], error: str) -> str:
+def with_end(line: str, gap: int, discarded: Mapping[int, int], error: str) -> str:
     """For what has come after the last line's step."""
     step = json.loads(line)
-    counts = Counter(step.get("unstepped", {})) + Counter({str(at): count for at, count in unstepped.items()})
-    added = {"gap_after": step.get("gap_after", 0) + gap, "unstepped": counts, "error": error}
+    counts = Counter(step.get("discarded", {})) + Counter({str(at): count for at, count in discarded.items()})
+    added = {"gap_after": step.get("gap_after", 0) + gap, "discarded": counts, "error": error}
     return _compact(step | {key: value for key, value in added.items() if value}) + "\n"
 
 
@@ -103,7 +103,7 @@ def _extras(record: Record) -> str:
     """The keys that only some watches write."""
     found = {
         "skipped": record.skipped,
-        "unstepped": record.unstepped,
+        "discarded": record.discarded,
         "resumed_at": record.resumed_at,
         "ahead": record.ahead,
         "noise": record.noise and record.noise.to_json(),

@@ -75,7 +75,7 @@ class Incident:
     audit_kind: str = ""
     count: int = 1
     """How many steps were skipped, or how often the audit found this."""
-    unstepped: int = 0
+    discarded: int = 0
     """How many gradients it is of, if no step has taken them."""
 
     @property
@@ -118,7 +118,7 @@ class Incident:
     @property
     def extent(self) -> str:
         if not self.names:
-            return f"in {plural(self.unstepped, 'gradient')} that no step took" if self.unstepped else "in the loss"
+            return f"in {plural(self.discarded, 'gradient')} that no step took" if self.discarded else "in the loss"
         count, origin = plural(len(self.names), "parameter"), listed(self.names[: self.began_in])
         if self.spread_until is None:
             return f"in {count}; in backward order: {origin}"
@@ -170,7 +170,7 @@ class Incident:
 
 def without_step(step: int, count: int) -> Incident:
     detail = "The script has left the step out, or has ended. With guard, such a step is skipped and has its figures."
-    return Incident("nonfinite", step, step, (), detail, unstepped=count)
+    return Incident("nonfinite", step, step, (), detail, discarded=count)
 
 
 def many(times: float) -> str:

@@ -257,8 +257,8 @@ def findings_of(records: Iterable[Record]) -> list[Incident]:
             judge = Judge()
         found |= dict.fromkeys(judge.see(record))
     concluded = judge.conclude() if judge is first else []
-    unstepped = [without_step(*one) for record in records for one in record.unstepped.items()]
-    return [*found, *concluded, *unstepped, *_skips(records), *_audited(records)]
+    discarded = [without_step(*one) for record in records for one in record.discarded.items()]
+    return [*found, *concluded, *discarded, *_skips(records), *_audited(records)]
 
 
 def _skips(records: Sequence[Record]) -> list[Incident]:

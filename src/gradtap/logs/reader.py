@@ -179,7 +179,7 @@ class _Runs:
             not record.is_applied
         )
         record.step += self._behind
-        record.unstepped = {step + self._behind: count for step, count in record.unstepped.items()}
+        record.discarded = {step + self._behind: count for step, count in record.discarded.items()}
 
     def sort(self) -> None:
         if not self._is_sorted:
@@ -208,7 +208,7 @@ def _record(line: dict[str, Any], previous: Record | None) -> Record:
 def _read_extras(line: dict[str, Any], record: Record) -> None:
     record.skipped, rows = str(line.get("skipped", "")), line["stats"].values()
     record.gap_after, record.error = int(line.get("gap_after", 0)), str(line.get("error", ""))
-    record.unstepped = {int(step): int(count) for step, count in line.get("unstepped", {}).items()}
+    record.discarded = {int(step): int(count) for step, count in line.get("discarded", {}).items()}
     record.rescaled = float(line.get("rescaled", 1))
     record.resumed_at, record.ahead = int(line.get("resumed_at", 0)), int(line.get("ahead", 0))
     record.loss, record.lr = float(line["loss"]) if "loss" in line else None, tuple(map(float, line.get("lr", ())))

@@ -78,7 +78,7 @@ class Record:
     """The same, from this step to the end of its job."""
     error: str = ""
     """The class of the exception that has ended the job after this step."""
-    unstepped: Mapping[int, int] = field(default_factory=dict)
+    discarded: Mapping[int, int] = field(default_factory=dict)
     """By the step that was due, how many gradients were not finite, and had no step."""
     skipped: str = ""
     """Why the step was skipped, if `guard` or `skip_step` did that."""

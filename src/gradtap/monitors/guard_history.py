@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 if TYPE_CHECKING:
-    from torch.distributed.checkpoint import DefaultLoadPlanner
+    from torch.distributed.checkpoint import DefaultLoadPlanner, ReadItem
 
 KEY, VERSION = "gradtap_guard", 2
 
@@ -33,17 +36,37 @@ def name_for(selection: frozenset[str] | None, number: int) -> str:
     return f"{digest}-{number}"
 
 
-def match_checkpoint(planner: DefaultLoadPlanner) -> None:
+def match_checkpoint(planner: DefaultLoadPlanner, flattened: dict[str, str]) -> None:
     """Have a distributed load ask for a history just where the checkpoint has one.
 
-    A flattened state has no `params`, and gets no history: it is put together again by the optimizer's own keys.
+    A flattened state is put together again by the optimizer's own keys. So its histories go to `flattened`.
     """
     saved, asked = planner.metadata.state_dict_metadata if planner.metadata else {}, planner.state_dict
     for key in [key for key in asked if key.endswith(f".{KEY}") and key not in saved]:
         del asked[key]
+    aside, load = set[str](), planner.load_bytes
     for key in (key for key in saved if key.endswith(f".{KEY}") and key not in asked):
         if beside := planner.mappings.get(f"{key.removesuffix(KEY)}params"):
             asked[key], planner.mappings[key] = "", (*beside[:-1], KEY)
+        elif f"{key.removesuffix(KEY)}lr" in planner.mappings:
+            asked[key] = ""
+            aside.add(key)
+
+    def load_bytes(item: ReadItem, value: io.BytesIO) -> None:
+        if (key := item.dest_index.fqn) in aside:
+            flattened[key] = torch.load(value, weights_only=True)
+        else:
+            load(item, value)
+
+    if aside:
+        vars(planner)["load_bytes"] = load_bytes
+
+
+def take_flattened(flattened: dict[str, str], names: Collection[str]) -> str:
+    """The history that these parameters were saved with. Where two models share their names, there is no telling."""
+    keys = [key for key in flattened if key.rpartition("param_groups.")[2].removesuffix(f".{KEY}") in names]
+    texts = set(map(flattened.pop, keys))
+    return texts.pop() if len(texts) == 1 else ""
 
 
 def read_from(folder: Path, key: str) -> str:

@@ -21,12 +21,12 @@ from gradtap.errors import BadValueError, UnsupportedError
 from gradtap.kernels.scales import scale_in
 from gradtap.logs.judge import Judge
 from gradtap.logs.record import Activation
+from gradtap.monitors.watch_discarded import Discarded
 from gradtap.monitors.watch_extras import Extras
 from gradtap.monitors.watch_lines import add_extras, make_line
 from gradtap.monitors.watch_origins import Origins, loss_of
 from gradtap.monitors.watch_outputs import Outputs
 from gradtap.monitors.watch_passes import PassWatch, Step
-from gradtap.monitors.watch_unstepped import look_at_gradient, uncaught_error
 from gradtap.ops import statistics
 from gradtap.ops.contributions import TOO_FEW_CONTRIBUTIONS
 from gradtap.ops.statistics import By
@@ -81,9 +81,8 @@ class Watch(Monitor):
         callbacks = view.tap.callbacks
         places = (callbacks.concluded, self._step_ended), (callbacks.after_step, self._emit_unless_held)
         binding = (callbacks.unbound, self._finish), (callbacks.bound, self._follow_passes)
-        gone = (callbacks.released, self._forget_passes), (callbacks.cleared, self._note_unstepped)
-        self._earlier_error, self._exited_at = uncaught_error(), -1
-        """The exit may be told twice, so the count of transitions by then is kept."""
+        self._discarded = Discarded(view.tap, lambda: self.recorder.last_sample(), self._later, outputs.note_discarded)
+        gone = (callbacks.released, self._forget_passes), (callbacks.cleared, self._discarded.look)
         super().__init__(view, *places, *binding, *gone)
         if view.tap.is_bound:
             self._follow_passes()
@@ -281,21 +280,8 @@ class Watch(Monitor):
         outputs.prepare()
         self._later(write)
 
-    def _note_unstepped(self) -> None:
-        tap, outputs = self.view.tap, self._outputs
-        if tap.binding.ranks.rank == 0:
-            with catching():
-                step, is_nonfinite = tap.step, look_at_gradient(tap, self.recorder)
-                self._later(lambda: outputs.note_unstepped(step) if is_nonfinite() else None)
-
     def _exit(self) -> None:
-        """A gradient that is still there will have no step."""
-        tap, error = self.view.tap, uncaught_error()
-        if self.is_active and tap.is_bound and tap.lifecycle.transitions != self._exited_at:
-            self._exited_at = tap.lifecycle.transitions
-            if tap.lifecycle.phase is Phase.GRADIENT:
-                self._note_unstepped()
-        self._finish(type(error).__name__ if error and error is not self._earlier_error else "")
+        self._finish(self._discarded.at_exit() if self.is_active else "")
 
     def _finish(self, error: str = "") -> None:
         count = self.view.tap.binding.clock.steps if self.is_active and self.view.tap.is_bound else None

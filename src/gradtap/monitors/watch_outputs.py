@@ -63,8 +63,8 @@ class Outputs:
         """By step, what is left for the training thread to send."""
         self._occurrences: Counter[object] = Counter()
         self._is_prepared = False
-        self._unstepped: dict[int, int] = {}
-        """Since the last line. See `Record.unstepped`."""
+        self._discarded: dict[int, int] = {}
+        """Since the last line. See `Record.discarded`."""
         self.last_count: int | None = None
         """The `StepRecord.count` of the last line that was written, or of the one that would precede the first."""
 
@@ -85,7 +85,7 @@ class Outputs:
                 import_clients(self._loggers)
 
     def log(self, line: Line, count: int, facts: Mapping[str, object]) -> None:
-        line.record.unstepped, self._unstepped = self._unstepped, {}
+        line.record.discarded, self._discarded = self._discarded, {}
         text, self._lines = format_step(*line), self._lines + 1
         if len(text) * len(self._unwritten) > MOST_UNWRITTEN:
             with self._excused(self._log, str(self._log.path), line.record.step):
@@ -100,10 +100,10 @@ class Outputs:
         self.catch_up(math.inf)
         self._do(self._log.close)
 
-    def note_unstepped(self, step: int) -> None:
+    def note_discarded(self, step: int) -> None:
         """A gradient that is not finite has had no step."""
-        self._unstepped[step] = self._unstepped.get(step, 0) + 1
-        if self._unstepped[step] == 1:
+        self._discarded[step] = self._discarded.get(step, 0) + 1
+        if self._discarded[step] == 1:
             self._tell(without_step(step, 1))
 
     def amend(self, step: int, figures: Mapping[str, float]) -> None:
@@ -116,13 +116,13 @@ class Outputs:
 
     def end(self, count: int, error: str) -> None:
         """What the next line would tell goes into the last. `count` is the one that the next would have."""
-        unstepped, self._unstepped = self._unstepped, {}
+        discarded, self._discarded = self._discarded, {}
 
         def replace() -> None:
             gap = self._gap(self.last_count, count)
-            if self._last_text and (gap or unstepped or error):
+            if self._last_text and (gap or discarded or error):
                 with catching():
-                    self._replace_last(with_end(self._last_text, gap, unstepped, error))
+                    self._replace_last(with_end(self._last_text, gap, discarded, error))
                     self.last_count = (self.last_count or 0) + gap * self._every
 
         self._unwritten = deque()

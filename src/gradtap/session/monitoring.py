@@ -22,6 +22,7 @@ from gradtap.findings.finding import Finding
 from gradtap.launch.orders import ATTACHED, FINDINGS, Orders
 from gradtap.logs.format import FILE_NAME
 from gradtap.logs.judge import Judge
+from gradtap.monitors import guard_history
 from gradtap.monitors.auditing import Audit
 from gradtap.monitors.guarding import Guard, guard
 from gradtap.monitors.watch_origins import Origins
@@ -74,6 +75,8 @@ class Monitoring:
         """The same by optimizer, where there is no module. A script may give it new tensors again and again."""
         self._yet_to_step: dict[int, list[str]] = {}
         """By model, the names of its parameters."""
+        self.flattened_histories: dict[str, str] = {}
+        """What a distributed checkpoint has held for guards that do not exist yet."""
         if not trial:
             at_exit(self._tell_of_missing_steps)
 
@@ -112,7 +115,7 @@ class Monitoring:
             if orders.save:
                 self._save(tap, model)
             grads = Gradients(View(tap, tap.gradients, is_unstepped=left_out.__contains__ if left_out else None))
-            guarding = guard(grads) if orders.guard else None
+            guarding = self._guard(tap, grads) if orders.guard else None
             if orders.watch:
                 options = {"background": True, **orders.watch_options}
                 watching = watch(grads, model.folder(orders.watch), orders.every, **options)
@@ -150,6 +153,11 @@ class Monitoring:
         for number, names in waiting.items():
             which = listed(names) + f" of {self._names[number]}" * bool(self._names[number])
             self._notes.say(f"left out {which}: their optimizer never took a step")
+
+    def _guard(self, tap: Tap, grads: Gradients) -> Guard:
+        if tap.is_bound and (text := guard_history.take_flattened(self.flattened_histories, set(grads.names))):
+            tap.engine.torch_optimizers()[0].param_groups[0][guard_history.KEY] = text
+        return guard(grads)
 
     def _save(self, tap: Tap, model: _Model) -> None:
         def write(captured: capture.Captured[Kept]) -> None:

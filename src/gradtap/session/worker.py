@@ -75,7 +75,7 @@ class Worker:
 
     def checkpoint_loads(self, _: object, planner: Any, *__: object, **___: object) -> None:
         if self._session.orders.guard:
-            guard_history.match_checkpoint(planner)
+            guard_history.match_checkpoint(planner, self._session.monitoring.flattened_histories)
 
     def _take_on_copies(self) -> None:
         """A copy of a `Parameter` has no gradient until backward reaches it, but it may be only a reference then."""
