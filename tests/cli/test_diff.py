@@ -5,6 +5,8 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.distributed import fsdp
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 import gradtap
 from gradtap import cli
@@ -215,3 +217,31 @@ def test_directories_pass_over_an_overflow_in_both_and_name_their_models(diff, t
     assert status_and_text("x/net", "y/net")[0] == 1
     status, text = status_and_text("x", "y")
     assert status == 2 and str(tmp_path / "x" / "net") in text
+
+
+def test_near_the_tolerance_of_16_bits_there_is_no_verdict(diff):
+    def off_by(error):
+        def change(values):
+            noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(7))
+            return values + noise * (error * values.norm() / noise.norm())
+
+        return one("embed.weight", change)
+
+    assert [diff(off_by(error), precision="fp16")[0] for error in (0.008, 0.015, 0.03)] == [0, 2, 1]
+    assert diff(off_by(0.015), "--precision", "fp16")[0] == diff(off_by(1.5e-4))[0] == 1
+    assert "routine overflow" in diff(one("gain", lambda g: g / 0))[1]
+
+
+@on_ranks(2)
+def test_a_reduction_in_16_bits_is_part_of_the_precision(tmp_path):
+    def saved(model):
+        grads = gradtap.attach(model)
+        model(torch.randn(8, 8)).square().mean().backward()
+        grads.save(tmp_path / "a")
+        return gradtap.load(tmp_path / "a").metadata["precision"]
+
+    for hook, precision in (default_hooks.bf16_compress_hook, "bf16"), (default_hooks.allreduce_hook, "fp32"):
+        (model := torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))).register_comm_hook(None, hook)
+        assert saved(model) == precision
+    options = {"device_id": torch.device("cpu"), "mixed_precision": fsdp.MixedPrecision(reduce_dtype=torch.float16)}
+    assert saved(fsdp.FullyShardedDataParallel(torch.nn.Linear(8, 8), **options)) == "fp16"

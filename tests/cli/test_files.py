@@ -300,19 +300,22 @@ from torch.utils.cpp_extension import load_inline
 
 pathlib.Path("generated.py").write_text("NUMBER = 2")
 from generated import NUMBER
-try:
-    load_inline("kernel", f"int number = {NUMBER};", build_directory="build")
-except Exception:
-    print("the module has", NUMBER)
+for options in {}, {"build_directory": "own"}:
+    try:
+        load_inline(f"kernel{len(options)}", f"int number = {NUMBER};", **options)
+    except Exception:
+        print("the module has", NUMBER)
 """
 
 
 def test_a_module_and_an_extension_that_the_script_writes_anew_are_the_new_ones(tmp_path, monkeypatch, capfd):
-    (tmp_path / "build").mkdir()
-    for name in "generated.py", "build/main.cpp":
+    for name in "generated.py", "cache/kernel0/main.cpp", "own/main.cpp":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text("NUMBER = 1")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CXX", "false")  # What a compiler would read is enough.
     assert cli.main(["check", "--", sys.executable, "-c", REBUILDING]) == 2
     assert "the module has 2" in capfd.readouterr().err and (tmp_path / "generated.py").read_text() == "NUMBER = 1"
-    assert "int number = 2;" in (tmp_path / "build/main.cpp").read_text()
+    assert "int number = 2;" in (tmp_path / "cache/kernel0/main.cpp").read_text()
+    assert [path.read_text() for path in (tmp_path / "own").iterdir()] == ["NUMBER = 1"]

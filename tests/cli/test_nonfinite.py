@@ -213,3 +213,42 @@ def test_the_memory_on_which_a_pipeline_infers_its_shapes_is_not_blamed():
             optimizer.zero_grad()
 
     assert kinds(result := checked(script)) == [] and result.trial.steps == 3, result
+
+
+def with_a_root(*, skips=False, scale=0, spoilt=0.0, first=0):
+    """At batch 5, sample 4 makes a gradient that is not finite, from a finite loss. At the next, sample 1 is large."""
+    torch.manual_seed(0)
+    optimizer = adamw((model := nn.Linear(4, 4)).parameters())
+    scaler = torch.amp.GradScaler("cpu", scale or 1, enabled=bool(scale))
+    for parameter in model.parameters() if first else ():
+        optimizer.state[parameter] = {"step": torch.tensor(float(first)), "exp_avg": torch.ones_like(parameter)}
+        optimizer.state[parameter]["exp_avg_sq"] = torch.ones_like(parameter)
+    for number in range(first, 30):
+        factors = torch.ones(6, 1)
+        factors[4], factors[1] = spoilt if number == 5 else 1, 50 if number == 6 else 1
+        with torch.autocast("cpu", torch.float16, enabled=scaler.is_enabled()):
+            output = model(torch.randn(6, 4))
+        scaler.scale((output.float() * factors).square().sum(1).sqrt().mean()).backward()
+        if not (skips and number == 5):
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("options", [{"skips": True}, {"scale": 256}], ids=["skips", "fp16"])
+def test_a_nan_from_backward_is_found_although_no_step_takes_it(options):
+    (found,) = checked(lambda: with_a_root(**options), 0, flags=("--from", 5)).findings
+    assert (found.kind, found.step, found.micro_batch, found.sample) == ("nonfinite", 5, 0, 4)
+    assert "the backward of sqrt" in found.message and ("thrown" in found.message) == ("skips" in options)
+
+
+def test_the_samples_are_those_that_the_step_takes_even_if_it_overflows():
+    (note,) = checked(lambda: with_a_root(skips=True, spoilt=1e3), 0, flags=("--from", 5)).trial.notes
+    assert (note.micro_batch, note.sample) == (0, 1) and "of 6 samples" in note.message
+    result = checked(lambda: with_a_root(scale=256, spoilt=1e6), 0, flags=("--from", 5))
+    assert kinds(result) == [] and [note.sample for note in result.trial.notes] == [4]
+
+
+def test_a_job_that_resumes_past_the_step_gets_no_verdict():
+    assert "the job begins at step 8" in checked(lambda: with_a_root(first=8), 0, flags=("--from", 5)).error
+    assert kinds(checked(lambda: with_a_root(first=8), 0, flags=("--from", 8))) == []

@@ -50,15 +50,30 @@ def test_a_nan_that_the_script_takes_no_step_on_is_found(fault, background, tmp_
     assert len(texts) == 2 and texts[0].endswith("gradtap check --from 5 -- COMMAND")
 
 
+@pytest.mark.parametrize(("factor", "kind"), [(2.0**30, "fine"), (math.nan, "nonfinite")])
 @on_ranks(0)
-def test_an_overflow_that_the_script_throws_away_is_no_nan(tmp_path):
-    watch = gradtap.watch((loop := Loop(scaler=torch.amp.GradScaler("cpu", 1024))).grads, tmp_path)
-    loop.train(6)
-    loop.scaler.scale(loss_with(loop, "gradient")).backward()
-    loop.optimizer.zero_grad()
-    loop.train(6)
+def test_in_fp16_an_overflow_that_is_thrown_away_is_no_nan(factor, kind, tmp_path):
+    watch = gradtap.watch((loop := Loop()).grads, tmp_path)
+    for batch in range(12):
+        with torch.autocast("cpu", torch.float16):
+            (loop.model(torch.ones(4)).float().square().sum() * (factor if batch == 5 else 1)).backward()
+        if all(one.grad.isfinite().all() for one in loop.model.parameters()):
+            loop.optimizer.step()
+        loop.optimizer.zero_grad()
     watch.remove()
-    assert kinds(tmp_path) == ["fine"]
+    assert kinds(tmp_path) == [kind] and loop.grads.step == 11
+
+
+@on_ranks(0)
+def test_an_exception_is_not_laid_to_a_training_that_was_over(tmp_path):
+    watches = []
+    for name in "teacher", "student":
+        watches.append(gradtap.watch((loop := Loop()).grads, tmp_path / name))
+        loop.train(5)
+    sys.last_value = KeyError()
+    for watch in watches:
+        watch._exit()
+    assert (kinds(tmp_path / "teacher"), kinds(tmp_path / "student")) == (["fine"], ["note"])
 
 
 @on_ranks(0)

@@ -183,3 +183,18 @@ def test_an_optimizer_that_needs_every_gradient_sits_a_skipped_step_out():
             model(torch.tensor([value])).backward()
             optimizer.step(), schedule.step(), optimizer.zero_grad()
     assert (list(guard.skipped), grads.step, model.weight.item()) == ([1], 3, pytest.approx(start - 1.25))
+
+
+@on_ranks(0)
+def test_a_nan_does_not_stay_in_the_running_statistics():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    guard = gradtap.guard(gradtap.attach(model, optimizer := torch.optim.SGD(model.parameters(), 0.01)))
+    with told():
+        for step in range(4):
+            before = model[1].running_mean.clone(), model[1].running_var.clone()
+            (model(torch.randn(8, 4) * (torch.nan if step in (0, 3) else 1)) ** 3).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert all(map(torch.equal, before, (model[1].running_mean, model[1].running_var))) == (step in (0, 3))
+    assert guard.skipped == [0, 3]

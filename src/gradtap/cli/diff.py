@@ -15,10 +15,16 @@ from gradtap.findings import left_out as verdict
 from gradtap.findings.finding import Finding
 from gradtap.ops.save import Saved, load
 from gradtap.text import listed, plural, printable, table
-from gradtap.verify.comparison import COUNTS, TOLERANCES, Comparison, Pair, Words, causes_between
+from gradtap.verify.comparison import COUNTS, DOUBT, TOLERANCES, Comparison, Pair, Words, causes_between
 from gradtap.verify.files import saved_steps
 
 _COLUMNS = {"error": "error", "own_error": "own error", "norm_a": "norm in A", "norm_b": "norm in B"}
+
+_OVERFLOW = "Under a loss scale that may be a routine overflow, whose step is skipped. Start from a lower scale.\n"
+_MAY_BE_ROUNDING = (
+    "no verdict: at step {} the runs differ by {:.2g}, in no pattern. That is near the tolerance of {:g}, and may be "
+    "this model's rounding in 16 bits. `gradtap check --against` measures that; or pass --tolerance."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,16 +55,17 @@ def main(arguments: argparse.Namespace) -> int:
 
 class _Diff:
     def __init__(self, a: Saved, b: Saved, tolerance: float | None) -> None:
-        tolerance = max(map(_tolerance_of, (a, b))) if tolerance is None else tolerance
+        usual = max(map(_tolerance_of, (a, b)))
         self._a, self._b = a, b
-        self._comparison, self.findings = _compare(a, b, tolerance)
-        self.left_out = _left_out(a, b, self._comparison)
-
-    @property
-    def overflows(self) -> bool:
-        """Whether both runs have, under a loss scale."""
-        pairs, sides = self._comparison.pairs, enumerate((self._b, self._a))
-        return all(saved.metadata["loss_scale"] > 1 and any(one.nonfinite[at] for one in pairs) for at, saved in sides)
+        self._comparison, self.findings = _compare(a, b, usual if tolerance is None else tolerance)
+        self.left_out, pairs = _left_out(a, b, self._comparison), self._comparison.pairs
+        sides = enumerate((b, a))
+        overflows = [one.metadata["loss_scale"] > 1 and any(pair.nonfinite[at] for pair in pairs) for at, one in sides]
+        self._may_overflow, self.overflows = any(overflows), all(overflows)
+        """Whether one run has under a loss scale, and whether both have."""
+        is_vague = {one.kind for one in self.findings} == {"differs"} and usual > TOLERANCES["fp32"]
+        if is_vague and tolerance is None and _agree(pairs, DOUBT * usual):
+            raise BadValueError(_MAY_BE_ROUNDING.format(a.metadata["step"], self._comparison.worst(), usual))
 
     def as_json(self) -> dict[str, Any]:
         comparison = self._comparison
@@ -71,6 +78,7 @@ class _Diff:
         print(f"A: {_describe(self._a)}\nB: {_describe(self._b)}\n")
         if self.findings:
             _print_findings(self._comparison, self.findings, top)
+            print(end=_OVERFLOW * self._may_overflow)
         else:
             count, worst = plural(len(self._comparison.pairs), "parameter"), self._comparison.worst()
             print(f"OK: {count} agree, to {worst:.2g} at worst (tolerance {self._comparison.tolerance:g}).")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
@@ -173,6 +173,10 @@ class Engine(ABC, Generic[S]):
     def lossy_reduction(self) -> str:
         """What makes the gradient differ from that sum by design, and by more than rounding. Nothing, as a rule."""
         return ""
+
+    def reduced_in(self) -> Iterable[torch.dtype]:
+        """What the ranks round their gradients to as they send them, where no buffer shows it."""
+        return ()
 
     def applied_loss_scale(self) -> float:
         """While contributions are recorded: what the last backward really multiplied the loss by."""

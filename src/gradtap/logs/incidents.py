@@ -169,7 +169,7 @@ class Incident:
 
 
 def without_step(step: int, count: int) -> Incident:
-    detail = "The script has left the step out, or has ended. With guard, such a step is skipped and has its figures."
+    detail = "The script has left the step out, or has ended. To get its figures, call the step under guard."
     return Incident("nonfinite", step, step, (), detail, discarded=count)
 
 

@@ -20,6 +20,7 @@ from gradtap.layout.pieces import is_reduced
 from gradtap.monitors import guard_history
 from gradtap.monitors.arguments import monitored
 from gradtap.monitors.guard_history import History
+from gradtap.monitors.guard_statistics import RunningStatistics
 from gradtap.monitors.turns import for_each_turn
 from gradtap.ops import arguments
 from gradtap.record.monitor import Monitor
@@ -67,7 +68,7 @@ class Guard(Monitor):
         self._history, self._stored, self._key = History(), "", guard_history.key_for(view.selection)
         self._unclaimed: dict[str, History] = {}
         """What a checkpoint holds for guards that have not been added yet."""
-        self.skipped = skipped
+        self.skipped, self._statistics = skipped, RunningStatistics(())
         """The steps that this handle has skipped, as `grads.step` numbers them."""
         callbacks = view.tap.callbacks
         super().__init__(
@@ -82,6 +83,7 @@ class Guard(Monitor):
             self._take_from_trainer()
             self._load()
             self._watch_saving()
+            self._follow_statistics()
 
     def __repr__(self) -> str:
         return f"<Guard: skipped {self.skipped}>"
@@ -134,6 +136,7 @@ class Guard(Monitor):
 
     def _judge(self, norm: float, loss_scale: float) -> None:
         (limit,) = struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
+        self._statistics.save() if math.isfinite(norm) else self._statistics.restore()
         if math.isfinite(norm):
             self._history.recent = [*self._history.recent, (norm, norm > limit)][-_RECENT:]
             if norm > limit:
@@ -177,6 +180,11 @@ class Guard(Monitor):
             self._history, self._stored, self._unclaimed = History(), "", {}
             self._take_from_trainer()
         self._watch_saving()
+        self._follow_statistics()
+
+    def _follow_statistics(self) -> None:
+        self._statistics = RunningStatistics(self.view.tap.engine.all_modules)
+        self._statistics.save()
 
     def _take_from_trainer(self) -> None:
         """A trainer loads before a guard can ask for its key, and so leaves it in a distributed checkpoint."""

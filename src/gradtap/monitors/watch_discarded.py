@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable
 
-from gradtap import waiting
+import torch
+
 from gradtap.catching import catching
 from gradtap.engines.events import Phase
-from gradtap.errors import GradtapError
+from gradtap.kernels.blocks import HOST
 from gradtap.record.queue import Action
 from gradtap.record.sample import Sample
 from gradtap.step.tap import Tap
 
 
 class Discarded:
+    _made = 0
+    """How many there have been in this process."""
+
     def __init__(
         self,
         tap: Tap,
@@ -26,36 +31,37 @@ class Discarded:
         """`tell` is given the step that was due, if the first rank has seen that it is not finite."""
         self._tap, self._last_sample, self._later, self._tell = tap, last_sample, later, tell
         self._earlier_error, self._looked_at = _uncaught_error(), -1
+        Discarded._made += 1
+        self.note_step()
+
+    def note_step(self) -> None:
+        """A training that has not stepped since another began is over, and a later error is not its own."""
+        self._made_by_then = Discarded._made
 
     def look(self) -> None:
         """At the gradient that has just been lost."""
         if self._tap.binding.ranks.rank == 0:
             with catching():
-                with waiting.forbidden():
-                    step, is_nonfinite = self._tap.step, self._launch()
-                self._later(lambda: self._tell(step) if is_nonfinite() else None)
+                losses = self._tap.engine.backward.losses
+                values = [loss for loss in (losses.values if losses else ()) if loss is not None]
+                self._later(functools.partial(self._judge, self._tap.step, values, self._last_sample()))
 
     def at_exit(self) -> str:
-        """It may be called twice. Returns the class of the exception that is ending the process, if any."""
+        """It may be called twice. Returns the class of the exception that is ending this training, if any."""
         tap, error = self._tap, _uncaught_error()
         if tap.is_bound and tap.lifecycle.phase is Phase.GRADIENT and tap.lifecycle.transitions != self._looked_at:
             self._looked_at = tap.lifecycle.transitions
             self.look()
-        return type(error).__name__ if error and error is not self._earlier_error else ""
+        is_own = error and error is not self._earlier_error and self._made_by_then == Discarded._made
+        return type(error).__name__ if is_own else ""
 
-    def _launch(self) -> Callable[[], bool]:
-        engine, sample = self._tap.engine, None
-        with catching(kind=GradtapError):  # Under a scaler that is not known, it may well be an overflow.
-            engine.require_readable()
-            sample = self._last_sample()
-        losses = engine.backward.losses
-        values, scale = [loss for loss in (losses.values if losses else ()) if loss is not None], engine.loss_scale()
-
-        def is_nonfinite() -> bool:
-            total = sum(map(float, values)) + (float(sample.values().sum()) if sample else 0.0)
-            return not math.isfinite(total) and float(scale) == 1
-
-        return is_nonfinite
+    def _judge(self, step: int, losses: list[torch.Tensor], sample: Sample | None) -> None:
+        """Overflows are routine in fp16, also under a loss scale that is not known here. They leave no NaN loss."""
+        loss = sum(map(float, losses))
+        if not math.isfinite(loss + (float(sample.values().sum()) if sample else 0.0)):
+            engine = self._tap.engine
+            if math.isnan(loss) or engine.backward.arithmetic.precision(engine.model, HOST, (), False) != "fp16":
+                self._tell(step)
 
 
 def _uncaught_error() -> Exception | None:

@@ -82,7 +82,7 @@ class Watch(Monitor):
         places = (callbacks.concluded, self._step_ended), (callbacks.after_step, self._emit_unless_held)
         binding = (callbacks.unbound, self._finish), (callbacks.bound, self._follow_passes)
         self._discarded = Discarded(view.tap, lambda: self.recorder.last_sample(), self._later, outputs.note_discarded)
-        gone = (callbacks.released, self._forget_passes), (callbacks.cleared, self._discarded.look)
+        gone = (callbacks.released, self._forget_passes), (callbacks.cleared, self._look_at_discarded)
         super().__init__(view, *places, *binding, *gone)
         if view.tap.is_bound:
             self._follow_passes()
@@ -169,7 +169,7 @@ class Watch(Monitor):
     def on_step(self, record: StepRecord) -> None:
         self._emit()
         self._outputs.catch_up(2)
-        self._note_first(record)
+        self._note_step(record)
         own_step, self._shift, self._open = self.view.tap.step, self._shift or 0, (record, extras := Extras())
         extras.resumed_at, extras.ahead = self.view.tap.lifecycle.resumed_at, self.view.tap.lifecycle.ahead
         extras.figures, self._figures, step, self._measured = self._figures, {}, self._measured, None
@@ -215,11 +215,12 @@ class Watch(Monitor):
             self._emit_unless_held()
 
     def on_failure(self, record: StepRecord, error: Exception) -> None:
-        self._note_first(record)
+        self._note_step(record)
         self._shift = self._shift if self.in_background else None
         self._outputs.tell_of_gap(record.step, error)
 
-    def _note_first(self, record: StepRecord) -> None:
+    def _note_step(self, record: StepRecord) -> None:
+        self._discarded.note_step()
         if not self.has_begun:
             self.has_begun, self._outputs.last_count = True, record.count - 1
 
@@ -279,6 +280,10 @@ class Watch(Monitor):
 
         outputs.prepare()
         self._later(write)
+
+    def _look_at_discarded(self) -> None:
+        if self.needs():
+            self._discarded.look()
 
     def _exit(self) -> None:
         self._finish(self._discarded.at_exit() if self.is_active else "")

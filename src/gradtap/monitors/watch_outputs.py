@@ -119,7 +119,9 @@ class Outputs:
         discarded, self._discarded = self._discarded, {}
 
         def replace() -> None:
-            gap = self._gap(self.last_count, count)
+            # After a rollback, the count does not tell which steps were multiples.
+            is_sure = self._every == 1 or self._occurrences["gap"] or self._occurrences[self._log]
+            gap = self._gap(self.last_count, count) if is_sure else 0
             if self._last_text and (gap or discarded or error):
                 with catching():
                     self._replace_last(with_end(self._last_text, gap, discarded, error))

@@ -41,7 +41,7 @@ def notes_on(log: Log) -> Iterator[str]:
 
 def doubts_of(records: Sequence[Record]) -> Iterator[str]:
     """What is no finding, and still stands against calling the run fine."""
-    if (last := records[-1]).error:
+    if (last := max(records, key=lambda one: (one.attempt, one.step))).error:
         yield f"The job ended with {last.error}, after step {last.step}."
     losses = [one.loss * one.rescaled for one in records if one.loss is not None and math.isfinite(one.loss)]
     if len(losses) >= 2 * ENOUGH and min(losses) > 0:

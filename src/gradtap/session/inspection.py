@@ -47,6 +47,7 @@ class Inspection:
     def follow(self, tap: Tap) -> None:
         self.tracer.names.follow(tap)
         Handle((tap.callbacks.announced, lambda: self._step_begins(tap)))
+        Handle((tap.callbacks.cleared, self.tracer.gradient_cleared))
 
     def add(self, check: ModelCheck) -> None:
         """For one that only some trials have. All ranks must add it, before the first step."""

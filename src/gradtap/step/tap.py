@@ -245,7 +245,7 @@ class Tap:
     def origin(self) -> Origin:
         engine, size = self.engine, self.binding.ranks.size
         count, scale = max(engine.backward.count, 1), engine.loss_scale()
-        dtypes = {slot.parameter.dtype for slot in engine.slots}
+        dtypes = {*(slot.parameter.dtype for slot in engine.slots), *(engine.reduced_in() if size > 1 else ())}
         precision = engine.backward.arithmetic.precision(engine.model, engine.device, dtypes, float(scale) != 1)
         return Origin(engine.name, engine.version, self.step, size, count, scale, precision)
 

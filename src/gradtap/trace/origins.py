@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtap.engines.leaves import current_node
@@ -20,6 +21,7 @@ from gradtap.trace.tracer import Tracer
 
 _UNINITIALISED = ("empty", "new_empty", "resize")
 _PLACE = "gradtap"
+_ABSURD = 2.0**64
 
 
 @dataclass(frozen=True)
@@ -141,12 +143,15 @@ class Origins(Observer):
             with contextlib.suppress(RuntimeError):  # Checkpointing gives a tensor out only once.
                 if isinstance(tensor := Autograd.saved(node, saved), torch.Tensor):
                     words.append(f"{noun} of {_describe([values_of(tensor)], result.shape, index)}")
+        # No loss scale takes an operation out of fp32's range, unless it is absurd or there is fp16 inside.
+        is_large = isinstance(node, BackwardCFunction) or any(float(one.abs().max()) > _ABSURD for one in incoming)
+        is_narrow = result.dtype is torch.float16
         return Origin(
             f"{name} ({node.name()})" if name else node.name(),
             *(place, is_nan, self._tracer.micro_batch, self._tracer.sample_at(result.shape, index)),
             inputs=" and ".join(words),
             is_backward=True,
-            may_be_overflow=not is_nan or result.dtype is torch.float16 or not all(map(_is_finite, incoming)),
+            may_be_overflow=is_narrow or (is_large and not is_nan) or not all(map(_is_finite, incoming)),
         )
 
 

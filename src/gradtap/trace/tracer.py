@@ -45,6 +45,8 @@ class Tracer(TorchFunctionMode):
         self.has_seen_forward = False
         """Whether the coming or running backward is of a forward that was traced whole."""
         self.micro_batch = self.batch_size = self.passes = 0
+        self.discarded = 0
+        """How many of this step's micro-batches, from the first on, the script has thrown away."""
         self.is_time_first = False
         """Whether a layer has taken what `batch_size` counts for its sequence, so that no sample can be named."""
         self.not_learning: set[Slot] = set()
@@ -84,7 +86,10 @@ class Tracer(TorchFunctionMode):
         self.end_forward()
         self.names.forget_tensors()
         self._stage_outputs.clear()
-        self.micro_batch = 0
+        self.micro_batch = self.discarded = 0
+
+    def gradient_cleared(self) -> None:
+        self.discarded = self.micro_batch
 
     def sample_dim(self, shape: Sequence[int]) -> int | None:
         return sample_dim(shape, self.batch_size)

@@ -16,7 +16,7 @@ from gradtap.record.terms import fitted
 from gradtap.text import listed
 from gradtap.verify import samples
 from gradtap.verify.checker import Causes, Checker, Compared, gradient_pairs, on_every_step, other_shapes, weights_apart
-from gradtap.verify.comparison import TOLERANCES, Comparison, Words, causes_between
+from gradtap.verify.comparison import DOUBT, TOLERANCES, Comparison, Words, causes_between
 from gradtap.verify.recorded import Recorded, read_steps
 from gradtap.verify.updates import cause_of, differing, other_settings
 
@@ -38,6 +38,11 @@ _OTHER_SAMPLES = (
 _OTHER_INPUTS = (
     "at step {} their models get the same first input, but another one differs, as noise or a time step would. Derive "
     "it from the sample or the step, so that both have the same."
+)
+
+_MAY_BE_ROUNDING = (
+    "at step {} they differ by {:.2g}, in no pattern, which may be this model's rounding in 16 bits. That could not be "
+    "measured: give the script 7 steps more than --steps, or pass --tolerance."
 )
 
 _LOOK_AT_INPUTS = (
@@ -122,6 +127,7 @@ def compare(own: Path, other: Path, tolerance: float | None, fed: Feeding) -> Ag
             "fault. Compare the two in a wider format."
         )
     checker, small_updates, is_random = _Commands(result.tolerance), [], _draw_apart(steps)
+    is_guessed = not tolerance and result.rounding is None and usual > TOLERANCES["fp32"]
     for number, (a, b) in enumerate(steps if not result.obstacle else ()):
         drift = max(_distance(a, b) - _distance(*steps[0]), 0.0) if a.shapes == b.shapes else 1.0
         if drift > _MOST_DRIFT:
@@ -129,6 +135,9 @@ def compare(own: Path, other: Path, tolerance: float | None, fed: Feeding) -> Ag
             break
         if a.is_finite and b.is_finite:
             _add_gradient(result, a, b, step := checker.compare(a, b, drift), is_random=is_random)
+            is_vague = {finding.kind for finding in result.findings} == {"differs"}
+            if is_vague and is_guessed and usual < step.gradient < DOUBT * usual:
+                result.findings, result.obstacle = [], _MAY_BE_ROUNDING.format(a.origin.step, step.gradient)
             if not (result.findings or result.obstacle) and _add_update(result, steps, number, step):
                 small_updates.append(step.small_updates)
         if result.findings or result.obstacle:
@@ -157,7 +166,9 @@ class _Commands(Checker):
     def weighting(self, a: Recorded, b: Recorded, tolerance: float) -> list[Finding]:
         sides = (a, b, "this command", "the other"), (b, a, "the other command", "this one")
         for split, whole, owner, other in sides:
-            if split.terms is None or (fit := fitted(split.terms, whole.checksum, tolerance / 2)) is None:
+            if split.terms is None or split.terms.shape[:2].numel() < 2:
+                continue
+            if (fit := fitted(split.terms, whole.checksum, tolerance / 2)) is None:
                 continue
             if (own := fitted(split.terms, split.checksum, tolerance / 2)) is None or own[0].std() > 2 * tolerance:
                 continue  # Its own gradient is not the plain sum, which is for the audit to explain.

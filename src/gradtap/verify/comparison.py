@@ -23,6 +23,9 @@ from gradtap.text import listed, plural
 # Relative error against fp32. The 16-bit ones are a few times what the formats' rounding gives in a small model.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 6e-2}
 
+DOUBT = 2.0
+"""Up to so many times those for 16 bits, a difference without a pattern may be a deeper model's rounding."""
+
 COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
 """What a run is known to divide by, and its name in messages."""
 

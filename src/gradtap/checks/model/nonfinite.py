@@ -41,15 +41,22 @@ class NonFinite(ModelCheck):
         is_real = not audited.is_finite and (scale <= 1 or (step.is_last and not self._has_been_finite))
         if origins.of_loss and not (audited.is_finite and self.verdict.has(NO_LABELS)):
             self.verdict.find(KIND, self._of_origin(origins.of_loss, "loss", step.rank))
-        elif (origin := origins.of_gradient) and (is_real or not (origin.may_be_overflow or audited.is_finite)):
+        elif (origin := origins.of_gradient) and (is_real or self._is_no_overflow(origin, audited)):
             self.verdict.find(KIND, self._of_origin(origin, "gradient", step.rank, scale * origin.may_be_overflow))
         elif is_real and not any(step.shared):
             self.verdict.find(KIND, self._of_parameters(audited))
 
+    def _is_no_overflow(self, origin: Origin, audited: AuditedStep) -> bool:
+        """A script that throws the gradient away loses its batch. One that cleans it means to."""
+        return not origin.may_be_overflow and (not audited.is_finite or origin.micro_batch < self.tracer.discarded)
+
     def of_unfinished_step(self, rank: int) -> Finding | None:
-        """Many scripts end as soon as they see such a loss, and never get to its backward."""
-        origin = self.trace.origins.of_loss or self.trace.origins.of_last_scalar
-        return self._of_origin(origin, "loss", rank) if origin and not origin.is_mask else None
+        """Many scripts end as soon as they see such a loss or norm, and never get to the step."""
+        origins = self.trace.origins
+        if (origin := origins.of_loss or origins.of_last_scalar) and not origin.is_mask:
+            return self._of_origin(origin, "loss", rank)
+        origin = origins.of_gradient
+        return self._of_origin(origin, "gradient", rank) if origin and not origin.may_be_overflow else None
 
     def _of_origin(self, origin: Origin, reached: str, rank: int, scale: float = 0) -> Finding:
         what, operation = "NaN" if origin.is_nan else "infinite", printable(origin.operation)
@@ -69,14 +76,17 @@ class NonFinite(ModelCheck):
             mend = f"No step has been finite, and the loss scale is {scale:g}. If that is fixed, lower it. {mend}"
         sample = None if self.tracer.is_time_first else origin.sample  # That may have shown only after the origin.
         which = "" if sample is None else f", sample {sample}"
-        where = f" That is on rank {rank}, in micro-batch {origin.micro_batch}{which}." * (not origin.weight)
+        is_kept = origin.micro_batch >= self.tracer.discarded
+        micro_batch = origin.micro_batch - self.tracer.discarded * is_kept
+        where = f" That is on rank {rank}, in micro-batch {micro_batch}{which}." * (not origin.weight)
+        where += " The script has thrown that gradient away." * (not is_kept)
         return Finding(
             KIND,
             f"the {reached} is {what}. It begins in {cause}.{where} {mend}".rstrip(),
             [origin.weight] * bool(origin.weight),
             **origin.place.fields,
             rank=rank,
-            micro_batch=origin.micro_batch,
+            micro_batch=micro_batch,
             sample=sample,
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -58,11 +59,14 @@ class Samples(ModelCheck):
         self._scale = float(tap.engine.loss_scale())
 
     def share(self) -> list[tuple[int, list[float]]]:
-        return [(at, (torch.as_tensor(squares).sqrt() / self._scale).tolist()) for at, squares in self._squares.items()]
+        """A sample that has overflowed counts as the largest."""
+        first, norms = self.tracer.discarded, {at: torch.as_tensor(one).sqrt() for at, one in self._squares.items()}
+        kept = ((at - first, some.nan_to_num(math.inf, math.inf)) for at, some in norms.items() if at >= first)
+        return [(at, (some / self._scale).tolist()) for at, some in kept]
 
     def judge(self, step: TracedStep) -> None:
         was_on, self._is_on, self._squares = self._is_on, False, defaultdict(float)
-        if not was_on or step.audited is None or not step.audited.is_finite:
+        if not was_on or step.audited is None or not (step.audited.is_finite or self._scale > 1):
             return
         if self.tracer.is_time_first:
             self.left_out[self.subject] = "the model is given its time first, and its samples cannot be told apart"

@@ -45,6 +45,9 @@ class Zero(Colossal):
     def max_norm(self) -> float:
         return float(self.optimizer._clip_grad_norm)
 
+    def reduced_in(self) -> list[torch.dtype]:
+        return list(filter(None, [self.optimizer._communication_dtype]))
+
     def gradients(self, slots: Sequence[ColossalSlot]) -> list[Pieces]:
         scale = self.loss_scale()
         return [self._pieces(slot, scale) if slot.group else () for slot in slots]

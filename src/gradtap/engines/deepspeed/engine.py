@@ -227,6 +227,9 @@ class DeepSpeed(Engine[DeepSpeedSlot]):
     def lossy_reduction(self) -> str:
         return "zero_quantized_gradients" if self.ds.zero_quantized_gradients() else ""
 
+    def reduced_in(self) -> list[torch.dtype]:
+        return [self.ds.communication_data_type]
+
     def applied_loss_scale(self) -> float:
         """The loss's own gradient may hold 1/accumulation too, so it only tells whether there was any scale."""
         unscaled = self._loss_gradient is not None and float(self._loss_gradient) <= 1

@@ -37,7 +37,13 @@ class Clearing:
         """FSDP1 hides such a write, so there it is the call that tells. That does not reach what is unreduced."""
 
         def note(owner: object) -> None:
-            self._zeroed.update([id(owner)] * is_reduced())
+            if is_reduced() and (id(owner) not in self._roots or shows_all()):
+                self._zeroed.add(id(owner))
+
+        def shows_all() -> bool:
+            """After a forward, a module may show views in the place of its parameters."""
+            shown = {id(parameter) for root in roots for parameter in root.parameters()}
+            return all(id(slot.optimized) in shown for slot in self._slots)
 
         self._roots = set(map(id, roots))
         for owner in () if self._exposed else (*self._optimizers, *roots):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -151,6 +151,9 @@ class Ddp(Part):
     def lossy_reduction(self) -> str:
         return next(filter(None, (lossy_hook(hook) for hook, _ in internals.Ddp.comm_hooks(self._wrapper))), "")
 
+    def reduced_in(self) -> list[torch.dtype]:
+        return compressed_to(hook for hook, _ in internals.Ddp.comm_hooks(self._wrapper))
+
     def step_ended(self) -> None:
         self._synced, self._cause, self._idle_cause = False, "", _BYPASSED
 
@@ -252,6 +255,12 @@ def lossy_hook(hook: Any) -> str:
     name = getattr(hook, "__name__", type(hook).__name__)
     exact = hook is None or (name in _EXACT and hook.__module__.startswith("torch."))
     return "" if exact else f"the communication hook {name}"
+
+
+def compressed_to(hooks: Iterable[Any]) -> list[torch.dtype]:
+    """By torch's hooks for that, and its wrappers of other hooks."""
+    formats = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
+    return [dtype for hook in hooks for start, dtype in formats.items() if start in getattr(hook, "__name__", "")]
 
 
 def doubtful_hook(hook: Any, state: Any, group: dist.ProcessGroup) -> str:

@@ -157,6 +157,9 @@ class TorchEngine(Engine[TorchSlot]):
     def lossy_reduction(self) -> str:
         return next(filter(None, (part.lossy_reduction() for part in self.parts)), "")
 
+    def reduced_in(self) -> list[torch.dtype]:
+        return [dtype for part in self.parts for dtype in part.reduced_in()]
+
     def stepped_around_scaler(self) -> list[TorchSlot]:
         stepped = self._scaling.stepped_around()
         return [slot for slot in self.slots if id(slot.optimized) in stepped] if stepped else []

@@ -26,7 +26,7 @@ from gradtap.engines.clipping import is_a_limit
 from gradtap.engines.events import Event
 from gradtap.engines.hooks import Hooks, WeakHook
 from gradtap.engines.pytorch import settings
-from gradtap.engines.pytorch.ddp import doubtful_hook, lossy_hook
+from gradtap.engines.pytorch.ddp import compressed_to, doubtful_hook, lossy_hook
 from gradtap.engines.pytorch.slots import Part, TorchSlot, identity
 from gradtap.engines.refusals import Named, unsupported
 from gradtap.engines.settings import changed_arguments, changed_fields
@@ -296,6 +296,10 @@ class Fsdp1(Part):
 
     def lossy_reduction(self) -> str:
         return next(filter(None, (lossy_hook(internals.Fsdp1.comm_hook(unit.wrapper)) for unit in self._units)), "")
+
+    def reduced_in(self) -> list[torch.dtype]:
+        stated = filter(None, (wrapper.mixed_precision.reduce_dtype for wrapper in self._wrappers))
+        return [*stated, *compressed_to(internals.Fsdp1.comm_hook(unit.wrapper) for unit in self._units)]
 
     def watch(self, backward: Backward[TorchSlot], hooks: Hooks) -> None:
         self._backward, backward.arrives_in_order = backward, False

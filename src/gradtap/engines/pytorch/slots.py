@@ -210,6 +210,9 @@ class Part:
         """Why a step that began now may consume each rank's own gradient, or nothing."""
         return ""
 
+    def reduced_in(self) -> list[torch.dtype]:
+        return []
+
     def lossy_reduction(self) -> str:
         """What makes the gradient differ from the mean of the ranks' own, or nothing."""
         return ""

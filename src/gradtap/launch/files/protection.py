@@ -69,23 +69,34 @@ class Protection:
         os.environ.update(_TRACKERS | trackers | {"COMET_OFFLINE_DIRECTORY": str(self._files.folder)})
 
     def building(self, build: Callable[..., Any]) -> Callable[..., Any]:
-        """For what writes sources to a cache for a compiler, which would otherwise leave the old binary in use."""
+        """For what writes sources for a compiler, which would otherwise see the old ones.
+
+        Torch's own cache is brought up to date. A folder of the user's is not, and the build goes elsewhere.
+        """
 
         @functools.wraps(build)
         def unprotected(*args: Any, **kwargs: Any) -> Any:
+            import inspect  # It is slow to import, and torch has done that by now.
+
+            call = inspect.signature(build).bind(*args, **kwargs)
             with inside():
-                return build(*args, **kwargs)
+                if call.arguments.get("build_directory"):
+                    (folder := self._files.folder / f"build-{call.arguments['name']}").mkdir(exist_ok=True)
+                    call.arguments["build_directory"] = str(folder)
+                return build(*call.args, **call.kwargs)
 
         return unprotected
 
     def _importing(self, get_code: Callable[..., Any]) -> Callable[..., Any]:
         """A script may write a module anew and then import it, as Transformers does with a model's own code."""
 
-        def redirected(loader: SourceFileLoader, name: str) -> Any:
+        def redirected(loader: SourceFileLoader, fullname: str) -> Any:
+            seen = loader.path
             with inside(), contextlib.suppress(FileNotFoundError):
-                if self._files.has_changes() and (seen := self._files.target(loader.path, 0)) != loader.path:
-                    return loader.source_to_code(Path(seen).read_bytes(), loader.path)
-            return get_code(loader, name)
+                seen = self._files.target(seen, 0) if self._files.has_changes() else seen
+            if seen == loader.path:
+                return get_code(loader, fullname)
+            return loader.source_to_code(loader.get_data(seen), loader.path)
 
         return redirected
 

@@ -1,0 +1,41 @@
+"""Batch normalisation takes a NaN into its running statistics in forward, where skipping the step comes too late."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+_NAMES = ("running_mean", "running_var")
+
+_Kind = tuple[torch.device, torch.dtype]
+
+
+class RunningStatistics:
+    """A copy of them from the last finite step. Nothing here waits for the device."""
+
+    def __init__(self, models: Iterable[nn.Module]) -> None:
+        self._layers = [layer for model in models for layer in model.modules() if hasattr(layer, _NAMES[0])]
+        self._saved: dict[_Kind, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def save(self) -> None:
+        self._saved = {kind: torch.cat(some) for kind, some in self._present().items()}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Only the values that are not finite."""
+        for kind, some in self._present().items():
+            sizes, saved = list(map(len, some)), self._saved.get(kind)
+            if saved is not None and len(saved) == sum(sizes):
+                for now, before in zip(some, saved.split(sizes), strict=True):
+                    now.copy_(now.where(now.isfinite(), before))
+
+    def _present(self) -> dict[_Kind, list[torch.Tensor]]:
+        found = defaultdict(list)
+        for values in (getattr(layer, name, None) for layer in self._layers for name in _NAMES):
+            if type(values) is torch.Tensor and values.dim() == 1 and not values.is_inference():
+                found[values.device, values.dtype].append(values)
+        return found
