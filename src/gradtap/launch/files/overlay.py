@@ -236,6 +236,11 @@ def _moved_link_behind(path: Path | None) -> Path | None:
     return None
 
 
+def flags_of(mode: str) -> int:
+    letters = {"w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL, "+": os.O_RDWR}
+    return sum(letters.get(letter, 0) for letter in mode)
+
+
 def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 

@@ -190,9 +190,10 @@ def _begin_trial(command: Any) -> None:
 
     if folder := command.orders["stacks"]:
         _WRAPS["torch.distributed.distributed_c10d"] = {"init_process_group": _load("dumps").Dumps(folder).joining}
-    files = _load("files.protection").Protection(command.orders["files"] or command.variable)
+    protection = _load("files.protection").Protection(command.orders["files"] or command.variable)
     sys.excepthook = note_crash
-    files.install()
+    protection.install()
+    files = protection.libraries
     if command.orders["attaches"]:
         files.silence_trackers()
         _WRAPS["wandb"] = {"init": without_run}
