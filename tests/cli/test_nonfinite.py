@@ -252,3 +252,28 @@ def test_the_samples_are_those_that_the_step_takes_even_if_it_overflows():
 def test_a_job_that_resumes_past_the_step_gets_no_verdict():
     assert "the job begins at step 8" in checked(lambda: with_a_root(first=8), 0, flags=("--from", 5)).error
     assert kinds(checked(lambda: with_a_root(first=8), 0, flags=("--from", 8))) == []
+
+
+def test_an_infinity_that_is_masked_or_in_an_inputs_gradient_is_not_blamed():
+    def masked():
+        torch.manual_seed(0)
+        optimizer, scaler = adamw((model := nn.Linear(4, 4)).parameters()), torch.amp.GradScaler("cpu", 2.0**22)
+        for _ in range(30):
+            with torch.autocast("cpu", torch.float16):
+                scaler.scale(model(torch.randn(6, 4)).relu().float().sqrt().mean()).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+    class Roots(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.sqrt()).square().mean()
+
+    def adversarial():
+        torch.manual_seed(0)
+        optimizer = adamw((model := Roots(4, 4)).parameters())
+        for _ in range(12):
+            model(x := torch.randn(6, 4).relu().requires_grad_()).backward()
+            optimizer.zero_grad()
+            model((x + 0.01 * x.grad.sign()).detach().relu()).backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    assert kinds(checked(masked, 0)) == kinds(checked(adversarial, 0)) == []

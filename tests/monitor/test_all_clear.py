@@ -54,6 +54,7 @@ def test_a_nan_that_the_script_takes_no_step_on_is_found(fault, background, tmp_
 @on_ranks(0)
 def test_in_fp16_an_overflow_that_is_thrown_away_is_no_nan(factor, kind, tmp_path):
     watch = gradtap.watch((loop := Loop()).grads, tmp_path)
+    loop.optimizer.step()  # As under `run`, no backward of the first step is seen.
     for batch in range(12):
         with torch.autocast("cpu", torch.float16):
             (loop.model(torch.ones(4)).float().square().sum() * (factor if batch == 5 else 1)).backward()
@@ -61,7 +62,7 @@ def test_in_fp16_an_overflow_that_is_thrown_away_is_no_nan(factor, kind, tmp_pat
             loop.optimizer.step()
         loop.optimizer.zero_grad()
     watch.remove()
-    assert kinds(tmp_path) == [kind] and loop.grads.step == 11
+    assert kinds(tmp_path) == [kind] and loop.grads.step == 12
 
 
 @on_ranks(0)

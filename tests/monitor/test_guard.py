@@ -194,7 +194,9 @@ def test_a_nan_does_not_stay_in_the_running_statistics():
         for step in range(4):
             before = model[1].running_mean.clone(), model[1].running_var.clone()
             (model(torch.randn(8, 4) * (torch.nan if step in (0, 3) else 1)) ** 3).mean().backward()
+            writes = model[1].running_mean._version  # Another network's graph may hold it.
             optimizer.step()
             optimizer.zero_grad()
+            assert model[1].running_mean._version == writes
             assert all(map(torch.equal, before, (model[1].running_mean, model[1].running_var))) == (step in (0, 3))
     assert guard.skipped == [0, 3]

@@ -34,6 +34,10 @@ class Arithmetic:
     def wants_more(self) -> bool:
         return self._count < len(_VALUES)
 
+    @property
+    def is_known(self) -> bool:
+        return bool(self._dtypes)
+
     def note(self, gradient: torch.Tensor | None) -> None:
         """Given what autograd offers. It does not wait for the device."""
         if gradient is None or torch.compiler.is_compiling():

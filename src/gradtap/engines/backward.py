@@ -95,6 +95,8 @@ class Backward(Generic[S]):
         self._urgent: dict[S, Callable[[S], None]] = {}
         self._hook_state = HookState(WeakHook(self._offered_to_leaf), WeakHook(self._accumulated))
         self.arithmetic = Arithmetic()
+        self._sampled_window: int | None = None
+        """The first whose backward was seen. Attaching may come just after one."""
         self._buffers = Buffers()
         self._engine_calls = 0
         self._offered_in: int | None = None
@@ -253,7 +255,8 @@ class Backward(Generic[S]):
             self.losses.clear()
 
     def _is_sampling(self) -> bool:
-        return not _under_compiled_autograd() and not self.window and self.arithmetic.wants_more
+        is_first = self._sampled_window in (None, self.window)
+        return not _under_compiled_autograd() and is_first and self.arithmetic.wants_more
 
     def _read_notes(self) -> None:
         if self._hook_state.reached:
@@ -277,6 +280,7 @@ class Backward(Generic[S]):
                 self._fail()
             self.on_first_offer()
         if self._is_sampling():
+            self._sampled_window = self.window
             self.arithmetic.note(gradient)
         if gradient is None and self.is_withheld(slot := self._slots[name]):
             self.begin()

@@ -17,7 +17,7 @@ class RunningStatistics:
     """A copy of them from the last finite step. Nothing here waits for the device."""
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
-        self._layers = [layer for model in models for layer in model.modules() if hasattr(layer, _NAMES[0])]
+        self._layers = [layer for model in models for layer in model.modules() if _of(layer)]
         self._saved: dict[_Kind, torch.Tensor] = {}
 
     @torch.no_grad()
@@ -31,11 +31,15 @@ class RunningStatistics:
             sizes, saved = list(map(len, some)), self._saved.get(kind)
             if saved is not None and len(saved) == sum(sizes):
                 for now, before in zip(some, saved.split(sizes), strict=True):
-                    now.copy_(now.where(now.isfinite(), before))
+                    now.data.copy_(now.where(now.isfinite(), before))  # Another graph may still hold it.
 
     def _present(self) -> dict[_Kind, list[torch.Tensor]]:
         found = defaultdict(list)
-        for values in (getattr(layer, name, None) for layer in self._layers for name in _NAMES):
-            if type(values) is torch.Tensor and values.dim() == 1 and not values.is_inference():
+        for values in (values for layer in self._layers for values in _of(layer)):
+            if type(values) is torch.Tensor and values.stride() == (1,) and not values.is_inference():
                 found[values.device, values.dtype].append(values)
         return found
+
+
+def _of(layer: nn.Module) -> list[torch.Tensor]:
+    return [values for name, values in layer.named_buffers(recurse=False) if name in _NAMES]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from gradtap import waiting
 from gradtap.catching import catching
 from gradtap.engines.events import Phase
 from gradtap.kernels.blocks import HOST
@@ -44,7 +45,9 @@ class Discarded:
             with catching():
                 losses = self._tap.engine.backward.losses
                 values = [loss for loss in (losses.values if losses else ()) if loss is not None]
-                self._later(functools.partial(self._judge, self._tap.step, values, self._last_sample()))
+                with waiting.forbidden():
+                    scale = self._tap.engine.loss_scale() if self._tap.engine.backward.arithmetic.is_known else math.nan
+                self._later(functools.partial(self._judge, self._tap.step, values, self._last_sample(), scale))
 
     def at_exit(self) -> str:
         """It may be called twice. Returns the class of the exception that is ending this training, if any."""
@@ -55,12 +58,12 @@ class Discarded:
         is_own = error and error is not self._earlier_error and self._made_by_then == Discarded._made
         return type(error).__name__ if is_own else ""
 
-    def _judge(self, step: int, losses: list[torch.Tensor], sample: Sample | None) -> None:
+    def _judge(self, step: int, losses: list[torch.Tensor], sample: Sample | None, scale: float) -> None:
         """Overflows are routine in fp16, also under a loss scale that is not known here. They leave no NaN loss."""
         loss = sum(map(float, losses))
         if not math.isfinite(loss + (float(sample.values().sum()) if sample else 0.0)):
-            engine = self._tap.engine
-            if math.isnan(loss) or engine.backward.arithmetic.precision(engine.model, HOST, (), False) != "fp16":
+            precision = self._tap.engine.backward.arithmetic.precision(self._tap.engine.model, HOST, (), False)
+            if math.isnan(loss) or (float(scale) == 1 and precision != "fp16"):
                 self._tell(step)
 
 

@@ -26,6 +26,7 @@ class Model:
     engine: str
     ranks: int
     parameters: list[str]
+    first_step: int
     audits: list[Audit] = dataclasses.field(default_factory=list)
     """A model that gets another optimizer is attached anew."""
     steps_seen: int = 0
@@ -66,6 +67,8 @@ def of_audits(
             findings += prefixed(audit.findings, words)
             notes += prefixed(audit.notes, words)
     unaudited = _unaudited(known, orders.steps) | (_unsettled(models) if has_ended else {})
+    if orders.start is not None and (first := min((model.first_step for model in known), default=0)) > orders.start:
+        unaudited[f"step {orders.start}"] = f"the job begins at step {first}. Resume it from an earlier checkpoint"
     return {
         "ran": " and ".join(dict.fromkeys(model.engine for model in models)),
         "ranks": max((model.ranks for model in models), default=0),

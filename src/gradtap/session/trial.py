@@ -61,7 +61,7 @@ class Trial:
         """The audit's result, once the ranks have agreed on it. The probes come after that."""
         self._leading: tuple[Model, Tap] | None = None
         """The model whose steps the probes go by."""
-        self._last_report, self._first_step = 0.0, 0
+        self._last_report = 0.0
         self._on_their_way: dict[Tap, Callable[[], None]] = {}
         """The models that have yet to come to the step given by `--from`, each with what begins its audit."""
         self._under_way = 0, 0
@@ -94,7 +94,6 @@ class Trial:
 
     def _begin_when_due(self, tap: Tap) -> None:
         if tap.step >= (self._orders.start or 0) or self.inspection.has_begun:
-            self._first_step = self._first_step if self.inspection.has_begun else tap.step
             for each in list(self._on_their_way):  # The trial would not wait for a model that steps more seldom.
                 self._on_their_way.pop(each)()
         elif time.monotonic() > self._last_report + 1:
@@ -105,7 +104,7 @@ class Trial:
         for handle in until_then:
             handle.remove()
         names = [entry.name for entry in tap.catalog.trainable]
-        model = self._models.setdefault(number, Model(name, tap.engine.name, tap.binding.ranks.size, names))
+        model = self._models.setdefault(number, Model(name, tap.engine.name, tap.binding.ranks.size, names, tap.step))
         model.is_overtaken = tap.step < (self._orders.start or 0)
         if self._recording:
             self._recording.follow(tap, name)
@@ -176,12 +175,9 @@ class Trial:
             self._notes.send(UNFINISHED, json.dumps(dataclasses.asdict(finding) | {"step": step}))
 
     def _audit_result(self, *, has_ended: bool = False) -> dict[str, Any]:
-        models, start = self._models.values(), self._orders.start
-        result = results.of_audits(models, self._findings, self._waiting, self._orders, has_ended=has_ended)
-        if start is not None and self._first_step > start:
-            why = f"the job begins at step {self._first_step}. Resume it from an earlier checkpoint"
-            result["unaudited"][f"step {start}"] = why
-        return result
+        return results.of_audits(
+            self._models.values(), self._findings, self._waiting, self._orders, has_ended=has_ended
+        )
 
     def report(self, *, done: bool, tap: Tap | None = None) -> None:
         """The first result to arrive ends the job, so the ranks of `tap` wait until each of them is ready for that."""

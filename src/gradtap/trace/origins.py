@@ -50,6 +50,8 @@ class Origins(Observer):
         self.of_loss: Origin | None = None
         """Of the first loss in this step that is not finite."""
         self.of_gradient: Origin | None = None
+        self.is_in_parameter = False
+        """Whether that gradient is a parameter's, and not an input's."""
         self.of_last_scalar: Origin | None = None
         """Of the last single number that backward could be called on."""
         self.error: Exception | None = None
@@ -130,10 +132,13 @@ class Origins(Observer):
                 if earlier is None or values is None or self.of_gradient or _is_finite(values):
                     continue
                 origin = self._of_nodes.get(node) or self._origin_in_backward(node, values, given)
+                if not origin.may_be_overflow and _overflows_too(values, given):
+                    origin = dataclasses.replace(origin, may_be_overflow=True)  # The first may yet be masked.
                 if earlier.next_functions:
                     self._of_nodes.setdefault(earlier, origin)
                 else:
-                    self.of_gradient = origin
+                    leaf = getattr(earlier, "variable", None)
+                    self.of_gradient, self.is_in_parameter = origin, isinstance(leaf, torch.nn.Parameter)
 
     def _origin_in_backward(self, node: Any, result: torch.Tensor, given: Sequence[Any]) -> Origin:
         (name, place), (is_nan, index) = node.metadata[_PLACE], _first_bad(result)
@@ -158,6 +163,12 @@ class Origins(Observer):
 def _is_finite(values: torch.Tensor) -> bool:
     """A sum is the quickest look, but may overflow by itself."""
     return math.isfinite(values.sum()) or bool(values.isfinite().all())
+
+
+def _overflows_too(result: torch.Tensor, given: Sequence[Any]) -> bool:
+    """Whether a narrowing to fp16 has left more values that are not finite than it got."""
+    wider = [one for one in map(values_of, given) if one is not None and one.dtype is not torch.float16]
+    return result.dtype is torch.float16 and any(result.isfinite().sum() < one.isfinite().sum() for one in wider)
 
 
 def _first_bad(values: torch.Tensor) -> tuple[bool, tuple[int, ...]]:

@@ -89,7 +89,8 @@ class Tracer(TorchFunctionMode):
         self.micro_batch = self.discarded = 0
 
     def gradient_cleared(self) -> None:
-        self.discarded = self.micro_batch
+        """With several models, a backward may have reached another whose gradient stays."""
+        self.discarded = self.micro_batch if len(self.names.taps) == 1 else 0
 
     def sample_dim(self, shape: Sequence[int]) -> int | None:
         return sample_dim(shape, self.batch_size)
