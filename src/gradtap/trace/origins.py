@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtap.engines.leaves import current_node
@@ -144,12 +143,15 @@ class Origins(Observer):
         (name, place), (is_nan, index) = node.metadata[_PLACE], _first_bad(result)
         incoming = [values for values in map(values_of, given) if values is not None]
         words = [f"a gradient of {_describe(incoming[:1], result.shape, index)}"] if incoming else []
+        has_zero = False
         for saved, noun in ("self", "an input"), ("other", "a second input"), ("result", "a result"):
             with contextlib.suppress(RuntimeError):  # Checkpointing gives a tensor out only once.
                 if isinstance(tensor := Autograd.saved(node, saved), torch.Tensor):
-                    words.append(f"{noun} of {_describe([values_of(tensor)], result.shape, index)}")
-        # No loss scale takes an operation out of fp32's range, unless it is absurd or there is fp16 inside.
-        is_large = isinstance(node, BackwardCFunction) or any(float(one.abs().max()) > _ABSURD for one in incoming)
+                    values = values_of(tensor)
+                    words.append(f"{noun} of {_describe([values], result.shape, index)}")
+                    has_zero |= values is not None and not values.all()
+        # An infinite slope at zero, as a root has, stays at any loss scale.
+        is_large = not has_zero or any(float(one.abs().max()) > _ABSURD for one in incoming)
         is_narrow = result.dtype is torch.float16
         return Origin(
             f"{name} ({node.name()})" if name else node.name(),
