@@ -72,14 +72,17 @@ def main(arguments: argparse.Namespace) -> int:
     plan = make_plan(arguments)
     with launch.launcher(plan.ranks, arguments.timeout, arguments.logs) as launcher:
         outcome = launcher.run(plan)
-        if launcher.speaks and (outcome.refusal or not arguments.json):
-            tell_of_new_files("check", launcher.new_files)
-        if outcome.refusal and launcher.speaks:
-            raise BadValueError(outcome.refusal)
         if launcher.speaks:
-            as_json = arguments.json and _as_json(plan, outcome, launcher.new_files)
-            print(as_json or _as_text(plan, outcome, arguments.logs), flush=True)
+            _print(plan, outcome, launcher.new_files, arguments)
     return 2 if outcome.refusal else int(bool(outcome.findings))
+
+
+def _print(plan: Plan, outcome: Outcome, new_files: list[str], arguments: argparse.Namespace) -> None:
+    if outcome.refusal or not arguments.json:
+        tell_of_new_files("check", new_files)
+    if outcome.refusal:
+        raise BadValueError(outcome.refusal)
+    print(_as_json(plan, outcome, new_files) if arguments.json else _as_text(plan, outcome, arguments.logs), flush=True)
 
 
 def _as_json(plan: Plan, outcome: Outcome, new_files: list[str]) -> str:

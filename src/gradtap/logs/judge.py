@@ -155,7 +155,7 @@ class Judge:
             self._recent.extend(history)
             self._spike = None
             return
-        risen = self._rises(record, range(len(record.names) * is_finite), 1, TAKES_PART)
+        risen = self._rises(record, range(len(record.names)), 1, TAKES_PART) if is_finite else {}
         if record.origin and record.activations and not record.origin.direction:
             module, direction = first_to_rise(record, self._recent)
             record.origin = record.origin._replace(module=module, direction=direction)
@@ -164,7 +164,7 @@ class Judge:
         self._recent.extend(history)
         ranked = sorted(risen, key=risen.__getitem__, reverse=True)
         if total:
-            size, names = (True, total), self._largest_rows(record)
+            size, times, names = (True, total), total, self._largest_rows(record)
             detail = f"the total norm reached {record.norm:.3g}, which is {many(total)} times its recent median."
             where = f"Most of it is in {listed(names, 3 if len(names) <= 3 else 1)}." if names else ""
             if len(ranked) > 1:
@@ -174,18 +174,20 @@ class Judge:
             where = f"{loss.capitalize()} {where}".strip()
         elif of_loss:
             size, names, detail = (False, of_loss), [], loss
+            times = now / usual if usual > 0 else math.nan
             where = f"The gradient rose most in {listed(ranked, 3)}." if ranked else ""
         else:
             top = max(alone, key=alone.__getitem__)
-            size, names, others = (False, alone[top]), [top], [name for name in ranked if name != top]
-            detail = f"the norm of {printable(top)} reached {many(alone[top])} times its recent median."
+            times = alone[top]
+            size, names, others = (False, times), [top], [name for name in ranked if name != top]
+            detail = f"the norm of {printable(top)} reached {many(times)} times its recent median."
             where = f"Also high: {listed(others)}." if others else ""
         is_new = self._spike is None
         spike = self._spike = self._spike or Incident("spike", record.step, record.step, ())
         spike.last, names = record.step, names + ranked
         if size > spike.size:
             spike.detail, spike.where, spike.size, spike.peak = detail, where, size, record.step
-            spike.times = size[1] if total or not of_loss else now / usual if usual > 0 else math.nan
+            spike.times = times
             spike.names, names = names, list(spike.names)
         spike.include(names)
         # A bad batch comes first. What follows it may be higher, but comes from the weights that it has spoilt.

@@ -18,7 +18,7 @@ def brief(message: Message) -> str:
     if finding.kind == "nonfinite" and not finding.names:
         return f"Not finite {finding.extent}.{place}"
     if finding.kind == "nonfinite":
-        first = f", first in {printable(finding.names[0])}" if finding.names and not finding.origin else ""
+        first = f", first in {printable(finding.names[0])}" if not finding.origin else ""
         return f"Not finite in {count}{first}.{place}"
     if finding.kind == "overflow":
         return f"Routine under a loss scale, in {count}."
