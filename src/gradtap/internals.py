@@ -129,6 +129,7 @@ class Module(Owner):
     parameters = Name("_parameters")
     modules = Name("_modules")
     apply = Name("_apply")
+    load = Name("_load_from_state_dict")
     compiled_call = Name("_compiled_call_impl", None)
     unsaved_buffers = Name("_non_persistent_buffers_set", ())
     hooks = Name("_forward_hooks")

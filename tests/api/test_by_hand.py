@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradtap
@@ -325,7 +325,11 @@ def test_a_batch_that_is_zeroed_in_place_is_no_contribution():
     def flat(model):
         return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 
-    for wrap, by_module in itertools.product((views, fsdp, flat, DistributedDataParallel), (False, True)):
+    def zero2(model):
+        options = {"use_orig_params": True, "sharding_strategy": ShardingStrategy.SHARD_GRAD_OP}
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **options)
+
+    for wrap, by_module in itertools.product((views, fsdp, flat, zero2, DistributedDataParallel), (False, True)):
         wrapped = wrap(two_layers())
         grads = gradtap.attach(wrapped, optimizer := sgd(wrapped), contributions=True)
         (100 * loss_of(wrapped)).backward()

@@ -360,3 +360,19 @@ def test_a_factor_at_one_step_is_not_called_constant():
 
     (found,) = checked(train, against=train).findings
     assert (found.kind, found.step) == ("factor", 2) and "The steps before it agree" in found.message
+
+
+def test_near_the_tolerance_of_16_bits_an_unmeasured_rounding_leaves_no_verdict():
+    def train(error):
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW((model := Timed(32, 32, bias=False)).parameters(), 1e-6)
+        noise = torch.randn(32, 32)
+        model.weight.register_hook(lambda gradient: gradient + noise * (error * gradient.norm() / noise.norm()))
+        for x in torch.randn(3, 8, 32):  # too few steps for the rounding to be measured
+            with torch.autocast("cpu", torch.bfloat16):
+                model(x, torch.ones(8)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    near, far = (checked(lambda: train(error), 1, against=lambda: train(0)) for error in (0.09, 0.3))  # noqa: B023
+    assert "may be this model's rounding" in near.error and kinds(far) == ["differs"]

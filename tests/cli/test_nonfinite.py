@@ -254,6 +254,22 @@ def test_a_job_that_resumes_past_the_step_gets_no_verdict():
     assert kinds(checked(lambda: with_a_root(first=8), 0, flags=("--from", 8))) == []
 
 
+def test_a_model_that_steps_more_seldom_is_checked_from_where_it_is():
+    def script():
+        torch.manual_seed(0)
+        critic, actor = nn.Linear(4, 4), nn.Linear(4, 2)
+        turns = [(model, adamw(model.parameters())) for model in (critic, actor)]
+        for number in range(40):
+            for model, optimizer in turns[: 1 + (number % 2 == 0)]:
+                model(torch.randn(6, 4)).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+
+    result = checked(script, 0, flags=("--from", 10))
+    assert kinds(result) == [] and len(result.trial.models) == 2, result
+    ((what, why),) = result.left_out.items()
+    assert what == f"step 10 of {list(result.trial.models)[1]}" and "audited at earlier steps" in why
+
+
 def test_an_infinity_that_is_masked_or_in_an_inputs_gradient_is_not_blamed():
     def masked():
         torch.manual_seed(0)

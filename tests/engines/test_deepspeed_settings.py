@@ -15,6 +15,7 @@ from gradtap.engines.deepspeed.settings import SECTIONS, review
 from tests.engines.test_deepspeed import initialize, read_and_edit, runs
 from tests.harness.deepspeed_settings import check_classes
 from tests.harness.ranks import on_ranks
+from tests.harness.run import saved_precision
 from tests.setups.deepspeed import FP32_SUMS
 
 ADAM = {"optimizer": {"type": "Adam", "params": {"torch_adam": True}}}
@@ -38,6 +39,15 @@ def test_a_setting_that_is_in_no_class_is_named_unless_it_is_at_its_default():
     warnings.simplefilter("error", gradtap.GradtapWarning)
     quiet = {"zero": {"reduce_scatter": True}, "_comment": "a note", "gradient_dropout": {"enabled": False}}
     gradtap.attach(initialize(nn.Linear(2, 2), 1, **ADAM, **quiet))
+
+
+@on_ranks(2)
+def test_a_reduction_in_16_bits_is_part_of_the_precision(tmp_path):
+    modes = (2, {"communication_data_type": "bf16"}), 2
+    assert [saved_precision(run.job, tmp_path) for run in runs(*modes, recipe={"accumulation": 1}, attach=False)] == [
+        "bf16",
+        "fp32",
+    ]
 
 
 @pytest.mark.long

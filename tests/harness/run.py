@@ -4,7 +4,9 @@ import dataclasses
 from collections import Counter
 
 import torch
+import torch.distributed as dist
 
+import gradtap
 from tests.harness.job import TOLERANCE
 from tests.harness.model import LATE, Recipe
 
@@ -38,6 +40,15 @@ def assert_all_close(actual, expected, tolerance, slack=None, *, may_drown=False
         else:
             extra = slack[name] / tolerance if slack else 0.0
             assert_close(actual[name], value, tolerance, name, max(floor, float(value.norm())) + extra)
+
+
+def saved_precision(job, folder):
+    """What a file of the job's first gradient says that it was computed in."""
+    grads = job.attach()
+    grads.before_step(lambda grads: grads.save(folder / "gradient"))
+    job.backward(job.batch((0, 0, dist.get_rank())), last=True)
+    job.step()
+    return gradtap.load(folder / "gradient").metadata["precision"]
 
 
 class Run:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+import pickle
 
 import pytest
 import torch
@@ -200,3 +201,24 @@ def test_a_nan_does_not_stay_in_the_running_statistics():
             assert model[1].running_mean._version == writes
             assert all(map(torch.equal, before, (model[1].running_mean, model[1].running_var))) == (step in (0, 3))
     assert guard.skipped == [0, 3]
+
+
+@on_ranks(0)
+def test_running_statistics_go_back_to_a_checkpoint_that_was_loaded_since():
+    def net():
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.BatchNorm1d(4))
+
+    (trained := net())(torch.randn(8, 4) + 5)
+    plain = set(vars((model := net())[1]))
+    guard = gradtap.guard(grads := gradtap.attach(model, optimizer := torch.optim.SGD(model.parameters(), 0.01)))
+    model.load_state_dict(trained.state_dict())
+    with told():
+        model(torch.full((8, 4), torch.nan)).sum().backward()
+        optimizer.step()
+    for name in "1.running_mean", "1.running_var", "2.running_mean", "2.running_var":
+        assert torch.equal(model.get_buffer(name), trained.get_buffer(name))
+    assert b"gradtap" not in pickle.dumps(model) and guard.skipped == [0]
+    guard.remove()
+    assert set(vars(model[1])) == plain
+    gradtap.guard(grads), grads.detach()
+    assert set(vars(model[1])) == plain

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 from colossalai.booster.plugin import hybrid_parallel_plugin as hybrid
 from colossalai.booster.plugin import low_level_zero_plugin as zero
 from colossalai.zero import GeminiDDP, GeminiOptimizer
@@ -12,6 +13,7 @@ from gradtap.engines.colossalai.settings import SETTINGS
 from gradtap.engines.settings import arguments_of
 from tests.harness.model import Recipe
 from tests.harness.ranks import on_ranks
+from tests.harness.run import saved_precision
 from tests.setups.colossalai import GeminiPlugin, TorchDDPPlugin, Zero
 
 PLUGINS = zero.LowLevelZeroPlugin, GeminiPlugin, hybrid.HybridParallelPlugin, TorchDDPPlugin
@@ -39,3 +41,10 @@ def test_a_setting_that_is_in_no_class_is_named_unless_it_is_at_its_default():
         Zero(Recipe(), stage=1, cpu_offload=True).attach()
     warnings.simplefilter("error", gradtap.GradtapWarning)
     Zero(Recipe(), stage=1).attach()
+
+
+@on_ranks(2)
+def test_a_reduction_in_16_bits_is_part_of_the_precision(tmp_path):
+    for dtype, precision in (torch.bfloat16, "bf16"), (None, "fp32"):
+        job = Zero(Recipe(accumulation=1), stage=2, precision="fp32", communication_dtype=dtype)
+        assert saved_precision(job, tmp_path) == precision

@@ -11,9 +11,10 @@ from torch import nn
 import gradtap
 from tests.harness.model import Recipe
 from tests.harness.ranks import on_ranks
-from tests.harness.run import Run, assert_all_close
+from tests.harness.run import Run, assert_all_close, saved_precision
 from tests.only_megatron.test_settings import *  # noqa: F403
 from tests.setups.megatron import Gpt, Megatron, Norm, finalize_model_grads, gpt, net, parallel_state
+from tests.setups.megatron_parallel import fsdp
 
 # isort: split
 
@@ -145,3 +146,10 @@ def test_delta_nets_under_tensor_parallelism():
     assert_all_close(grads.gather(), expected, 1e-4)
     finalize_model_grads(job.chunks)
     assert_all_close(grads.gather(), expected, 1e-4)
+
+
+@on_ranks(2)
+def test_a_reduction_in_16_bits_is_part_of_the_precision(tmp_path):
+    for name in "megatron_fsdp_grad_comm_dtype", "megatron_fsdp_main_grads_dtype":
+        assert saved_precision(Megatron(Recipe(), **fsdp(**{name: torch.bfloat16})), tmp_path) == "bf16"
+    assert saved_precision(Megatron(Recipe(), **fsdp()), tmp_path) == "fp32"

@@ -15,7 +15,7 @@ from gradtap.findings import left_out as verdict
 from gradtap.findings.finding import Finding
 from gradtap.ops.save import Saved, load
 from gradtap.text import listed, plural, printable, table
-from gradtap.verify.comparison import COUNTS, DOUBT, TOLERANCES, Comparison, Pair, Words, causes_between
+from gradtap.verify.comparison import COUNTS, TOLERANCES, Comparison, Pair, Words, causes_between
 from gradtap.verify.files import saved_steps
 
 _COLUMNS = {"error": "error", "own_error": "own error", "norm_a": "norm in A", "norm_b": "norm in B"}
@@ -63,8 +63,7 @@ class _Diff:
         overflows = [one.metadata["loss_scale"] > 1 and any(pair.nonfinite[at] for pair in pairs) for at, one in sides]
         self._may_overflow, self.overflows = any(overflows), all(overflows)
         """Whether one run has under a loss scale, and whether both have."""
-        is_vague = {one.kind for one in self.findings} == {"differs"} and usual > TOLERANCES["fp32"]
-        if is_vague and tolerance is None and _agree(pairs, DOUBT * usual):
+        if tolerance is None and usual > TOLERANCES["fp32"] and self._comparison.may_be_rounding(self.findings):
             raise BadValueError(_MAY_BE_ROUNDING.format(a.metadata["step"], self._comparison.worst(), usual))
 
     def as_json(self) -> dict[str, Any]:
@@ -145,7 +144,7 @@ def _print_findings(comparison: Comparison, findings: Sequence[Finding], top: in
         print(f"{len(wrong)} of {len(ranked)} are beyond the tolerance of {limits}.\n")
     for finding in findings:
         print(f"FINDING: {finding.message}")
-    enough = next((name for name, limit in TOLERANCES.items() if _agree(comparison.pairs, limit)), None)
+    enough = next((name for name, limit in TOLERANCES.items() if comparison.agrees_within(limit)), None)
     if enough and {finding.kind for finding in findings} == {"differs"}:
         print(f"Rounding in {enough} would explain that. If either run used it, pass --precision {enough}.")
 
@@ -165,10 +164,6 @@ def _left_out(a: Saved, b: Saved, comparison: Comparison) -> dict[str, str]:
 def _row(comparison: Comparison, pair: Pair) -> dict[str, Any]:
     norms = {"norm_a": pair.reference_norm, "norm_b": pair.norm}
     return {"name": pair.name, "error": comparison.error(pair), **norms, "own_error": comparison.own_error(pair)}
-
-
-def _agree(pairs: Sequence[Pair], tolerance: float) -> bool:
-    return not any(map(Comparison(pairs, tolerance).is_wrong, pairs))
 
 
 def _compare(a: Saved, b: Saved, tolerance: float) -> tuple[Comparison, list[Finding]]:

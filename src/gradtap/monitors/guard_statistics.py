@@ -8,17 +8,28 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from gradtap.engines.hooks import Hooks
+from gradtap.internals import Module
+
 _NAMES = ("running_mean", "running_var")
 
 _Kind = tuple[torch.device, torch.dtype]
 
 
 class RunningStatistics:
-    """A copy of them from the last finite step. Nothing here waits for the device."""
+    """A copy of them from the last finite step or load. Nothing here waits for the device."""
 
-    def __init__(self, models: Iterable[nn.Module]) -> None:
-        self._layers = [layer for model in models for layer in model.modules() if _of(layer)]
+    def __init__(self) -> None:
+        self._hooks, self._layers = Hooks(), list[nn.Module]()
         self._saved: dict[_Kind, torch.Tensor] = {}
+
+    def follow(self, models: Iterable[nn.Module]) -> None:
+        """In the place of the earlier ones."""
+        self._hooks.remove()
+        self._layers = [layer for model in models for layer in model.modules() if _of(layer)]
+        for layer in self._layers:
+            self._hooks.after(layer, Module.load.text, self.save)
+        self.save()
 
     @torch.no_grad()
     def save(self) -> None:

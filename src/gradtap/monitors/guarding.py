@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import struct
@@ -68,7 +69,7 @@ class Guard(Monitor):
         self._history, self._stored, self._key = History(), "", guard_history.key_for(view.selection)
         self._unclaimed: dict[str, History] = {}
         """What a checkpoint holds for guards that have not been added yet."""
-        self.skipped, self._statistics = skipped, RunningStatistics(())
+        self.skipped, self._statistics = skipped, RunningStatistics()
         """The steps that this handle has skipped, as `grads.step` numbers them."""
         callbacks = view.tap.callbacks
         super().__init__(
@@ -82,8 +83,11 @@ class Guard(Monitor):
         if view.tap.is_bound:  # Distributed checkpointing loads only the keys that are there already.
             self._take_from_trainer()
             self._load()
-            self._watch_saving()
-            self._follow_statistics()
+            self._follow_engine()
+
+    def remove(self) -> None:
+        super().remove()
+        self._statistics.follow(())
 
     def __repr__(self) -> str:
         return f"<Guard: skipped {self.skipped}>"
@@ -181,12 +185,16 @@ class Guard(Monitor):
         if not any(self._key in group for group in self._groups()):
             self._history, self._stored, self._unclaimed = History(), "", {}
             self._take_from_trainer()
-        self._watch_saving()
-        self._follow_statistics()
+        self._follow_engine()
 
-    def _follow_statistics(self) -> None:
-        self._statistics = RunningStatistics(self.view.tap.engine.all_modules)
-        self._statistics.save()
+    def _follow_engine(self) -> None:
+        """A signal handler may save a checkpoint in the middle of a step, or raise there and save afterwards."""
+        engine = self.view.tap.engine
+        for optimizer in engine.torch_optimizers():
+            with catching(kind=AttributeError):  # Some engines' optimizers never run torch's constructor.
+                engine.hooks.add(optimizer.register_state_dict_pre_hook(WeakHook(self._show)))
+        self._statistics.follow(engine.all_modules)
+        engine.hooks.on_removal(functools.partial(self._statistics.follow, ()))
 
     def _take_from_trainer(self) -> None:
         """A trainer loads before a guard can ask for its key, and so leaves it in a distributed checkpoint."""
@@ -223,13 +231,6 @@ class Guard(Monitor):
             guard._stored = text
         for group in self._groups():
             group[self._key] = text
-
-    def _watch_saving(self) -> None:
-        """A signal handler may save a checkpoint in the middle of a step, or raise there and save afterwards."""
-        engine = self.view.tap.engine
-        for optimizer in engine.torch_optimizers():
-            with catching(kind=AttributeError):  # Some engines' optimizers never run torch's constructor.
-                engine.hooks.add(optimizer.register_state_dict_pre_hook(WeakHook(self._show)))
 
     def _show(self, optimizer: Any) -> None:
         if self.is_active and optimizer.param_groups[0].get(self._key) == "":

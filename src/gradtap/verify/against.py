@@ -16,7 +16,7 @@ from gradtap.record.terms import fitted
 from gradtap.text import listed
 from gradtap.verify import samples
 from gradtap.verify.checker import Causes, Checker, Compared, gradient_pairs, on_every_step, other_shapes, weights_apart
-from gradtap.verify.comparison import DOUBT, TOLERANCES, Comparison, Words, causes_between
+from gradtap.verify.comparison import TOLERANCES, Comparison, Words, causes_between
 from gradtap.verify.recorded import Recorded, read_steps
 from gradtap.verify.updates import cause_of, differing, other_settings
 
@@ -135,8 +135,7 @@ def compare(own: Path, other: Path, tolerance: float | None, fed: Feeding) -> Ag
             break
         if a.is_finite and b.is_finite:
             _add_gradient(result, a, b, step := checker.compare(a, b, drift), is_random=is_random)
-            is_vague = {finding.kind for finding in result.findings} == {"differs"}
-            if is_vague and is_guessed and usual < step.gradient < DOUBT * usual:
+            if result.findings and is_guessed and step.may_be_rounding:
                 result.findings, result.obstacle = [], _MAY_BE_ROUNDING.format(a.origin.step, step.gradient)
             if not (result.findings or result.obstacle) and _add_update(result, steps, number, step):
                 small_updates.append(step.small_updates)

@@ -30,6 +30,7 @@ class Compared:
     gradient: float
     small_gradients: list[str]
     findings: list[Finding]
+    may_be_rounding: bool
     update: float | None = None
     small_updates: list[str] = field(default_factory=list)
     update_findings: list[Finding] = field(default_factory=list)
@@ -63,7 +64,7 @@ class Checker(ABC):
         if a.is_finite and any(finding.kind != "factor" for finding in findings):
             findings = self.weighting(a, b, tolerance) or findings
         norm = math.hypot(*(pair.reference_norm for pair in gradients.pairs))
-        step = Compared(norm, gradients.worst(), gradients.too_small(), findings)
+        step = Compared(norm, gradients.worst(), gradients.too_small(), findings, gradients.may_be_rounding(findings))
         if not (a.stepped and b.stepped):
             return step
         if is_proportional(a.stepped) and is_proportional(b.stepped):

@@ -23,8 +23,7 @@ from gradtap.text import listed, plural
 # Relative error against fp32. The 16-bit ones are a few times what the formats' rounding gives in a small model.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 6e-2}
 
-DOUBT = 2.0
-"""Up to so many times those for 16 bits, a difference without a pattern may be a deeper model's rounding."""
+_DOUBT = 2.0
 
 COUNTS = {"world_size": "world size", "accumulation": "accumulation count", "loss_scale": "loss scale"}
 """What a run is known to divide by, and its name in messages."""
@@ -124,6 +123,13 @@ class Comparison:
             return False
         # If one side is nearly zero, this may be a bias under another name, and the other side its noise.
         return min(pair.reference_norm, pair.norm / abs(factor), distance) > _WEIGHT_NOISE * unit
+
+    def agrees_within(self, tolerance: float) -> bool:
+        return not any(map(Comparison(self.pairs, tolerance).is_wrong, self.pairs))
+
+    def may_be_rounding(self, findings: Sequence[Finding]) -> bool:
+        """A deeper model's, in 16 bits: a difference without a pattern, and near the tolerance."""
+        return {one.kind for one in findings} == {"differs"} and self.agrees_within(_DOUBT * self.tolerance)
 
     def too_small(self) -> list[str]:
         """The tensors that pass only because they cannot be told from rounding, so that nothing is known of them."""

@@ -134,6 +134,10 @@ class MegatronEngine(Engine[MegatronSlot]):
         is_dense = slot.share.data_group is self._groups.data
         return slot.contribution(gradient, context if is_dense else ALONE, 1 if self._per_token else context.size)
 
+    def reduced_in(self) -> list[torch.dtype]:
+        settings = "megatron_fsdp_grad_comm_dtype", "megatron_fsdp_main_grads_dtype"
+        return [dtype for name in settings if self._is_fsdp and (dtype := getattr(self.model.ddp_config, name, None))]
+
     def averaging(self, slot: MegatronSlot) -> float:
         return 1 / float(self._token_factor) if self._per_token else self._groups.samples.size()
 
