@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from gallery.common import adamw
 from gradtap import cli
@@ -293,3 +294,94 @@ def test_an_infinity_that_is_masked_or_in_an_inputs_gradient_is_not_blamed():
             optimizer.step(), optimizer.zero_grad()
 
     assert kinds(checked(masked, 0)) == kinds(checked(adversarial, 0)) == []
+
+
+def root(output):
+    return output.square().sum(1).sqrt()
+
+
+class Head(nn.Linear):
+    """Its slope is infinite for a sample of zeros."""
+
+    def __init__(self, head):
+        super().__init__(4, 4, bias=False)
+        self.head = head
+
+    def forward(self, x):
+        return self.head(super().forward(x)).mean()
+
+
+HEADS = {
+    "acos": lambda output: torch.acos(1 - output.tanh().square().mean(1)),
+    "recomputed": lambda output: checkpoint(root, output, use_reentrant=False),
+    "reentrant": lambda output: checkpoint(root, output, use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("case", [*HEADS, "input", "plain tensor", "second model"])
+def test_a_nan_that_the_script_keeps_from_the_step(case):
+    def script():
+        torch.manual_seed(0)
+        gain, other = torch.ones(6, 1, requires_grad=case == "plain tensor"), nn.Linear(4, 1)
+        model = Head(HEADS.get(case) or (lambda output: root(output * gain)))
+        optimizer, others = adamw([*model.parameters(), *[gain] * gain.requires_grad]), adamw(other.parameters())
+        for step in range(12):
+            x = torch.randn(6, 4).index_fill(0, torch.tensor([2]), float(step != 1))
+            model(x.requires_grad_(case == "input")).backward()
+            if model.weight.grad.isfinite().all():
+                optimizer.step()
+            optimizer.zero_grad()
+            if case == "second model":
+                other(x).square().mean().backward()
+                others.step(), others.zero_grad()
+
+    (found,) = checked(script, 0).findings
+    assert (found.kind, found.step, found.sample) == ("nonfinite", 1, 2)
+    assert f"backward of {'acos' if case == 'acos' else 'sqrt'}" in found.message.lower()
+
+
+class Mixed(nn.Linear):
+    def __init__(self, case):
+        super().__init__(4, 8)
+        self.case, self.gate = case, nn.Parameter(torch.ones(()))
+
+    def forward(self, x, step):
+        hidden = super().forward(x.sqrt() if self.case == "attack" else x)
+        if self.case == "gate":  # Its gradient is added up in fp16, and comes out in fp32.
+            return (x.half() * self.gate).float().square().mean() + 1e-3 * hidden.float().mean()
+        if self.case == "prototypes":
+            prototypes = torch.cat([torch.randn(2, 8), hidden[2:3].detach() + (step != 1)])
+            return self.gate * (hidden[:, None] - prototypes).square().sum(-1).sqrt().mean() / 1e4
+        hidden = hidden.relu()  # It masks the root's infinity.
+        return (hidden * 40).float().square().mean() * self.gate + 1e-3 * hidden.float().sqrt().mean()
+
+
+@pytest.mark.parametrize("case", ["gate", "branches", "attack", "prototypes"])
+def test_in_fp16_a_routine_overflow_is_told_from_a_root_of_zero(case):
+    def script():
+        torch.manual_seed(0)
+        optimizer, scaler = adamw((model := Mixed(case)).parameters()), torch.amp.GradScaler("cpu", 2.0**18)
+        for step in range(60):
+            x = torch.randn(64, 4).relu()
+            with torch.autocast("cpu", torch.float16):
+                if case == "attack":
+                    model(x.requires_grad_(), step).backward()
+                    optimizer.zero_grad()
+                loss = model(x.detach(), step)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+
+    assert kinds(checked(script, 0)) == ["nonfinite"] * (case == "prototypes")
+
+
+def test_a_second_model_that_counts_from_zero_does_not_hide_a_resume_past_the_step():
+    def script():
+        resumed, plain = nn.Linear(4, 4), nn.Linear(4, 2)
+        turns = (resumed, adamw(resumed.parameters())), (plain, torch.optim.SGD(plain.parameters(), 0.01))
+        for one in resumed.parameters():
+            turns[0][1].state[one] = {"step": torch.tensor(8.0), "exp_avg": 0 * one.data, "exp_avg_sq": one.data**2}
+        for model, optimizer in turns * 20:
+            model(torch.randn(6, 4)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    assert "the job begins at step 8" in checked(script, 0, flags=("--from", 5)).error

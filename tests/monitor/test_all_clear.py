@@ -66,6 +66,21 @@ def test_in_fp16_an_overflow_that_is_thrown_away_is_no_nan(factor, kind, tmp_pat
 
 
 @on_ranks(0)
+def test_in_bf16_a_loss_scale_excuses_no_infinity(tmp_path):
+    watch = gradtap.watch((loop := Loop(scaler=torch.amp.GradScaler("cpu"))).grads, tmp_path)
+    with told():
+        for batch in range(12):
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = loop.model(torch.ones(4)).float().square().sum() / (batch != 5)
+            loop.scaler.scale(loss).backward()
+            if loss.isfinite():
+                loop.scaler.step(loop.optimizer), loop.scaler.update()
+            loop.optimizer.zero_grad()
+        watch.remove()
+    assert kinds(tmp_path) == ["nonfinite"]
+
+
+@on_ranks(0)
 def test_an_exception_is_not_laid_to_a_training_that_was_over(tmp_path):
     watches = []
     for name in "teacher", "student":

@@ -222,3 +222,15 @@ def test_running_statistics_go_back_to_a_checkpoint_that_was_loaded_since():
     assert set(vars(model[1])) == plain
     gradtap.guard(grads), grads.detach()
     assert set(vars(model[1])) == plain
+
+
+@on_ranks(0)
+def test_a_nan_from_another_networks_turn_does_not_stay_in_the_running_statistics():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), norm := torch.nn.BatchNorm1d(4))
+    guard = gradtap.guard(gradtap.attach(model, optimizer := torch.optim.SGD(model.parameters(), 0.01)))
+    for step in range(3):
+        before = norm.running_var.clone()
+        model(torch.randn(8, 4) * (torch.nan if step == 1 else 1))
+        (model(torch.randn(8, 4)) ** 3).mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+        assert torch.equal(norm.running_var, before) == (step == 1) and guard.skipped == []

@@ -17,7 +17,7 @@ _Kind = tuple[torch.device, torch.dtype]
 
 
 class RunningStatistics:
-    """A copy of them from the last finite step or load. Nothing here waits for the device."""
+    """A copy of them from the last step or load. Nothing here waits for the device."""
 
     def __init__(self) -> None:
         self._hooks, self._layers = Hooks(), list[nn.Module]()
@@ -37,12 +37,14 @@ class RunningStatistics:
 
     @torch.no_grad()
     def restore(self) -> None:
-        """Only the values that are not finite."""
+        """Only the values that are not finite. Those may come from another network's turn, before a finite step."""
         for kind, some in self._present().items():
-            sizes, saved = list(map(len, some)), self._saved.get(kind)
-            if saved is not None and len(saved) == sum(sizes):
-                for now, before in zip(some, saved.split(sizes), strict=True):
-                    now.data.copy_(now.where(now.isfinite(), before))  # Another graph may still hold it.
+            now, before = torch.cat(some), self._saved.get(kind)
+            if before is not None and len(before) == len(now):
+                now = now.where(now.isfinite(), before)
+                uncounted = [values.data for values in some]  # Another graph may still hold them.
+                torch.split_with_sizes_copy(now, list(map(len, some)), out=uncounted)
+            self._saved[kind] = now
 
     def _present(self) -> dict[_Kind, list[torch.Tensor]]:
         found = defaultdict(list)

@@ -140,18 +140,16 @@ class Guard(Monitor):
 
     def _judge(self, norm: float, loss_scale: float) -> None:
         (limit,) = struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
+        self._statistics.restore()
         if math.isfinite(norm):
-            self._statistics.save()
             self._history.recent = [*self._history.recent, (norm, norm > limit)][-_RECENT:]
             if norm > limit:
                 self._skip(f"its norm of {norm:.4g} is above the limit of {limit:.4g}, at {self._sigma:g} deviations")
             else:
                 self._history.applied = [*self._history.applied, norm][-self._window :]
             self._follow_level()
-        else:
-            self._statistics.restore()
-            if loss_scale == 1:  # Under a loss scale the engine skips it, and has to lower the scale.
-                self._skip("its gradient is not finite")
+        elif loss_scale == 1:  # Under a loss scale the engine skips it, and has to lower the scale.
+            self._skip("its gradient is not finite")
 
     def _limit(self) -> float:
         norms = self._history.applied[-self._window :]

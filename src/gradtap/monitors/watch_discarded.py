@@ -63,7 +63,7 @@ class Discarded:
         loss = sum(map(float, losses))
         if not math.isfinite(loss + (float(sample.values().sum()) if sample else 0.0)):
             precision = self._tap.engine.backward.arithmetic.precision(self._tap.engine.model, HOST, (), False)
-            if math.isnan(loss) or (float(scale) == 1 and precision != "fp16"):
+            if math.isnan(loss) or precision == "bf16" or (float(scale) == 1 and precision != "fp16"):
                 self._tell(step)
 
 

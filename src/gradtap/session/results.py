@@ -67,7 +67,8 @@ def of_audits(
             findings += prefixed(audit.findings, words)
             notes += prefixed(audit.notes, words)
     unaudited = _unaudited(known, orders.steps) | (_unsettled(models) if has_ended else {})
-    if orders.start is not None and (first := min((model.first_step for model in known), default=0)) > orders.start:
+    first = min((model.first_step for model in known if not model.is_overtaken), default=0)
+    if orders.start is not None and first > orders.start:
         unaudited[f"step {orders.start}"] = f"the job begins at step {first}. Resume it from an earlier checkpoint"
     return {
         "ran": " and ".join(dict.fromkeys(model.engine for model in models)),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtap.engines.leaves import current_node
@@ -49,8 +50,9 @@ class Origins(Observer):
         self.of_loss: Origin | None = None
         """Of the first loss in this step that is not finite."""
         self.of_gradient: Origin | None = None
-        self.is_in_parameter = False
-        """Whether that gradient is a parameter's, and not an input's."""
+        """A parameter's, or one that a stage sends back."""
+        self._of_input: Origin | None = None
+        """Of another leaf's gradient, which checkpointing or the script may hand to a further backward."""
         self.of_last_scalar: Origin | None = None
         """Of the last single number that backward could be called on."""
         self.error: Exception | None = None
@@ -59,7 +61,7 @@ class Origins(Observer):
         self.error = error
 
     def step_ended(self) -> None:
-        self.of_loss = self.of_gradient = self.of_last_scalar = None
+        self.of_loss = self.of_gradient = self.of_last_scalar = self._of_input = None
 
     def after(self, operation: Operation) -> None:
         if operation.name.startswith(_UNINITIALISED) or not operation.outputs:
@@ -112,7 +114,8 @@ class Origins(Observer):
     def backward_begins(self, graph: Graph) -> None:
         if not self._tracer.has_seen_forward:
             return
-        losses = (root for root in graph.roots if root.numel() == 1)
+        if losses := [root for root in graph.roots if root.numel() == 1]:
+            self._of_input = None
         self.of_loss = self.of_loss or next(filter(None, map(self._known.get, losses)), None)
         for node, later in () if self.of_loss or self.of_gradient else graph.nodes.items():
             if node.next_functions:  # An operation may have several nodes, of which only the last is known.
@@ -134,31 +137,39 @@ class Origins(Observer):
                 if not origin.may_be_overflow and _overflows_too(values, given):
                     origin = dataclasses.replace(origin, may_be_overflow=True)  # The first may yet be masked.
                 if earlier.next_functions:
-                    self._of_nodes.setdefault(earlier, origin)
+                    met = self._of_nodes.get(earlier, origin)
+                    self._of_nodes[earlier] = max(met, origin, key=lambda one: one.may_be_overflow)
+                elif self._is_trained(getattr(earlier, "variable", None)):
+                    self.of_gradient = origin
                 else:
-                    leaf = getattr(earlier, "variable", None)
-                    self.of_gradient, self.is_in_parameter = origin, isinstance(leaf, torch.nn.Parameter)
+                    self._of_input = origin
+
+    def _is_trained(self, leaf: object) -> bool:
+        engines = (tap.engine for tap in self._tracer.names.taps)
+        return isinstance(leaf, torch.nn.Parameter) or any(
+            engine.pipelined or any(slot.parameter is leaf for slot in engine.slots) for engine in engines
+        )
 
     def _origin_in_backward(self, node: Any, result: torch.Tensor, given: Sequence[Any]) -> Origin:
-        (name, place), (is_nan, index) = node.metadata[_PLACE], _first_bad(result)
         incoming = [values for values in map(values_of, given) if values is not None]
+        is_inherited, is_custom = not all(map(_is_finite, incoming)), isinstance(node, BackwardCFunction)
+        if self._of_input and (is_inherited or is_custom):
+            return self._of_input
+        (name, place), (is_nan, index) = node.metadata[_PLACE], _first_bad(result)
         words = [f"a gradient of {_describe(incoming[:1], result.shape, index)}"] if incoming else []
-        has_zero = False
         for saved, noun in ("self", "an input"), ("other", "a second input"), ("result", "a result"):
             with contextlib.suppress(RuntimeError):  # Checkpointing gives a tensor out only once.
                 if isinstance(tensor := Autograd.saved(node, saved), torch.Tensor):
-                    values = values_of(tensor)
-                    words.append(f"{noun} of {_describe([values], result.shape, index)}")
-                    has_zero |= values is not None and not values.all()
-        # An infinite slope at zero, as a root has, stays at any loss scale.
-        is_large = not has_zero or any(float(one.abs().max()) > _ABSURD for one in incoming)
-        is_narrow = result.dtype is torch.float16
+                    words.append(f"{noun} of {_describe([values_of(tensor)], result.shape, index)}")
+        # No loss scale takes an operation out of fp32's range, unless it is absurd or there is fp16 inside.
+        is_large = is_custom or any(float(one.abs().max()) > _ABSURD for one in incoming)
+        is_narrow = any(one.dtype is torch.float16 for one in (result, *incoming))
         return Origin(
             f"{name} ({node.name()})" if name else node.name(),
             *(place, is_nan, self._tracer.micro_batch, self._tracer.sample_at(result.shape, index)),
             inputs=" and ".join(words),
             is_backward=True,
-            may_be_overflow=is_narrow or (is_large and not is_nan) or not all(map(_is_finite, incoming)),
+            may_be_overflow=is_narrow or (is_large and not is_nan) or is_inherited,
         )
 
 
@@ -170,7 +181,8 @@ def _is_finite(values: torch.Tensor) -> bool:
 def _overflows_too(result: torch.Tensor, given: Sequence[Any]) -> bool:
     """Whether a narrowing to fp16 has left more values that are not finite than it got."""
     wider = [one for one in map(values_of, given) if one is not None and one.dtype is not torch.float16]
-    return result.dtype is torch.float16 and any(result.isfinite().sum() < one.isfinite().sum() for one in wider)
+    alike = (one for one in wider if one.shape == result.shape)
+    return result.dtype is torch.float16 and any(result.isfinite().sum() < one.isfinite().sum() for one in alike)
 
 
 def _first_bad(values: torch.Tensor) -> tuple[bool, tuple[int, ...]]:

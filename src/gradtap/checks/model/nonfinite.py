@@ -47,15 +47,16 @@ class NonFinite(ModelCheck):
             self.verdict.find(KIND, self._of_parameters(audited))
 
     def _is_no_overflow(self, origin: Origin, audited: AuditedStep) -> bool:
-        is_discarded = self.trace.origins.is_in_parameter and origin.micro_batch < self.tracer.discarded
-        return not origin.may_be_overflow and (not audited.is_finite or is_discarded)
+        """A finite step may have come after the script dropped that gradient, or be another model's."""
+        is_passed_over = origin.micro_batch < self.tracer.discarded or len(self.tracer.names.taps) > 1
+        return not origin.may_be_overflow and (not audited.is_finite or is_passed_over)
 
     def of_unfinished_step(self, rank: int) -> Finding | None:
         """Many scripts end as soon as they see such a loss or norm, and never get to the step."""
         origins = self.trace.origins
         if (origin := origins.of_loss or origins.of_last_scalar) and not origin.is_mask:
             return self._of_origin(origin, "loss", rank)
-        origin = origins.of_gradient if origins.is_in_parameter else None
+        origin = origins.of_gradient
         return self._of_origin(origin, "gradient", rank) if origin and not origin.may_be_overflow else None
 
     def _of_origin(self, origin: Origin, reached: str, rank: int, scale: float = 0) -> Finding:
