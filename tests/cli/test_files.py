@@ -70,6 +70,9 @@ assert [one.stat().st_size for one in os.scandir("newest")] == [3]
 with open("older/a.pt", "a") as file:
     file.write("!")
 assert (open("older/a.pt").read(), open("newest/a.pt").read()) == ("precious!", "new")
+torch.from_file("mapped.bin", shared=True, size=2).fill_(3)
+torch.UntypedStorage.from_file("mapped.bin", True, 8)[:4] = 0
+assert torch.from_file("mapped.bin", size=2).tolist() == [0, 3]
 assert numpy.memmap("private.bin").sum() and os.stat("private.bin").st_mode % 64 == 0
 with contextlib.suppress(OSError):
     os.rmdir("old")
@@ -135,7 +138,7 @@ for step in range(100):
 PRECIOUS = """
     last.pt previous.pt best.pt model.safetensors sharded/.metadata sharded/__0_0.distcp old/a/b.pt state.json
     notes.txt raw.bin copy.txt best.pt2 tokenizer.json losses.parquet words/vocab.json words/merges.txt
-    parts/p=0/0.parquet newest/a.pt private.bin trace.json
+    parts/p=0/0.parquet newest/a.pt private.bin trace.json mapped.bin
 """
 
 

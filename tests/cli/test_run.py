@@ -366,6 +366,24 @@ def test_a_log_that_cannot_be_written_stops_nothing_even_if_warnings_are_errors(
 # The command itself.
 
 
+POOL = """
+import multiprocessing, torch
+def train(_):
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(2, 2)).parameters(), 0.01)
+    for _ in range(200):
+        model(torch.randn(4, 2)).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), 0.01)  # Its imports are then made once.
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    pool.map(train, range(4), 1)
+"""
+
+
+def test_a_sweep_in_a_pool_loses_no_step(tmp_path):
+    assert gradtap_run(tmp_path, sys.executable, "-c", POOL) == 0
+    assert [len(read_log(path.parent).records) for path in tmp_path.rglob("gradients.jsonl")] == [200] * 4
+
+
 @pytest.mark.quick
 def test_the_exit_status_is_passed_on_and_finding_nothing_is_said(tmp_path, capfd):
     assert gradtap_run(tmp_path, sys.executable, "-c", "import sys; sys.exit(7 + ('torch' in sys.modules))") == 7

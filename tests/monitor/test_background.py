@@ -177,6 +177,25 @@ def test_ranks_with_uneven_inputs_are_never_paired_wrongly(tmp_path):
             assert list(record.norms) == pytest.approx(list(loop.norms[record.step].values()))
 
 
+@pytest.mark.parametrize(("rank", "every"), [(0, 1), (1, 1), (1, 3)])
+@on_ranks(2)
+def test_a_rank_that_leaves_one_step_out_costs_the_log_that_step(rank, every, tmp_path):
+    handle, norms = gradtap.watch((loop := on_ddp()).grads, tmp_path, every, background=True), []
+    for batch in range(16):
+        loop.model(torch.randn(8, 4)).square().mean().backward()
+        norms.append(norm_of(loop.model))
+        if (dist.get_rank(), batch) != (rank, 4):
+            loop.optimizer.step()
+        loop.optimizer.zero_grad()
+        while batch == 9 and not handle.recorder.are_uneven:  # Slower steps would have heard of it by now.
+            time.sleep(0.01)
+    handle.remove()
+    if dist.get_rank() == 0:
+        logged = {record.step: record.norm for record in read_log(tmp_path).records}
+        assert logged == pytest.approx({step: norms[step] for step in logged})
+        assert set(logged) >= {*range(0, 16, every)} - ({4} if every == 1 else {6, 9}) and 4 not in logged
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 @on_ranks(2)
 def test_a_rank_at_its_limit_of_open_files_stays_in_the_background(tmp_path, rank):

@@ -119,6 +119,22 @@ def test_a_division_in_bf16_that_leaves_a_round_norm_is_no_clipping(tmp_path):
     assert_logged(tmp_path, [(6, 6), (5, 5), (6, 6)], 1e-2)
 
 
+@pytest.mark.parametrize("start", [0.57, 0.6, 0.63])
+@on_ranks(0)
+def test_a_division_in_bf16_whose_norm_stays_round_for_long_is_no_clipping(start, tmp_path):
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(256, 1, bias=False).bfloat16()).parameters(), 0)
+    gradtap.watch(grads := gradtap.attach(model, optimizer), tmp_path)
+    guard, norms = gradtap.guard(grads), [start] * 2 + [0.6] * 30
+    for norm in norms:
+        share = torch.randint(3000, 4000, ()).item() / 8
+        model((norm * share * torch.nn.functional.normalize(torch.randn(256), dim=0)).bfloat16()).backward()
+        model.weight.grad /= share
+        optimizer.step(), optimizer.zero_grad()
+    lines = strict_lines(tmp_path)[1:]
+    assert [line["norm"] for line in lines] == pytest.approx(norms, rel=1e-2) and guard.skipped == []
+    assert {line.get("clip") for line in lines} == ({None} if start > 0.6 else {None, "NaN"})
+
+
 @on_ranks(0)
 def test_clipping_by_hand_at_every_step_is_no_division(tmp_path):
     def clipped_to(limit, dtype):
@@ -128,9 +144,11 @@ def test_clipping_by_hand_at_every_step_is_no_division(tmp_path):
         gradtap.watch((loop := Loop(Loop().model.to(dtype))).grads, tmp_path / str(limit))
         return train(loop, treat, [1] * 8), strict_lines(tmp_path / str(limit))[1:]
 
-    norms, lines = clipped_to(1e-4, torch.bfloat16)
+    norms, lines = clipped_to(0.25, torch.bfloat16)
     assert [line["norm"] for line in lines[2:]] == pytest.approx([before for before, _ in norms[2:]], rel=1e-2)
-    assert not any("rescaled" in line for line in lines + clipped_to(0.12, torch.float32)[1])
+    unsure = clipped_to(1e-4, torch.bfloat16)[1]  # A division by tokens that leaves a steady norm looks the same.
+    assert [(line["norm"], line["clip"]) for line in unsure[1:]] == [(pytest.approx(1e-4, rel=1e-2), "NaN")] * 7
+    assert not any("rescaled" in line for line in lines + unsure + clipped_to(0.12, torch.float32)[1])
 
 
 @on_ranks(0)

@@ -6,7 +6,7 @@ import math
 
 from gradtap.checks.base import AuditedStep, Check
 from gradtap.findings.finding import Finding
-from gradtap.record.meter import is_round
+from gradtap.record.shrinking import is_round
 from gradtap.text import listed
 from gradtap.verify.comparison import causes_from, name_factor, times
 

@@ -11,7 +11,7 @@ import functools
 import json
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,10 +25,21 @@ from gradtap.internals import C10d
 _TEXT, _TENSOR, _MIXED = b"j", b"t", b"?"
 
 
+class Moment(NamedTuple):
+    """Of a call, by two clocks that grow from one to the next. A rank may leave moments out."""
+
+    by_steps: Sequence[int]
+    by_position: Sequence[int]
+    gradients: int
+    """How many the rank has stepped on or thrown away."""
+    is_uneven: bool
+    """Whether it is known that ranks may leave steps out."""
+
+
 class BackgroundRanks(Ranks):
     """Any thread may read its attributes. After `open`, one thread alone calls its methods.
 
-    A proposal's `moment` is a JSON list, which grows from call to call. A rank may leave moments out.
+    A proposal's `moment` is a `Moment` in JSON.
     """
 
     is_engines = False
@@ -39,6 +50,8 @@ class BackgroundRanks(Ranks):
         self._store = C10d.store_of(C10d.module())(group) if group and self.has_peers else None
         self._tree: Any = None
         self.is_open = False
+        self.are_uneven = False
+        """Whether equal counts of steps no longer mean the same step. All ranks learn that in the same agreement."""
 
     def open(self, name: str) -> None:
         """`name` tells these connections from all others that the store has seen, and is alike on all ranks."""
@@ -58,9 +71,10 @@ class BackgroundRanks(Ranks):
         while True:
             votes = self.exchange([own, proposal.request, proposal.detail, proposal.error, proposal.masks])
             moments, requests, details, errors, masks = zip(*votes, strict=True)
-            if own == min(moments):
+            own_time, *times = self._times([Moment(*one) for one in (own, *moments)])
+            if own_time == min(times):
                 break
-        if own != max(moments):
+        if own_time != max(times):
             raise RankMismatchError(f"some ranks did not get to {proposal.request} at this step.")
         if error := next(filter(None, errors), ()):
             return Verdict(error=error)
@@ -68,6 +82,13 @@ class BackgroundRanks(Ranks):
             raise RankMismatchError(f"the ranks differ in what they pass to {proposal.request}.")
         joined = (functools.reduce(operator.or_, (int(mask, 16) for mask in some)) for some in zip(*masks, strict=True))
         return Verdict(list(map(hex, joined)))
+
+    def _times(self, moments: Sequence[Moment]) -> list[tuple[int, ...]]:
+        """A script's own messages may set positions apart, and a retried batch the gradients. A lost step does both."""
+        steps, positions = [tuple(one.by_steps) for one in moments], [tuple(one.by_position) for one in moments]
+        are_apart = len(set(positions)) > 1 and len({one.gradients for one in moments}) > 1
+        self.are_uneven |= any(one.is_uneven for one in moments) or (are_apart and len(set(steps)) == 1)
+        return positions if self.are_uneven else steps
 
     def exchange(self, value: Any) -> list[Any]:
         lines = json.dumps(value).encode()

@@ -162,7 +162,7 @@ class Watch(Monitor):
     def needs(self) -> Needs | None:
         options, tap = self.options, self.view.tap
         is_due = self._shift is None or (tap.step + self._shift) % options.every == 0
-        if is_due or tap.may_leave_steps_out:
+        if is_due or self.recorder.are_uneven:
             return Needs(True, options.histograms, True, options.ratios or options.updates)
         return None
 

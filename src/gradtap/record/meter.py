@@ -2,7 +2,7 @@
 
 When the script calls a known clip function, the gradient is measured there and then. Otherwise it is measured at the
 step. Two small samples, one from before and one from after, tell the factor in between. With no such call, that
-factor is taken for clipping by hand only if it has left a round norm, and nothing else can have gone into it.
+factor may be clipping by hand, which `shrinking` decides.
 """
 
 from __future__ import annotations
@@ -20,15 +20,11 @@ from gradtap.layout.catalog import Catalog, Entry
 from gradtap.ops.statistics import Norms, total_norm
 from gradtap.record.measurement import Measurement, divided, is_small
 from gradtap.record.sample import Sample, common_factor, sampled
+from gradtap.record.shrinking import Shrinking, Shrunk, is_round, is_same
 from gradtap.record.step import Gradient, Needs
 
 _SAME = 1e-6
 """A factor this near to 1 is rounding."""
-
-_WHOLE = 3e-4
-"""How well a sample in 16 bits gives a factor."""
-
-_ROUND_DIGITS = (*range(1, 11), 1.5, 2.5)
 
 
 class Meter:
@@ -36,10 +32,9 @@ class Meter:
 
     def __init__(self, view: View) -> None:
         self._view, self._tap = view, view.tap
-        self._rescalings = 0
-        """How many more steps the script has shrunk to a norm that is not round than to one that is."""
+        self._shrinking = Shrinking()
         self._calls_clipping, self._always_rescales, self._has_varied = False, True, False
-        self._shrunk_to = self._first_norm = math.nan
+        self._first_norm = math.nan
         self.forget()
 
     def forget(self) -> None:
@@ -109,7 +104,7 @@ class Meter:
             factor = 1.0 if gradient.is_clipped_by_hand else settled.factor_to(later)
             self._always_rescales = factor > 0 and not math.isclose(factor, 1, rel_tol=_SAME)
             self._first_norm = gradient.norm if math.isnan(self._first_norm) else self._first_norm
-            self._has_varied |= not _is_same(gradient.norm, self._first_norm, settled.is_coarse)
+            self._has_varied |= not is_same(gradient.norm, self._first_norm, settled.is_coarse)
             # Clipping by hand at every step has a factor too. It leaves one norm, which a selection does not show.
             is_no_clipping = is_clipped or (self._has_varied and self._view.selection is None)
             return gradient._replace(rescaled=factor) if self._always_rescales and is_no_clipping else gradient
@@ -130,14 +125,15 @@ class Meter:
         def facts() -> list[bool]:
             is_changed = bool(before and after and not before.equals(after))
             writes = 1 + (float(loss_scale) != 1)  # Unscaling is a write too.
-            is_mixed = self._rescalings > 0 or bool(before and after and after.writes_since(before) > writes)
+            is_twice = bool(before and after and after.writes_since(before) > writes)
             stages = [is_clipped, bool(early), is_clipped and not early, bool(clipped_norms), not clipped_norms]
-            return [*stages, is_changed, is_mixed, bool(before and before.is_coarse)]
+            return [*stages, is_changed, is_twice, bool(before and before.is_coarse), bool(before and after)]
 
         flags = call.share_later(facts)
 
         def finish() -> Gradient:
-            any_clipped, any_early, any_late, any_norms, lacks_norms, changed, is_mixed, is_coarse = flags.resolve()
+            any_clipped, any_early, any_late, any_norms, lacks_norms, *of_samples = flags.resolve()
+            changed, is_twice, is_coarse, is_sampled = of_samples
             with call.communicating():
                 factor = (
                     common_factor(*call.ranks.sum(Sample.pair(before, after)).cpu(), coarse=is_coarse)
@@ -158,14 +154,13 @@ class Meter:
             if not any_clipped:
                 if not before and clipping.compiled.has_clipped and is_round(gradient.norm, is_coarse):
                     return gradient._replace(clip=math.nan)  # Compiled autograd has shown nothing from before.
+                if factor == 1 and is_sampled and 0 < gradient.norm < math.inf:
+                    self._shrinking.left_alone()
                 if not 0 < factor < 1:
                     return gradient
-                is_limit = self._is_limit(gradient.norm, factor, is_coarse)
-                self._rescalings += -1 if is_limit else math.isfinite(gradient.norm)
-                if not is_limit:
-                    return gradient._replace(is_rescaled=True)
-                if is_mixed:
-                    return gradient._replace(clip=math.nan, is_rescaled=True)
+                shrunk = self._shrinking.judge(gradient.norm, factor, is_coarse=is_coarse, is_written_twice=is_twice)
+                if shrunk is not Shrunk.CLIPPED:
+                    return gradient._replace(clip=1.0 if shrunk is Shrunk.DIVIDED else math.nan, is_rescaled=True)
             if not 0 < factor < math.inf or factor == 1:
                 return gradient._replace(clip=1.0 if factor == 1 else math.nan)
             again = needs.histograms and not is_deferred  # Counts by power of two cannot be divided afterwards.
@@ -173,12 +168,6 @@ class Meter:
             return gradient._replace(clip=factor, is_clipped_by_hand=not any_clipped)
 
         return finish
-
-    def _is_limit(self, norm: float, factor: float, is_coarse: bool) -> bool:
-        """In 16 bits one norm in nine looks round. So after a division by a whole number, it must come twice."""
-        is_repeated, self._shrunk_to = _is_same(norm, self._shrunk_to, is_coarse), norm
-        is_count = is_coarse and self._rescalings >= 0 and math.isclose(1, factor * round(1 / factor), rel_tol=_WHOLE)
-        return is_round(norm, is_coarse) and (is_repeated or not is_count)
 
     def _early_holds(self, call: Call, needs: Needs) -> bool:
         """Hooks may have edited the gradient since, or frozen parameters. Whatever forbids a read now is raised."""
@@ -215,18 +204,6 @@ class Meter:
         gradient = measurement.finish(call)
         assert gradient is not None
         return gradient
-
-
-def is_round(norm: float, is_coarse: bool) -> bool:
-    """Clipping leaves the gradient with a norm that a person has chosen, such as 1, 5 or 0.25."""
-    if not 0 < norm < math.inf:
-        return False
-    digits = norm / 10 ** math.floor(math.log10(norm))
-    return any(_is_same(digits, chosen, is_coarse) for chosen in _ROUND_DIGITS)
-
-
-def _is_same(norm: float, other: float, is_coarse: bool) -> bool:
-    return math.isclose(norm, other, rel_tol=1.2e-2 if is_coarse else 1e-4)
 
 
 def _ratio(after: float, before: float) -> float:

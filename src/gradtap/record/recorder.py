@@ -18,7 +18,7 @@ import torch
 from gradtap import waiting
 from gradtap.api.view import View
 from gradtap.catching import catching
-from gradtap.comm.background import BackgroundRanks
+from gradtap.comm.background import BackgroundRanks, Moment
 from gradtap.comm.call import Call
 from gradtap.errors import GradtapError
 from gradtap.layout.catalog import Entry
@@ -118,6 +118,11 @@ class Recorder(Handle):
         """If the ranks have met for this monitor before the step, on the training thread: the entries that they had."""
         return self._agreed.pop(monitor, None)
 
+    @property
+    def are_uneven(self) -> bool:
+        """Whether the ranks may count their steps differently, and so cannot tell alone which one is due."""
+        return self._tap.may_leave_steps_out or bool(self._background and self._background[0].are_uneven)
+
     def last_sample(self) -> Sample | None:
         return self._meter.last_sample()
 
@@ -206,7 +211,7 @@ class Recorder(Handle):
         record.arrivals = list(backward.arrivals) if backward.arrives_in_order else []
         # An audit that has failed on one rank may be due there alone, which must not fail the call.
         has_others = call.share([others := not all(one.statistics for one in due.values()), not others])
-        own_steps = clock.steps - clock.missed if is_deferred and tap.may_leave_steps_out else None
+        own_steps = clock.steps - clock.missed
         counts_steps = not tap.lifecycle.has_counter
         for monitor in due:
             monitor.prepare(call)
@@ -216,7 +221,8 @@ class Recorder(Handle):
             self._agreed.update({} if is_deferred or all(has_others.resolve()) else dict.fromkeys(due, entries))
             call.exchange_tables()
             record.count = record.count if is_deferred else clock.steps  # It may have caught up with other ranks.
-            if own_steps is not None:  # The clock is the training thread's, and cannot be moved from here.
+            if isinstance(call.ranks, BackgroundRanks) and call.ranks.are_uneven:
+                # The clock is the training thread's, and cannot be moved from here.
                 with call.communicating():
                     most = int(
                         call.ranks.max(torch.tensor([max(own_steps + self._missed, record.count)], device="cpu"))
@@ -276,8 +282,9 @@ class Recorder(Handle):
             tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen
             return tap.monitors_call(request, patient=any(monitor.is_patient for monitor in self._due()))
         clock = tap.binding.clock
-        moment = clock.now().position if tap.may_leave_steps_out else (clock.steps,)
-        return Call(self._started()[0], request, json.dumps([*moment, turn]), tap.timeout)
+        times = (clock.steps, turn), (*clock.now().position, turn)
+        moment = Moment(*times, tap.engine.backward.window, tap.may_leave_steps_out)
+        return Call(self._started()[0], request, json.dumps(moment), tap.timeout)
 
     def _started(self) -> tuple[BackgroundRanks, BackgroundQueue]:
         if self._background is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from gradtap.api.attach import confirm, described
@@ -117,7 +119,7 @@ class Monitoring:
             grads = Gradients(View(tap, tap.gradients, is_unstepped=left_out.__contains__ if left_out else None))
             guarding = self._guard(tap, grads) if orders.guard else None
             if orders.watch:
-                options = {"background": True, **orders.watch_options}
+                options = {"background": not _is_in_pool(), **orders.watch_options}
                 watching = watch(grads, model.folder(orders.watch), orders.every, **options)
                 watching.name_command(orders.command)
                 watching.history = model.history = model.history or watching.history
@@ -216,3 +218,8 @@ def _turn_of(tap: Tap) -> frozenset[int]:
 
 def _has_no_wrapper(tap: Tap) -> bool:
     return isinstance(tap.engine, TorchEngine) and len(tap.engine.unwrapped()) == len(tap.catalog.trainable)
+
+
+def _is_in_pool() -> bool:
+    """A pool kills its workers once it has their results, with whatever is still to be written. Ranks must be alike."""
+    return multiprocessing.current_process().daemon and not (dist.is_available() and dist.is_initialized())

@@ -122,6 +122,19 @@ class Libraries:
 
         return redirected
 
+    def sharing(self, from_file: Callable[..., Any]) -> Callable[..., Any]:
+        """For torch's mapped files, where a write reaches the file if it is `shared`."""
+
+        @functools.wraps(from_file)
+        def redirected(filename: Any, shared: bool | None = False, *args: Any, **kwargs: Any) -> Any:
+            with inside():
+                if (path := resolved(filename, None, follow=True)) and self._files.is_large(path):
+                    shared = False
+                filename = self._files.target(filename, os.O_RDWR | os.O_CREAT if shared else 0)
+            return from_file(filename, bool(shared), *args, **kwargs)
+
+        return redirected
+
     def connecting(self, connect: Callable[..., Any]) -> Callable[..., Any]:
         """For `sqlite3.connect`, whose eighth argument is `uri`."""
 

@@ -205,6 +205,7 @@ def _begin_trial(command: Any) -> None:
         (_READERS, files.loading),
         (_OPENERS, files.opening),
         (_MAPPERS, files.mapping),
+        ({"torch": "from_file UntypedStorage.from_file"}, files.sharing),
         ({"sqlite3.dbapi2": "connect"}, files.connecting),
         ({"torch.utils.cpp_extension": "load load_inline"}, files.building),
     ):
