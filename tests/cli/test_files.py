@@ -71,7 +71,7 @@ with open("older/a.pt", "a") as file:
     file.write("!")
 assert (open("older/a.pt").read(), open("newest/a.pt").read()) == ("precious!", "new")
 torch.from_file("mapped.bin", shared=True, size=2).fill_(3)
-torch.UntypedStorage.from_file("mapped.bin", True, 8)[:4] = 0
+torch.UntypedStorage().from_file("mapped.bin", True, 8)[:4] = 0
 assert torch.from_file("mapped.bin", size=2).tolist() == [0, 3]
 assert numpy.memmap("private.bin").sum() and os.stat("private.bin").st_mode % 64 == 0
 with contextlib.suppress(OSError):

@@ -385,3 +385,19 @@ def test_a_second_model_that_counts_from_zero_does_not_hide_a_resume_past_the_st
             optimizer.step(), optimizer.zero_grad()
 
     assert "the job begins at step 8" in checked(script, 0, flags=("--from", 5)).error
+
+
+@pytest.mark.parametrize("case", ["hook", "nobody's"])
+def test_beside_a_second_model_a_nan_that_reaches_no_optimizer_is_not_blamed(case):
+    def script():
+        torch.manual_seed(0)
+        gain = nn.Parameter(torch.arange(4.0))
+        model, other = Head(root if case == "hook" else lambda output: (output * gain.sqrt()) ** 2), nn.Linear(4, 1)
+        if case == "hook":
+            model.weight.register_hook(torch.nan_to_num)
+        turns = [(one, adamw(one.parameters())) for one in (other, model)]
+        for one, optimizer in turns * 12:
+            one(torch.randn(6, 4).index_fill(0, torch.tensor([2]), 0)).square().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    assert kinds(checked(script, 0)) == []

@@ -196,6 +196,22 @@ def test_a_rank_that_leaves_one_step_out_costs_the_log_that_step(rank, every, tm
         assert set(logged) >= {*range(0, 16, every)} - ({4} if every == 1 else {6, 9}) and 4 not in logged
 
 
+@on_ranks(3)
+def test_messages_between_two_ranks_and_one_ranks_probe_are_no_lost_step(tmp_path):
+    handle, rank = gradtap.watch((loop := on_ddp()).grads, tmp_path, background=True), dist.get_rank()
+    loop.train(2)
+    if rank < 2:
+        (dist.send if rank else dist.recv)(torch.zeros(()), 1 - rank)
+    loop.train(2)
+    if rank == 0:
+        with loop.model.no_sync():
+            loop.model.module(torch.randn(2, 4)).sum().backward()
+        loop.optimizer.zero_grad()
+    loop.train(3)
+    handle.remove()
+    assert rank or logged_steps(tmp_path) == list(range(7))
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 @on_ranks(2)
 def test_a_rank_at_its_limit_of_open_files_stays_in_the_background(tmp_path, rank):

@@ -119,20 +119,38 @@ def test_a_division_in_bf16_that_leaves_a_round_norm_is_no_clipping(tmp_path):
     assert_logged(tmp_path, [(6, 6), (5, 5), (6, 6)], 1e-2)
 
 
-@pytest.mark.parametrize("start", [0.57, 0.6, 0.63])
-@on_ranks(0)
-def test_a_division_in_bf16_whose_norm_stays_round_for_long_is_no_clipping(start, tmp_path):
-    optimizer = torch.optim.SGD((model := torch.nn.Linear(256, 1, bias=False).bfloat16()).parameters(), 0)
-    gradtap.watch(grads := gradtap.attach(model, optimizer), tmp_path)
-    guard, norms = gradtap.guard(grads), [start] * 2 + [0.6] * 30
-    for norm in norms:
-        share = torch.randint(3000, 4000, ()).item() / 8
-        model((norm * share * torch.nn.functional.normalize(torch.randn(256), dim=0)).bfloat16()).backward()
-        model.weight.grad /= share
+def shrunk(directory, dtype, steps):
+    """The lines and the skipped steps, where each step is a norm and the factor that the script then applies."""
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(256, 1, bias=False).to(dtype)).parameters(), 0)
+    gradtap.watch(grads := gradtap.attach(model, optimizer), directory)
+    guard = gradtap.guard(grads)
+    for norm, factor in steps:
+        model((norm * torch.nn.functional.normalize(torch.randn(256), dim=0)).to(dtype)).backward()
+        model.weight.grad *= factor
         optimizer.step(), optimizer.zero_grad()
-    lines = strict_lines(tmp_path)[1:]
-    assert [line["norm"] for line in lines] == pytest.approx(norms, rel=1e-2) and guard.skipped == []
-    assert {line.get("clip") for line in lines} == ({None} if start > 0.6 else {None, "NaN"})
+    return strict_lines(directory)[1:], guard.skipped
+
+
+@on_ranks(0)
+def test_a_division_in_bf16_whose_norm_stays_round_for_long_is_no_clipping(tmp_path):
+    shares = (torch.randint(3000, 4000, (32,)) / 8).tolist()
+    runs = {start: ([start] * 2 + [0.6] * 30, shares) for start in (0.57, 0.6, 0.63)}
+    runs["a fixed count"] = [3.0] * 32, [4] * 32
+    runs["one step undivided"] = [2.9] * 12 + [3.0] * 20, [*shares[:11], 1, *shares[12:]]
+    for name, (norms, divisors) in runs.items():
+        steps = [(norm * divisor, 1 / divisor) for norm, divisor in zip(norms, divisors, strict=True)]
+        lines, skipped = shrunk(tmp_path / str(name), torch.bfloat16, steps)
+        assert [line["norm"] for line in lines] == pytest.approx(norms, rel=1e-2) and skipped == [], name
+        assert name not in (0.63, "a fixed count") or not any("clip" in line for line in lines)
+
+
+@on_ranks(0)
+def test_clipping_by_hand_is_recognised_again_after_a_limit_that_is_not_round(tmp_path):
+    norms, limits = [*(3 + torch.rand(29)).tolist(), 300], [1.2] * 3 + [1] * 27
+    for dtype in torch.float32, torch.bfloat16:
+        steps = [(norm, limit / norm) for norm, limit in zip(norms, limits, strict=True)]
+        lines, skipped = shrunk(tmp_path / str(dtype), dtype, steps)
+        assert [line["norm"] for line in lines[6:]] == pytest.approx(norms[6:], rel=1e-2) and skipped == [29]
 
 
 @on_ranks(0)

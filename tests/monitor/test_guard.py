@@ -214,11 +214,13 @@ def test_running_statistics_go_back_to_a_checkpoint_that_was_loaded_since():
     model.load_state_dict(trained.state_dict())
     with told():
         model(torch.full((8, 4), torch.nan)).sum().backward()
+        model.load_state_dict(model.state_dict())  # as SAM puts the weights back
         optimizer.step()
     for name in "1.running_mean", "1.running_var", "2.running_mean", "2.running_var":
         assert torch.equal(model.get_buffer(name), trained.get_buffer(name))
     assert b"gradtap" not in pickle.dumps(model) and guard.skipped == [0]
-    guard.remove()
+    second = gradtap.guard(grads.select("0.*"))
+    guard.remove(), second.remove()
     assert set(vars(model[1])) == plain
     gradtap.guard(grads), grads.detach()
     assert set(vars(model[1])) == plain
@@ -234,3 +236,11 @@ def test_a_nan_from_another_networks_turn_does_not_stay_in_the_running_statistic
         (model(torch.randn(8, 4)) ** 3).mean().backward()
         optimizer.step(), optimizer.zero_grad()
         assert torch.equal(norm.running_var, before) == (step == 1) and guard.skipped == []
+
+
+@on_ranks(0)
+def test_a_pickle_of_a_guarded_graph_is_plain():
+    model = torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))
+    gradtap.guard(gradtap.attach(model, torch.optim.SGD(model.parameters(), 0.01)))
+    assert b"gradtap" not in (saved := pickle.dumps(model))
+    assert torch.equal(pickle.loads(saved)(x := torch.randn(8, 4)), model(x))

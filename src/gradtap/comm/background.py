@@ -29,11 +29,17 @@ class Moment(NamedTuple):
     """Of a call, by two clocks that grow from one to the next. A rank may leave moments out."""
 
     by_steps: Sequence[int]
-    by_position: Sequence[int]
+    collectives: int
+    since_collective: Sequence[int]
     gradients: int
     """How many the rank has stepped on or thrown away."""
     is_uneven: bool
     """Whether it is known that ranks may leave steps out."""
+
+    def after(self, earlier: Moment) -> Moment:
+        return self._replace(
+            collectives=self.collectives - earlier.collectives, gradients=self.gradients - earlier.gradients
+        )
 
 
 class BackgroundRanks(Ranks):
@@ -50,6 +56,7 @@ class BackgroundRanks(Ranks):
         self._store = C10d.store_of(C10d.module())(group) if group and self.has_peers else None
         self._tree: Any = None
         self.is_open = False
+        self._agreed = Moment((), 0, (), 0, False)
         self.are_uneven = False
         """Whether equal counts of steps no longer mean the same step. All ranks learn that in the same agreement."""
 
@@ -67,7 +74,7 @@ class BackgroundRanks(Ranks):
         """The ranks at the earliest moment give it up, and the others wait for their next call."""
         if not self.has_peers:
             return Verdict(proposal.masks, error=proposal.error)
-        own = json.loads(proposal.moment)
+        own = (moment := Moment(*json.loads(proposal.moment))).after(self._agreed)
         while True:
             votes = self.exchange([own, proposal.request, proposal.detail, proposal.error, proposal.masks])
             moments, requests, details, errors, masks = zip(*votes, strict=True)
@@ -76,6 +83,7 @@ class BackgroundRanks(Ranks):
                 break
         if own_time != max(times):
             raise RankMismatchError(f"some ranks did not get to {proposal.request} at this step.")
+        self._agreed = moment
         if error := next(filter(None, errors), ()):
             return Verdict(error=error)
         if len({*zip(requests, details, map(len, masks), strict=True)}) > 1:
@@ -85,7 +93,10 @@ class BackgroundRanks(Ranks):
 
     def _times(self, moments: Sequence[Moment]) -> list[tuple[int, ...]]:
         """A script's own messages may set positions apart, and a retried batch the gradients. A lost step does both."""
-        steps, positions = [tuple(one.by_steps) for one in moments], [tuple(one.by_position) for one in moments]
+        steps, positions = (
+            [tuple(one.by_steps) for one in moments],
+            [(one.collectives, *one.since_collective) for one in moments],
+        )
         are_apart = len(set(positions)) > 1 and len({one.gradients for one in moments}) > 1
         self.are_uneven |= any(one.is_uneven for one in moments) or (are_apart and len(set(steps)) == 1)
         return positions if self.are_uneven else steps

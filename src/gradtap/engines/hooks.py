@@ -127,15 +127,16 @@ class Hooks:
         self._put(target, f"_gradtap_{id(self)}", lambda _: value)
 
     def _put(self, target: object, name: str, function: Any) -> None:
-        attributes = vars(target)
-        function.gradtap_replaced = function, attributes.get(name)
-        attributes[name] = method = types.MethodType(function, target)
+        attributes: Any = vars(target)
+        function.gradtap_replaced, function.gradtap_is_undone = (function, attributes.get(name)), False
+        attributes[name] = types.MethodType(function, target)
         attributes.setdefault("__reduce_ex__", types.MethodType(_reduce_plain, target))
 
         def undo() -> None:
-            if attributes.get(name) is method:
+            function.gradtap_is_undone = True
+            while _is_ours(top := attributes.get(name)) and top.gradtap_is_undone:
                 del attributes[name]
-                if (previous := function.gradtap_replaced[1]) is not None:
+                if (previous := top.gradtap_replaced[1]) is not None:
                     attributes[name] = previous
             if not any(map(_is_ours, attributes.values())):
                 attributes.pop("__reduce_ex__", None)
@@ -186,9 +187,12 @@ def _is_ours(value: object) -> bool:
 def _reduce_plain(target: object, protocol: int) -> Any:
     """What `copy` and `pickle` would get from the object if it had never been attached."""
     reduced = type(target).__reduce_ex__(target, protocol)
-    if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+    if isinstance(reduced, str):
         return reduced
-    return (*reduced[:2], without_hooks(reduced[2]), *reduced[3:])
+    build, arguments, *rest = reduced  # A graph of `torch.fx` has its attributes among the arguments.
+    arguments = (without_hooks(one) if isinstance(one, dict) and "__reduce_ex__" in one else one for one in arguments)
+    state = [without_hooks(one) if isinstance(one, dict) else one for one in rest[:1]]
+    return (build, tuple(arguments), *state, *rest[1:])
 
 
 def without_hooks(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -281,9 +281,9 @@ class Recorder(Handle):
         if not self._is_deferred:
             tap.catalog  # noqa: B018 - notices parameters that were frozen or unfrozen
             return tap.monitors_call(request, patient=any(monitor.is_patient for monitor in self._due()))
-        clock = tap.binding.clock
-        times = (clock.steps, turn), (*clock.now().position, turn)
-        moment = Moment(*times, tap.engine.backward.window, tap.may_leave_steps_out)
+        now, gradients = tap.binding.clock.now(), tap.engine.backward.window
+        since = now.steps_since_collective, turn
+        moment = Moment((now.steps, turn), now.collectives, since, gradients, tap.may_leave_steps_out)
         return Call(self._started()[0], request, json.dumps(moment), tap.timeout)
 
     def _started(self) -> tuple[BackgroundRanks, BackgroundQueue]:

@@ -28,27 +28,35 @@ class Shrinking:
     """It is given the same figures on all ranks."""
 
     def __init__(self) -> None:
-        self._last = math.nan
+        self._last_norm = self._last_factor = math.nan
+        self._divisions = 0
+        """How many more steps have shown a division than have spoken against one."""
         self._highest = 0.0
-        """Of the norms since one that was certainly divided. A step that is left alone ends that."""
+        """Of the norms that those have left. No limit lies below it."""
         self._has_been_mild = False
 
     def left_alone(self) -> None:
-        self._highest, self._has_been_mild = 0.0, True
+        self._divisions, self._has_been_mild = max(self._divisions - 1, 0), True
 
     def judge(self, norm: float, factor: float, *, is_coarse: bool, is_written_twice: bool) -> Shrunk:
         """`norm` is what is left after `factor`."""
         if not math.isfinite(norm):
             return Shrunk.DIVIDED
-        is_repeated, self._last = is_same(norm, self._last, is_coarse), norm
+        is_repeated = is_same(norm, self._last_norm, is_coarse)
+        is_count = is_coarse and math.isclose(1, factor * round(1 / factor), rel_tol=_WHOLE)
+        is_fixed_count = is_count and math.isclose(factor, self._last_factor, rel_tol=_WHOLE)
+        self._last_norm, self._last_factor = norm, factor
+        self._highest = max(self._highest if self._divisions else 0.0, norm)
         self._has_been_mild |= factor > _LIKE_TOKENS
-        if self._highest or not is_round(norm, is_coarse):
-            self._highest = max(self._highest, norm)
-            is_limit = is_round(norm, is_coarse) and is_same(norm, self._highest, is_coarse)
-            return Shrunk.PERHAPS_BOTH if is_limit and (is_repeated or not is_coarse) else Shrunk.DIVIDED
-        if is_coarse and not self._has_been_mild:
-            return Shrunk.PERHAPS_BOTH if is_repeated else Shrunk.DIVIDED
-        if is_coarse and not is_repeated and math.isclose(1, factor * round(1 / factor), rel_tol=_WHOLE):
+        if is_fixed_count or not is_round(norm, is_coarse):
+            self._divisions += 1
+            return Shrunk.DIVIDED
+        if self._divisions and is_repeated and (factor > _LIKE_TOKENS or not is_coarse):
+            self._divisions -= 1
+        if self._divisions or (is_coarse and not self._has_been_mild):
+            may_be_limit = is_same(norm, self._highest, is_coarse) and (is_repeated or not is_coarse)
+            return Shrunk.PERHAPS_BOTH if may_be_limit else Shrunk.DIVIDED
+        if is_count and not is_repeated:
             return Shrunk.DIVIDED
         return Shrunk.PERHAPS_BOTH if is_written_twice else Shrunk.CLIPPED
 

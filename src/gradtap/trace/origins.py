@@ -13,7 +13,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradtap.engines.leaves import current_node
+from gradtap.engines.leaves import NO_TASK, current_node, current_task
 from gradtap.internals import Autograd
 from gradtap.places import Place, is_engine_calling
 from gradtap.trace.events import Graph, Observer, Operation, values_of
@@ -53,6 +53,10 @@ class Origins(Observer):
         """A parameter's, or one that a stage sends back."""
         self._of_input: Origin | None = None
         """Of another leaf's gradient, which checkpointing or the script may hand to a further backward."""
+        self._input_task = NO_TASK
+        self._leaf: Any = None
+        self.is_held = False
+        """Whether the gradient is that of an attached model, and no hook has made it finite."""
         self.of_last_scalar: Origin | None = None
         """Of the last single number that backward could be called on."""
         self.error: Exception | None = None
@@ -123,6 +127,9 @@ class Origins(Observer):
                 self._hooks.append(node.register_hook(self._node_ran))
 
     def backward_ended(self) -> None:
+        leaf, self._leaf = self._leaf, None
+        if leaf is not None and leaf.grad is not None and (values := values_of(leaf.grad)) is not None:
+            self.is_held &= not _is_finite(values)
         self._of_nodes.clear()
         while self._hooks:
             self._hooks.pop().remove()
@@ -139,21 +146,21 @@ class Origins(Observer):
                 if earlier.next_functions:
                     met = self._of_nodes.get(earlier, origin)
                     self._of_nodes[earlier] = max(met, origin, key=lambda one: one.may_be_overflow)
-                elif self._is_trained(getattr(earlier, "variable", None)):
-                    self.of_gradient = origin
                 else:
-                    self._of_input = origin
+                    self._reached(getattr(earlier, "variable", None), origin)
 
-    def _is_trained(self, leaf: object) -> bool:
-        engines = (tap.engine for tap in self._tracer.names.taps)
-        return isinstance(leaf, torch.nn.Parameter) or any(
-            engine.pipelined or any(slot.parameter is leaf for slot in engine.slots) for engine in engines
-        )
+    def _reached(self, leaf: Any, origin: Origin) -> None:
+        engines = [tap.engine for tap in self._tracer.names.taps]
+        self.is_held = any(slot.parameter is leaf for engine in engines for slot in engine.slots)
+        if self.is_held or isinstance(leaf, torch.nn.Parameter) or any(engine.pipelined for engine in engines):
+            self.of_gradient, self._leaf = origin, leaf
+        else:
+            self._of_input, self._input_task = origin, current_task()
 
     def _origin_in_backward(self, node: Any, result: torch.Tensor, given: Sequence[Any]) -> Origin:
         incoming = [values for values in map(values_of, given) if values is not None]
         is_inherited, is_custom = not all(map(_is_finite, incoming)), isinstance(node, BackwardCFunction)
-        if self._of_input and (is_inherited or is_custom):
+        if self._of_input and (is_inherited or (is_custom and self._input_task != current_task())):
             return self._of_input
         (name, place), (is_nan, index) = node.metadata[_PLACE], _first_bad(result)
         words = [f"a gradient of {_describe(incoming[:1], result.shape, index)}"] if incoming else []

@@ -48,7 +48,8 @@ class NonFinite(ModelCheck):
 
     def _is_no_overflow(self, origin: Origin, audited: AuditedStep) -> bool:
         """A finite step may have come after the script dropped that gradient, or be another model's."""
-        is_passed_over = origin.micro_batch < self.tracer.discarded or len(self.tracer.names.taps) > 1
+        is_anothers = len(self.tracer.names.taps) > 1 and self.trace.origins.is_held
+        is_passed_over = is_anothers or origin.micro_batch < self.tracer.discarded
         return not origin.may_be_overflow and (not audited.is_finite or is_passed_over)
 
     def of_unfinished_step(self, rank: int) -> Finding | None:

@@ -166,7 +166,8 @@ def _imported(module: ModuleType) -> None:
         for path, wrap in _WRAPS.get(module.__name__, {}).items():
             owner, name = _find(module, path)
             wrapped = wrap(getattr(owner, name))
-            setattr(owner, name, staticmethod(wrapped) if type(vars(owner).get(name)) is staticmethod else wrapped)
+            is_static = any(type(vars(base).get(name)) is staticmethod for base in getattr(owner, "__mro__", ()))
+            setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
     except (AttributeError, TypeError) as error:  # A compiled class may refuse to be changed.
         _say(f"this release of {module.__name__} is not known: {error}")
 
