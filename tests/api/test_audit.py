@@ -15,6 +15,7 @@ import gradtap
 from gallery.common import Model, adamw, batches, loss_of, micro_batches, mine
 from tests.harness.ranks import on_ranks
 from tests.harness.traffic import traffic
+from tests.monitor.common import told
 
 
 class Loop:
@@ -245,3 +246,42 @@ def test_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             gradtap.audit(*arguments)
+
+
+def clearing(steps, ranks=(0, 1)):
+    """A body whose first micro-batch is thrown away at these steps."""
+
+    def body(loop, batch):
+        with loop.model.no_sync():
+            loop.backward(batch)
+        if loop.grads.step in steps and dist.get_rank() in ranks:
+            loop.optimizer.zero_grad()
+        loop.backward(batch)
+
+    return body
+
+
+@pytest.mark.filterwarnings("ignore::gradtap.GradtapWarning")
+@on_ranks(2)
+def test_micro_batches_lost_on_one_rank_and_a_bad_patch_before_a_late_fault():
+    assert Loop().train(clearing(range(4), ranks=[1])).kinds == ["batches"]
+    loop, body = Loop(), clearing({*range(4, 11), *range(12, 24)})
+    for _ in range(6):
+        loop.train(body)
+    assert [(finding.kind, finding.step) for finding in loop.audit.findings] == [("batches", 19)]
+
+
+@on_ranks(0)
+def test_an_audit_that_can_see_nothing_any_more_says_so():
+    def replace(model):
+        model.load_state_dict({name: one.clone() for name, one in model.state_dict().items()}, assign=True)
+
+    for spoil, says in (replace, "attach again"), (lambda model: model.bias.data.fill_(torch.nan), "for 50 steps"):
+        optimizer = torch.optim.SGD((model := nn.Linear(4, 4)).parameters(), 0.1)
+        gradtap.audit(gradtap.attach(model, optimizer))
+        with told() as texts:
+            for step in range(60):
+                step == 3 and spoil(model)
+                model(torch.randn(8, 4)).square().mean().backward()
+                optimizer.step(), optimizer.zero_grad()
+        assert len(texts) == 1 and says in texts[0], texts

@@ -114,7 +114,7 @@ def test_what_deepspeed_would_read_as_text_or_pass_over_is_listed(tmp_path):
         '"torch_autocast": {\n"enabled": False,\n"dtyp": "half"}',
         '"steps_per_print": inf',
         '"prescale_gradients": "false"',
-        '"zero_optimization": {"stage": "2"}',
+        '"zero_optimization": {"stage": "2", "sub_group_size": "1e9"}',
     )
     (tmp_path / "ds.json").write_text("{\n" + ",\n".join(lines) + "\n}")
     plan = plan_of("--config", tmp_path / "ds.json", "--ranks", 2)
@@ -123,6 +123,7 @@ def test_what_deepspeed_would_read_as_text_or_pass_over_is_listed(tmp_path):
         "torch_autocast.enabled: 'False,' -> false (from a file, DeepSpeed reads that as true)",
         "prescale_gradients: 'false' -> false (from a file, DeepSpeed reads that as true)",
     ]
+    assert "zero_optimization.sub_group_size: '1e9' -> 1000000000" in "".join(plan.changes)
     assert {"torch_autocast.enabled", "torch_autocast.dtyp"} <= plan.left_out.keys()
 
 

@@ -41,10 +41,10 @@ def in_a_new_folder(tmp_path):
         yield
 
 
-def plain(load=None, saves_after=2, spoil=lambda saved: None, make=adamw):
+def plain(load=None, saves_after=2, spoil=lambda saved: None, make=adamw, interval=1):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
-    optimizer, scaler = make(model.parameters()), torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+    optimizer, scaler = make(model.parameters()), torch.amp.GradScaler("cpu", 4.0, growth_interval=interval)
     schedule, data, first = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), torch.randn(20, 6, 4), 0
     parts = dict(zip(PARTS, (model, optimizer, schedule, scaler), strict=False))
     if load:
@@ -159,6 +159,13 @@ def test_the_first_thing_that_differs_is_named(lost, spoil, says):
     assert kinds(result) == ["resume"] and says in result.findings[0].message, result
 
 
+@pytest.mark.parametrize("lost", ["", "scaler"])
+def test_a_scaler_that_is_lost_while_it_still_has_its_first_scale(lost):
+    result = resuming(lambda: plain(interval=2000), lambda: plain(set(PARTS) - {lost}, interval=2000))
+    assert kinds(result) == ["resume"] * bool(lost)
+    assert not lost or "steps at this loss scale is 0, and was 2" in result.findings[0].message
+
+
 class WarmingUp(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1})
@@ -222,6 +229,11 @@ def linear(parts=lambda model, optimizer: {}, lost=(), after_step=lambda model, 
             )
 
 
+class Own(schedulers.StepLR):
+    def step(self):
+        super().step()
+
+
 def sequence(optimizer):
     return schedulers.SequentialLR(
         optimizer, [schedulers.ConstantLR(optimizer, 1.0), schedulers.StepLR(optimizer, 9)], [50]
@@ -232,6 +244,7 @@ def sequence(optimizer):
     ("make", "says"),
     [
         (lambda optimizer: schedulers.StepLR(optimizer, 1000), "the scheduler StepLR sets other rates in 997 steps"),
+        (lambda optimizer: Own(optimizer, 1000), "the scheduler Own sets other rates in 997 steps"),
         (sequence, "the scheduler SequentialLR sets other rates in 56 steps: its count is 1, and was 3"),
         (lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9), None),
     ],

@@ -34,7 +34,7 @@ class AnyRank(NamedTuple):
     is_clipped_scaled: int
     is_left_scaled: int
     backwards: int
-    kept_backwards: int
+    lost_backwards: int
     micro_batches: int
     data_size: int
 
@@ -53,6 +53,8 @@ class AuditedStep:
     """What may change the gradient by design, as compression does."""
     is_whole_model: bool
     clearing_call: str
+    mishaps: int
+    """At so many steps running, a gradient that is thrown away is a habit, and no bad batch or retry."""
     fetch_terms: Callable[[torch.Tensor], torch.Tensor]
     """Collective. The contributions by micro-batch and rank, given a weight for each entry."""
 

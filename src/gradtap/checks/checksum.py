@@ -73,7 +73,7 @@ class Checksum(Check):
             verdict.note(key, PROBES)
             verdict.passes(_ADDS_UP)
         elif key == "cleared":
-            verdict.suspect(key, finding)
+            verdict.suspect(key, finding, step.mishaps)
         elif previous is None and verdict.step:  # Only the next step can show whether this is a leftover.
             self._deferred = key, dataclasses.replace(finding, step=verdict.step)
             verdict.suspect(f"{key} at step {verdict.step}", finding)

@@ -25,8 +25,9 @@ class Verdict:
         """The step that is being judged."""
         self.wants_next_step = False
         self._found: dict[str, Finding] = {}
-        self._suspects: dict[str, Finding] = {}
-        self._earlier_suspects: dict[str, Finding] = {}
+        self._suspects: dict[str, tuple[Finding, int]] = {}
+        """Each with how many more steps running would confirm it."""
+        self._earlier_suspects: dict[str, tuple[Finding, int]] = {}
         self._left_out: dict[tuple[str, str], tuple[int, int]] = {}
 
     def begin(self, step: int) -> None:
@@ -51,22 +52,23 @@ class Verdict:
     def passes(self, what: str) -> None:
         self.passed[what] = None
 
-    def suspects(self, key: str) -> bool:
-        return key in self._suspects and key not in self._found
+    def is_about_to_find(self, key: str) -> bool:
+        return key in self._suspects and self._suspects[key][1] == 1 and key not in self._found
 
     @property
     def suspicions(self) -> list[Finding]:
         """What the last step has given cause for, and only the next can confirm."""
-        return [finding for key, finding in self._suspects.items() if key not in self._found]
+        return [finding for key, (finding, _) in self._suspects.items() if key not in self._found]
 
     def _dated(self, finding: Finding) -> Finding:
         return dataclasses.replace(finding, step=self.step if finding.step is None else finding.step)
 
-    def suspect(self, key: str, finding: Finding) -> None:
-        """For what a sound script may do once, such as dropping a bad batch. It counts if it comes twice running."""
-        if key in self._earlier_suspects:
+    def suspect(self, key: str, finding: Finding, running: int = 2) -> None:
+        """For what a sound script may do now and then, such as dropping a bad batch. It counts if it keeps coming."""
+        _, left = self._earlier_suspects.get(key, (finding, running))
+        if left <= 1:
             self.find(key, finding)
-        self._suspects[key] = finding
+        self._suspects[key] = finding, left - 1
         self.wants_next_step |= key not in self._found
 
     def leave_out(self, what: str, why: str) -> None:

@@ -29,6 +29,12 @@ from gradtap.record.summary import Summary
 from gradtap.record.terms import bucketed, of_all_ranks
 from gradtap.text import plural
 
+# A fault that is there from the start shows within so many steps. A later one must outlast a patch of bad batches.
+_SETTLED_IN, _BAD_PATCH = 3, 8
+
+_MOST_OVERFLOWS = 50
+"""No loss scale takes so many steps running to come down."""
+
 
 def audit(grads: Gradients, every: int = 1) -> Audit:
     """Check, as the training goes on, that each step gets the gradient that its backwards computed.
@@ -165,7 +171,7 @@ class Audit(Monitor):
             with catching(self._tell_of_failure), torch.no_grad():
                 self._audit(self._collector.evidence)
                 self._due = clock.steps + (0 if verdict.wants_next_step else self._every - 1)
-        self._collector.begin(with_inputs=verdict.suspects("cleared"))
+        self._collector.begin(with_inputs=verdict.is_about_to_find("cleared"))
         self._is_on = clock.steps >= self._due
         tap.record(self, sketches=self._is_on)
         self._tell_of_all_but(known)
@@ -233,7 +239,7 @@ class Audit(Monitor):
             is_clipped_scaled=seen.is_clipped_scaled,
             is_left_scaled=seen.is_left_scaled,
             backwards=len(seen.windows),
-            kept_backwards=seen.kept_backwards,
+            lost_backwards=len(seen.windows) - seen.kept_backwards,
             micro_batches=seen.terms.sketches.shape[1] if seen.terms else 0,
             data_size=joint_size(engine.data_axes),
         )
@@ -254,6 +260,7 @@ class Audit(Monitor):
             lossy=(tap.engine.lossy_reduction() or "the reduction") * any_rank.is_lossy,
             is_whole_model=self.view.selection is None,
             clearing_call=tap.engine.clearing_call,
+            mishaps=2 if self.is_patient or self.steps < _SETTLED_IN else _BAD_PATCH,
             fetch_terms=functools.partial(self._terms_of_all_ranks, seen),
         )
         is_finite = step.is_finite
@@ -264,6 +271,11 @@ class Audit(Monitor):
         else:
             verdict.leave_out("the gradient", "it is not finite")
             verdict.wants_next_step = True
+            if self._nonfinite_steps == _MOST_OVERFLOWS:
+                self.warn(
+                    f"the gradient has not been finite for {_MOST_OVERFLOWS} steps, so the audit has checked nothing. "
+                    "Look for a NaN in the weights, or for a missing zero_grad() that keeps an old overflow."
+                )
         for check in self._checks:
             if is_finite or check.takes_nonfinite:
                 check.judge(step)

@@ -230,6 +230,9 @@ class SketchCollector:
 
     def concluded(self) -> None:
         tap, evidence = self._tap, self.evidence
+        if evidence.announced is None:  # A backward of parameters that have replaced the known ones is not seen.
+            with self._excused():
+                tap.require_same_model()
         with catching(), torch.no_grad():
             if evidence.settled and (slots := set(tap.engine.stepped_around_scaler())):
                 positions = [at for at, entry in enumerate(evidence.entries) if entry.slot in slots]

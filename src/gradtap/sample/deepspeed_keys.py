@@ -118,6 +118,9 @@ def list_misread(config: Config) -> None:
             taken = "true" if value is False else "text"
             who = "an older DeepSpeed" if section in _PRECISIONS else "DeepSpeed"
             config.changes.append(f"{key}: {text!r} -> {json.dumps(value)} (from a file, {who} reads that as {taken})")
+        elif not isinstance(value, bool) and "e" in text.lower():
+            config.replaced.append(key)
+            config.changes.append(f"{key}: {text!r} -> {json.dumps(value)} (DeepSpeed takes that for no whole number)")
 
 
 def require_judgeable(config: Config) -> None:

@@ -65,9 +65,8 @@ class Schedules:
 
 def _home_of_step(kind: type) -> type | None:
     """None unless it is a scheduler."""
-    home = next((base for base in type.mro(kind) if "step" in vars(base)), None)
-    is_known = home and isinstance(step := vars(home)["step"], types.FunctionType) and step.__module__ in _HOMES
-    return home if is_known else None
+    homes = [base for base in type.mro(kind) if isinstance(vars(base).get("step"), types.FunctionType)]
+    return homes[0] if any(vars(home)["step"].__module__ in _HOMES for home in homes) else None
 
 
 def _forecast(scheduler: Any) -> list[float]:

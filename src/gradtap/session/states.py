@@ -13,6 +13,7 @@ from torch import nn
 from gradtap.catching import catching
 from gradtap.engines.counting import recorded_steps
 from gradtap.engines.groups import settings_by_group
+from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.state import per_element_keys
 from gradtap.errors import GradtapError
 from gradtap.internals import Module
@@ -129,6 +130,7 @@ class States:
             "engine_steps": tap.step if tap.lifecycle.has_counter else None,
             "settings": settings_by_group(engine),
             "loss_scale": float(engine.loss_scale()),
+            "steady_steps": engine.steps_at_loss_scale if isinstance(engine, TorchEngine) else 0,
             "loss": sum(float(one) for one in losses.values if one is not None) if losses else 0.0,
             "precision": tap.origin().precision,
             "buffers": {names[at]: one for at, one in buffers.items()},

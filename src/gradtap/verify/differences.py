@@ -142,6 +142,10 @@ def _of_numbers(old: State, new: State) -> Iterator[Difference]:
         yield Difference(what, measured, mend, names, ranks if len(pairs) > 1 else ())
     if (before := old.highest("loss_scale")) != (after := new.highest("loss_scale")):
         yield Difference("the loss scale", f"is {after:g}, and was {before:g}", "Save and load the scaler's state.")
+    # A save just before the scaler's update is one behind.
+    elif (before := old.highest("steady_steps")) > (after := new.highest("steady_steps")) + 1:
+        measured = f"is {after}, and was {before}"
+        yield Difference("the scaler's count of steps at this loss scale", measured, "Save and load its state.")
 
 
 def of_schedules(old: State, new: State, left_out: dict[str, str]) -> Iterator[Difference]:

@@ -201,6 +201,12 @@ class TorchEngine(Engine[TorchSlot]):
         if self._scaling.follow(scaler, self.hooks, sees_losses=not self.pipelined):
             self.hooks.wrap(scaler, "step", self.stepping.scaler_step)
 
+    @property
+    def steps_at_loss_scale(self) -> int:
+        """The scaler's count towards its next growth. This waits for the device."""
+        scaler = self._scaling.scaler
+        return int(scaler.state_dict().get("_growth_tracker", 0)) if scaler is not None else 0
+
     def follow_scaler_of(self, other: TorchEngine) -> None:
         if (scaler := other._scaling.scaler) is not None:
             self.follow_scaler(scaler)
