@@ -199,6 +199,7 @@ class Scaler(Owner):
     places = "torch.amp:GradScaler"
     scale = Name("_scale", None)
     states = Name("_per_optimizer_states")
+    growth_tracker = Name("_growth_tracker")
 
 
 class C10d(Owner):

@@ -203,9 +203,7 @@ class TorchEngine(Engine[TorchSlot]):
 
     @property
     def steps_at_loss_scale(self) -> int:
-        """The scaler's count towards its next growth. This waits for the device."""
-        scaler = self._scaling.scaler
-        return int(scaler.state_dict().get("_growth_tracker", 0)) if scaler is not None else 0
+        return self._scaling.steps_at_scale
 
     def follow_scaler_of(self, other: TorchEngine) -> None:
         if (scaler := other._scaling.scaler) is not None:

@@ -76,6 +76,11 @@ class Scaling:
         """Whether some of those were followed by the step of an optimizer that is not attached."""
         self._probes = self._probes_checked = 0
 
+    @property
+    def steps_at_scale(self) -> int:
+        """The scaler's count towards its next growth. This waits for the device."""
+        return 0 if self.scaler is None else int(self.scaler.state_dict().get(Scaler.growth_tracker.text, 0))
+
     def follow(self, scaler: Any, hooks: Hooks, *, sees_losses: bool) -> bool:
         """Returns whether this scaler is new and enabled. Of a pipeline's stages, only the last sees the losses."""
         self._is_declared, self._probes_checked = True, self._probes
