@@ -265,10 +265,10 @@ def clearing(steps, ranks=(0, 1)):
 @on_ranks(2)
 def test_micro_batches_lost_on_one_rank_and_a_bad_patch_before_a_late_fault():
     assert Loop().train(clearing(range(4), ranks=[1])).kinds == ["batches"]
-    loop, body = Loop(), clearing({*range(4, 11), *range(12, 24)})
-    for _ in range(6):
+    loop, body = Loop(), clearing({*range(4, 11), *range(18, 32)} - {22})
+    for _ in range(8):
         loop.train(body)
-    assert [(finding.kind, finding.step) for finding in loop.audit.findings] == [("batches", 19)]
+    assert [(finding.kind, finding.step) for finding in loop.audit.findings] == [("batches", 27)]
 
 
 @on_ranks(0)

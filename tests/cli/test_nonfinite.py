@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -401,3 +402,18 @@ def test_beside_a_second_model_a_nan_that_reaches_no_optimizer_is_not_blamed(cas
             optimizer.step(), optimizer.zero_grad()
 
     assert kinds(checked(script, 0)) == []
+
+
+def test_under_fsdp2_a_nan_is_traced_in_the_model_that_steps_second():
+    def script():
+        torch.manual_seed(0)
+        encoder, decoder = (fully_shard(nn.Linear(4, 4)) for _ in range(2))
+        optimizers = [adamw(one.parameters()) for one in (decoder, encoder)]
+        torch.manual_seed(dist.get_rank())
+        for _ in range(12):
+            code = encoder(torch.randn(6, 4))
+            (decoder(code).square().mean() + root(code - code.detach()).sum()).backward()
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+
+    assert "the backward of sqrt" in checked(script).findings[0].message

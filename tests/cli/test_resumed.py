@@ -159,11 +159,11 @@ def test_the_first_thing_that_differs_is_named(lost, spoil, says):
     assert kinds(result) == ["resume"] and says in result.findings[0].message, result
 
 
-@pytest.mark.parametrize("lost", ["", "scaler"])
-def test_a_scaler_that_is_lost_while_it_still_has_its_first_scale(lost):
-    result = resuming(lambda: plain(interval=2000), lambda: plain(set(PARTS) - {lost}, interval=2000))
-    assert kinds(result) == ["resume"] * bool(lost)
-    assert not lost or "steps at this loss scale is 0, and was 2" in result.findings[0].message
+@pytest.mark.parametrize(("lost", "interval"), [("", 2000), ("scaler", 2000), ("scaler", 2**31 - 1)])
+def test_a_scaler_that_is_lost_while_it_still_has_its_first_scale(lost, interval):
+    result = resuming(lambda: plain(interval=interval), lambda: plain(set(PARTS) - {lost}, interval=interval))
+    assert kinds(result) == ["resume"] * (matters := bool(lost) and interval == 2000)
+    assert not matters or "steps at this loss scale is 0, and was 2" in result.findings[0].message
 
 
 class WarmingUp(torch.optim.Optimizer):
@@ -229,11 +229,6 @@ def linear(parts=lambda model, optimizer: {}, lost=(), after_step=lambda model, 
             )
 
 
-class Own(schedulers.StepLR):
-    def step(self):
-        super().step()
-
-
 def sequence(optimizer):
     return schedulers.SequentialLR(
         optimizer, [schedulers.ConstantLR(optimizer, 1.0), schedulers.StepLR(optimizer, 9)], [50]
@@ -244,7 +239,6 @@ def sequence(optimizer):
     ("make", "says"),
     [
         (lambda optimizer: schedulers.StepLR(optimizer, 1000), "the scheduler StepLR sets other rates in 997 steps"),
-        (lambda optimizer: Own(optimizer, 1000), "the scheduler Own sets other rates in 997 steps"),
         (sequence, "the scheduler SequentialLR sets other rates in 56 steps: its count is 1, and was 3"),
         (lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9), None),
     ],
@@ -258,6 +252,25 @@ def test_a_lost_scheduler_is_found_by_the_rates_to_come(make, says):
         result.findings
     )
     assert says or list(result.left_out) == ["the schedule after 10,000 more steps"]
+
+
+class Own(schedulers.StepLR):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        Path(f"call-{self.calls}").touch()
+
+
+@pytest.mark.parametrize("lost", [["plan"], []])
+def test_a_scheduler_with_its_own_step_is_not_run_ahead_and_is_listed_if_lost(lost):
+    def script():
+        linear(lambda _, optimizer: {"plan": Own(optimizer, 1000)}, lost, lambda _, plan: plan.step())
+
+    result = resuming(script, script)
+    assert kinds(result) == [] and list(result.left_out) == ["the scheduler Own"] * len(lost), result
+    assert not lost or "not as saved in calls" in result.left_out["the scheduler Own"]
+    assert not Path("call-30").exists()
 
 
 def test_a_scheduler_that_the_resumed_run_lacks_is_listed():

@@ -54,7 +54,7 @@ class AuditedStep:
     is_whole_model: bool
     clearing_call: str
     mishaps: int
-    """At so many steps running, a gradient that is thrown away is a habit, and no bad batch or retry."""
+    """With so many more steps that throw a gradient away than not, that is a habit, and no bad batch or retry."""
     fetch_terms: Callable[[torch.Tensor], torch.Tensor]
     """Collective. The contributions by micro-batch and rank, given a weight for each entry."""
 

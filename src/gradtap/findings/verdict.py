@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradtap.findings.finding import Finding
 from gradtap.text import plural
+
+
+class _Tally(NamedTuple):
+    """How many more of the earlier steps have shown a suspect than have not, and how many make it a finding."""
+
+    shown: int
+    needed: int
 
 
 class Verdict:
@@ -25,14 +32,15 @@ class Verdict:
         """The step that is being judged."""
         self.wants_next_step = False
         self._found: dict[str, Finding] = {}
-        self._suspects: dict[str, tuple[Finding, int]] = {}
-        """Each with how many more steps running would confirm it."""
-        self._earlier_suspects: dict[str, tuple[Finding, int]] = {}
+        self._suspects: dict[str, Finding] = {}
+        self._tallies: dict[str, _Tally] = {}
         self._left_out: dict[tuple[str, str], tuple[int, int]] = {}
 
     def begin(self, step: int) -> None:
         self.step, self.wants_next_step = step, False
-        self._earlier_suspects, self._suspects = self._suspects, {}
+        for key, (shown, needed) in self._tallies.items():
+            self._tallies[key] = _Tally(shown + (1 if key in self._suspects else -1), needed)
+        self._tallies, self._suspects = {key: one for key, one in self._tallies.items() if one.shown > 0}, {}
 
     def has(self, key: str) -> bool:
         return key in self._found
@@ -53,22 +61,24 @@ class Verdict:
         self.passed[what] = None
 
     def is_about_to_find(self, key: str) -> bool:
-        return key in self._suspects and self._suspects[key][1] == 1 and key not in self._found
+        """Whether the next step would confirm it."""
+        is_open = key in self._suspects and key not in self._found
+        return is_open and self._tallies[key].shown + 2 >= self._tallies[key].needed
 
     @property
     def suspicions(self) -> list[Finding]:
         """What the last step has given cause for, and only the next can confirm."""
-        return [finding for key, (finding, _) in self._suspects.items() if key not in self._found]
+        return [finding for key, finding in self._suspects.items() if key not in self._found]
 
     def _dated(self, finding: Finding) -> Finding:
         return dataclasses.replace(finding, step=self.step if finding.step is None else finding.step)
 
-    def suspect(self, key: str, finding: Finding, running: int = 2) -> None:
+    def suspect(self, key: str, finding: Finding, needed: int = 2) -> None:
         """For what a sound script may do now and then, such as dropping a bad batch. It counts if it keeps coming."""
-        _, left = self._earlier_suspects.get(key, (finding, running))
-        if left <= 1:
+        tally = self._tallies.setdefault(key, _Tally(0, needed))
+        if tally.shown + 1 >= tally.needed:
             self.find(key, finding)
-        self._suspects[key] = finding, left - 1
+        self._suspects[key] = finding
         self.wants_next_step |= key not in self._found
 
     def leave_out(self, what: str, why: str) -> None:

@@ -51,7 +51,7 @@ class Shrinking:
         if is_fixed_count or not is_round(norm, is_coarse):
             self._divisions += 1
             return Shrunk.DIVIDED
-        if self._divisions and is_repeated and (factor > _LIKE_TOKENS or not is_coarse):
+        if self._divisions and is_repeated and factor > _LIKE_TOKENS:
             self._divisions -= 1
         if self._divisions or (is_coarse and not self._has_been_mild):
             may_be_limit = is_same(norm, self._highest, is_coarse) and (is_repeated or not is_coarse)

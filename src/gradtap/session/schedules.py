@@ -31,11 +31,12 @@ class Schedules:
     def of(self, optimizers: Sequence[Any]) -> list[Schedule]:
         groups = {id(group) for optimizer in optimizers for group in optimizer.param_groups}
         objects = gc.get_objects()
-        kinds = {kind for kind in set(map(type, objects)) if _home_of_step(kind)}
+        kinds = {kind for kind in set(map(type, objects)) if any(map(_home_of_step, type.mro(kind)))}
         for home in set(filter(None, map(_home_of_step, kinds))) - self._followed:
             self._follow(home)
         schedulers = [one for one in objects if type(one) in kinds]
-        inner = {id(part) for one in schedulers for part in vars(one).get(Scheduler.parts.text, ())}
+        whole = (one for one in schedulers if _home_of_step(type(one)))
+        inner = {id(part) for one in whole for part in vars(one).get(Scheduler.parts.text, ())}
         found = []
         for scheduler in (one for one in schedulers if id(one) not in inner):
             with catching():  # It may be half built.
@@ -45,9 +46,11 @@ class Schedules:
 
     def _describe(self, scheduler: Any) -> list[Schedule]:
         count = int(getattr(scheduler, "last_epoch", getattr(scheduler, "last_batch_iteration", 0)))
-        own = Schedule(kind=type(scheduler).__name__, count=count, rates=[], plateau=[])
+        own = Schedule(kind=type(scheduler).__name__, count=count, rates=[], plateau=[], counters=[])
         if isinstance(scheduler, ReduceLROnPlateau):
             return [own | {"plateau": [float(scheduler.best), scheduler.num_bad_epochs]}]
+        if not _home_of_step(type(scheduler)):  # The script's own `step` may write files, or talk to other ranks.
+            return [own | {"counters": sorted(item for item in vars(scheduler).items() if type(item[1]) is int)}]
         return [] if scheduler in self._placed else [own | {"rates": _forecast(scheduler)}]
 
     def _follow(self, home: Any) -> None:
@@ -64,9 +67,10 @@ class Schedules:
 
 
 def _home_of_step(kind: type) -> type | None:
-    """None unless it is a scheduler."""
-    homes = [base for base in type.mro(kind) if isinstance(vars(base).get("step"), types.FunctionType)]
-    return homes[0] if any(vars(home)["step"].__module__ in _HOMES for home in homes) else None
+    """None unless it has the `step` of one of torch's or DeepSpeed's schedulers."""
+    home = next((base for base in type.mro(kind) if "step" in vars(base)), None)
+    is_known = home and isinstance(step := vars(home)["step"], types.FunctionType) and step.__module__ in _HOMES
+    return home if is_known else None
 
 
 def _forecast(scheduler: Any) -> list[float]:

@@ -151,7 +151,8 @@ class Origins(Observer):
 
     def _reached(self, leaf: Any, origin: Origin) -> None:
         engines = [tap.engine for tap in self._tracer.names.taps]
-        self.is_held = any(slot.parameter is leaf for engine in engines for slot in engine.slots)
+        is_shown = leaf is not None and self._tracer.names.slot_of(leaf) is not None  # as FSDP2's unsharded one is
+        self.is_held = is_shown or any(slot.parameter is leaf for engine in engines for slot in engine.slots)
         if self.is_held or isinstance(leaf, torch.nn.Parameter) or any(engine.pipelined for engine in engines):
             self.of_gradient, self._leaf = origin, leaf
         else:

@@ -150,10 +150,15 @@ def _of_numbers(old: State, new: State) -> Iterator[Difference]:
 
 def of_schedules(old: State, new: State, left_out: dict[str, str]) -> Iterator[Difference]:
     """A count need not be restored where the rates to come are the same without it."""
-    for saved in (one for one in old.schedules if one["count"] > 0):
+    for saved in (one for one in old.schedules if one["count"] > 0 or one["counters"]):
         what, mend = f"the scheduler {printable(saved['kind'])}", "Save and load its state_dict."
         if not (others := [one for one in new.schedules if one["kind"] == saved["kind"]]):
             left_out[what] = "the resumed run has none of that class"
+            continue
+        if saved["counters"]:
+            if lost := min(({*saved["counters"]} - {*one["counters"]} for one in others), key=len):
+                names = listed(sorted(name for name, _ in lost))
+                left_out[what] = f"its own step is not run ahead, and it is not as saved in {names}. {mend[:-1]}"
             continue
         steps, resumed = max(((_steps_alike(saved, one), one) for one in others), key=lambda pair: pair[0])
         counts = f"its count is {resumed['count']}, and was {saved['count']}"

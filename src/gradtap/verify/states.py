@@ -23,6 +23,8 @@ class Schedule(TypedDict):
     """The sum of the groups' rates at each of the scheduler's steps to come."""
     plateau: list[float]
     """Of one that goes by a metric: the best so far, and the steps since."""
+    counters: list[tuple[str, int]]
+    """Of one with a `step` of the script's own: its whole numbers."""
 
 
 @dataclass

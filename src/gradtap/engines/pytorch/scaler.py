@@ -21,6 +21,9 @@ from gradtap.errors import BadValueError
 from gradtap.internals import Scaler, leaves_of
 from gradtap.kernels.scales import scale_in
 
+_NEVER = 1_000_000
+"""So long an interval is how scripts fix the scale."""
+
 
 class _Scalers:
     """All that exist. The heap is walked only after one was made, which shows as a reference to its class."""
@@ -78,8 +81,9 @@ class Scaling:
 
     @property
     def steps_at_scale(self) -> int:
-        """The scaler's count towards its next growth. This waits for the device."""
-        return 0 if self.scaler is None else int(self.scaler.state_dict().get(Scaler.growth_tracker.text, 0))
+        """The scaler's count towards its next growth, if that is to come at all. This waits for the device."""
+        state = {} if self.scaler is None else self.scaler.state_dict()
+        return int(state.get(Scaler.growth_tracker.text, 0)) if state.get("growth_interval", 0) < _NEVER else 0
 
     def follow(self, scaler: Any, hooks: Hooks, *, sees_losses: bool) -> bool:
         """Returns whether this scaler is new and enabled. Of a pipeline's stages, only the last sees the losses."""
