@@ -165,12 +165,14 @@ class Origins(Observer):
             return self._of_input
         (name, place), (is_nan, index) = node.metadata[_PLACE], _first_bad(result)
         words = [f"a gradient of {_describe(incoming[:1], result.shape, index)}"] if incoming else []
+        operands = list[torch.Tensor | None](incoming)
         for saved, noun in ("self", "an input"), ("other", "a second input"), ("result", "a result"):
             with contextlib.suppress(RuntimeError):  # Checkpointing gives a tensor out only once.
                 if isinstance(tensor := Autograd.saved(node, saved), torch.Tensor):
-                    words.append(f"{noun} of {_describe([values_of(tensor)], result.shape, index)}")
+                    operands.append(values_of(tensor))
+                    words.append(f"{noun} of {_describe(operands[-1:], result.shape, index)}")
         # No loss scale takes an operation out of fp32's range, unless it is absurd or there is fp16 inside.
-        is_large = is_custom or any(float(one.abs().max()) > _ABSURD for one in incoming)
+        is_large = is_custom or any(one is not None and (one.abs() > _ABSURD).any() for one in operands)
         is_narrow = any(one.dtype is torch.float16 for one in (result, *incoming))
         return Origin(
             f"{name} ({node.name()})" if name else node.name(),
