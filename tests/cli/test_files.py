@@ -172,6 +172,17 @@ def test_no_file_is_changed_and_the_new_ones_are_listed(tmp_path, monkeypatch, c
     assert "custom backwards match their forwards" in json.loads(out)["passed"] and not (tmp_path / "late").exists()
 
 
+@pytest.mark.parametrize("project", [".cache/project", "tmp.1234"])
+def test_new_files_are_listed_in_a_project_that_lies_among_caches(project, tmp_path, monkeypatch, capfd):
+    (here := tmp_path / project).mkdir(parents=True)
+    monkeypatch.chdir(here)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    script = "import os, tempfile; os.mkdir('.cache'), open('.cache/a', 'w'), open('a', 'w'), tempfile.mkstemp()"
+    cli.main(["check", "--json", "--", sys.executable, "-c", script])
+    assert json.loads(capfd.readouterr().out)["new_files"] == [str(here / "a")]
+
+
 INTERRUPTED = """
 import gc, os, signal, shutil
 def save(*_, name="by-handler"):

@@ -37,7 +37,9 @@ class Overlay:
     def __init__(self, variable: str) -> None:
         self.suffix = f".gradtap-{variable[-8:]}"
         self.folder = Path(tempfile.gettempdir(), f"gradtap-files-{variable[-8:]}")
-        self._thread = threading.local()
+        self._thread, self._here = threading.local(), Path("/")
+        with contextlib.suppress(FileNotFoundError):
+            self._here = Path.cwd()
 
     def discard_from_now_on(self) -> None:
         """What the job saves in a probe is not what training would have saved, so it must not stay."""
@@ -46,7 +48,7 @@ class Overlay:
 
     def new_files(self) -> list[str]:
         noted = (path for path in self._noted(NEW) if not self.has(PASSING, path))
-        return sorted(str(path) for path in noted if path.is_file() and _matters(path))
+        return sorted(str(path) for path in noted if path.is_file() and _matters(path, self._here))
 
     def changed_files(self) -> list[str]:
         """Those that existed, and that the job has written to as far as it can tell."""
@@ -190,7 +192,7 @@ class Overlay:
     def note_new(self, path: Path) -> None:
         if not any(part.endswith(self.suffix) for part in path.parts):
             self.note(NEW, path)
-            if (self.folder / _PROBING).exists() and _matters(path):
+            if (self.folder / _PROBING).exists() and _matters(path, self._here):
                 self.note(PASSING, path)
 
     def note(self, kind: str, path: Path) -> None:
@@ -215,11 +217,12 @@ class Overlay:
         return self.folder / f"{kind}-{hashlib.blake2b(os.fsencode(path), digest_size=12).hexdigest()}"
 
 
-def _matters(path: Path) -> bool:
-    """False for caches and temporary files."""
-    temporary = Path(os.path.realpath(tempfile.gettempdir()))
-    is_temporary = temporary in path.parents and _TEMPORARY.match(path.relative_to(temporary).parts[0])
-    return not is_temporary and not _CACHES.search(f"{path}/")
+def _matters(path: Path, here: Path) -> bool:
+    """False for caches and temporary files. The folders that lead to the working directory count as neither."""
+    here, temporary = here if here in path.parents else Path("/"), Path(os.path.realpath(tempfile.gettempdir()))
+    is_in_temporary = temporary in path.parents and temporary not in here.parents
+    is_temporary = is_in_temporary and _TEMPORARY.match(path.relative_to(temporary).parts[0])
+    return not is_temporary and not _CACHES.search(f"/{path.relative_to(here)}/")
 
 
 def _is_moved(path: Path) -> bool:
