@@ -161,3 +161,20 @@ def test_only_a_run_of_autograd_that_leaves_a_gradient_is_a_backward(run, is_bac
     grads.after_backward(lambda grads: ended.append(grads.norm()))
     run(*model, torch.ones(4))
     assert ended == [2.0] * is_backward
+
+
+@on_ranks(0)
+def test_backwards_inside_the_hook_of_a_leaf_end_with_the_outer_one():
+    model, ended = two_layers(), []
+    grads = gradtap.attach(model, sgd(model))
+    grads.after_backward(lambda grads: ended.append(grads.norm()))
+
+    @torch.enable_grad()
+    def replay(_):
+        for _ in range(3):
+            loss_of(model).backward()
+
+    (loss := torch.ones((), requires_grad=True)).register_hook(replay)
+    for count in 1, 2:
+        loss.backward()
+        assert len(ended) == count and ended[-1] == grads.norm() == norm_of(model)

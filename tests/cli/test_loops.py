@@ -61,6 +61,55 @@ def head_and_temperature(around=False, averaged=True):
     return {"": norms}
 
 
+def cached_gradients():
+    """The loss is a leaf, and its hook runs the model's backwards."""
+    model = DistributedDataParallel(Actor()) if dist.is_initialized() else Actor()
+    optimizer, norms = adamw(model.parameters()), []
+
+    def loss_of(chunks):
+        with torch.no_grad():
+            outputs = [model(chunk).requires_grad_() for chunk in chunks]
+        (loss := torch.cat(outputs).square().mean()).backward()
+
+        @torch.enable_grad()
+        def replay(factor):
+            for chunk, output in zip(chunks, outputs, strict=True):
+                model(chunk).backward(factor * output.grad)
+
+        (loss := loss.detach().requires_grad_()).register_hook(replay)
+        return loss
+
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for half in inputs(step).chunk(2):
+            (loss_of(half.chunk(3)) / 2).backward()
+        norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), 1e-3)))
+        optimizer.step()
+    return {"": norms}
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Torch learns of it at its first `zero_grad`."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
+        self._optimizer_step_pre_hooks, self._optimizer_step_post_hooks = {}, {}
+
+    def step(self):
+        self.inner.step()
+
+
+def wrapped_without_init():
+    model = Actor()
+    optimizer, norms = Wrapper(adamw(model.parameters())), []
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        model(inputs(step)).square().mean().backward()
+        norms.append(float(nn.utils.clip_grad_norm_(model.parameters(), 1e-3)))
+        optimizer.step()
+    return {"": norms}
+
+
 def freezing_in_turn():
     models = {"actor": Actor(), "critic": Critic()}
     optimizers, norms = {name: adamw(one.parameters()) for name, one in models.items()}, {"actor": [], "critic": []}
@@ -356,6 +405,7 @@ def line_search():
         (gan, 0, {"generator_first": True}, 8, []),
         (gan, 2, {"generator_first": True, "toggles": True}, 8, []),
         (by_hand, 0, {}, 4, []),
+        (cached_gradients, 2, {}, 4, []),
         (attack_with_an_optimizer, 2, {}, 4, []),
         (saliency_first, 0, {}, 4, []),
         (line_search, 0, {}, 4, []),
@@ -376,6 +426,11 @@ def test_a_sound_loop_is_covered_whole(script, ranks, options, parameters, notes
     assert kinds(result) == [] and [note.kind for note in trial.notes] == notes, result
     assert trial.steps >= 3 and trial.parameters == parameters, result
     assert "the backwards of each step add up" in trial.passed, result
+
+
+def test_a_wrapper_that_torch_learns_of_late_leaves_nothing_unchecked():
+    trial = checked(wrapped_without_init, 0).trial
+    assert "the weights move" in trial.passed and trial.left_out == {}
 
 
 @pytest.mark.parametrize(
@@ -431,6 +486,9 @@ def test_against_compares_every_model():
         (gan, 2, {"generator_first": True, "toggles": True}, 0),
         (freezing_in_turn, 0, {}, 0),
         (by_hand, 0, {}, 0),
+        (cached_gradients, 0, {}, 0),
+        (cached_gradients, 2, {}, 0),
+        (wrapped_without_init, 0, {}, 0),
         (in_backward, 0, {}, 0),
         (two_on_one_backward, 0, {}, 0),
         (own_masters, 0, {}, 0),

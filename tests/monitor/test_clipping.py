@@ -204,6 +204,21 @@ def test_a_clipping_between_two_optimizers_steps_is_not_left_out_of_the_factor(t
 
 
 @on_ranks(0)
+def test_what_a_failed_backward_has_left_is_logged_before_its_clipping(tmp_path):
+    def fail_and_clip(loop):
+        (hidden := loop.model[0](torch.ones(2, 4))).register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            loop.model[1:](hidden).sum().backward()
+        norms.append(norm_of(loop.model))
+        by_norm(loop)
+
+    loop, norms = Loop(), []
+    gradtap.watch(loop.grads, tmp_path)
+    clipped = [after for _, after in train(loop, fail_and_clip, [1, 1])]
+    assert_logged(tmp_path, list(zip(norms, clipped, strict=True)))
+
+
+@on_ranks(0)
 def test_a_step_of_unforeseen_length(tmp_path):
     for dtype, tolerance in (torch.float32, 1e-5), (torch.bfloat16, 1e-2):
         loop, directory = Loop(Loop().model.to(dtype)), tmp_path / str(dtype)

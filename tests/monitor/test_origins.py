@@ -180,6 +180,18 @@ def test_activations_are_those_of_a_plain_run(options, tmp_path):
 
 
 @on_ranks(0)
+def test_a_tensor_that_no_module_holds_has_no_activations_to_miss(tmp_path):
+    optimizer = torch.optim.SGD([temperature := nn.Parameter(torch.ones(1))], 0.1)
+    gradtap.watch(gradtap.attach({}, optimizer), tmp_path, activations=True)
+    with told() as texts:
+        for _ in range(4):
+            temperature.square().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert texts == [] and len(read_log(tmp_path).records) == 4
+
+
+@on_ranks(0)
 def test_a_graph_that_was_compiled_before_the_watch_is_told_of(tmp_path):
     model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

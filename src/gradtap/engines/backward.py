@@ -335,9 +335,10 @@ class Backward(Generic[S]):
         self._awaited[task] = None
         if (outer := current_node()) is not None:
             # Reentrant checkpointing runs a backward inside a node of the real one, which goes on in the next nodes.
-            for node, _ in outer.next_functions:
-                if node is not None:
-                    _once(node, self._await_end)
+            # Gradient caching runs it in a hook on a detached loss, which has none.
+            following = [node.register_prehook for node, _ in outer.next_functions if node is not None]
+            for register in following or [outer.register_hook]:
+                _once(register, self._await_end)
             return
         self._awaited.clear()
         self.settle()
@@ -353,12 +354,12 @@ def _under_compiled_autograd() -> bool:
     return bool(CompiledAutograd.is_running(sys.modules.get(CompiledAutograd.places)))
 
 
-def _once(node: Any, action: Callable[[], None]) -> None:
-    """Call `action` before the node's next run. A node that accumulates into a parameter outlives its graph."""
+def _once(register: Callable[..., RemovableHandle], action: Callable[[], None]) -> None:
+    """Call `action` from a node's hook. A node that accumulates into a parameter outlives its graph."""
 
-    def hook(_: object) -> None:
+    def hook(*_: object) -> None:
         if pending:
             pending.pop().remove()
             action()
 
-    pending = [node.register_prehook(hook)]
+    pending = [register(hook)]

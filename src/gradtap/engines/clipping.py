@@ -36,12 +36,15 @@ class _Observer:
         self._own = self._trained | {id(slot.parameter) for slot in engine.slots}
 
     def clipping_begins(self, parameters: Sequence[torch.Tensor], by_norm: bool, norm: object) -> None:
-        """A replayed CUDA graph runs no hook, and compiled autograd tells no end, but a clipping shows both."""
+        """A replayed CUDA graph runs no hook, and compiled autograd tells no end, but a clipping shows both.
+
+        It also shows that the script takes what a failed backward has left.
+        """
         if self._own.isdisjoint(given := set(map(id, parameters))) or inside_backward():
             return
-        backward, listener = self._engine.backward, self._engine.listener
-        backward.poll()
-        is_unseen = listener.phase in WITHOUT_GRADIENT or (listener.phase is Phase.INTERRUPTED and backward.is_compiled)
+        self._engine.backward.poll()
+        listener = self._engine.listener
+        is_unseen = listener.phase in (*WITHOUT_GRADIENT, Phase.INTERRUPTED)
         if is_unseen and any(gradient is not None for gradient in self._exposed()):
             listener.report(Event.BACKWARD_INFERRED)
         is_alike = by_norm and self._trained <= given

@@ -202,7 +202,7 @@ class Watch(Monitor):
     def _look_for_activations(self, step: int, has_some: bool) -> None:
         """The first step's forward may have come before the watch."""
         self._awaits_activations &= not has_some
-        if self._awaits_activations and self._has_concluded:
+        if self._awaits_activations and self._has_concluded and self._passes and self._passes.follows_modules:
             self._outputs.tell_of_omission("the activations", step, UnsupportedError(_NO_ACTIVATIONS))
         self._has_concluded = True
 

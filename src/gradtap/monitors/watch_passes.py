@@ -57,6 +57,10 @@ class PassWatch:
         """Since the last step. None as long as none has been seen."""
         engine.hooks.on_removal(self.remove)
 
+    @property
+    def follows_modules(self) -> bool:
+        return self._activations is not None and self._activations.has_modules
+
     def remove(self) -> None:
         self._hooks.remove()
         self._output_hooks.remove()

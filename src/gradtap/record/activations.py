@@ -74,6 +74,7 @@ class Activations:
         _by_number[self._number] = self
         torch.compiler.assume_constant_result(_is_called_by_export)  # Not on import, since this imports the compiler.
         modules = modules_by_name(engine, entries)
+        self.has_modules = not modules.keys().isdisjoint(names)
         for row, name in enumerate(names):
             for module in modules.get(name, ()):
                 key = torch.tensor([self._number, row], device="cpu")  # A number would be compiled in, for each block.

@@ -16,7 +16,7 @@ from gradtap.engines.events import Event
 from gradtap.engines.hooks import is_wrapped
 from gradtap.engines.pytorch.engine import TorchEngine
 from gradtap.engines.pytorch.masters import masters_of
-from gradtap.engines.pytorch.optimizers import parameters_of, trained_by
+from gradtap.engines.pytorch.optimizers import inner_optimizers, parameters_of, trained_by
 from gradtap.engines.pytorch.stepping import is_creating_state
 from gradtap.engines.wrappers import WRAPPERS
 from gradtap.errors import UnsupportedError
@@ -165,6 +165,8 @@ class Loops:
 
     def optimizer_steps(self, optimizer: Any, scaler: Any = None) -> None:
         """Attach to an optimizer whose gradients no backward has brought, or that was copied and not made."""
+        if self._only_wraps(optimizer):
+            return
         if self._has_stepped.get(optimizer) is False:
             self._has_stepped[optimizer] = True
             self._look_for_unstepped(optimizer)
@@ -180,6 +182,13 @@ class Loops:
                 self._clipped -= clipped
             else:
                 self._attacher.attach(id(optimizer), scaler)
+
+    def _only_wraps(self, optimizer: Any) -> bool:
+        """One that skips torch's `__init__`, as timm's Lookahead does, shows only now. Its inner ones are followed."""
+        if id(optimizer) in self._session.optimizers or optimizer in self._session.seen:
+            return False
+        inner = inner_optimizers(optimizer)
+        return bool(inner) and all(one in self._session.seen for one in inner)
 
     def _look_for_unstepped(self, optimizer: Any) -> None:
         """An optimizer that was made before the model was wrapped may hold none of its parameters."""

@@ -205,6 +205,8 @@ class CutGradient(ModelCheck):
             verdict.passes("what moves the loss gets a gradient")
         elif self._has_loss and not self._moving:
             verdict.unchecked[self.subject] = "the loss cannot be followed back, as through TorchScript or torch.func"
+        elif self._moving:
+            verdict.unchecked[self.subject] = "the gradient comes from another forward, as with gradient caching"
 
 
 def _how(cut: Cut) -> str:
