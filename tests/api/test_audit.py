@@ -285,3 +285,14 @@ def test_an_audit_that_can_see_nothing_any_more_says_so():
                 model(torch.randn(8, 4)).square().mean().backward()
                 optimizer.step(), optimizer.zero_grad()
         assert len(texts) == 1 and says in texts[0], texts
+
+
+@on_ranks(1)
+def test_updates_too_small_to_show_are_listed_as_not_checked():
+    def slow(parameters):
+        *rest, last = parameters
+        return torch.optim.SGD([{"params": rest}, {"params": [last], "lr": 1e-12}], 0.1)
+
+    audit = Loop(optimizer=slow).train().audit
+    assert audit.findings == [] and "the weights move" not in audit.passed
+    assert list(audit.unchecked) == ["whether the weights move"]

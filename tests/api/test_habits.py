@@ -379,3 +379,9 @@ def test_unscaling_through_an_optimizer_that_is_not_attached_or_shares_parameter
         scaler.scale(loss_of(model)).backward()
         scaler.unscale_(optimizer)
         assert grads.norm() == norm_of(model)
+
+
+@on_ranks(0)
+def test_an_optimizer_that_counts_from_one_has_taken_no_step():
+    optimizer = torch.optim.SGD([{"params": (model := two_layers()).parameters(), "step": 1}], 0.1)
+    assert gradtap.attach(model, optimizer).step == 0

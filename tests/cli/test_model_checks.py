@@ -700,3 +700,19 @@ def test_one_ranks_saliency_map_beside_two_deepspeed_engines():
 
     result = checked(script)
     assert kinds(result) == [] and (result.trial.parameters, len(result.trial.models)) == (4, 2), result
+
+
+def test_a_jacobian_of_the_losses_trips_no_check():
+    def script():
+        optimizer, parameters = adamw((model := nn.Linear(4, 3)).parameters()), list(model.parameters())
+        for _ in range(12):
+            scores = model(torch.randn(8, 4))
+            losses = torch.stack([functional.cross_entropy(scores, torch.arange(8) % 3), scores.square().mean()])
+            rows = torch.vmap(functools.partial(torch.autograd.grad, losses, parameters))(torch.eye(2))
+            for parameter, gradients in zip(parameters, rows, strict=True):
+                parameter.grad = gradients.mean(0)
+            optimizer.step()
+
+    result = checked(script, 0)
+    assert kinds(result) == [] and "the weights move" in result.trial.passed
+    assert "what each token counts for" not in result.left_out, result

@@ -229,10 +229,12 @@ def linear(parts=lambda model, optimizer: {}, lost=(), after_step=lambda model, 
             )
 
 
-def sequence(optimizer):
-    return schedulers.SequentialLR(
-        optimizer, [schedulers.ConstantLR(optimizer, 1.0), schedulers.StepLR(optimizer, 9)], [50]
-    )
+class Phases(schedulers.SequentialLR):
+    pass
+
+
+def sequence(optimizer, kind=schedulers.SequentialLR):
+    return kind(optimizer, [schedulers.ConstantLR(optimizer, 1.0), schedulers.StepLR(optimizer, 9)], [50])
 
 
 @pytest.mark.parametrize(
@@ -240,6 +242,7 @@ def sequence(optimizer):
     [
         (lambda optimizer: schedulers.StepLR(optimizer, 1000), "the scheduler StepLR sets other rates in 997 steps"),
         (sequence, "the scheduler SequentialLR sets other rates in 56 steps: its count is 1, and was 3"),
+        (lambda optimizer: sequence(optimizer, Phases), "the scheduler Phases sets other rates in 56 steps"),
         (lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9), None),
     ],
 )

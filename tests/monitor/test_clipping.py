@@ -154,6 +154,23 @@ def test_clipping_by_hand_is_recognised_again_after_a_limit_that_is_not_round(tm
 
 
 @on_ranks(0)
+def test_a_division_and_a_clipping_in_one_write_are_no_clipping_alone(tmp_path):
+    norms = [*(0.5 + torch.rand(12) / 4).tolist(), 3]
+    lines, _ = shrunk(tmp_path, torch.float32, [(100 * norm, min(1 / norm, 1) / 100) for norm in norms])
+    assert [line["norm"] for line in lines] == pytest.approx([*norms[:-1], 1], rel=1e-5)
+    assert [line.get("clip") for line in lines] == [None] * 12 + ["NaN"]
+
+
+@on_ranks(0)
+def test_a_limit_that_warms_up_makes_no_step_a_spike(tmp_path):
+    norms, limits = [*(3 + torch.rand(59)).tolist(), 300], [min(0.31 + step / 23, 1) for step in range(60)]
+    for dtype in torch.float32, torch.bfloat16:
+        steps = [(norm, limit / norm) for norm, limit in zip(norms, limits, strict=True)]
+        lines, skipped = shrunk(tmp_path / str(dtype), dtype, steps)
+        assert [line["norm"] for line in lines[40:]] == pytest.approx(norms[40:], rel=1e-2) and skipped == [59]
+
+
+@on_ranks(0)
 def test_clipping_by_hand_at_every_step_is_no_division(tmp_path):
     def clipped_to(limit, dtype):
         def treat(loop):

@@ -41,7 +41,10 @@ class Movement(Check):
         which = "the newly trained weights" if _MOVE in self.verdict.passed else "the weights"
         if self._doubted and not self.verdict.has("still"):
             return {f"whether {listed(self._doubted)} move": "they did not at the one step that should have moved them"}
-        return {} if self._has_compared else {f"whether {which} move": "that takes two applied steps"}
+        if not self._has_compared:
+            return {f"whether {which} move": "that takes two applied steps"}
+        is_open = _MOVE not in self.verdict.passed and not (self.verdict.has("still") or self.verdict.has("left out"))
+        return {"whether the weights move": "some had no update that was large enough to show"} if is_open else {}
 
     def judge(self, step: AuditedStep) -> None:
         if step.any_rank.lacks_weights or step.any_rank.is_unapplied:

@@ -12,7 +12,9 @@ def recorded_steps(*optimizers: torch.optim.Optimizer) -> int:
     records = [record for optimizer in optimizers for record in (*optimizer.state.values(), *optimizer.param_groups)]
     records = [record for record in records if isinstance(record, Mapping)]
     count = max((int(record.get("step") or 0) for record in records), default=0)
-    return 0 if count == 1 and _is_blank(records) else count
+    # Some count from one, and have no state until they have stepped.
+    is_fresh = count == 1 and (_is_blank(records) or not any(optimizer.state for optimizer in optimizers))
+    return 0 if is_fresh else count
 
 
 def _is_blank(records: Sequence[Mapping[str, object]]) -> bool:

@@ -15,8 +15,9 @@ from gradtap.launch.orders import ATTACHED, CRASHES, FAILED, PROGRESS, RESULT, S
 from gradtap.text import plural
 
 NOTHING_TRAINED = (
-    "No trainer, engine or loop began to train, or Python ran where PYTHONPATH does not reach: after a script has set "
-    "it anew, with -E, -I or -S, in a container, or in a queued job."
+    "No trainer, engine or loop began to train; or its optimizer updates without step(), as LOMO does; or Python ran "
+    "where PYTHONPATH does not reach: after a script has set it anew, with -E, -I or -S, in a container, or in a "
+    "queued job."
 )
 _UNPROTECTED = (
     "stopped {!r} as it loaded torch, since gradtap is not in that process and cannot keep it from changing your "

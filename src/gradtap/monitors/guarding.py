@@ -71,6 +71,8 @@ class Guard(Monitor):
         """What a checkpoint holds for guards that have not been added yet."""
         self.skipped, self._statistics = skipped, RunningStatistics()
         """The steps that this handle has skipped, as `grads.step` numbers them."""
+        self._rescaled_steps = 0
+        """For how many steps running the script has shrunk the gradient in a way that was not taken for clipping."""
         callbacks = view.tap.callbacks
         super().__init__(
             view,
@@ -136,10 +138,15 @@ class Guard(Monitor):
         if self.view.is_unstepped and math.isnan(record.gradient.clip) and math.isfinite(norm):
             # A clipping of the whole model spreads a NaN from what is left out here to all the rest.
             norm = norm if math.isfinite(Gradients(self.view).norm()) else math.nan
-        self._judge(norm, record.loss_scale)
+        # Clipping by hand to a limit that warms up is known only once the limit stands. Till then, norms were clipped.
+        if is_afresh := record.gradient.is_clipped_by_hand and 2 * self._rescaled_steps >= _LEAST_HISTORY:
+            self._history = History()
+        if math.isfinite(norm):
+            self._rescaled_steps = (self._rescaled_steps + 1) * record.gradient.is_rescaled
+        self._judge(norm, record.loss_scale, is_afresh=is_afresh)
 
-    def _judge(self, norm: float, loss_scale: float) -> None:
-        (limit,) = struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
+    def _judge(self, norm: float, loss_scale: float, *, is_afresh: bool = False) -> None:
+        (limit,) = [math.inf] if is_afresh else struct.unpack("d", self._first_ranks_limit().to_bytes(8, "little"))
         self._statistics.restore()
         if math.isfinite(norm):
             self._history.recent = [*self._history.recent, (norm, norm > limit)][-_RECENT:]

@@ -11,6 +11,7 @@ from gradtap.catching import catching
 from gradtap.checks.model.base import ModelCheck, Trace, TracedStep
 from gradtap.errors import GradtapError
 from gradtap.findings.finding import Finding
+from gradtap.internals import Core
 from gradtap.layout.axes import joint_size
 from gradtap.places import Place
 from gradtap.step.tap import Tap
@@ -54,8 +55,8 @@ class TokenWeights(ModelCheck):
 
     def _weighted(self, key: tuple[Place, int], count: int, gradient: torch.Tensor) -> None:
         with self.tracer.excusing(self):
-            if count and is_plain(gradient):
-                self._means.setdefault(key, []).append((count, float(gradient)))
+            if count and is_plain(gradient) and not Core.is_transforming(Core.module())():
+                self._means[key] = [*self._means.get(key, ()), (count, float(gradient))]
 
     def _share_of_padding(self, targets: torch.Tensor, counts: torch.Tensor) -> float:
         """Padding is one token. Its label that is next to the text may be the text's first token, or its end."""
