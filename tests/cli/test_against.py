@@ -376,3 +376,29 @@ def test_near_the_tolerance_of_16_bits_an_unmeasured_rounding_leaves_no_verdict(
 
     near, far = (checked(lambda: train(error), 1, against=lambda: train(0)) for error in (0.09, 0.3))  # noqa: B023
     assert "may be this model's rounding" in near.error and kinds(far) == ["differs"]
+
+
+def inside_a_task(is_wrapped):
+    """Only the distributed run has a wrapper, and that lies inside the module that is called."""
+
+    class Task(torch.nn.Module):
+        def forward(self, batch):
+            return loss_of(self.model, batch)
+
+    def train():
+        torch.manual_seed(0)
+        (task := Task()).model = DistributedDataParallel(Model()) if is_wrapped else Model()
+        optimizer = torch.optim.AdamW(task.parameters())
+        for batch in batches():
+            task(mine(batch)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return train
+
+
+def test_a_module_around_the_model_makes_no_other_model():
+    result = checked(inside_a_task(True), against=inside_a_task(False))
+    assert kinds(result) == [] and len(result.comparison.errors) == 3, result
+    assert max(result.comparison.errors.values()) < 1e-5
+    assert "Swap the two commands" in checked(inside_a_task(False), 1, against=inside_a_task(True)).error

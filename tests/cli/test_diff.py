@@ -245,3 +245,14 @@ def test_a_reduction_in_16_bits_is_part_of_the_precision(tmp_path):
         assert saved(model) == precision
     options = {"device_id": torch.device("cpu"), "mixed_precision": fsdp.MixedPrecision(reduce_dtype=torch.float16)}
     assert saved(fsdp.FullyShardedDataParallel(torch.nn.Linear(8, 8), **options)) == "fp16"
+
+
+@on_ranks(0)
+def test_a_gradient_whose_terms_cancel_is_no_sign_of_16_bits(tmp_path):
+    torch.manual_seed(0)
+    query, key = model = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(2))
+    grads, x = gradtap.attach(model), torch.randn(3, 256)
+    ((query(x) @ key(x).T / 16).softmax(1) @ x).square().mean().backward()
+    assert 0 < key.bias.grad.norm() < 1e-5 * query.bias.grad.norm()
+    grads.save(tmp_path / "a")
+    assert gradtap.load(tmp_path / "a").metadata["precision"] == "fp32"

@@ -18,6 +18,10 @@ _VALUES = (256,) * 8 + (64,) * 56
 
 _ENOUGH_DISTINCT = 16
 
+_CANCELLED = 1e-5
+"""A gradient this small beside another may be what is left of terms that cancel, as for the bias of attention's keys.
+That has few digits in any arithmetic."""
+
 
 class Arithmetic:
     """Autocast leaves no mark on a model, but it does on autograd's graph.
@@ -28,7 +32,7 @@ class Arithmetic:
     def __init__(self) -> None:
         self._dtypes: set[torch.dtype] = set()
         self._samples: list[torch.Tensor] = []
-        self._count = 0
+        self._count, self._largest = 0, 0.0
 
     @property
     def wants_more(self) -> bool:
@@ -55,8 +59,11 @@ class Arithmetic:
 
     def precision(self, model: nn.Module, device: torch.device, dtypes: Iterable[torch.dtype], is_scaled: bool) -> str:
         """ "bf16", "fp16", "tf32" or "fp32". `dtypes` are those of the weights."""
-        while self._samples:  # Each is looked at once, since that waits for the device.
-            self._dtypes.add(_narrowest(self._samples.pop()) or torch.float32)
+        samples, self._samples = [_distinct(one) for one in self._samples], []  # That waits for the device.
+        sizes = [float(values.abs().max()) if len(values) else 0.0 for values in samples]
+        self._largest = max([self._largest, *sizes])
+        for values, size in zip(samples, sizes, strict=True):
+            self._dtypes.update([_narrowest(values)] * (size > _CANCELLED * self._largest))
         found = {*dtypes, *self._dtypes}
         if torch.bfloat16 in found:
             return "bf16"
@@ -75,20 +82,24 @@ def _dtypes_in_graph(roots: Iterable[Any]) -> Iterator[torch.dtype]:
         seen |= earlier
 
 
-def _narrowest(sample: torch.Tensor) -> torch.dtype | None:
-    """Made-up data gives round gradients in any arithmetic, but not many different ones in all the last bits."""
+def _distinct(sample: torch.Tensor) -> torch.Tensor:
     values = sample.float().cpu()
-    values = values[values.isfinite()].unique()
+    distinct: torch.Tensor = values[values.isfinite()].unique()
+    return distinct
+
+
+def _narrowest(values: torch.Tensor) -> torch.dtype:
+    """Made-up data gives round gradients in any arithmetic, but not many different ones in all the last bits."""
     if len(values) < _ENOUGH_DISTINCT or torch.equal(values, values.round()):
-        return None
+        return torch.float32
     for dtype in torch.bfloat16, torch.float16:
         if torch.equal(values.to(dtype).float(), values):
             # Rounding leaves finer digits in smaller values. Exact multiples of 1/64, say, have the same in all.
             top = values.abs().max().log2().floor().exp2()
             has_smaller = (values.abs() < top).sum() >= _ENOUGH_DISTINCT // 2
             spacing = torch.finfo(dtype).eps * top * (1 if has_smaller else 2)
-            return dtype if values.remainder(spacing).any() else None
-    return None
+            return dtype if values.remainder(spacing).any() else torch.float32
+    return torch.float32
 
 
 def _allows_tf32(model: nn.Module) -> bool:

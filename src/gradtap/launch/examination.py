@@ -93,9 +93,10 @@ class Examination:
             return result
         steps = {name: read_steps(own / recording_of(name)) for name in trial.models}
         overflows = {name: [at for at, step in enumerate(steps[name]) if not step.is_finite] for name in steps}
+        names = [next(iter(some[0].shapes)) for some in steps.values() if some]
         for fed in _feedings(result, batches := own / BATCHES):
             indices, tensors = str(batches) * (fed == "indices"), str(batches) * (fed == "tensors")
-            other, folder = self._try(second, record=True, skip=overflows, indices=indices, feed=tensors)
+            other, folder = self._try(second, record=True, skip=overflows, indices=indices, feed=tensors, names=names)
             if result.other:
                 other.new_files = result.other.new_files = sorted({*result.other.new_files, *other.new_files})
             if other.error and result.comparison:

@@ -58,6 +58,8 @@ class Orders:
     """The folder with the other trial's batches, for this one to train on."""
     indices: str = ""
     """The same folder, for this one's loaders to draw the other's indices."""
+    names: list[str] = field(default_factory=list)
+    """A parameter of each model of the other trial. Of modules inside each other, the one with such a name is taken."""
     states: bool = False
     """Whether a trial notes down what a checkpoint should hold, for a resume to be compared with."""
     probes: bool = True

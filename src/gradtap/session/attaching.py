@@ -79,7 +79,11 @@ class Attacher:
         if self.is_followed(optimizer) or self._take_on_scripts_own(optimizer):
             return None
         together = self._reached_with(optimizer) if after_backward else [optimizer]
-        model = self._model_of(optimizer, after_backward, called) if len(together) == 1 else finding.model_of(*together)
+        model = (
+            self._model_of(optimizer, after_backward, called)
+            if len(together) == 1
+            else finding.model_of(*together, names=self._session.orders.names)
+        )
         if model == {} and self._waits_without_module(optimizer, after_backward):
             self._session.seen.discard(optimizer)
             return None
@@ -193,7 +197,8 @@ class Attacher:
             return whole
         self._searches += not any(wanted & parameter_ids(model) for model in known)
         _require_room(self._searches)
-        found = finding.model_of(optimizer)  # A module has no truth value: a compiled one raises, and some are empty.
+        found = finding.model_of(optimizer, names=self._session.orders.names)
+        # A module has no truth value: a compiled one raises, and some are empty.
         return finding.model_of_masters(optimizer, called) if found == {} and not after_backward else found
 
     def _has_model(self) -> bool:

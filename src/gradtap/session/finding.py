@@ -18,16 +18,20 @@ from gradtap.layout.names import find_parameters
 from gradtap.text import listed, unused
 
 
-def model_of(*optimizers: Any) -> nn.Module | dict[str, nn.Module]:
-    """The module that holds the optimizers' parameters. If it takes several or none, they come by name."""
+def model_of(*optimizers: Any, names: Sequence[str] = ()) -> nn.Module | dict[str, nn.Module]:
+    """The module that holds the optimizers' parameters. If it takes several or none, they come by name.
+
+    `names` are those in another run, where DDP may have been inside a module that adds no parameters.
+    """
     places = {id(p): at for at, p in enumerate(p for one in optimizers for p in parameters_of(one))}
     left, found = set(places), []
     candidates = {module: held for module in live_modules() if (held := parameter_ids(module) & left)}
     candidates = {module: held for module, held in candidates.items() if not isinstance(module, Members)}
 
-    def rank(module: nn.Module) -> tuple[int, bool]:
+    def rank(module: nn.Module) -> tuple[int, bool, bool]:
         """An engine's wrapper if there is one, and the outermost."""
-        return len(candidates[module] & left), is_wrapper(module)
+        is_named = bool(names) and any(found.names[0] in names for found in find_parameters(module))
+        return len(candidates[module] & left), is_wrapper(module), is_named
 
     while (model := max(candidates, key=rank, default=None)) is not None and rank(model)[0]:
         found.append(model)

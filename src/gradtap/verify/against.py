@@ -312,7 +312,13 @@ def _has_schedule(run: Sequence[Recorded]) -> bool:
 
 def _other_model(a: Recorded, b: Recorded) -> str:
     names = other_shapes(a, b)
+    if names and len(a.shapes) == len(b.shapes) and all(map(_is_inside, a.shapes, b.shapes)):
+        return f"the first calls a parameter {names[0]}, as it has a module around the model. Swap the two commands."
     return f"they train other models: {listed(names)} is missing from one, or has another shape." if names else ""
+
+
+def _is_inside(whole: str, name: str) -> bool:
+    return whole.endswith(f".{name}")
 
 
 def _other_weights(a: Recorded, b: Recorded) -> str:

@@ -72,7 +72,9 @@ class Checker(ABC):
             step.update, step.small_updates = updates.worst(), updates.too_small()
             step.update_findings = updates.findings(self.update_words, self.update_causes(a, b, step))
         elif not findings:
-            step.update, step.small_updates, step.update_findings = self._updates.compare(a.stepped, b.stepped)
+            step.update, step.small_updates, step.update_findings = self._updates.compare(
+                a.stepped, b.stepped, step.small_gradients
+            )
         return step
 
 

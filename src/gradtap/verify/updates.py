@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,12 +60,15 @@ class Updates:
     def __init__(self) -> None:
         self._agreeing: dict[str, torch.Tensor] = {}
 
-    def compare(self, a: Stepped, b: Stepped) -> tuple[float | None, list[str], list[Finding]]:
-        """The largest error, the parameters in which rounding would hide any, and what was found."""
+    def compare(self, a: Stepped, b: Stepped, noisy: Sequence[str]) -> tuple[float | None, list[str], list[Finding]]:
+        """The largest error, the parameters in which rounding would hide any, and what was found.
+
+        The gradients of `noisy` may be only rounding, so their error is told only if it is too much.
+        """
         places = {name: at for at, name in enumerate(b.names)}
         each = {name: self._error(name, a, own, b, places[name]) for own, name in enumerate(a.names)}
         known = {name: found for name, found in each.items() if found}
-        worst = max((error for error, _ in known.values()), default=None)
+        worst = max((error for name, (error, is_wrong) in known.items() if is_wrong or name not in noisy), default=None)
         small = [name for name in each if name not in known]
         if not (names := sorted((name for name in known if known[name][1]), key=lambda name: -known[name][0])):
             return worst, small, []
