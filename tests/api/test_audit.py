@@ -120,6 +120,7 @@ COVERED = {
     sharpness_aware: (4, ["weights move between its backwards, as in SAM, so some may be probes"]),
     one_bad_batch: (4, ["the gradient did not come from backwards that the audit saw"]),
     skip_every_step: (0, ["that takes two applied steps"]),
+    warm_up: (4, ["some had no update that was large enough to show"]),
     overflow: (3, ["it is not finite"]),
 }
 
