@@ -1,10 +1,7 @@
 """Which tests belong to this environment. GRADTAP_TEST_ENV names it; scripts/test sets that for each in turn."""
 
-import contextlib
 import importlib
 import os
-import socket
-from unittest import mock
 
 for name, value in {
     "OMP_NUM_THREADS": "1",  # forking is safe only while there is no thread pool
@@ -13,11 +10,6 @@ for name, value in {
     "TOKENIZERS_PARALLELISM": "false",
 }.items():
     os.environ[name] = value
-
-# The store would ask a name server who 127.0.0.1 is, and a lost answer stalls it for 5 s. The resolver reads this
-# setting at its first use and keeps it, also in forked ranks. Other programs, such as pip, still get their answers.
-with mock.patch.dict(os.environ, RES_OPTIONS="attempts:0"), contextlib.suppress(socket.gaierror):
-    socket.getnameinfo(("::ffff:127.0.0.1", 0), 0)
 
 import pytest  # noqa: E402
 

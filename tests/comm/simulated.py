@@ -54,6 +54,7 @@ Connection.deleteKey = Connection.delete_key  # This is the name by which torch 
 
 class Server:
     def __init__(self):
+        os.environ["RES_OPTIONS"] = "attempts:0"  # Otherwise the store would ask a name server who 127.0.0.1 is.
         with socket.create_server(("127.0.0.1", 0), backlog=128) as listener:
             self.port = listener.getsockname()[1]
             self.store = dist.TCPStore(
