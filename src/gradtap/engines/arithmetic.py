@@ -63,7 +63,8 @@ class Arithmetic:
         sizes = [float(values.abs().max()) if len(values) else 0.0 for values in samples]
         self._largest = max([self._largest, *sizes])
         for values, size in zip(samples, sizes, strict=True):
-            self._dtypes.update([_narrowest(values)] * (size > _CANCELLED * self._largest))
+            if size > _CANCELLED * self._largest:
+                self._dtypes.add(_narrowest(values))
         found = {*dtypes, *self._dtypes}
         if torch.bfloat16 in found:
             return "bf16"

@@ -20,6 +20,8 @@ from gradtap.trace.events import Graph, ModuleCall, Operation, is_plain
 _UNEVEN = 1.25
 _LEAST_PADDING = 6
 
+_is_transforming = Core.is_transforming(Core.module())
+
 
 class TokenWeights(ModelCheck):
     subject = "what each token counts for"
@@ -55,8 +57,9 @@ class TokenWeights(ModelCheck):
 
     def _weighted(self, key: tuple[Place, int], count: int, gradient: torch.Tensor) -> None:
         with self.tracer.excusing(self):
-            if count and is_plain(gradient) and not Core.is_transforming(Core.module())():
-                self._means[key] = [*self._means.get(key, ()), (count, float(gradient))]
+            if count and is_plain(gradient) and not _is_transforming():
+                weight = float(gradient)  # If this fails, no empty list may be left.
+                self._means.setdefault(key, []).append((count, weight))
 
     def _share_of_padding(self, targets: torch.Tensor, counts: torch.Tensor) -> float:
         """Padding is one token. Its label that is next to the text may be the text's first token, or its end."""
